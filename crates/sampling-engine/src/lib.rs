@@ -1,0 +1,41 @@
+//! The token sampler for candle. Logits go in and tokens come out, for a whole batch in which
+//! every request has its own settings.
+//!
+//! Make one [`Sampler`] for a model, and one [`Sequence`] for each request. After each forward
+//! pass, call [`Sampler::step`] with a row of logits for each sequence.
+//!
+//! ```
+//! use sampling_engine::candle_core::{Device, Tensor};
+//! use sampling_engine::{Dialect, FinishReason, Sampler, SamplingParams};
+//!
+//! let sampler = Sampler::new(4);
+//! let greedy = SamplingParams::builder().temperature(0.0).stop_token_ids([2]).build()?;
+//! let warm = SamplingParams::parse(r#"{"top_k": 2, "seed": 7}"#, Dialect::Native)?.params;
+//! let mut sequences = vec![sampler.sequence(&greedy, &[0])?, sampler.sequence(&warm, &[3, 1])?];
+//!
+//! let logits = Tensor::new(&[[0f32, 1., 5., 2.], [3., 3., 0., 0.]], &Device::Cpu)?;
+//! for row in sampler.step(&logits, &mut sequences)? {
+//!     println!("{}", row?.token);
+//! }
+//! assert_eq!(sequences[0].finish_reason(), Some(&FinishReason::StopToken(2)));
+//! assert!(sequences[1].output()[0] < 2);
+//! # Ok::<(), sampling_engine::candle_core::Error>(())
+//! ```
+
+#![forbid(unsafe_code)]
+
+mod counts;
+mod outcome;
+mod sampler;
+mod sequence;
+mod stopping;
+
+pub use candle_core;
+pub use outcome::{RowError, Sample};
+pub use sampler::{Sampler, SamplerBuilder, SamplingPath};
+pub use sampling_ops::{Error, Generator, filters};
+pub use sampling_params::{
+    Dialect, Layer, ParamsBuilder, ParamsError, Parsed, SamplingParams, Seed, Stage, Warning,
+};
+pub use sequence::Sequence;
+pub use stopping::FinishReason;

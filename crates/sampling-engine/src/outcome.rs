@@ -1,0 +1,60 @@
+//! What one row of a batch gives.
+
+use sampling_ops::backend::RowFault;
+
+use crate::FinishReason;
+
+/// A drawn token.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Sample {
+    /// The token's id.
+    pub token: u32,
+    /// Set if the sequence ends with this token.
+    pub finish_reason: Option<FinishReason>,
+}
+
+/// Why one sequence has no token. It is unchanged, and the rest of the batch is unaffected.
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+#[non_exhaustive]
+pub enum RowError {
+    /// A logit inside the vocabulary is NaN, even if its token is masked.
+    #[error("the logit of token {token} is NaN")]
+    #[non_exhaustive]
+    NaN {
+        /// The first such token.
+        token: u32,
+    },
+    /// Every token is masked or has a logit of −∞.
+    #[error("no token can be drawn: each one is banned, not allowed, or has a logit of -inf")]
+    NoToken,
+    /// The sequence has already ended.
+    #[error("the sequence has already finished: {0}")]
+    Finished(FinishReason),
+    /// The sequence was made by a sampler with another vocabulary size.
+    #[error(
+        "the sequence was made for a vocabulary of {sequence} tokens, but the sampler has {sampler}"
+    )]
+    #[non_exhaustive]
+    VocabMismatch {
+        /// The sequence's vocabulary size.
+        sequence: usize,
+        /// The sampler's vocabulary size.
+        sampler: usize,
+    },
+}
+
+impl RowError {
+    pub(crate) fn from_fault(fault: RowFault) -> Self {
+        match fault {
+            RowFault::NaN(token) => Self::NaN { token },
+            RowFault::NoToken => Self::NoToken,
+        }
+    }
+}
+
+impl From<RowError> for candle_core::Error {
+    fn from(error: RowError) -> Self {
+        Self::wrap(error)
+    }
+}

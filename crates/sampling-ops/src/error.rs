@@ -1,0 +1,69 @@
+//! Faults of a whole call, as opposed to one row.
+
+use candle_core::DType;
+use sampling_params::ParamsError;
+
+/// A call that cannot run at all: its tensors do not fit, or the device failed.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// A tensor has the wrong shape.
+    #[error("{name} has shape {found:?}, but must be {expected}")]
+    #[non_exhaustive]
+    Shape {
+        /// Which tensor.
+        name: &'static str,
+        /// Its dimensions.
+        found: Vec<usize>,
+        /// The shapes that would do.
+        expected: String,
+    },
+    /// A tensor has the wrong element type.
+    #[error("{name} has dtype {}, but must be {expected}", found.as_str())]
+    #[non_exhaustive]
+    DType {
+        /// Which tensor.
+        name: &'static str,
+        /// Its element type.
+        found: DType,
+        /// The types that would do.
+        expected: &'static str,
+    },
+    /// There is not one row of logits for each sequence.
+    #[error(
+        "logits has {rows} row(s), but there must be one for each of the {sequences} sequence(s)"
+    )]
+    #[non_exhaustive]
+    RowCount {
+        /// The rows of the logits.
+        rows: usize,
+        /// The sequences given.
+        sequences: usize,
+    },
+    /// The logits are narrower than the vocabulary.
+    #[error(
+        "logits has {columns} column(s), but must have at least the vocabulary size, {vocab_size}"
+    )]
+    #[non_exhaustive]
+    TooFewColumns {
+        /// The width of the logits.
+        columns: usize,
+        /// The vocabulary size.
+        vocab_size: usize,
+    },
+    /// A value is out of range.
+    #[error(transparent)]
+    Params(#[from] ParamsError),
+    /// candle or the device failed.
+    #[error(transparent)]
+    Candle(#[from] candle_core::Error),
+}
+
+impl From<Error> for candle_core::Error {
+    fn from(error: Error) -> Self {
+        match error {
+            Error::Candle(inner) => inner,
+            other => Self::wrap(other),
+        }
+    }
+}

@@ -1,0 +1,62 @@
+//! Logit bias: z += b.
+
+use std::collections::HashSet;
+
+use candle_core::{DType, Device, Tensor};
+use sampling_params::{ParamsError, range};
+
+use super::rows::{edit_finite, filter_rows, keep_only, per_token, survivors};
+use crate::Error;
+
+/// A tensor of checked biases, with one row for all rows of logits or one for each.
+#[derive(Clone, Debug)]
+pub struct TokenBias(Tensor);
+
+impl TokenBias {
+    /// From each row's `(id, bias)` pairs. A bias is finite, or −∞ to ban.
+    pub fn new(
+        rows: &[impl AsRef<[(u32, f32)]>],
+        vocab_size: usize,
+        device: &Device,
+    ) -> Result<Self, Error> {
+        range::check_vocab_size(vocab_size)?;
+        let mut biases = vec![0f32; rows.len() * vocab_size];
+        for (row, pairs) in biases.chunks_mut(vocab_size).zip(rows) {
+            let mut given = HashSet::new();
+            for &(id, bias) in pairs.as_ref() {
+                range::check_token("logit_bias", id, vocab_size)?;
+                range::check_bias(id, bias)?;
+                if !given.insert(id) {
+                    return Err(
+                        ParamsError::repeated("logit_bias", format!("token id {id}")).into()
+                    );
+                }
+                row[id as usize] = bias;
+            }
+        }
+        Ok(Self(Tensor::from_vec(biases, (rows.len(), vocab_size), device)?))
+    }
+}
+
+/// Adds the biases. A bias never brings back a removed token.
+pub fn logit_bias(logits: &Tensor, bias: &TokenBias) -> Result<Tensor, Error> {
+    filter_rows(logits, |logits| {
+        let bias = per_token("logit_bias", &bias.0, DType::F32, logits)?;
+        let biased = edit_finite(logits, &(logits + &bias)?)?;
+        Ok(keep_only(&biased, &survivors(&bias)?)?)
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::worked::*;
+    use super::*;
+
+    #[test]
+    fn a_bias_adds_bans_and_saturates() {
+        let bias = TokenBias::new(&[[(0, 0.5), (1, GONE), (2, 100.0), (3, 3e38)]], 4, &Device::Cpu)
+            .unwrap();
+        let logits = tensor(&[[1.0, f32::INFINITY, GONE, 3e38]]);
+        assert_eq!(values(logit_bias(&logits, &bias)), [[1.5, GONE, GONE, f32::MAX]]);
+    }
+}

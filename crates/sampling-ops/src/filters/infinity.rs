@@ -1,0 +1,33 @@
+//! Rows with +∞, which have no softmax.
+
+use candle_core::Tensor;
+
+use super::rows::{below_max, filter_rows, keep_only};
+use crate::Error;
+
+/// In a row with +∞, makes those logits 0 and removes the rest. Other rows are unchanged.
+///
+/// The sampler does this after the masks and bias, before any other stage.
+pub fn resolve_infinities(logits: &Tensor) -> Result<Tensor, Error> {
+    filter_rows(logits, |logits| {
+        let is_infinite = logits.eq(f32::INFINITY)?;
+        let resolved = keep_only(&below_max(logits)?, &is_infinite)?;
+        let has_infinity = is_infinite.max_keepdim(1)?.broadcast_as(logits.shape())?;
+        Ok(has_infinity.where_cond(&resolved, logits)?)
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::worked::*;
+    use super::*;
+
+    #[test]
+    fn infinite_logits_share_the_row() {
+        let logits = tensor(&[[1.0, f32::INFINITY, 3.0, f32::INFINITY], [1.0, 2.0, 3.0, GONE]]);
+        assert_eq!(
+            values(resolve_infinities(&logits)),
+            [[GONE, 0.0, GONE, 0.0], [1.0, 2.0, 3.0, GONE]]
+        );
+    }
+}

@@ -1,0 +1,40 @@
+//! Min-p, from Nguyen et al., "Turning up the heat" (2024).
+
+use candle_core::Tensor;
+
+use super::rows::{below_max, filter_rows};
+use super::top_k::keep_at_least;
+use super::{PerRow, kind};
+use crate::Error;
+
+/// Keeps the tokens with p ≥ `ratio` · p_max, which is z − max ≥ ln `ratio`, and at least `min_keep`.
+pub fn min_p(
+    logits: &Tensor,
+    ratio: &PerRow<kind::MinP>,
+    min_keep: Option<&PerRow<kind::MinKeep>>,
+) -> Result<Tensor, Error> {
+    filter_rows(logits, |logits| {
+        let mask = below_max(logits)?.broadcast_ge(&ratio.column(logits)?.log()?)?;
+        keep_at_least(logits, mask, min_keep)
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::worked::*;
+    use super::*;
+
+    #[test]
+    fn the_threshold_follows_the_likeliest_token() {
+        let kept = kept(min_p(&four_tokens(3), &per_row(&[1.0, 0.6, 0.0]), None));
+        assert_eq!(kept, [vec![1], vec![1, 3], vec![0, 1, 2, 3]]);
+    }
+
+    #[test]
+    fn min_keep_lowers_the_threshold() {
+        assert_eq!(
+            kept(min_p(&four_tokens(1), &per_row(&[1.0]), Some(&per_row(&[3])))),
+            [[0, 1, 3]]
+        );
+    }
+}

@@ -1,0 +1,82 @@
+//! Each stage as a function of plain candle tensor ops.
+//!
+//! A filter takes logits of shape `[vocab]` or `[rows, vocab]` in f32, bf16 or f16, and returns new
+//! f32 logits of the same shape, with −∞ for the tokens that it removes. It stays on the logits'
+//! device and reads nothing back. Rows are independent, and a NaN stays a NaN.
+//!
+//! Values come in [`PerRow`] tensors, which are checked when they are made and can be kept on the
+//! device from step to step. Each has a value for "off" that leaves its row exactly as it was.
+//!
+//! ```
+//! use candle_core::{Device, Tensor};
+//! use sampling_ops::filters::{self, PerRow};
+//!
+//! let device = Device::Cpu;
+//! let heat = PerRow::scalar(0.5, &device)?; // for every row
+//! let k = PerRow::new(&[1, 2], &device)?; // one for each row
+//!
+//! let logits = Tensor::new(&[[1f32, 3., 2.], [1., 3., 2.]], &device)?;
+//! let logits = filters::top_k(&filters::temperature(&logits, &heat)?, &k)?;
+//! let gone = f32::NEG_INFINITY;
+//! assert_eq!(logits.to_vec2::<f32>()?, [[gone, 6., gone], [gone, 6., 4.]]);
+//! # Ok::<(), sampling_ops::Error>(())
+//! ```
+//!
+//! *Rank* orders tokens by logit, from the largest, with ties going to the lower id.
+
+mod bias;
+mod infinity;
+pub mod kind;
+mod masks;
+mod min_p;
+mod padding;
+mod penalties;
+mod per_row;
+mod prefix;
+pub(crate) mod rows;
+mod temperature;
+mod top_k;
+mod top_p;
+
+pub use bias::{TokenBias, logit_bias};
+pub use infinity::resolve_infinities;
+pub use masks::{allow_tokens, ban_tokens, token_mask};
+pub use min_p::min_p;
+pub use padding::drop_padding;
+pub use penalties::{frequency_presence_penalty, repetition_penalty, token_counts};
+pub use per_row::PerRow;
+pub use temperature::{greedy, temperature};
+pub use top_k::top_k;
+pub use top_p::top_p;
+
+/// Helpers for each filter's worked example.
+#[cfg(test)]
+mod worked {
+    use candle_core::{Device, Tensor};
+
+    use super::{PerRow, kind::Kind};
+
+    pub(super) const GONE: f32 = f32::NEG_INFINITY;
+
+    /// `rows` copies of the logits of the probabilities 0.2, 0.4, 0.1 and 0.3.
+    pub(super) fn four_tokens(rows: usize) -> Tensor {
+        tensor(&vec![[0.2f32, 0.4, 0.1, 0.3].map(f32::ln); rows])
+    }
+
+    pub(super) fn tensor<const N: usize>(rows: &[[f32; N]]) -> Tensor {
+        Tensor::from_slice(rows.as_flattened(), (rows.len(), N), &Device::Cpu).unwrap()
+    }
+
+    pub(super) fn per_row<K: Kind>(values: &[K::Value]) -> PerRow<K> {
+        PerRow::new(values, &Device::Cpu).unwrap()
+    }
+
+    pub(super) fn values(logits: Result<Tensor, crate::Error>) -> Vec<Vec<f32>> {
+        logits.unwrap().to_vec2().unwrap()
+    }
+
+    pub(super) fn kept(logits: Result<Tensor, crate::Error>) -> Vec<Vec<usize>> {
+        let survivors = |row: Vec<f32>| (0..row.len()).filter(|&id| row[id] > GONE).collect();
+        values(logits).into_iter().map(survivors).collect()
+    }
+}

@@ -1,0 +1,27 @@
+//! Columns past the vocabulary, which models add to round their output size.
+
+use candle_core::{D, Tensor};
+
+use super::rows::check_logits;
+use crate::Error;
+
+/// A view of the first `vocab_size` columns. Unlike the other filters, it keeps the dtype.
+pub fn drop_padding(logits: &Tensor, vocab_size: usize) -> Result<Tensor, Error> {
+    let (_, columns) = check_logits(logits)?;
+    if columns < vocab_size {
+        return Err(Error::TooFewColumns { columns, vocab_size });
+    }
+    Ok(logits.narrow(D::Minus1, 0, vocab_size)?)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::worked::*;
+    use super::*;
+
+    #[test]
+    fn padding_goes_whatever_it_holds() {
+        let logits = tensor(&[[1.0, 2.0, f32::NAN, 99.0]]);
+        assert_eq!(values(drop_padding(&logits, 2)), [[1.0, 2.0]]);
+    }
+}

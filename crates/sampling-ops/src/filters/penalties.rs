@@ -1,0 +1,93 @@
+//! Penalties for tokens that have already appeared.
+
+use candle_core::{DType, Device, Tensor};
+use sampling_params::range;
+
+use super::rows::{edit_finite, filter_rows, per_token, where_or};
+use super::{PerRow, kind};
+use crate::Error;
+
+/// A u32 tensor of shape `[rows, vocab_size]` with how often each token is in each history.
+/// Ids past the vocabulary are not counted.
+pub fn token_counts(
+    histories: &[impl AsRef<[u32]>],
+    vocab_size: usize,
+    device: &Device,
+) -> Result<Tensor, Error> {
+    range::check_vocab_size(vocab_size)?;
+    let mut counts = vec![0u32; histories.len() * vocab_size];
+    for (row, history) in counts.chunks_mut(vocab_size).zip(histories) {
+        for &id in history.as_ref() {
+            if let Some(count) = row.get_mut(id as usize) {
+                *count += 1;
+            }
+        }
+    }
+    Ok(Tensor::from_vec(counts, (histories.len(), vocab_size), device)?)
+}
+
+/// For each token whose count is not 0: z / r if z > 0, and otherwise z · r.
+///
+/// From Keskar et al., "CTRL" (2019), with the rule for negative logits that transformers uses.
+/// `counts` is u32, with one row for all or one for each, and usually covers the prompt too.
+pub fn repetition_penalty(
+    logits: &Tensor,
+    counts: &Tensor,
+    penalty: &PerRow<kind::RepetitionPenalty>,
+) -> Result<Tensor, Error> {
+    filter_rows(logits, |logits| {
+        let is_seen = per_token("counts", counts, DType::U32, logits)?.gt(0u32)?;
+        let penalty = penalty.column(logits)?;
+        let penalized = logits
+            .gt(0f32)?
+            .where_cond(&logits.broadcast_div(&penalty)?, &logits.broadcast_mul(&penalty)?)?;
+        Ok(edit_finite(logits, &is_seen.where_cond(&penalized, logits)?)?)
+    })
+}
+
+/// For each token whose count is not 0: z − (frequency · count + presence), as in OpenAI's API.
+///
+/// `counts` is u32, with one row for all or one for each, and usually covers the output only.
+pub fn frequency_presence_penalty(
+    logits: &Tensor,
+    counts: &Tensor,
+    frequency: &PerRow<kind::FrequencyPenalty>,
+    presence: &PerRow<kind::PresencePenalty>,
+) -> Result<Tensor, Error> {
+    filter_rows(logits, |logits| {
+        let counts = per_token("counts", counts, DType::U32, logits)?.to_dtype(DType::F32)?;
+        let penalty = counts
+            .broadcast_mul(&frequency.column(logits)?)?
+            .broadcast_add(&presence.column(logits)?)?;
+        Ok(edit_finite(logits, &(logits - where_or(&counts.gt(0f32)?, &penalty, 0.0)?)?)?)
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::worked::*;
+    use super::*;
+
+    fn counts() -> Tensor {
+        token_counts(&[[0, 0, 0, 1, 3, 99]], 4, &Device::Cpu).unwrap()
+    }
+
+    #[test]
+    fn repetition_applies_once_and_by_sign() {
+        let logits = tensor(&[[4.0, -4.0, 4.0, GONE]; 2]);
+        let penalized = repetition_penalty(&logits, &counts(), &per_row(&[2.0, 1.0]));
+        assert_eq!(values(penalized), [[2.0, -8.0, 4.0, GONE], [4.0, -4.0, 4.0, GONE]]);
+    }
+
+    #[test]
+    fn frequency_grows_with_the_count_and_presence_does_not() {
+        let logits = tensor(&[[4.0, -4.0, 4.0, GONE]; 2]);
+        let penalized = frequency_presence_penalty(
+            &logits,
+            &counts(),
+            &per_row(&[0.5, 0.0]),
+            &per_row(&[0.0, 0.5]),
+        );
+        assert_eq!(values(penalized), [[2.5, -4.5, 4.0, GONE], [3.5, -4.5, 4.0, GONE]]);
+    }
+}

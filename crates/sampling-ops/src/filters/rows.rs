@@ -1,0 +1,124 @@
+//! Tensor idioms that the filters share. Here, logits are contiguous f32 of shape `[rows, vocab]`,
+//! a *column* is `[rows, 1]`, and masks are u8.
+
+use candle_core::{D, DType, Result, Tensor};
+use sampling_params::range;
+
+use crate::Error;
+use crate::batch::{BLOCK, check_logits_dtype};
+
+/// Checks a caller's logits, and runs `filter` on them as an f32 matrix.
+pub(super) fn filter_rows(
+    logits: &Tensor,
+    filter: impl FnOnce(&Tensor) -> std::result::Result<Tensor, Error>,
+) -> std::result::Result<Tensor, Error> {
+    let (rows, vocab_size) = check_logits(logits)?;
+    range::check_vocab_size(vocab_size)?;
+    let matrix = logits.detach().to_dtype(DType::F32)?.contiguous()?.reshape((rows, vocab_size))?;
+    let filtered = if rows == 0 { matrix } else { filter(&matrix)? };
+    Ok(filtered.reshape(logits.shape())?)
+}
+
+/// The rows and columns of a caller's logits.
+pub(super) fn check_logits(logits: &Tensor) -> std::result::Result<(usize, usize), Error> {
+    check_logits_dtype(logits)?;
+    match *logits.dims() {
+        [columns] => Ok((1, columns)),
+        [rows, columns] => Ok((rows, columns)),
+        _ => Err(Error::Shape {
+            name: "logits",
+            found: logits.dims().to_vec(),
+            expected: "[vocab] or [rows, vocab]".to_owned(),
+        }),
+    }
+}
+
+/// Checks a tensor with a value for each token, and broadcasts it to the logits.
+pub(super) fn per_token(
+    name: &'static str,
+    table: &Tensor,
+    dtype: DType,
+    logits: &Tensor,
+) -> std::result::Result<Tensor, Error> {
+    if table.dtype() != dtype {
+        return Err(Error::DType { name, found: table.dtype(), expected: dtype.as_str() });
+    }
+    let (rows, vocab_size) = logits.dims2()?;
+    let dims = table.dims();
+    if dims != [vocab_size] && dims != [1, vocab_size] && dims != [rows, vocab_size] {
+        let expected = format!("[{vocab_size}] or [{rows}, {vocab_size}], to fit the logits");
+        return Err(Error::Shape { name, found: dims.to_vec(), expected });
+    }
+    Ok(table.broadcast_as(logits.shape())?)
+}
+
+/// `value` in the shape of `like`, without allocating that shape.
+pub(crate) fn constant(value: f32, like: &Tensor) -> Result<Tensor> {
+    Tensor::new(value, like.device())?.broadcast_as(like.shape())
+}
+
+/// `values` where `mask` is set, and `otherwise` elsewhere. The mask may be a column.
+pub(crate) fn where_or(mask: &Tensor, values: &Tensor, otherwise: f32) -> Result<Tensor> {
+    mask.broadcast_as(values.shape())?.where_cond(values, &constant(otherwise, values)?)
+}
+
+pub(crate) fn is_nan(logits: &Tensor) -> Result<Tensor> {
+    logits.ne(logits)
+}
+
+pub(super) fn is_finite(values: &Tensor) -> Result<Tensor> {
+    values.abs()?.le(f32::MAX)
+}
+
+pub(crate) fn survivors(logits: &Tensor) -> Result<Tensor> {
+    logits.gt(f32::NEG_INFINITY)
+}
+
+/// Removes the tokens outside `mask`. A NaN is left for the caller to find.
+pub(super) fn keep_only(logits: &Tensor, mask: &Tensor) -> Result<Tensor> {
+    where_or(&mask.broadcast_maximum(&is_nan(logits)?)?, logits, f32::NEG_INFINITY)
+}
+
+/// Replaces the finite logits with `edited`, saturating so that they stay finite.
+pub(super) fn edit_finite(logits: &Tensor, edited: &Tensor) -> Result<Tensor> {
+    is_finite(logits)?.where_cond(&edited.clamp(f32::MIN, f32::MAX)?, logits)
+}
+
+/// logit − max, which is 0 at the maximum even when that is +∞, and −∞ for removed tokens.
+pub(super) fn below_max(logits: &Tensor) -> Result<Tensor> {
+    let max = logits.max_keepdim(1)?.maximum(f32::MIN)?;
+    where_or(&logits.broadcast_ne(&max)?, &logits.broadcast_sub(&max)?, 0.0)
+}
+
+/// The probabilities before they are normalised: 1 for the first rank.
+pub(crate) fn weights(logits: &Tensor) -> Result<Tensor> {
+    below_max(logits)?.exp()
+}
+
+/// `0, 1, …` along the columns, as `[1, columns]` in f32, which holds every token id exactly.
+pub(super) fn column_indices(values: &Tensor) -> Result<Tensor> {
+    Tensor::arange(0, values.dim(1)? as u32, values.device())?.to_dtype(DType::F32)?.unsqueeze(0)
+}
+
+/// The first column where `mask` is set, or the number of columns, as an f32 column.
+pub(crate) fn first_set(mask: &Tensor) -> Result<Tensor> {
+    let indices = column_indices(mask)?.broadcast_as(mask.shape())?;
+    where_or(mask, &indices, mask.dim(1)? as f32)?.min_keepdim(1)
+}
+
+/// candle's own `argmax` does not give ties to the lowest index on every device.
+pub(crate) fn first_argmax(values: &Tensor) -> Result<Tensor> {
+    first_set(&values.broadcast_eq(&values.max_keepdim(1)?)?)
+}
+
+/// Each row as `[blocks, BLOCK]`, padded with zeros.
+pub(crate) fn in_blocks(values: &Tensor) -> Result<Tensor> {
+    let (rows, columns) = values.dims2()?;
+    let blocks = columns.div_ceil(BLOCK);
+    values.pad_with_zeros(1, 0, blocks * BLOCK - columns)?.reshape((rows, blocks, BLOCK))
+}
+
+/// Each row's sum as a column, taken in blocks so that small terms are not lost.
+pub(super) fn blocked_sum(values: &Tensor) -> Result<Tensor> {
+    in_blocks(values)?.sum(D::Minus1)?.sum_keepdim(1)
+}

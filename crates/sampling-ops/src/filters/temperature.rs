@@ -1,0 +1,59 @@
+//! Temperature, and greedy decoding as its limit.
+
+use candle_core::Tensor;
+use sampling_params::range::GREEDY_BELOW;
+
+use super::rows::{
+    column_indices, edit_finite, filter_rows, first_argmax, is_finite, keep_only, where_or,
+};
+use super::{PerRow, kind};
+use crate::Error;
+
+/// z / T. A row with T below 0.00001 is left as [`greedy`] leaves it.
+///
+/// Where the maximum over T would overflow, this is (z − max) / T, which is the same distribution.
+pub fn temperature(
+    logits: &Tensor,
+    temperature: &PerRow<kind::Temperature>,
+) -> Result<Tensor, Error> {
+    filter_rows(logits, |logits| {
+        let temperature = temperature.column(logits)?;
+        let is_sampled = temperature.ge(GREEDY_BELOW)?;
+        let divisor = where_or(&is_sampled, &temperature, 1.0)?;
+
+        let max = logits.max_keepdim(1)?;
+        let overflows = is_finite(&(&max / &divisor)?)?.lt(&is_finite(&max)?)?;
+        let shift = where_or(&overflows, &max, 0.0)?;
+        let scaled = edit_finite(logits, &logits.broadcast_sub(&shift)?.broadcast_div(&divisor)?)?;
+        Ok(keep_only(&scaled, &first_rank(logits)?.broadcast_maximum(&is_sampled)?)?)
+    })
+}
+
+/// Keeps only the first rank, with its logit unchanged.
+pub fn greedy(logits: &Tensor) -> Result<Tensor, Error> {
+    filter_rows(logits, |logits| Ok(keep_only(logits, &first_rank(logits)?)?))
+}
+
+fn first_rank(logits: &Tensor) -> candle_core::Result<Tensor> {
+    column_indices(logits)?.broadcast_eq(&first_argmax(logits)?)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::worked::*;
+    use super::*;
+
+    #[test]
+    fn each_row_is_divided_or_greedy() {
+        let logits = tensor(&[[1.0, 3.0, 3.0, GONE]; 2]);
+        let divided = temperature(&logits, &per_row(&[0.5, 0.0]));
+        assert_eq!(values(divided), [[2.0, 6.0, 6.0, GONE], [GONE, 3.0, GONE, GONE]]);
+        assert_eq!(kept(greedy(&logits)), [[1], [1]]);
+    }
+
+    #[test]
+    fn huge_logits_are_shifted_and_all_survive() {
+        let divided = temperature(&tensor(&[[3e38, 2e38, -3e38]]), &per_row(&[0.5]));
+        assert_eq!(values(divided), [[0.0, (2e38 - 3e38) * 2.0, f32::MIN]]);
+    }
+}

@@ -1,0 +1,47 @@
+//! Top-k, from Fan, Lewis and Dauphin, "Hierarchical neural story generation" (2018).
+
+use candle_core::Tensor;
+
+use super::prefix::first_ranks;
+use super::rows::{filter_rows, keep_only, where_or};
+use super::{PerRow, kind};
+use crate::Error;
+
+/// Keeps exactly the first k ranks, or all survivors if there are fewer.
+pub fn top_k(logits: &Tensor, k: &PerRow<kind::TopK>) -> Result<Tensor, Error> {
+    filter_rows(logits, |logits| {
+        let k = k.column(logits)?;
+        let count = where_or(&k.gt(0f32)?, &k, f32::MAX)?;
+        Ok(keep_only(logits, &first_ranks(logits, &count)?)?)
+    })
+}
+
+/// Keeps the tokens of `mask`, a prefix of ranks, and at least the first `min_keep` ranks.
+pub(super) fn keep_at_least(
+    logits: &Tensor,
+    mask: Tensor,
+    min_keep: Option<&PerRow<kind::MinKeep>>,
+) -> Result<Tensor, Error> {
+    let mask = match min_keep {
+        Some(count) => mask.maximum(&first_ranks(logits, &count.column(logits)?)?)?,
+        None => mask,
+    };
+    Ok(keep_only(logits, &mask)?)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::worked::*;
+    use super::*;
+
+    #[test]
+    fn each_row_keeps_its_own_count() {
+        let kept = kept(top_k(&four_tokens(4), &per_row(&[1, 3, 0, 9])));
+        assert_eq!(kept, [vec![1], vec![0, 1, 3], vec![0, 1, 2, 3], vec![0, 1, 2, 3]]);
+    }
+
+    #[test]
+    fn ties_go_to_the_lower_id() {
+        assert_eq!(kept(top_k(&tensor(&[[-0.0, 0.0, 5.0, 0.0]]), &per_row(&[2]))), [[0, 2]]);
+    }
+}

@@ -1,0 +1,133 @@
+//! The vector loops. Each is written once and compiled for every SIMD level; `dispatch!` picks
+//! one at run time, so a default build is fast. What it calls must be `inline(always)` to be
+//! compiled with that level's instructions.
+
+pub(super) mod exp;
+pub(super) mod scan;
+
+use fearless_simd::prelude::*;
+use fearless_simd::{Level, dispatch};
+use half::bf16;
+
+use super::formulas::Scale;
+use crate::Generator;
+use crate::batch::BLOCK;
+use scan::HalfFloat;
+
+/// The most f32 lanes at any level.
+const WIDEST: usize = 16;
+
+/// The largest of some logits without NaN; −∞ if there are none.
+pub(super) fn max(level: Level, logits: &[f32]) -> f32 {
+    #[inline(always)]
+    fn kernel<S: Simd>(simd: S, logits: &[f32]) -> f32 {
+        let chunks = logits.chunks_exact(S::f32s::LEN);
+        let rest = chunks.remainder().iter().copied().fold(f32::NEG_INFINITY, f32::max);
+        let mut highest = S::f32s::splat(simd, rest);
+        for chunk in chunks {
+            highest = highest.max(S::f32s::from_slice(simd, chunk));
+        }
+        highest.reduce_max()
+    }
+    dispatch!(level, simd => kernel(simd, logits))
+}
+
+/// Calls `visit` with the index of each logit that is at least `floor`, in order.
+pub(super) fn for_each_reaching(
+    level: Level,
+    block: &[f32; BLOCK],
+    floor: f32,
+    visit: impl FnMut(usize),
+) {
+    #[inline(always)]
+    fn kernel<S: Simd>(simd: S, block: &[f32; BLOCK], floor: f32, mut visit: impl FnMut(usize)) {
+        // One mask for 64 logits, since a branch per vector would often be mispredicted.
+        for (group_index, group) in block.chunks_exact(64).enumerate() {
+            let mut hits = 0u64;
+            for (index, chunk) in group.chunks_exact(S::f32s::LEN).enumerate() {
+                hits |= S::f32s::from_slice(simd, chunk).simd_ge(floor).to_bitmask()
+                    << (index * S::f32s::LEN);
+            }
+            while hits != 0 {
+                visit(group_index * 64 + hits.trailing_zeros() as usize);
+                hits &= hits - 1;
+            }
+        }
+    }
+    dispatch!(level, simd => kernel(simd, block, floor, visit));
+}
+
+// The compiler vectorises the plain loops below.
+
+pub(super) fn scale(level: Level, logits: &mut [f32], scale: Scale) {
+    dispatch!(level, _ => for logit in logits {
+        *logit = scale.apply(*logit);
+    });
+}
+
+pub(super) fn widen_bf16(level: Level, bits: &[u16], output: &mut [f32]) {
+    dispatch!(level, _ => for (logit, &bits) in output.iter_mut().zip(bits) {
+        *logit = bf16::value(bits);
+    });
+}
+
+/// Sets `words` to at least the first `count` words of `noise`.
+pub(super) fn fill_words(level: Level, noise: Generator, count: usize, words: &mut Vec<u32>) {
+    words.resize(count.next_multiple_of(4), 0);
+    let groups = words.as_chunks_mut::<4>().0;
+    dispatch!(level, _ => for (index, group) in groups.iter_mut().enumerate() {
+        *group = noise.four_words(index as u32);
+    });
+}
+
+/// Every level that this machine can run.
+#[cfg(test)]
+fn levels() -> Vec<Level> {
+    let best = Level::new();
+    let mut levels = vec![Level::fallback(), best];
+    #[cfg(any(target_arch = "x86", target_arch = "x86_64"))]
+    {
+        levels.extend(best.as_sse2().map(Level::Sse2));
+        levels.extend(best.as_sse4_2().map(Level::Sse4_2));
+        levels.extend(best.as_avx2().map(Level::Avx2));
+    }
+    levels.dedup_by_key(|level| std::mem::discriminant(level));
+    levels
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn max_sees_every_position() {
+        for level in levels() {
+            assert_eq!(max(level, &[]), f32::NEG_INFINITY);
+            for at in 0..37 {
+                let mut logits = [-2.0; 37];
+                logits[at] = -1.0;
+                assert_eq!(max(level, &logits), -1.0);
+            }
+        }
+    }
+
+    #[test]
+    fn logits_reaching_a_floor_are_visited_in_order() {
+        let block: [f32; BLOCK] = std::array::from_fn(|index| (index % 9) as f32);
+        for level in levels() {
+            let mut visited = Vec::new();
+            for_each_reaching(level, &block, 7.0, |index| visited.push(index));
+            assert_eq!(visited, (0..BLOCK).filter(|index| index % 9 >= 7).collect::<Vec<_>>());
+        }
+    }
+
+    #[test]
+    fn bulk_words_are_the_generators_words() {
+        let noise = Generator::new(5, 1, 2, 0);
+        for level in levels() {
+            let mut words = Vec::new();
+            fill_words(level, noise, 977, &mut words);
+            assert!((0..977).all(|index| words[index as usize] == noise.word(index)));
+        }
+    }
+}

@@ -1,0 +1,25 @@
+//! The arithmetic of sampling, with no notion of a request.
+//!
+//! [`filters`] has each stage as a function of plain candle tensor ops, and [`Generator`] is the
+//! seeded noise. The fused kernel lives here too; use it through `sampling-engine`, which
+//! re-exports the rest.
+
+mod batch;
+mod error;
+pub mod filters;
+mod fused;
+mod philox;
+mod random;
+mod tensor;
+
+pub use error::Error;
+pub use random::Generator;
+
+/// For `sampling-engine` only, and outside the stability promise.
+#[doc(hidden)]
+pub mod backend {
+    pub use crate::batch::{Backend, Job, Outcome, RowFault, TokenCount, logits_matrix};
+    pub use crate::fused::Fused;
+    pub use crate::random::DrawKey;
+    pub use crate::tensor::TensorOps;
+}

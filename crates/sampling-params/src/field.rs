@@ -1,0 +1,150 @@
+//! How each type of parameter is read from a document and written to one.
+
+use std::collections::BTreeMap;
+
+use crate::value::Value;
+use crate::{ParamsError, Seed, Stage, range};
+
+pub(crate) trait Field: Sized {
+    /// Checks the type only; `name` is the key as the user spelt it.
+    fn read(name: &str, value: &Value) -> Result<Self, ParamsError>;
+
+    fn write(&self) -> Value;
+}
+
+impl Field for bool {
+    fn read(name: &str, value: &Value) -> Result<Self, ParamsError> {
+        match value {
+            Value::Bool(flag) => Ok(*flag),
+            _ => Err(ParamsError::invalid(name, value, "true or false")),
+        }
+    }
+
+    fn write(&self) -> Value {
+        Value::Bool(*self)
+    }
+}
+
+impl Field for f32 {
+    fn read(name: &str, value: &Value) -> Result<Self, ParamsError> {
+        let number = match value {
+            Value::Integer(integer) => Some(*integer as f32),
+            Value::Float(float) => Some(*float as f32),
+            // JSON has no other way to write an infinity.
+            Value::Text(text) => text.parse().ok().filter(|number: &f32| !number.is_finite()),
+            _ => None,
+        };
+        number.ok_or_else(|| ParamsError::invalid(name, value, "a number"))
+    }
+
+    fn write(&self) -> Value {
+        let text = self.to_string();
+        // Through text, 0.8 is written as 0.8 and not as 0.800000011920929.
+        match text.parse::<f64>() {
+            _ if !self.is_finite() => Value::Text(text),
+            Ok(short) if short as f32 == *self => Value::Float(short),
+            _ => Value::Float(f64::from(*self)),
+        }
+    }
+}
+
+fn integer<T: TryFrom<i128>>(name: &str, value: &Value, expected: &str) -> Result<T, ParamsError> {
+    let integer = value.as_integer().and_then(|integer| T::try_from(integer).ok());
+    integer.ok_or_else(|| ParamsError::invalid(name, value, expected))
+}
+
+impl Field for usize {
+    fn read(name: &str, value: &Value) -> Result<Self, ParamsError> {
+        match name {
+            "top_k" if value.as_integer() == Some(-1) => Ok(0),
+            "top_k" => integer(name, value, "a whole number, at least -1 (0 and -1 are off)"),
+            "penalty_last_n" => integer(name, value, "a whole number, at least 0"),
+            _ => integer(name, value, range::POSITIVE_COUNT),
+        }
+    }
+
+    fn write(&self) -> Value {
+        Value::Integer(*self as i128)
+    }
+}
+
+/// A token id.
+impl Field for u32 {
+    fn read(name: &str, value: &Value) -> Result<Self, ParamsError> {
+        integer(&format!("a token id in {name}"), value, "a whole number from 0 to 4294967295")
+    }
+
+    fn write(&self) -> Value {
+        Value::Integer((*self).into())
+    }
+}
+
+impl Field for Seed {
+    fn read(name: &str, value: &Value) -> Result<Self, ParamsError> {
+        if value.as_integer() == Some(-1) {
+            return Ok(Self::Random);
+        }
+        let expected = "a whole number from 0 to 18446744073709551615, or -1 for a random seed";
+        integer(name, value, expected).map(Self::Fixed)
+    }
+
+    fn write(&self) -> Value {
+        match self {
+            Self::Random => Value::Integer(-1),
+            Self::Fixed(seed) => Value::Integer((*seed).into()),
+        }
+    }
+}
+
+impl Field for Stage {
+    fn read(name: &str, value: &Value) -> Result<Self, ParamsError> {
+        match value {
+            Value::Text(text) => text.parse(),
+            _ => Err(ParamsError::invalid(&format!("a stage in {name}"), value, "a name")),
+        }
+    }
+
+    fn write(&self) -> Value {
+        Value::Text(self.name().to_owned())
+    }
+}
+
+impl<T: Field> Field for Vec<T> {
+    fn read(name: &str, value: &Value) -> Result<Self, ParamsError> {
+        match value {
+            Value::List(items) => items.iter().map(|item| T::read(name, item)).collect(),
+            _ => Err(ParamsError::invalid(name, value, "a list")),
+        }
+    }
+
+    fn write(&self) -> Value {
+        Value::List(self.iter().map(T::write).collect())
+    }
+}
+
+/// A number for each of some tokens.
+impl Field for BTreeMap<u32, f32> {
+    fn read(name: &str, value: &Value) -> Result<Self, ParamsError> {
+        let Value::Map(entries) = value else {
+            return Err(ParamsError::invalid(name, value, "a map of token ids to numbers"));
+        };
+        let mut numbers = Self::new();
+        for (key, number) in entries {
+            // JSON and TOML keys are always text.
+            let parsed = match key {
+                Value::Text(text) => text.parse().ok().map(Value::Integer),
+                _ => None,
+            };
+            let id = u32::read(name, parsed.as_ref().unwrap_or(key))?;
+            if numbers.insert(id, f32::read(&format!("{name}[{id}]"), number)?).is_some() {
+                return Err(ParamsError::repeated(name, format!("token id {id}")));
+            }
+        }
+        Ok(numbers)
+    }
+
+    fn write(&self) -> Value {
+        let entry = |(id, number): (&u32, &f32)| (Value::Text(id.to_string()), number.write());
+        Value::Map(self.iter().map(entry).collect())
+    }
+}

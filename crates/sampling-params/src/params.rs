@@ -1,0 +1,159 @@
+//! The native parameters. Each is declared once, for the struct, the builder and the documents.
+
+use std::collections::BTreeMap;
+
+use crate::field::Field;
+use crate::value::Value;
+use crate::{ParamsError, Stage};
+
+/// Where a request's randomness comes from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Seed {
+    /// A fresh seed for each sequence, even over defaults that have one. Written as `-1`.
+    Random,
+    /// This seed.
+    Fixed(u64),
+}
+
+impl From<u64> for Seed {
+    fn from(seed: u64) -> Self {
+        Self::Fixed(seed)
+    }
+}
+
+macro_rules! parameters {
+    ($($(#[$doc:meta])* $name:ident: $type:ty $(= $argument:ty => $convert:expr)?,)*) => {
+        /// The settings of one request.
+        ///
+        /// `None` means "not set". A parameter that is not set is off, and takes its value from
+        /// the defaults when it is part of a [`Layer`](crate::Layer).
+        ///
+        /// With serde, the parameters are a map of the fields that are set. Formats that are not
+        /// human-readable hold that map as JSON text, so stored parameters outlive new fields.
+        #[derive(Clone, Debug, Default, PartialEq)]
+        #[non_exhaustive]
+        pub struct SamplingParams {
+            $($(#[$doc])* pub $name: Option<$type>,)*
+        }
+
+        impl SamplingParams {
+            pub(crate) const NAMES: &'static [&'static str] = &[$(stringify!($name)),*];
+
+            /// Sets the parameter called `name`, and returns whether there is one.
+            pub(crate) fn set(&mut self, name: &str, value: &Value) -> Result<bool, ParamsError> {
+                match name {
+                    $(stringify!($name) => self.$name = Some(Field::read(name, value)?),)*
+                    _ => return Ok(false),
+                }
+                Ok(true)
+            }
+
+            pub(crate) fn to_value(&self) -> Value {
+                let fields = [$((stringify!($name), self.$name.as_ref().map(Field::write))),*];
+                let entry = |(name, value): (&str, Option<Value>)| {
+                    Some((Value::Text(name.to_owned()), value?))
+                };
+                Value::Map(fields.into_iter().filter_map(entry).collect())
+            }
+
+            /// These parameters, with those that are not set taken from `defaults`.
+            pub(crate) fn or(self, defaults: &Self) -> Self {
+                Self {
+                    $($name: self.$name.or_else(|| defaults.$name.to_owned()),)*
+                }
+            }
+        }
+
+        impl ParamsBuilder {
+            $(parameters!(@setter $(#[$doc])* $name: $type $(= $argument => $convert)?);)*
+        }
+    };
+    (@setter $(#[$doc:meta])* $name:ident: $type:ty) => {
+        parameters!(@setter $(#[$doc])* $name: $type = $type => std::convert::identity);
+    };
+    (@setter $(#[$doc:meta])* $name:ident: $type:ty = $argument:ty => $convert:expr) => {
+        $(#[$doc])*
+        pub fn $name(mut self, value: $argument) -> Self {
+            self.params.$name = Some($convert(value));
+            self
+        }
+    };
+}
+
+// `= argument => conversion` gives the builder's method a handier argument than the field's type.
+parameters! {
+    /// Only these tokens can be drawn. At least one id.
+    allowed_token_ids: Vec<u32> = impl IntoIterator<Item = u32> => Vec::from_iter,
+    /// These tokens are never drawn.
+    banned_token_ids: Vec<u32> = impl IntoIterator<Item = u32> => Vec::from_iter,
+    /// Added to the tokens' logits. Finite, or −∞ to ban.
+    logit_bias: BTreeMap<u32, f32> = impl IntoIterator<Item = (u32, f32)> => BTreeMap::from_iter,
+
+    /// Divides the positive logits and multiplies the negative logits of tokens in the prompt or
+    /// output. Above 0; 1 is off.
+    repetition_penalty: f32,
+    /// Subtracted from a token's logit for each time that it is in the output. 0 is off.
+    frequency_penalty: f32,
+    /// Subtracted once from the logit of each token that is in the output. 0 is off.
+    presence_penalty: f32,
+    /// The penalties see only this many of the latest tokens. 0 turns them off.
+    penalty_last_n: usize,
+    /// The frequency and presence penalties count the prompt too.
+    penalize_prompt: bool,
+
+    /// Divides the logits. At least 0; 1 is off, and below 0.00001 decoding is greedy.
+    temperature: f32,
+    /// Keeps this many of the most likely tokens. 0 is off.
+    top_k: usize,
+    /// Keeps the fewest most likely tokens whose probabilities add up to this. 0 to 1; 1 is off.
+    top_p: f32,
+    /// Keeps tokens with at least this fraction of the highest probability. 0 to 1; 0 is off.
+    min_p: f32,
+    /// Top-p and min-p keep at least this many tokens. At least 1.
+    min_keep: usize,
+    /// The stages to run, in order. Those left out do not run, but greedy decoding always does.
+    order: Vec<Stage> = impl IntoIterator<Item = Stage> => Vec::from_iter,
+    /// Moves temperature to the end of the order.
+    temperature_last: bool,
+
+    /// Makes the draws repeatable. Without it, each sequence gets a random seed and reports it.
+    seed: Seed = impl Into<Seed> => Into::into,
+
+    /// The sequence ends with any of these tokens.
+    stop_token_ids: Vec<u32> = impl IntoIterator<Item = u32> => Vec::from_iter,
+    /// The sequence ends when the output has this many tokens. At least 1.
+    max_tokens: usize,
+    /// The sequence ends when the prompt and output together have this many tokens.
+    /// More than the prompt has.
+    max_total_tokens: usize,
+}
+
+impl SamplingParams {
+    /// Starts from parameters that are all unset.
+    ///
+    /// ```
+    /// # use sampling_params::SamplingParams;
+    /// let params = SamplingParams::builder().temperature(0.8).top_k(40).seed(7).build()?;
+    /// assert_eq!(params.top_k, Some(40));
+    /// # Ok::<(), sampling_params::ParamsError>(())
+    /// ```
+    pub fn builder() -> ParamsBuilder {
+        ParamsBuilder::default()
+    }
+}
+
+/// Builds validated [`SamplingParams`].
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct ParamsBuilder {
+    params: SamplingParams,
+}
+
+impl ParamsBuilder {
+    /// The parameters, if they pass [`SamplingParams::validate`].
+    pub fn build(self) -> Result<SamplingParams, ParamsError> {
+        self.params.validate()?;
+        Ok(self.params)
+    }
+}

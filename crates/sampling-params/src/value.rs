@@ -1,0 +1,161 @@
+//! One tree for JSON, YAML and TOML.
+//!
+//! `serde_json::Value` would not do: it turns infinities into null and drops repeated keys.
+
+use std::fmt;
+
+use serde::de::{Deserialize, Deserializer, MapAccess, SeqAccess, Visitor};
+use serde::ser::{Error as _, Serialize, Serializer};
+
+use crate::ParamsError;
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Value {
+    Null,
+    Bool(bool),
+    Integer(i128),
+    Float(f64),
+    Text(String),
+    List(Vec<Value>),
+    Map(Vec<(Value, Value)>),
+}
+
+impl Value {
+    /// The keys and values of a whole document, less those that are null.
+    pub(crate) fn into_settings(self) -> Result<Vec<(String, Value)>, ParamsError> {
+        const DOCUMENT: &str = "the settings document";
+        let entries = match self {
+            Self::Null => Vec::new(),
+            Self::Map(entries) => entries,
+            other => return Err(ParamsError::invalid(DOCUMENT, other, "a map of names to values")),
+        };
+        let mut settings: Vec<(String, Value)> = entries
+            .into_iter()
+            .map(|(key, value)| match key {
+                Self::Text(name) => (name, value),
+                other => (other.to_string(), value),
+            })
+            .collect();
+        let mut names = std::collections::HashSet::new();
+        if let Some((name, _)) = settings.iter().find(|(name, _)| !names.insert(name)) {
+            return Err(ParamsError::repeated(DOCUMENT, name));
+        }
+        settings.retain(|(_, value)| *value != Self::Null);
+        Ok(settings)
+    }
+
+    /// The value as an integer, which `40.0` is too.
+    pub(crate) fn as_integer(&self) -> Option<i128> {
+        // From here on, a float no longer shows which integer was written.
+        const EXACT: f64 = (1u64 << f64::MANTISSA_DIGITS) as f64;
+        match *self {
+            Self::Integer(integer) => Some(integer),
+            Self::Float(float) if float.fract() == 0.0 && float.abs() < EXACT => {
+                Some(float as i128)
+            }
+            _ => None,
+        }
+    }
+}
+
+/// A short form for error messages.
+impl fmt::Display for Value {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        const LONGEST_QUOTE: usize = 60;
+        match self {
+            Self::Null => f.write_str("null"),
+            Self::Bool(flag) => write!(f, "{flag}"),
+            Self::Integer(integer) => write!(f, "{integer}"),
+            Self::Float(float) => write!(f, "{float:?}"),
+            Self::Text(text) => match text.char_indices().nth(LONGEST_QUOTE) {
+                Some((end, _)) => write!(f, "{:?}…", &text[..end]),
+                None => write!(f, "{text:?}"),
+            },
+            Self::List(items) => write!(f, "a list of {}", items.len()),
+            Self::Map(entries) => write!(f, "a map of {}", entries.len()),
+        }
+    }
+}
+
+impl Serialize for Value {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        match self {
+            Self::Null => serializer.serialize_none(),
+            Self::Bool(flag) => serializer.serialize_bool(*flag),
+            Self::Integer(integer) => match i64::try_from(*integer) {
+                Ok(signed) => serializer.serialize_i64(signed),
+                Err(_) => {
+                    serializer.serialize_u64(u64::try_from(*integer).map_err(S::Error::custom)?)
+                }
+            },
+            Self::Float(float) => serializer.serialize_f64(*float),
+            Self::Text(text) => serializer.serialize_str(text),
+            Self::List(items) => serializer.collect_seq(items),
+            Self::Map(entries) => {
+                serializer.collect_map(entries.iter().map(|(key, value)| (key, value)))
+            }
+        }
+    }
+}
+
+impl<'de> Deserialize<'de> for Value {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_any(ValueVisitor)
+    }
+}
+
+struct ValueVisitor;
+
+impl<'de> Visitor<'de> for ValueVisitor {
+    type Value = Value;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("sampling settings")
+    }
+
+    fn visit_unit<E>(self) -> Result<Value, E> {
+        Ok(Value::Null)
+    }
+
+    fn visit_none<E>(self) -> Result<Value, E> {
+        Ok(Value::Null)
+    }
+
+    fn visit_some<D: Deserializer<'de>>(self, deserializer: D) -> Result<Value, D::Error> {
+        Value::deserialize(deserializer)
+    }
+
+    fn visit_bool<E>(self, flag: bool) -> Result<Value, E> {
+        Ok(Value::Bool(flag))
+    }
+
+    fn visit_i64<E>(self, integer: i64) -> Result<Value, E> {
+        Ok(Value::Integer(integer.into()))
+    }
+
+    fn visit_u64<E>(self, integer: u64) -> Result<Value, E> {
+        Ok(Value::Integer(integer.into()))
+    }
+
+    fn visit_i128<E>(self, integer: i128) -> Result<Value, E> {
+        Ok(Value::Integer(integer))
+    }
+
+    fn visit_f64<E>(self, float: f64) -> Result<Value, E> {
+        Ok(Value::Float(float))
+    }
+
+    fn visit_str<E>(self, text: &str) -> Result<Value, E> {
+        Ok(Value::Text(text.to_owned()))
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(self, mut list: A) -> Result<Value, A::Error> {
+        let items = std::iter::from_fn(|| list.next_element().transpose());
+        items.collect::<Result<_, _>>().map(Value::List)
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Value, A::Error> {
+        let entries = std::iter::from_fn(|| map.next_entry().transpose());
+        entries.collect::<Result<_, _>>().map(Value::Map)
+    }
+}
