@@ -1,0 +1,96 @@
+//! Asking the sampler.
+
+use anyhow::Result;
+use candle_core::Tensor;
+use sampling_engine::{Sequence, Warning};
+use serde_json::{Value, json};
+
+use crate::request::Request;
+
+const LISTED_TOKENS: usize = 20;
+
+pub struct Answer {
+    pub token: u32,
+    pub distribution: Distribution,
+    pub draws: Option<Vec<u32>>,
+}
+
+pub struct Distribution {
+    pub kept: usize,
+    /// The first ranks, with their probabilities.
+    pub top: Vec<(u32, f64)>,
+}
+
+impl Distribution {
+    pub fn of(filtered_logits: &Tensor) -> Result<Self> {
+        let logits = filtered_logits.to_vec1::<f32>()?;
+        let max = logits.iter().copied().fold(f32::NEG_INFINITY, f32::max);
+        let weight = |logit: f32| (f64::from(logit) - f64::from(max)).exp();
+        let total: f64 = logits.iter().copied().map(weight).sum();
+        let first_ranks = runner::report::first_ranks(&logits, LISTED_TOKENS).into_iter();
+        Ok(Self {
+            kept: logits.iter().filter(|logit| logit.is_finite()).count(),
+            top: first_ranks.map(|(id, logit)| (id, weight(logit) / total)).collect(),
+        })
+    }
+}
+
+impl Answer {
+    pub fn to_json(&self, id: &Value, request: &Request) -> Value {
+        let warnings: Vec<String> =
+            request.parsed.warnings.iter().map(Warning::to_string).collect();
+        let mut line = json!({
+            "id": id,
+            "token": self.token,
+            "warnings": warnings,
+            "kept": self.distribution.kept,
+            "top": self.distribution.top,
+        });
+        if let Some(draws) = &self.draws {
+            line["draws"] = json!(draws);
+        }
+        line
+    }
+}
+
+/// Answers requests of one width, dtype and vocabulary as one batch.
+pub fn answer_together(requests: &[&Request]) -> Result<Vec<Result<Answer>>> {
+    let sampler = &requests[0].sampler;
+    let logits =
+        Tensor::stack(&requests.iter().map(|request| &request.logits).collect::<Vec<_>>(), 0)?;
+    let sequences = || requests.iter().map(|request| &request.sequence);
+    let rows = sampler
+        .sample(&logits, sequences())?
+        .into_iter()
+        .zip(sampler.filtered_logits(&logits, sequences())?);
+    let answers = rows.zip(requests).map(|((sample, filtered), request)| {
+        Ok(Answer {
+            token: sample?.token,
+            distribution: Distribution::of(&filtered?)?,
+            draws: request.draws.map(|count| draw_streams(request, count)).transpose()?,
+        })
+    });
+    Ok(answers.collect())
+}
+
+/// The tokens of streams 0 to `count - 1`.
+fn draw_streams(request: &Request, count: u32) -> Result<Vec<u32>> {
+    // This bounds the tensor path's memory.
+    const STREAMS_AT_ONCE: usize = 32;
+    let on_stream = |stream: u32| {
+        let mut sequence = request.sequence.clone();
+        sequence.set_stream(stream);
+        sequence
+    };
+    let mut tokens = Vec::new();
+    for first in (0..count).step_by(STREAMS_AT_ONCE) {
+        let sequences: Vec<Sequence> =
+            (first..count).take(STREAMS_AT_ONCE).map(on_stream).collect();
+        for sample in
+            request.sampler.sample(&request.logits.broadcast_left(sequences.len())?, &sequences)?
+        {
+            tokens.push(sample?.token);
+        }
+    }
+    Ok(tokens)
+}

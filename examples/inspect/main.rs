@@ -1,0 +1,106 @@
+//! Shows what settings do to logits, stage by stage.
+//!
+//! ```text
+//! cargo run --release --example inspect -- examples/inspect/requests.jsonl
+//! ```
+
+mod answer;
+mod request;
+#[cfg(test)]
+mod tests;
+mod view;
+
+use std::collections::HashMap;
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use anyhow::{Result, anyhow};
+use clap::{Parser, ValueEnum};
+use runner::files::read_text;
+use runner::flags::FloatType;
+use sampling_engine::SamplingPath;
+use serde_json::{Value, json};
+
+use answer::Answer;
+use request::{Loader, Request};
+
+/// Shows what settings do to logits, stage by stage. docs/examples.md describes the file.
+#[derive(Debug, Parser)]
+struct Flags {
+    /// One JSON request on each line
+    #[arg(value_name = "FILE.jsonl")]
+    file: PathBuf,
+    /// Print one JSON line for each request
+    #[arg(long)]
+    json: bool,
+    /// Which implementation computes
+    #[arg(long, default_value = "fused")]
+    path: PathName,
+    /// Cast the logits to this first [default: as stored]
+    #[arg(long)]
+    dtype: Option<FloatType>,
+    /// Send requests of equal width and vocabulary through one call
+    #[arg(long)]
+    batch: bool,
+}
+
+#[derive(Clone, Copy, Debug, ValueEnum)]
+enum PathName {
+    Fused,
+    Tensor,
+}
+
+fn main() -> ExitCode {
+    runner::report::exit_code(run(&Flags::parse(), &mut io::stdout().lock()))
+}
+
+fn run(flags: &Flags, out: &mut impl Write) -> Result<()> {
+    let path = match flags.path {
+        PathName::Fused => SamplingPath::Fused,
+        PathName::Tensor => SamplingPath::Tensor,
+    };
+    let folder = flags.file.parent().unwrap_or(Path::new(""));
+    let mut loader = Loader::new(folder, path, flags.dtype.map(Into::into));
+    let text = read_text(&flags.file)?;
+    let lines = text.lines().zip(1..).filter(|(line, _)| !line.trim().is_empty());
+    let (ids, requests): (Vec<Value>, Vec<Result<Request>>) =
+        lines.map(|(line, number)| loader.read(line, number)).unzip();
+
+    let answers = answer_all(&requests, flags.batch)?;
+    for (index, (id, request)) in ids.iter().zip(requests).enumerate() {
+        let outcome = request.and_then(|request| match &answers[&index] {
+            Ok(answer) => Ok((request, answer)),
+            Err(error) => Err(anyhow!("{error}")),
+        });
+        match outcome {
+            Ok((request, answer)) if flags.json => {
+                writeln!(out, "{}", answer.to_json(id, &request))?
+            }
+            Ok((request, answer)) => view::show(id, &request, answer, out)?,
+            Err(error) if flags.json => {
+                writeln!(out, "{}", json!({"id": id, "error": format!("{error:#}")}))?
+            }
+            Err(error) => writeln!(out, "{}\n  error: {error:#}\n", view::title(id))?,
+        }
+    }
+    Ok(())
+}
+
+/// The answer to each readable request, by its index.
+fn answer_all(requests: &[Result<Request>], batch: bool) -> Result<HashMap<usize, Result<Answer>>> {
+    let mut calls: HashMap<_, Vec<(usize, &Request)>> = HashMap::new();
+    for (index, request) in requests.iter().enumerate() {
+        if let Ok(request) = request {
+            let shape =
+                (request.logits.elem_count(), request.logits.dtype(), request.sampler.vocab_size());
+            calls.entry((shape, (!batch).then_some(index))).or_default().push((index, request));
+        }
+    }
+    let mut answers = HashMap::new();
+    for call in calls.into_values() {
+        let (indices, requests): (Vec<usize>, Vec<&Request>) = call.into_iter().unzip();
+        answers.extend(indices.into_iter().zip(answer::answer_together(&requests)?));
+    }
+    Ok(answers)
+}

@@ -1,0 +1,104 @@
+//! Command-line flags that the examples share.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use candle_core::DType;
+use clap::{Args, ValueEnum};
+use sampling_engine::{Dialect, Layer};
+use serde::Serialize;
+
+use crate::files::read_text;
+
+/// A floating-point type.
+#[derive(Clone, Copy, Debug, ValueEnum)]
+pub enum FloatType {
+    /// 32 bits.
+    F32,
+    /// 16 bits, with the range of f32.
+    Bf16,
+    /// 16 bits, IEEE.
+    F16,
+}
+
+impl From<FloatType> for DType {
+    fn from(float: FloatType) -> Self {
+        match float {
+            FloatType::F32 => Self::F32,
+            FloatType::Bf16 => Self::BF16,
+            FloatType::F16 => Self::F16,
+        }
+    }
+}
+
+/// Sampling settings from a file and from flags.
+#[derive(Debug, Args)]
+#[command(
+    next_help_heading = "Sampling (flags win over --params, which wins over the model's defaults)"
+)]
+pub struct SamplingFlags {
+    /// A settings file: JSON, YAML or TOML
+    #[arg(long, value_name = "FILE")]
+    params: Option<PathBuf>,
+    /// Whose names and defaults the file uses: native or hf
+    #[arg(long, value_name = "NAME", default_value_t, requires = "params")]
+    dialect: Dialect,
+    #[command(flatten)]
+    overrides: Overrides,
+}
+
+/// Named as the native parameters are, so that they are read and checked as a document is.
+#[derive(Debug, Args, Serialize)]
+struct Overrides {
+    /// 0 is greedy; above 0 turns sampling on, whatever the model's file says
+    #[arg(long, allow_negative_numbers = true, value_parser = finite)]
+    temperature: Option<f64>,
+    /// Keep this many of the likeliest tokens; 0 or -1 is off
+    #[arg(long, allow_negative_numbers = true)]
+    top_k: Option<i64>,
+    /// Keep the likeliest tokens up to this much probability; 1 is off
+    #[arg(long, allow_negative_numbers = true, value_parser = finite)]
+    top_p: Option<f64>,
+    /// Keep tokens with this fraction of the highest probability; 0 is off
+    #[arg(long, allow_negative_numbers = true, value_parser = finite)]
+    min_p: Option<f64>,
+    /// Weaken tokens that are in the prompt or output; 1 is off
+    #[arg(long, allow_negative_numbers = true, value_parser = finite)]
+    repetition_penalty: Option<f64>,
+    /// Subtract this for each time that a token is in the output
+    #[arg(long, allow_negative_numbers = true, value_parser = finite)]
+    frequency_penalty: Option<f64>,
+    /// Subtract this once from tokens that are in the output
+    #[arg(long, allow_negative_numbers = true, value_parser = finite)]
+    presence_penalty: Option<f64>,
+    /// Penalise only this many of the latest tokens
+    #[arg(long, allow_negative_numbers = true)]
+    penalty_last_n: Option<i64>,
+    /// The stages to run, separated by commas
+    #[arg(long, value_name = "STAGES", value_delimiter = ',')]
+    order: Option<Vec<String>>,
+    /// Repeats a run; -1 is random
+    #[arg(long, allow_negative_numbers = true)]
+    seed: Option<i128>,
+    /// The most tokens to generate [default: 256]
+    #[arg(long, allow_negative_numbers = true)]
+    max_tokens: Option<i64>,
+}
+
+/// JSON would write an infinity or NaN as null, which means "not set".
+fn finite(text: &str) -> Result<f64, &'static str> {
+    text.parse().ok().filter(|number: &f64| number.is_finite()).ok_or("must be a finite number")
+}
+
+impl SamplingFlags {
+    /// The flags over the file.
+    pub fn layer(&self) -> Result<Layer> {
+        let flags = Layer::parse(&serde_json::to_string(&self.overrides)?, Dialect::Native)?;
+        let Some(path) = &self.params else {
+            return Ok(flags);
+        };
+        let file = Layer::parse(&read_text(path)?, self.dialect)
+            .with_context(|| format!("in {}", path.display()))?;
+        Ok(flags.over(&file))
+    }
+}

@@ -1,0 +1,9 @@
+//! A small model runner for the examples: everything around the sampler that a real one has.
+
+pub mod chat;
+pub mod files;
+pub mod flags;
+pub mod llama;
+pub mod model;
+pub mod report;
+pub mod text;

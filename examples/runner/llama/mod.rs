@@ -1,0 +1,151 @@
+//! A Llama that runs sequences of different lengths as one batch.
+//!
+//! The sequences' new tokens are laid end to end, so there is no padding. The linear layers see
+//! them all at once, and attention runs for each sequence over that sequence's own cache.
+
+mod config;
+mod layer;
+mod rope;
+
+use std::collections::{BTreeSet, HashMap};
+
+use anyhow::Context;
+use candle_core::{DType, Device, Module, Result, Tensor};
+use candle_nn::{Embedding, Linear, RmsNorm, VarBuilder};
+use serde::Deserialize;
+
+use crate::files::ModelFiles;
+pub use config::Config;
+use layer::{KeysAndValues, Layer, Span};
+use rope::Frequencies;
+
+/// What the model remembers of one sequence. Clones share memory.
+#[derive(Clone, Default)]
+pub struct KvCache {
+    layers: Vec<Option<KeysAndValues>>,
+    tokens: usize,
+}
+
+impl KvCache {
+    /// How many tokens the model has read.
+    pub fn tokens(&self) -> usize {
+        self.tokens
+    }
+}
+
+/// The network.
+pub struct Llama {
+    embedding: Embedding,
+    layers: Vec<Layer>,
+    norm: RmsNorm,
+    head: Linear,
+    frequencies: Frequencies,
+    context_length: usize,
+}
+
+impl Llama {
+    /// Loads the weights, from one file or from shards.
+    pub fn load(
+        files: &ModelFiles,
+        config: Config,
+        dtype: DType,
+        device: &Device,
+    ) -> anyhow::Result<Self> {
+        let weights = VarBuilder::from_tensors(read_weights(files, dtype, device)?, dtype, device);
+        let body = weights.pp("model");
+        let embedding =
+            candle_nn::embedding(config.vocab_size, config.hidden_size, body.pp("embed_tokens"))?;
+        let head = if config.tie_word_embeddings {
+            Linear::new(embedding.embeddings().clone(), None)
+        } else {
+            candle_nn::linear_no_bias(config.hidden_size, config.vocab_size, weights.pp("lm_head"))?
+        };
+        let layer = |index: usize| Layer::load(index, &config, &body.pp("layers").pp(index));
+        Ok(Self {
+            embedding,
+            layers: (0..config.num_hidden_layers).map(layer).collect::<Result<_>>()?,
+            norm: candle_nn::rms_norm(config.hidden_size, config.norm_epsilon(), body.pp("norm"))?,
+            head,
+            frequencies: config.rope().frequencies(&config)?,
+            context_length: config.context_length(),
+        })
+    }
+
+    /// The most tokens that a sequence can have.
+    pub fn context_length(&self) -> usize {
+        self.context_length
+    }
+
+    /// Reads each sequence's new tokens, at least one, and returns their `[tokens, hidden_size]` states.
+    pub fn forward(&self, batch: &mut [(&[u32], &mut KvCache)]) -> Result<Vec<Tensor>> {
+        let device = self.embedding.embeddings().device();
+        let (mut ids, mut positions, mut spans) = (Vec::new(), Vec::new(), Vec::new());
+        for (tokens, cache) in batch {
+            ids.extend_from_slice(tokens);
+            positions.extend(cache.tokens..cache.tokens + tokens.len());
+            let causal_mask = (tokens.len() > 1)
+                .then(|| causal_mask(cache.tokens, tokens.len(), device))
+                .transpose()?;
+            cache.tokens += tokens.len();
+            cache.layers.resize(self.layers.len(), None);
+            spans.push(Span { tokens: tokens.len(), causal_mask, past: &mut cache.layers });
+        }
+
+        let mut hidden = self.embedding.forward(&Tensor::new(ids, device)?)?;
+        let rotation = self.frequencies.at(&positions, hidden.dtype(), device)?;
+        for layer in &self.layers {
+            hidden = layer.forward(&hidden, &rotation, &mut spans)?;
+        }
+        let hidden = self.norm.forward(&hidden)?;
+
+        let mut end = 0;
+        let states_of = |span: &Span<'_>| {
+            end += span.tokens;
+            hidden.narrow(0, end - span.tokens, span.tokens)
+        };
+        spans.iter().map(states_of).collect()
+    }
+
+    /// The `[rows, vocab]` logits of `[rows, hidden_size]` states.
+    pub fn logits(&self, hidden: &Tensor) -> Result<Tensor> {
+        self.head.forward(hidden)
+    }
+}
+
+fn causal_mask(past: usize, new: usize, device: &Device) -> Result<Tensor> {
+    let row = |query: usize| {
+        (0..past + new).map(move |key| if key <= past + query { 0.0 } else { f32::NEG_INFINITY })
+    };
+    Tensor::from_iter((0..new).flat_map(row), device)?.reshape((new, past + new))
+}
+
+fn read_weights(
+    files: &ModelFiles,
+    dtype: DType,
+    device: &Device,
+) -> anyhow::Result<HashMap<String, Tensor>> {
+    #[derive(Deserialize)]
+    struct ShardIndex {
+        weight_map: HashMap<String, String>,
+    }
+
+    let paths = match files.find("model.safetensors")? {
+        Some(path) => vec![path],
+        None => {
+            let index: Option<ShardIndex> = files.json("model.safetensors.index.json")?;
+            let index = index.context(
+                "the model has neither model.safetensors nor model.safetensors.index.json",
+            )?;
+            let shards: BTreeSet<String> = index.weight_map.into_values().collect();
+            shards.iter().map(|shard| files.require(shard)).collect::<anyhow::Result<_>>()?
+        }
+    };
+    let mut weights = HashMap::new();
+    for path in paths {
+        let tensors = candle_core::safetensors::load(&path, device);
+        for (name, tensor) in tensors.with_context(|| format!("cannot read {}", path.display()))? {
+            weights.insert(name, tensor.to_dtype(dtype)?);
+        }
+    }
+    Ok(weights)
+}

@@ -1,0 +1,120 @@
+//! A model with its tokenizer, chat template and default settings.
+
+use anyhow::{Context, Error, Result, ensure};
+use candle_core::{DType, Device};
+use clap::Args;
+use sampling_engine::{Dialect, Layer};
+use serde_json::json;
+use tokenizers::Tokenizer;
+
+use crate::chat::ChatTemplate;
+use crate::files::ModelFiles;
+use crate::flags::FloatType;
+use crate::llama::{Config, Llama};
+
+/// Which model to run, and how.
+#[derive(Debug, Args)]
+pub struct ModelFlags {
+    /// A Llama-architecture safetensors model: a Hugging Face name, or a folder
+    #[arg(long, value_name = "ID|DIR", default_value = "HuggingFaceTB/SmolLM2-135M-Instruct")]
+    model: String,
+    /// Give the prompts to the model as they are, with no chat template
+    #[arg(long)]
+    raw: bool,
+    /// The type to compute in
+    #[arg(long, default_value = "f32")]
+    dtype: FloatType,
+    /// Run on the CPU even if candle was built for a GPU
+    #[arg(long)]
+    cpu: bool,
+}
+
+impl ModelFlags {
+    fn device(&self) -> candle_core::Result<Device> {
+        if self.cpu {
+            Ok(Device::Cpu)
+        } else if candle_core::utils::cuda_is_available() {
+            Device::new_cuda(0)
+        } else {
+            Device::metal_if_available(0)
+        }
+    }
+}
+
+/// Everything needed to go from text to logits and back.
+pub struct Model {
+    /// The network.
+    pub llama: Llama,
+    /// Its tokenizer.
+    pub tokenizer: Tokenizer,
+    /// The settings that the model's files ask for.
+    pub defaults: Layer,
+    /// The number of tokens that have text. The logits may be padded past it.
+    pub vocab_size: usize,
+    template: Option<ChatTemplate>,
+}
+
+impl Model {
+    /// Loads the model, checking its architecture before fetching any weights.
+    pub fn load(flags: &ModelFlags) -> Result<Self> {
+        let (device, dtype) = (flags.device()?, DType::from(flags.dtype));
+        ensure!(
+            !(device.is_cpu() && dtype == DType::BF16),
+            "--dtype is bf16, but must be f32 or f16 on the CPU, where candle cannot multiply bf16 matrices"
+        );
+        let files = ModelFiles::open(&flags.model)?;
+        let config = Config::load(&files).with_context(|| format!("cannot run {}", flags.model))?;
+        let tokenizer = load_tokenizer(&files).context("cannot load the tokenizer")?;
+        let template = if flags.raw { None } else { ChatTemplate::load(&files)? };
+        if template.is_none() && !flags.raw {
+            eprintln!(
+                "note: {} has no chat template, so prompts are used as they are",
+                flags.model
+            );
+        }
+        let last_id = tokenizer.get_vocab(true).into_values().max().unwrap_or(0);
+        Ok(Self {
+            vocab_size: config.vocab_size.min(last_id as usize + 1),
+            defaults: load_defaults(&files, &config)?,
+            llama: Llama::load(&files, config, dtype, &device)?,
+            tokenizer,
+            template,
+        })
+    }
+
+    /// A prompt's tokens, inside the chat template if there is one.
+    pub fn encode(&self, prompt: &str) -> Result<Vec<u32>> {
+        let encoding = match &self.template {
+            // The template writes the special tokens itself.
+            Some(template) => self.tokenizer.encode(template.render(prompt)?, false),
+            None => self.tokenizer.encode(prompt, true),
+        };
+        let tokens = encoding.map_err(Error::from_boxed)?.get_ids().to_vec();
+        let context = self.llama.context_length();
+        ensure!(
+            (1..context).contains(&tokens.len()),
+            "the prompt has {} tokens, but must have from 1 to {} for this model",
+            tokens.len(),
+            context.saturating_sub(1),
+        );
+        Ok(tokens)
+    }
+}
+
+fn load_tokenizer(files: &ModelFiles) -> Result<Tokenizer> {
+    let mut tokenizer =
+        Tokenizer::from_file(files.require("tokenizer.json")?).map_err(Error::from_boxed)?;
+    // Some files keep the truncation and padding that they were trained with.
+    tokenizer.with_padding(None).with_truncation(None).map_err(Error::from_boxed)?;
+    Ok(tokenizer)
+}
+
+/// `generation_config.json`, over the stop tokens in `config.json`.
+fn load_defaults(files: &ModelFiles, config: &Config) -> Result<Layer> {
+    let stop_tokens = json!({"eos_token_id": config.eos_token_id}).to_string();
+    let base = Layer::parse(&stop_tokens, Dialect::Hf).context("in the model's config.json")?;
+    let text = files.text("generation_config.json")?.unwrap_or_default();
+    Ok(Layer::parse(&text, Dialect::Hf)
+        .context("in the model's generation_config.json")?
+        .over(&base))
+}
