@@ -1,1 +1,117 @@
+//! The whole program, on a tiny model with random weights and one letter for each token.
 
+use serde_json::{Value, json};
+
+use super::*;
+
+const TINY_LLAMA: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/data/tiny-llama");
+
+fn generate(arguments: &[&str]) -> Result<String> {
+    let flags = Flags::try_parse_from([&["generate", "--model", TINY_LLAMA], arguments].concat())?;
+    let mut out = Vec::new();
+    run(&flags, &mut out)?;
+    Ok(String::from_utf8(out)?)
+}
+
+fn lines(arguments: &[&str]) -> Vec<Value> {
+    let text = generate(&[&["--json"], arguments].concat()).unwrap();
+    text.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+}
+
+fn with_file(settings: &str, arguments: &[&str]) -> Value {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, settings).unwrap();
+    lines(&[&["--prompt", "b", "--params", file.path().to_str().unwrap()], arguments].concat())
+        .remove(0)["choices"][0]
+        .take()
+}
+
+const WARM: [&str; 4] = ["--temperature", "1.5", "--seed", "3"];
+
+#[test]
+fn the_chat_template_applies_unless_raw() {
+    assert_eq!(lines(&["--prompt", "b c"])[0]["prompt"], json!([1, 19, 4, 5, 3]));
+    assert_eq!(lines(&["--prompt", "b c", "--raw"])[0]["prompt"], json!([4, 5]));
+}
+
+#[test]
+fn a_batch_gives_each_prompt_what_it_gets_alone() {
+    let prompts = ["b", "c d e f g h i", "z y"].map(|prompt| ["--prompt", prompt]);
+    let alone: Vec<Value> =
+        prompts.iter().flat_map(|prompt| lines(&[&WARM[..], prompt].concat())).collect();
+    assert_eq!(lines(&[&WARM, prompts.as_flattened()].concat()), alone);
+
+    let text = |index: usize| alone[index]["choices"][0]["text"].as_str().unwrap();
+    let streamed = generate(&[&WARM, prompts.as_flattened()].concat()).unwrap();
+    assert_eq!(
+        streamed,
+        format!("> b\n{}\n\n> c d e f g h i\n{}\n\n> z y\n{}\n", text(0), text(1), text(2))
+    );
+}
+
+#[test]
+fn the_seed_decides_the_text() {
+    let text = |seed| generate(&["--prompt", "b", "--temperature", "1.5", "--seed", seed]).unwrap();
+    assert_eq!(text("1"), text("1"));
+    assert_ne!(text("1"), text("18446744073709551615"));
+}
+
+#[test]
+fn flags_win_over_the_file_and_the_file_over_the_model() {
+    let settings = "allowed_token_ids: [7]\nmax_tokens: 3";
+    assert_eq!(
+        with_file(settings, &[]),
+        json!({"tokens": [7, 7, 7], "text": "e e e", "finish_reason": "length"})
+    );
+    assert_eq!(with_file(settings, &["--max-tokens", "1"])["tokens"], json!([7]));
+    // The model's own stop token is 2.
+    assert_eq!(
+        with_file("allowed_token_ids: [2]", &[]),
+        json!({"tokens": [2], "text": "", "finish_reason": "stop"})
+    );
+    assert_eq!(
+        with_file("allowed_token_ids: [2]\nstop_token_ids: []\nmax_tokens: 2", &[])["tokens"],
+        json!([2, 2])
+    );
+}
+
+#[test]
+fn generation_stays_inside_the_context_and_the_tokenizers_vocabulary() {
+    let choice = with_file("stop_token_ids: []\ntemperature: 100\nseed: 1", &[]);
+    let tokens: Vec<u32> = serde_json::from_value(choice["tokens"].clone()).unwrap();
+    assert_eq!(tokens.len(), 64 - 4);
+    assert!(tokens.iter().all(|&token| token < 29));
+}
+
+#[test]
+fn prompt_logprobs_score_the_token_that_greedy_decoding_chooses_highest() {
+    let first =
+        lines(&["--raw", "--prompt", "b c", "--max-tokens", "1"]).remove(0)["choices"][0].take();
+    let prompt = format!("b c {}", first["text"].as_str().unwrap());
+    let line = lines(&["--raw", "--prompt", &prompt, "--prompt-logprobs", "1"]).remove(0);
+    assert_eq!(line["prompt_logprobs"][0], Value::Null);
+    assert_eq!(
+        line["prompt_top_logprobs"][2],
+        json!([[first["tokens"][0], line["prompt_logprobs"][2]]])
+    );
+}
+
+#[test]
+fn bad_input_is_named() {
+    let long_prompt = "a ".repeat(64);
+    for (arguments, message) in [
+        (&["--prompt", "b", "--top-p", "1.5"][..], "top_p is 1.5, but must be from 0 to 1"),
+        (&["--prompt", "b", "--temperature", "-1"], "temperature is -1.0"),
+        (&["--prompt", "b", "--temperature", "nan"], "must be a finite number"),
+        (&["--prompt", "b", "--params", "missing.json"], "cannot read missing.json"),
+        (&["--prompt", "b", "--cpu", "--dtype", "bf16"], "must be f32 or f16 on the CPU"),
+        (&["--prompt", "", "--raw"], "the prompt has 0 tokens"),
+        (
+            &["--prompt", &long_prompt, "--raw"],
+            "the prompt has 64 tokens, but must have from 1 to 63",
+        ),
+    ] {
+        let error = format!("{:#}", generate(arguments).unwrap_err());
+        assert!(error.contains(message), "{error}");
+    }
+}

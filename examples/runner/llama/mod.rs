@@ -6,6 +6,8 @@
 mod config;
 mod layer;
 mod rope;
+#[cfg(test)]
+mod tests;
 
 use std::collections::{BTreeSet, HashMap};
 
