@@ -7,7 +7,7 @@ use fearless_simd::Level;
 
 use super::candidates::Candidates;
 use super::formulas::Scale;
-use super::simd::{self, exp};
+use super::simd;
 use super::source::Source;
 use crate::batch::{BLOCK, RowFault};
 
@@ -19,8 +19,7 @@ pub(super) struct BlockScratch {
     patches: Vec<(u32, f32)>,
     earlier_patches: Vec<(u32, f32)>,
     stale_blocks: Vec<usize>,
-    /// One number for each block, for whichever step needs it.
-    per_block: Vec<f32>,
+    reordered_maxima: Vec<f32>,
 }
 
 pub(super) struct Blocks<'a> {
@@ -163,53 +162,12 @@ impl<'a> Blocks<'a> {
             1 => max,
             _ if k > self.maxima().len() => f32::MIN,
             _ => {
-                let BlockScratch { maxima, per_block, .. } = &mut *self.scratch;
-                per_block.clone_from(maxima);
-                *per_block.select_nth_unstable_by(k - 1, |a, b| b.total_cmp(a)).1
+                let BlockScratch { maxima, reordered_maxima, .. } = &mut *self.scratch;
+                reordered_maxima.clone_from(maxima);
+                *reordered_maxima.select_nth_unstable_by(k - 1, |a, b| b.total_cmp(a)).1
             }
         };
         // When all candidates tie, as in a flat row, the lowest ids are the first ranks.
         self.collect_until(floor, list, |list| floor == max && list.len() >= k);
-    }
-
-    /// Sets `list` to the first ranks, enough of them to weigh `target(total weight)`, which is
-    /// returned. Leaves the list weighed.
-    pub(super) fn collect_weight(
-        &mut self,
-        target: impl FnOnce(f64) -> f64,
-        list: &mut Candidates,
-    ) -> f64 {
-        // How far below the maximum to look, in turn.
-        const DEPTHS: [f32; 4] = [4.0, 8.0, 12.0, 18.0];
-        // Below this, the largest vocabulary weighs less than the rounding of the total.
-        const NEGLIGIBLE_DEPTH: f32 = 36.0;
-
-        let max = self.max();
-        let mut logits = [0.0; BLOCK];
-        self.scratch.per_block.clear();
-        for block in 0..self.maxima().len() {
-            let mut mass = 0.0;
-            if self.maxima()[block] >= max - NEGLIGIBLE_DEPTH {
-                self.open(block, &mut logits);
-                mass = exp::mass(self.level, &logits, max);
-            }
-            self.scratch.per_block.push(mass);
-        }
-
-        let target = target(self.mass_of_blocks_reaching(f32::MIN));
-        let floors = DEPTHS.into_iter().map(|depth| max - depth);
-        for floor in floors.filter(|&floor| self.mass_of_blocks_reaching(floor) >= target) {
-            self.collect(floor, list);
-            if list.weigh(self.level, max) >= target {
-                return target;
-            }
-        }
-        self.collect(max - NEGLIGIBLE_DEPTH, list);
-        target.min(list.weigh(self.level, max))
-    }
-
-    fn mass_of_blocks_reaching(&self, floor: f32) -> f64 {
-        let blocks = self.maxima().iter().zip(&self.scratch.per_block);
-        blocks.map(|(&max, &mass)| if max >= floor { f64::from(mass) } else { 0.0 }).sum()
     }
 }

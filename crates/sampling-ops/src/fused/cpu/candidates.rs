@@ -105,25 +105,28 @@ impl Candidates {
         *self.ranks.select_nth_unstable_by_key(k - 1, |&rank| Reverse(rank)).1
     }
 
-    /// The last rank of the shortest prefix that weighs `target`. The list is weighed, and not empty.
-    pub(super) fn rank_reaching(&mut self, mut target: f64) -> Rank {
+    /// The last rank and the weight of the shortest prefix that weighs `target`.
+    /// The list is weighed, and not empty.
+    pub(super) fn prefix_reaching(&mut self, target: f64) -> (Rank, f64) {
         self.weighted_ranks.clear();
         self.weighted_ranks
             .extend(Self::each_rank(&self.ids, &self.logits).zip(self.weights.iter().copied()));
         let mut undecided = self.weighted_ranks.as_mut_slice();
+        let mut kept = 0.0;
         while undecided.len() > 1 {
             let half = undecided.len() / 2;
             undecided.select_nth_unstable_by_key(half, |&(rank, _)| Reverse(rank));
             let (better, worse) = undecided.split_at_mut(half);
             let weight: f64 = better.iter().map(|&(_, weight)| f64::from(weight)).sum();
-            if weight >= target {
+            if kept + weight >= target {
                 undecided = better;
             } else {
-                target -= weight;
+                kept += weight;
                 undecided = worse;
             }
         }
-        undecided[0].0
+        let (last, weight) = undecided[0];
+        (last, kept + f64::from(weight))
     }
 
     /// How many tokens [`Self::keep_through`] would keep.

@@ -7,6 +7,7 @@
 mod blocks;
 mod candidates;
 mod formulas;
+mod nucleus;
 mod race;
 mod row;
 mod simd;

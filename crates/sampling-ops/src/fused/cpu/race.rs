@@ -12,17 +12,6 @@ use crate::Generator;
 use crate::batch::BLOCK;
 use crate::random::{DrawKey, exponential, uniform};
 
-/// A block's mass is at most this times the weight of its maximum. The margin covers the error of
-/// the exponential and the rounding of the block's f32 sum.
-const MASS_BOUND: f64 =
-    BLOCK as f64 * (1.0 + 2.0 * exp::RELATIVE_ERROR + BLOCK as f64 * f32::EPSILON as f64);
-
-#[derive(Debug, Default)]
-pub(super) struct RaceScratch {
-    words: Vec<u32>,
-    weights: Vec<f32>,
-}
-
 /// The entrant with the largest weight in a row or block weighs more than 0, so there is a winner.
 #[derive(Default)]
 struct Race {
@@ -52,9 +41,9 @@ pub(super) fn among_blocks(
     level: Level,
     blocks: &Blocks<'_>,
     key: DrawKey,
-    scratch: &mut RaceScratch,
+    words: &mut Vec<u32>,
+    weights: &mut Vec<f32>,
 ) -> u32 {
-    let RaceScratch { words, weights } = scratch;
     let max = blocks.max();
     let mut logits = [0.0; BLOCK];
     simd::fill_words(level, key.block_noise(), blocks.maxima().len(), words);
@@ -64,7 +53,7 @@ pub(super) fn among_blocks(
     let favourite = blocks.maxima().iter().position(|&block_max| block_max == max).unwrap_or(0);
     let mut race = Race::default();
     for block in (favourite..weights.len()).chain(0..favourite) {
-        if race.is_open_to(MASS_BOUND * f64::from(weights[block]), words[block]) {
+        if race.is_open_to(exp::MASS_BOUND * f64::from(weights[block]), words[block]) {
             blocks.open(block, &mut logits);
             race.enter(block, exp::mass(level, &logits, max).into(), words[block]);
         }

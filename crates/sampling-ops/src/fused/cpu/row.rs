@@ -5,9 +5,8 @@ use fearless_simd::Level;
 use super::blocks::{BlockScratch, Blocks};
 use super::candidates::{Candidates, Rank};
 use super::formulas::Scale;
-use super::race::{self, RaceScratch};
-use super::simd;
 use super::source::Source;
+use super::{nucleus, race, simd};
 use crate::batch::RowFault;
 use crate::random::DrawKey;
 
@@ -16,7 +15,8 @@ use crate::random::DrawKey;
 pub(super) struct Scratch {
     blocks: BlockScratch,
     list: Candidates,
-    race: RaceScratch,
+    words: Vec<u32>,
+    weights: Vec<f32>,
 }
 
 /// After [`Row::finish_masks`], a row always has a survivor, and all its survivors are finite.
@@ -25,7 +25,8 @@ pub(super) struct Row<'a> {
     /// The row until it is first truncated. From then on, `list` is the row.
     blocks: Option<Blocks<'a>>,
     list: &'a mut Candidates,
-    race: &'a mut RaceScratch,
+    words: &'a mut Vec<u32>,
+    weights: &'a mut Vec<f32>,
 }
 
 impl<'a> Row<'a> {
@@ -38,7 +39,8 @@ impl<'a> Row<'a> {
             level,
             blocks: Some(Blocks::scan(level, source, &mut scratch.blocks)?),
             list: &mut scratch.list,
-            race: &mut scratch.race,
+            words: &mut scratch.words,
+            weights: &mut scratch.weights,
         })
     }
 
@@ -107,13 +109,13 @@ impl<'a> Row<'a> {
 
     /// Keeps the shortest prefix of ranks that has `mass` of the probability.
     pub(super) fn keep_mass(&mut self, mass: f32, min_keep: usize) {
-        // Rounded as `mass` was, so that 0.8 of ten equal tokens is eight and not a hair more.
-        let target_of = |total: f64| f64::from((f64::from(mass) * total) as f32).min(total);
-        let target = match &mut self.blocks {
-            Some(blocks) => blocks.collect_weight(target_of, self.list),
-            None => target_of(self.list.weigh(self.level, self.max())),
+        let last = match &self.blocks {
+            Some(blocks) => nucleus::last_rank(self.level, blocks, mass, self.list, self.weights),
+            None => {
+                let total = self.list.weigh(self.level, self.max());
+                self.list.prefix_reaching(nucleus::target(mass, total)).0
+            }
         };
-        let last = self.list.rank_reaching(target);
         self.keep_through(last, min_keep);
     }
 
@@ -143,7 +145,7 @@ impl<'a> Row<'a> {
 
     pub(super) fn draw(self, key: DrawKey) -> u32 {
         match &self.blocks {
-            Some(blocks) => race::among_blocks(self.level, blocks, key, self.race),
+            Some(blocks) => race::among_blocks(self.level, blocks, key, self.words, self.weights),
             None => race::among_candidates(self.level, self.list, key),
         }
     }

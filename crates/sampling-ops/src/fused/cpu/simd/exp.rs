@@ -9,7 +9,12 @@ use crate::batch::BLOCK;
 
 /// A weight is within this relative error of the exponential of the f32 difference. The weight of
 /// the maximum is exactly 1.
-pub(in super::super) const RELATIVE_ERROR: f64 = 4e-7;
+const RELATIVE_ERROR: f64 = 4e-7;
+
+/// A block's mass is at most this times the weight of its maximum. The margin covers the error of
+/// the exponential and the rounding of the block's f32 sum.
+pub(in super::super) const MASS_BOUND: f64 =
+    BLOCK as f64 * (1.0 + 2.0 * RELATIVE_ERROR + BLOCK as f64 * f32::EPSILON as f64);
 
 /// Weights of differences below this are 0, as they would soon be subnormal.
 const UNDERFLOW: f32 = -86.0;
