@@ -12,6 +12,11 @@ pub(crate) trait Field: Sized {
     fn write(&self) -> Value;
 }
 
+/// Null means "not set".
+pub(crate) fn read_nullable<T: Field>(name: &str, value: &Value) -> Result<Option<T>, ParamsError> {
+    (*value != Value::Null).then(|| T::read(name, value)).transpose()
+}
+
 impl Field for bool {
     fn read(name: &str, value: &Value) -> Result<Self, ParamsError> {
         match value {

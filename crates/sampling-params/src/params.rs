@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::field::Field;
+use crate::field::{Field, read_nullable};
 use crate::value::Value;
 use crate::{ParamsError, Stage};
 
@@ -43,7 +43,7 @@ macro_rules! parameters {
             /// Sets the parameter called `name`, and returns whether there is one.
             pub(crate) fn set(&mut self, name: &str, value: &Value) -> Result<bool, ParamsError> {
                 match name {
-                    $(stringify!($name) => self.$name = Some(Field::read(name, value)?),)*
+                    $(stringify!($name) => self.$name = read_nullable(name, value)?,)*
                     _ => return Ok(false),
                 }
                 Ok(true)

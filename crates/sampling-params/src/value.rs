@@ -4,7 +4,7 @@
 
 use std::fmt;
 
-use serde::de::{Deserialize, Deserializer, MapAccess, SeqAccess, Visitor};
+use serde::de::{self, Deserialize, Deserializer, MapAccess, SeqAccess, Visitor};
 use serde::ser::{Error as _, Serialize, Serializer};
 
 use crate::ParamsError;
@@ -21,7 +21,7 @@ pub(crate) enum Value {
 }
 
 impl Value {
-    /// The keys and values of a whole document, less those that are null.
+    /// The keys and values of a whole document.
     pub(crate) fn into_settings(self) -> Result<Vec<(String, Value)>, ParamsError> {
         const DOCUMENT: &str = "the settings document";
         let entries = match self {
@@ -29,7 +29,7 @@ impl Value {
             Self::Map(entries) => entries,
             other => return Err(ParamsError::invalid(DOCUMENT, other, "a map of names to values")),
         };
-        let mut settings: Vec<(String, Value)> = entries
+        let settings: Vec<(String, Value)> = entries
             .into_iter()
             .map(|(key, value)| match key {
                 Self::Text(name) => (name, value),
@@ -40,7 +40,6 @@ impl Value {
         if let Some((name, _)) = settings.iter().find(|(name, _)| !names.insert(name)) {
             return Err(ParamsError::repeated(DOCUMENT, name));
         }
-        settings.retain(|(_, value)| *value != Self::Null);
         Ok(settings)
     }
 
@@ -156,6 +155,15 @@ impl<'de> Visitor<'de> for ValueVisitor {
 
     fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Value, A::Error> {
         let entries = std::iter::from_fn(|| map.next_entry().transpose());
-        entries.collect::<Result<_, _>>().map(Value::Map)
+        let entries: Vec<(Value, Value)> = entries.collect::<Result<_, _>>()?;
+        match entries.as_slice() {
+            // Numbers arrive like this if any crate in the program turns on serde_json's
+            // `arbitrary_precision`.
+            [(Value::Text(key), Value::Text(digits))] if key == "$serde_json::private::Number" => {
+                let integer = digits.parse().map(Value::Integer);
+                integer.or_else(|_| digits.parse().map(Value::Float)).map_err(de::Error::custom)
+            }
+            _ => Ok(Value::Map(entries)),
+        }
     }
 }

@@ -71,6 +71,7 @@ fn errors_name_the_field_the_value_and_the_range() {
         ),
         ("order: [top_k, top_k]", "order has top_k more than once"),
         ("temprature: 1", "unknown parameter temprature; the nearest name is temperature"),
+        ("top_kk: null", "unknown parameter top_kk; the nearest name is top_k"),
         ("Top-P: 1", "unknown parameter Top-P; the nearest name is top_p"),
         (r#"{"top_k": 1, "top_k": 2}"#, "the settings document has top_k more than once"),
         ("[1, 2]", "the settings document is a list of 2, but must be a map of names to values"),
@@ -78,7 +79,7 @@ fn errors_name_the_field_the_value_and_the_range() {
         assert_eq!(error(text), message);
     }
     assert!(error("order: [topk]").contains("\"topk\", but must be one of penalties, dry"));
-    assert!(error(r#"{"seed": 18446744073709551616}"#).starts_with("seed is 1.8"));
+    assert!(error(r#"{"seed": 18446744073709551616}"#).contains("from 0 to 18446744073709551615"));
 }
 
 #[test]
@@ -158,4 +159,11 @@ fn a_stage_left_out_of_the_order_warns() {
         [Warning::LeftOutOfOrder(Stage::Temperature)]
     );
     assert_eq!(warnings("temperature: 0\ntop_p: 1\norder: []"), []);
+}
+
+#[test]
+fn numbers_are_read_as_serde_jsons_arbitrary_precision_delivers_them() {
+    let number = |digits| format!(r#"{{"$serde_json::private::Number": "{digits}"}}"#);
+    let text = format!(r#"{{"top_p": {}, "top_k": {}}}"#, number("0.5"), number("40"));
+    assert_eq!(parse(&text), parse("top_p: 0.5\ntop_k: 40"));
 }

@@ -107,7 +107,7 @@ pub(crate) fn read(settings: &[(String, Value)]) -> Result<Layer, ParamsError> {
         greedy_by_default: true,
         ..Layer::default()
     };
-    for (key, value) in settings {
+    for (key, value) in settings.iter().filter(|(_, value)| *value != Value::Null) {
         let params = &mut layer.stated;
         match key.as_str() {
             "temperature" | "top_k" | "top_p" | "min_p" | "repetition_penalty" | "seed" => {
