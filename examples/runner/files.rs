@@ -33,15 +33,38 @@ impl ModelFiles {
         Ok(Self { name: name.to_owned(), repository })
     }
 
-    /// The local path of `file`, downloaded if need be; `None` if the model has no such file.
+    /// The local path of a file that must exist, downloaded if need be.
+    pub fn require(&self, file: &str) -> Result<PathBuf> {
+        self.fetch(file)?.with_context(|| format!("found no {file} in {}", self.name))
+    }
+
+    /// As [`require`](Self::require), but `None` if the model has no such file.
     pub fn find(&self, file: &str) -> Result<Option<PathBuf>> {
+        match self.fetch(file) {
+            // The cache does not always record that a file is absent, and a cached model should
+            // still run offline.
+            Err(error) if matches!(error.downcast_ref(), Some(HFError::Request { .. })) => {
+                eprintln!(
+                    "warning: cannot reach the Hub; assuming that {} has no {file}",
+                    self.name
+                );
+                Ok(None)
+            }
+            found => found,
+        }
+    }
+
+    fn fetch(&self, file: &str) -> Result<Option<PathBuf>> {
         let Some(repository) = &self.repository else {
             return Ok(Some(Path::new(&self.name).join(file)).filter(|path| path.is_file()));
         };
-        let bar = DownloadBar::new(file)?;
-        let found =
-            repository.download_file().filename(file).progress(Progress::new(bar.clone())).send();
-        bar.0.finish_and_clear();
+        let request = || repository.download_file().filename(file);
+        let mut found = request().local_files_only(true).send();
+        if matches!(found, Err(HFError::LocalEntryNotFound { .. })) {
+            let bar = DownloadBar::new(file)?;
+            found = request().progress(Progress::new(bar.clone())).send();
+            bar.0.finish_and_clear();
+        }
         match found {
             Ok(path) => Ok(Some(path)),
             Err(HFError::EntryNotFound { .. }) => Ok(None),
@@ -49,11 +72,6 @@ impl ModelFiles {
                 Err(error).with_context(|| format!("cannot download {file} of {}", self.name))
             }
         }
-    }
-
-    /// As [`find`](Self::find), for a file that must exist.
-    pub fn require(&self, file: &str) -> Result<PathBuf> {
-        self.find(file)?.with_context(|| format!("found no {file} in {}", self.name))
     }
 
     /// The text of `file`, if the model has it.
@@ -103,7 +121,7 @@ impl ProgressHandler for DownloadBar {
             }
             _ => return,
         };
-        // A cached file is complete at once, and shows nothing.
+        // The line is for logs, where the bar is not drawn.
         if done < total && self.0.length().is_none() {
             eprintln!("downloading {} ({})", self.0.message(), HumanBytes(total));
             self.0.set_length(total);
