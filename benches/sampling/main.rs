@@ -12,8 +12,8 @@ use std::hint::black_box;
 use std::path::Path;
 use std::process::{Command, ExitCode};
 
-use anyhow::{Context, Result};
-use candle_core::{DType, Device, Tensor};
+use anyhow::{Context, Result, bail};
+use candle_core::{CpuStorage, DType, Device, Storage, Tensor};
 use sampling_engine::Sampler;
 
 use timing::{Contestant, race};
@@ -57,7 +57,10 @@ fn print_table(file: &str, logits: &Tensor) -> Result<()> {
     for workload in workloads::all()? {
         let mut means = [0.0; 5];
         for row in 0..rows {
-            let times = time_row(&workload, &logits.get(row)?.force_contiguous()?)?;
+            let times = time_row(
+                &workload,
+                &Tensor::new(logits.get(row)?.to_vec1::<f32>()?, &Device::Cpu)?,
+            )?;
             means.iter_mut().zip(times).for_each(|(mean, time)| *mean += time / rows as f64);
         }
         let [fused, read, candle, bf16, f16] = means;
@@ -78,10 +81,14 @@ fn print_table(file: &str, logits: &Tensor) -> Result<()> {
 }
 
 fn time_row(workload: &Workload, row: &Tensor) -> Result<[f64; 5]> {
-    let values = row.to_vec1::<f32>()?;
-    let history = workloads::history(&values);
+    // The very memory that the samplers read: a copy could be aligned or cached differently.
+    let (storage, _) = row.storage_and_layout();
+    let Storage::Cpu(CpuStorage::F32(values)) = &*storage else {
+        bail!("the row is not f32 on the CPU");
+    };
+    let history = workloads::history(values);
     let bare_read: Contestant<'_> = Box::new(|| {
-        black_box(read::maximum(black_box(&values)));
+        black_box(read::maximum(black_box(values)));
         Ok(())
     });
     race([
