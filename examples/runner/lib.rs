@@ -7,3 +7,9 @@ pub mod llama;
 pub mod model;
 pub mod report;
 pub mod text;
+
+/// Compiles and runs the Rust in the README and the manual.
+#[cfg(doctest)]
+#[doc = include_str!("../../README.md")]
+#[doc = include_str!("../../docs/embedding.md")]
+struct Manual;
