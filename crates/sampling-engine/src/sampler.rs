@@ -129,9 +129,10 @@ impl Sampler {
     ) -> Result<Vec<Result<Tensor, RowError>>, Error> {
         let sequences: Vec<&Sequence> = sequences.into_iter().collect();
         self.run(logits, &sequences, |logits, jobs| {
-            let filtered = self.backend().filter(logits, jobs)?;
-            let outcomes = self.backend().draw(logits, jobs)?.into_iter().enumerate();
+            let (filtered, outcomes) = self.backend().filter_and_draw(logits, jobs)?;
             outcomes
+                .into_iter()
+                .enumerate()
                 .map(|(index, outcome)| match outcome {
                     Ok(_) => filtered.get(index).map(Ok),
                     Err(fault) => Ok(Err(RowError::from_fault(fault))),

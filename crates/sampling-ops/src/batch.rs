@@ -50,9 +50,13 @@ pub trait Backend {
     /// Each job's token.
     fn draw(&self, logits: &Tensor, jobs: &[Job<'_>]) -> candle_core::Result<Vec<Outcome>>;
 
-    /// The f32 logits that each job draws from, as `[jobs, vocab]`, with −∞ for removed tokens.
-    /// The rows of jobs that fail mean nothing.
-    fn filter(&self, logits: &Tensor, jobs: &[Job<'_>]) -> candle_core::Result<Tensor>;
+    /// The f32 logits that each job draws from, as `[jobs, vocab]`, with −∞ for removed tokens,
+    /// and each job's token. The rows of jobs that fail mean nothing.
+    fn filter_and_draw(
+        &self,
+        logits: &Tensor,
+        jobs: &[Job<'_>],
+    ) -> candle_core::Result<(Tensor, Vec<Outcome>)>;
 }
 
 /// Checks the logits of a step and views them as `[rows, vocab_size]`, without copying.

@@ -17,8 +17,11 @@ impl Backend for Fused {
         packed::read(&host_rows(logits)?.apply_op1_no_bwd(&DrawOp { jobs })?)
     }
 
-    fn filter(&self, logits: &Tensor, jobs: &[Job<'_>]) -> Result<Tensor> {
-        host_rows(logits)?.apply_op1_no_bwd(&FilterOp { jobs })?.to_device(logits.device())
+    fn filter_and_draw(&self, logits: &Tensor, jobs: &[Job<'_>]) -> Result<(Tensor, Vec<Outcome>)> {
+        // A custom op has one output, so this takes two.
+        let rows = host_rows(logits)?;
+        let filtered = rows.apply_op1_no_bwd(&FilterOp { jobs })?.to_device(logits.device())?;
+        Ok((filtered, self.draw(&rows, jobs)?))
     }
 }
 

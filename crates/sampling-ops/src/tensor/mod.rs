@@ -18,6 +18,10 @@ pub struct TensorOps;
 
 impl Backend for TensorOps {
     fn draw(&self, logits: &Tensor, jobs: &[Job<'_>]) -> Result<Vec<Outcome>> {
+        Ok(self.filter_and_draw(logits, jobs)?.1)
+    }
+
+    fn filter_and_draw(&self, logits: &Tensor, jobs: &[Job<'_>]) -> Result<(Tensor, Vec<Outcome>)> {
         let raw = select_rows(logits, jobs.iter().map(|job| job.row))?;
         let filtered = run_plans(&raw, jobs)?;
 
@@ -34,11 +38,7 @@ impl Backend for TensorOps {
         // A bad row draws from zeros, so that no index is out of range on the device.
         let tokens = draw::race(&where_or(&is_clean.minimum(&has_token)?, &filtered, 0.0)?, jobs)?;
         let outcomes = Tensor::cat(&[status, is_clean.where_cond(&tokens, &first_nan)?], 1)?;
-        packed::read(&outcomes.to_dtype(DType::U32)?)
-    }
-
-    fn filter(&self, logits: &Tensor, jobs: &[Job<'_>]) -> Result<Tensor> {
-        run_plans(&select_rows(logits, jobs.iter().map(|job| job.row))?, jobs)
+        Ok((filtered, packed::read(&outcomes.to_dtype(DType::U32)?)?))
     }
 }
 
