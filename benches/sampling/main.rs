@@ -12,7 +12,7 @@ use std::hint::black_box;
 use std::path::Path;
 use std::process::{Command, ExitCode};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Result, bail};
 use candle_core::{CpuStorage, DType, Device, Storage, Tensor};
 use sampling_engine::Sampler;
 
@@ -37,9 +37,7 @@ fn main() -> Result<ExitCode> {
     for file in FILES {
         let path = Path::new(env!("CARGO_MANIFEST_DIR"))
             .join(format!("tests/data/logits/{file}.safetensors"));
-        let logits = candle_core::safetensors::load(path, &Device::Cpu)?
-            .remove("logits")
-            .context("no logits")?;
+        let logits = runner::logits_file::read(&path)?;
         print_table(file, &logits.to_dtype(DType::F32)?)?;
     }
     Ok(ExitCode::SUCCESS)

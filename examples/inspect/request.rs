@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use candle_core::{DType, Device, Tensor};
 use runner::files::read_text;
+use runner::logits_file;
 use sampling_engine::{Dialect, Parsed, Sampler, SamplingParams, SamplingPath, Sequence, filters};
 use serde::Deserialize;
 use serde_json::Value;
@@ -115,24 +116,13 @@ impl Loader {
         let matrix = match self.stored_logits.entry(self.folder.join(stored.file)) {
             Entry::Occupied(known) => known.into_mut(),
             Entry::Vacant(new) => {
-                let matrix = load_matrix(new.key())
-                    .with_context(|| format!("cannot read {}", new.key().display()))?;
+                let matrix = logits_file::read(new.key())?;
                 new.insert(matrix)
             }
         };
         let rows = matrix.dim(0)?;
         ensure!(stored.row < rows, "row is {}, but must be below {rows}", stored.row);
         Ok(matrix.get(stored.row)?)
-    }
-}
-
-fn load_matrix(path: &Path) -> Result<Tensor> {
-    let mut tensors = candle_core::safetensors::load(path, &Device::Cpu)?;
-    let logits = tensors.remove("logits").context("it has no tensor called logits")?;
-    match logits.dims() {
-        [_] => Ok(logits.unsqueeze(0)?),
-        [_, _] => Ok(logits),
-        dims => bail!("its logits have shape {dims:?}, but must be [vocab] or [rows, vocab]"),
     }
 }
 

@@ -4,6 +4,7 @@ pub mod chat;
 pub mod files;
 pub mod flags;
 pub mod llama;
+pub mod logits_file;
 pub mod model;
 pub mod report;
 pub mod text;

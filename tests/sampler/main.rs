@@ -27,5 +27,5 @@ fn tensor(values: impl candle_core::NdArray) -> Tensor {
 
 fn real_logits(name: &str) -> Tensor {
     let path = format!("{}/tests/data/logits/{name}.safetensors", env!("CARGO_MANIFEST_DIR"));
-    candle_core::safetensors::load(path, &Device::Cpu).unwrap().remove("logits").unwrap()
+    runner::logits_file::read(path.as_ref()).unwrap()
 }
