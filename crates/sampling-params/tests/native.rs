@@ -79,7 +79,9 @@ fn errors_name_the_field_the_value_and_the_range() {
         assert_eq!(error(text), message);
     }
     assert!(error("order: [topk]").contains("\"topk\", but must be one of penalties, dry"));
-    assert!(error(r#"{"seed": 18446744073709551616}"#).contains("from 0 to 18446744073709551615"));
+    let seed_error = error(r#"{"seed": 18446744073709551616}"#);
+    assert!(seed_error.starts_with("seed is 1.8"));
+    assert!(seed_error.contains("from 0 to 18446744073709551615"));
 }
 
 #[test]
