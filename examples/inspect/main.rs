@@ -15,7 +15,7 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use anyhow::{Result, anyhow};
+use anyhow::{Context, Result};
 use clap::{Parser, ValueEnum};
 use runner::files::read_text;
 use runner::flags::FloatType;
@@ -67,17 +67,17 @@ fn run(flags: &Flags, out: &mut impl Write) -> Result<()> {
     let (ids, requests): (Vec<Value>, Vec<Result<Request>>) =
         lines.map(|(line, number)| loader.read(line, number)).unzip();
 
-    let answers = answer_all(&requests, flags.batch)?;
+    let mut answers = answer_all(&requests, flags.batch)?;
     for (index, (id, request)) in ids.iter().zip(requests).enumerate() {
-        let outcome = request.and_then(|request| match &answers[&index] {
-            Ok(answer) => Ok((request, answer)),
-            Err(error) => Err(anyhow!("{error}")),
+        let outcome = request.and_then(|request| {
+            let answer = answers.remove(&index).context("the request was not answered")?;
+            Ok((request, answer?))
         });
         match outcome {
             Ok((request, answer)) if flags.json => {
                 writeln!(out, "{}", answer.to_json(id, &request))?
             }
-            Ok((request, answer)) => view::show(id, &request, answer, out)?,
+            Ok((request, answer)) => view::show(id, &request, &answer, out)?,
             Err(error) if flags.json => {
                 writeln!(out, "{}", json!({"id": id, "error": format!("{error:#}")}))?
             }

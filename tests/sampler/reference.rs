@@ -53,7 +53,8 @@ pub fn sample(
         vec![Stage::Penalties, Stage::Temperature, Stage::TopK, Stage::TopP, Stage::MinP];
     let mut order = params.order.clone().unwrap_or(default_order);
     let is_listed = order.contains(&Stage::Temperature);
-    if if is_listed { params.temperature_last == Some(true) } else { is_greedy } {
+    let runs_last = if is_listed { params.temperature_last == Some(true) } else { is_greedy };
+    if runs_last {
         order.retain(|&stage| stage != Stage::Temperature);
         order.push(Stage::Temperature);
     }

@@ -57,6 +57,7 @@ impl Config {
             heads > 0 && heads.is_multiple_of(kv_heads),
             "num_attention_heads is {heads}, but must be a positive multiple of num_key_value_heads, {kv_heads}"
         );
+        // An unsupported rope type is refused before the weights are downloaded.
         config.rope().frequencies(&config)?;
         Ok(config)
     }
