@@ -52,7 +52,7 @@ fn run(flags: &Flags, out: &mut impl Write) -> Result<()> {
     let model = Model::load(&flags.model)?;
     let mut params = resolve(settings, &model)?;
 
-    let sampler = Sampler::new(model.vocab_size);
+    let sampler = Sampler::builder(model.vocab_size).vocabulary(model.vocabulary.clone()).build();
     let mut requests = Vec::new();
     for prompt in &flags.prompt {
         let sequence = sampler.sequence(&params, &model.encode(prompt)?)?;
@@ -86,14 +86,16 @@ fn run(flags: &Flags, out: &mut impl Write) -> Result<()> {
 
 /// The user's settings over the model's, within the model's context.
 fn resolve(settings: Layer, model: &Model) -> Result<SamplingParams> {
-    let parsed = settings.over(&model.defaults).resolve()?;
+    let settings = settings.over(&model.defaults);
+    let mut parsed = settings.clone().resolve()?;
+    if parsed.params.max_tokens.or(parsed.params.max_total_tokens).is_none() {
+        let limit = SamplingParams::builder().max_tokens(DEFAULT_MAX_TOKENS).build()?;
+        parsed = Layer::from(limit).over(&settings).resolve()?;
+    }
     for warning in &parsed.warnings {
         eprintln!("warning: {warning}");
     }
     let mut params = parsed.params;
-    if params.max_total_tokens.is_none() {
-        params.max_tokens.get_or_insert(DEFAULT_MAX_TOKENS);
-    }
     let context = model.llama.context_length();
     params.max_total_tokens =
         Some(params.max_total_tokens.map_or(context, |limit| limit.min(context)));

@@ -73,6 +73,7 @@ pub fn report_settings(params: &SamplingParams, seed: u64) {
         .stages()
         .into_iter()
         .map(|stage| runner::report::describe_stage(params, stage))
+        .chain(runner::report::describe_selector(params))
         .collect();
     let stages = if stages.is_empty() { "plain sampling".to_owned() } else { stages.join(", ") };
     eprintln!("seed {seed}; {stages}");

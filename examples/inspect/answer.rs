@@ -13,6 +13,8 @@ pub struct Answer {
     pub token: u32,
     pub distribution: Distribution,
     pub draws: Option<Vec<u32>>,
+    /// After the token is committed.
+    pub mirostat_mu: Option<f32>,
 }
 
 pub struct Distribution {
@@ -37,8 +39,7 @@ impl Distribution {
 
 impl Answer {
     pub fn to_json(&self, id: &Value, request: &Request) -> Value {
-        let warnings: Vec<String> =
-            request.parsed.warnings.iter().map(Warning::to_string).collect();
+        let warnings: Vec<String> = request.warnings().map(Warning::to_string).collect();
         let mut line = json!({
             "id": id,
             "token": self.token,
@@ -49,6 +50,9 @@ impl Answer {
         if let Some(draws) = &self.draws {
             line["draws"] = json!(draws);
         }
+        if let Some(mu) = self.mirostat_mu {
+            line["mirostat_mu"] = json!(mu);
+        }
         line
     }
 }
@@ -58,16 +62,16 @@ pub fn answer_together(requests: &[&Request]) -> Result<Vec<Result<Answer>>> {
     let sampler = &requests[0].sampler;
     let logits =
         Tensor::stack(&requests.iter().map(|request| &request.logits).collect::<Vec<_>>(), 0)?;
-    let sequences = || requests.iter().map(|request| &request.sequence);
-    let rows = sampler
-        .sample(&logits, sequences())?
-        .into_iter()
-        .zip(sampler.filtered_logits(&logits, sequences())?);
-    let answers = rows.zip(requests).map(|((sample, filtered), request)| {
+    let mut sequences: Vec<Sequence> =
+        requests.iter().map(|request| request.sequence.clone()).collect();
+    let filtered = sampler.filtered_logits(&logits, &sequences)?;
+    let rows = sampler.step(&logits, &mut sequences)?.into_iter().zip(filtered).zip(sequences);
+    let answers = rows.zip(requests).map(|(((sample, filtered), stepped), request)| {
         Ok(Answer {
             token: sample?.token,
             distribution: Distribution::of(&filtered?)?,
             draws: request.draws.map(|count| draw_streams(request, count)).transpose()?,
+            mirostat_mu: stepped.mirostat_mu(),
         })
     });
     Ok(answers.collect())

@@ -8,7 +8,9 @@ use anyhow::{Context, Result, bail, ensure};
 use candle_core::{DType, Device, Tensor};
 use runner::files::read_text;
 use runner::logits_file;
-use sampling_engine::{Dialect, Parsed, Sampler, SamplingParams, SamplingPath, Sequence, filters};
+use sampling_engine::{
+    Dialect, Parsed, Sampler, SamplingParams, SamplingPath, Sequence, Warning, filters,
+};
 use serde::Deserialize;
 use serde_json::Value;
 use serde_json::value::RawValue;
@@ -42,6 +44,12 @@ pub struct Request {
     /// One row, with any padding.
     pub logits: Tensor,
     pub draws: Option<u32>,
+}
+
+impl Request {
+    pub fn warnings(&self) -> impl Iterator<Item = &Warning> {
+        self.parsed.warnings.iter().chain(self.sequence.warnings())
+    }
 }
 
 /// A sequence that has already produced `output`.

@@ -3,12 +3,14 @@
 use std::io::Write;
 
 use anyhow::Result;
-use runner::report::describe_stage;
+use runner::report::{describe_selector, describe_stage};
 use sampling_engine::{SamplingParams, Stage};
 use serde_json::Value;
 
 use crate::answer::{Answer, Distribution};
 use crate::request::{Request, replay};
+
+const MASKS: &str = "masks and bias";
 
 pub fn title(id: &Value) -> String {
     match id {
@@ -20,10 +22,11 @@ pub fn title(id: &Value) -> String {
 
 pub fn show(id: &Value, request: &Request, answer: &Answer, out: &mut impl Write) -> Result<()> {
     writeln!(out, "{}", title(id))?;
-    for warning in &request.parsed.warnings {
+    for warning in request.warnings() {
         writeln!(out, "  warning: {warning}")?;
     }
-    writeln!(out, "  {:<20}{:>8}  likeliest token", "after", "kept")?;
+    writeln!(out, "  {:<24}{:>8}  likeliest token", "after", "kept")?;
+    let mut earlier_logits = Vec::new();
     for (label, params) in partial_settings(&request.parsed.params) {
         let sequence = replay(
             &request.sampler,
@@ -31,20 +34,32 @@ pub fn show(id: &Value, request: &Request, answer: &Answer, out: &mut impl Write
             request.sequence.prompt(),
             request.sequence.output(),
         )?;
-        let filtered = request.sampler.filtered_logits(&request.logits, [&sequence])?.remove(0)?;
+        // A forced token can rescue a row in which the model left nothing.
+        let Ok(filtered) = request.sampler.filtered_logits(&request.logits, [&sequence])?.remove(0)
+        else {
+            continue;
+        };
+        let logits = filtered.to_vec1::<f32>()?;
+        if label == MASKS && logits == earlier_logits {
+            continue;
+        }
+        earlier_logits = logits;
         let Distribution { kept, top } = Distribution::of(&filtered)?;
-        writeln!(out, "  {label:<20}{kept:>8}  {} at {:.2}%", top[0].0, 100.0 * top[0].1)?;
+        writeln!(out, "  {label:<24}{kept:>8}  {} at {:.2}%", top[0].0, 100.0 * top[0].1)?;
     }
     writeln!(out)?;
     show_chart(answer, out)?;
     writeln!(out, "  drew token {} with seed {}", answer.token, request.sequence.seed())?;
+    if let Some(mu) = answer.mirostat_mu {
+        writeln!(out, "  mirostat's μ is now {mu:.3}")?;
+    }
     if let Some(draws) = &answer.draws {
         writeln!(out, "  by stream: {draws:?}")?;
     }
     Ok(writeln!(out)?)
 }
 
-/// Settings that stop after the logits as given, after the masks, and after each stage.
+/// Settings that stop after the logits as given, the masks, each stage and the selector.
 fn partial_settings(params: &SamplingParams) -> Vec<(String, SamplingParams)> {
     let stages = params.stages();
     let through = |count: usize| {
@@ -53,21 +68,18 @@ fn partial_settings(params: &SamplingParams) -> Vec<(String, SamplingParams)> {
         // Greedy decoding would run even when left out of the order.
         partial.temperature =
             params.temperature.filter(|_| stages[..count].contains(&Stage::Temperature));
+        (partial.mirostat, partial.adaptive_target) = (None, None);
         partial
     };
-    let mut settings = vec![("the model".to_owned(), SamplingParams::default())];
-    if params.allowed_token_ids.is_some()
-        || params.banned_token_ids.is_some()
-        || params.logit_bias.is_some()
-    {
-        settings.push(("masks and bias".to_owned(), through(0)));
-    }
+    let mut settings =
+        vec![("the model".to_owned(), SamplingParams::default()), (MASKS.to_owned(), through(0))];
     settings.extend(
         stages
             .iter()
             .zip(1..)
             .map(|(&stage, count)| (describe_stage(params, stage), through(count))),
     );
+    settings.extend(describe_selector(params).map(|label| (label, params.clone())));
     settings
 }
 

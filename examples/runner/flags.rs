@@ -37,10 +37,10 @@ impl From<FloatType> for DType {
     next_help_heading = "Sampling (flags win over --params, which wins over the model's defaults)"
 )]
 pub struct SamplingFlags {
-    /// A settings file: JSON, YAML or TOML
+    /// A settings file: JSON, YAML, TOML or a Modelfile
     #[arg(long, value_name = "FILE")]
     params: Option<PathBuf>,
-    /// Whose names and defaults the file uses: native or hf
+    /// Whose names and defaults the file uses: native, hf, openai, aphrodite, llama.cpp, ollama or textgen
     #[arg(long, value_name = "NAME", default_value_t, requires = "params")]
     dialect: Dialect,
     #[command(flatten)]
@@ -62,6 +62,24 @@ struct Overrides {
     /// Keep tokens with this fraction of the highest probability; 0 is off
     #[arg(long, allow_negative_numbers = true, value_parser = finite)]
     min_p: Option<f64>,
+    /// Keep the most typical tokens up to this much probability; 1 is off
+    #[arg(long, allow_negative_numbers = true, value_parser = finite)]
+    typical_p: Option<f64>,
+    /// Keep logits within this many standard deviations of the highest; 0 is off
+    #[arg(long, allow_negative_numbers = true, value_parser = finite)]
+    top_n_sigma: Option<f64>,
+    /// How often to remove the top choices; 0 is off
+    #[arg(long, allow_negative_numbers = true, value_parser = finite)]
+    xtc_probability: Option<f64>,
+    /// The probability that makes a token a top choice
+    #[arg(long, allow_negative_numbers = true, value_parser = finite)]
+    xtc_threshold: Option<f64>,
+    /// Hold the surprise near a target with mirostat 1 or 2; 0 is off
+    #[arg(long, allow_negative_numbers = true)]
+    mirostat: Option<i64>,
+    /// Mirostat's target surprise, in bits
+    #[arg(long, allow_negative_numbers = true, value_parser = finite)]
+    mirostat_tau: Option<f64>,
     /// Weaken tokens that are in the prompt or output; 1 is off
     #[arg(long, allow_negative_numbers = true, value_parser = finite)]
     repetition_penalty: Option<f64>,
@@ -74,12 +92,24 @@ struct Overrides {
     /// Penalise only this many of the latest tokens
     #[arg(long, allow_negative_numbers = true)]
     penalty_last_n: Option<i64>,
+    /// Penalise extending a repeat; 0 is off
+    #[arg(long, allow_negative_numbers = true, value_parser = finite)]
+    dry_multiplier: Option<f64>,
+    /// Never repeat a run of this many tokens; 0 is off
+    #[arg(long, allow_negative_numbers = true)]
+    no_repeat_ngram_size: Option<i64>,
+    /// Never write this text. Repeat the flag for several
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    bad_words: Option<Vec<String>>,
     /// The stages to run, separated by commas
     #[arg(long, value_name = "STAGES", value_delimiter = ',')]
     order: Option<Vec<String>>,
     /// Repeats a run; -1 is random
     #[arg(long, allow_negative_numbers = true)]
     seed: Option<i128>,
+    /// The fewest tokens to generate
+    #[arg(long, allow_negative_numbers = true)]
+    min_tokens: Option<i64>,
     /// The most tokens to generate [default: 256]
     #[arg(long, allow_negative_numbers = true)]
     max_tokens: Option<i64>,

@@ -1,9 +1,11 @@
 //! A model with its tokenizer, chat template and default settings.
 
+use std::sync::Arc;
+
 use anyhow::{Context, Error, Result, ensure};
 use candle_core::{DType, Device};
 use clap::Args;
-use sampling_engine::{Dialect, Layer};
+use sampling_engine::{Dialect, Layer, TokenizerVocabulary};
 use serde_json::json;
 use tokenizers::Tokenizer;
 
@@ -47,6 +49,8 @@ pub struct Model {
     pub llama: Llama,
     /// Its tokenizer.
     pub tokenizer: Tokenizer,
+    /// The same tokenizer, for the sampler's text parameters.
+    pub vocabulary: Arc<TokenizerVocabulary>,
     /// The settings that the model's files ask for.
     pub defaults: Layer,
     /// The number of tokens that have text. The logits may be padded past it.
@@ -75,6 +79,7 @@ impl Model {
         let last_id = tokenizer.get_vocab(true).into_values().max().unwrap_or(0);
         Ok(Self {
             vocab_size: config.vocab_size.min(last_id as usize + 1),
+            vocabulary: Arc::new(TokenizerVocabulary::from_file(files.require("tokenizer.json")?)?),
             defaults: load_defaults(&files, &config)?,
             llama: Llama::load(&files, config, dtype, &device)?,
             tokenizer,

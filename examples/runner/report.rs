@@ -36,7 +36,19 @@ pub fn describe_stage(params: &SamplingParams, stage: Stage) -> String {
     if stage == Stage::Temperature && params.is_greedy() {
         return "greedy".to_owned();
     }
+    if stage == Stage::Temperature
+        && let Some(max) = params.dynatemp_max.filter(|&max| max > 0.0)
+    {
+        return format!("temperature {} to {max}", params.dynatemp_min.unwrap_or(0.0));
+    }
     // A stage with one parameter is named after it.
     let fields = serde_json::to_value(params).unwrap_or_default();
     fields.get(stage.name()).map_or_else(|| stage.to_string(), |value| format!("{stage} {value}"))
+}
+
+/// What chooses the token, unless it is a plain draw: "mirostat 2".
+pub fn describe_selector(params: &SamplingParams) -> Option<String> {
+    let mirostat =
+        params.mirostat.filter(|&version| version > 0).map(|version| format!("mirostat {version}"));
+    mirostat.or_else(|| params.adaptive_target.map(|target| format!("adaptive_target {target}")))
 }

@@ -21,17 +21,29 @@
 //! assert!(sequences[1].output()[0] < 2);
 //! # Ok::<(), sampling_engine::candle_core::Error>(())
 //! ```
+//!
+//! The `tokenizers` feature adds `TokenizerVocabulary`, for the parameters that hold text.
 
 #![forbid(unsafe_code)]
 
+mod bad_words;
+mod batch;
+mod breakers;
 mod counts;
+mod edits;
+mod masks;
 mod outcome;
+mod processors;
 mod sampler;
+mod selector;
 mod sequence;
+pub mod stateless;
 mod stopping;
+mod vocabulary;
 
 pub use candle_core;
-pub use outcome::{RowError, Sample};
+pub use edits::RowEdits;
+pub use outcome::{Distribution, RowError, Sample};
 pub use sampler::{Sampler, SamplerBuilder, SamplingPath};
 pub use sampling_ops::{Error, Generator, filters};
 pub use sampling_params::{
@@ -39,3 +51,9 @@ pub use sampling_params::{
 };
 pub use sequence::Sequence;
 pub use stopping::FinishReason;
+pub use vocabulary::Vocabulary;
+#[cfg(feature = "tokenizers")]
+pub use vocabulary::tokenizer::{TokenizerError, TokenizerVocabulary};
+
+/// Any error from the caller's own code.
+pub type BoxError = Box<dyn std::error::Error + Send + Sync>;

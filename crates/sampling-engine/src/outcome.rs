@@ -1,8 +1,9 @@
-//! What one row of a batch gives.
+//! What a batch and its rows give.
 
+use candle_core::Tensor;
 use sampling_ops::backend::RowFault;
 
-use crate::FinishReason;
+use crate::{FinishReason, ParamsError};
 
 /// A drawn token.
 #[derive(Clone, Debug, PartialEq)]
@@ -12,6 +13,18 @@ pub struct Sample {
     pub token: u32,
     /// Set if the sequence ends with this token.
     pub finish_reason: Option<FinishReason>,
+}
+
+/// What a batch would be drawn from, on the logits' device.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Distribution {
+    /// `[batch, vocab]` in f32, with −∞ for removed tokens.
+    pub logits: Tensor,
+    /// Their softmax.
+    pub probabilities: Tensor,
+    /// Why a row has no distribution. Its logits are then all −∞, and its probabilities 0.
+    pub errors: Vec<Option<RowError>>,
 }
 
 /// Why one sequence has no token. It is unchanged, and the rest of the batch is unaffected.
@@ -28,6 +41,16 @@ pub enum RowError {
     /// Every token is masked or has a logit of −∞.
     #[error("no token can be drawn: each one is banned, not allowed, or has a logit of -inf")]
     NoToken,
+    /// The row's [`RowEdits`](crate::RowEdits) are out of range.
+    #[error(transparent)]
+    InvalidEdits(ParamsError),
+    /// One of the sequence's own processors returned an error or panicked.
+    #[error("a logits processor failed: {message}")]
+    #[non_exhaustive]
+    Processor {
+        /// Its error, with the causes.
+        message: String,
+    },
     /// The sequence has already ended.
     #[error("the sequence has already finished: {0}")]
     Finished(FinishReason),

@@ -1,10 +1,16 @@
 //! Running a batch of sequences against their logits.
 
+use std::sync::Arc;
+
 use candle_core::Tensor;
-use sampling_ops::backend::{Backend, Fused, Job, TensorOps, logits_matrix};
+use sampling_ops::backend::{Backend, Drawn, Fused, TensorOps, logits_matrix};
 use sampling_params::{ParamsError, SamplingParams};
 
-use crate::{Error, RowError, Sample, Sequence};
+use crate::processors::{BatchProcessor, Processors};
+use crate::vocabulary::lexicon::Lexicon;
+use crate::{
+    Distribution, Error, RowEdits, RowError, Sample, Sequence, Vocabulary, batch, filters,
+};
 
 /// How a [`Sampler`] computes. The paths give the same tokens, except where rounding decides a near-tie.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -24,6 +30,8 @@ pub enum SamplingPath {
 pub struct Sampler {
     vocab_size: usize,
     path: SamplingPath,
+    lexicon: Option<Arc<Lexicon>>,
+    processors: Processors<BatchProcessor>,
 }
 
 /// Builds a [`Sampler`] that differs from the default.
@@ -35,6 +43,24 @@ impl SamplerBuilder {
     /// Chooses the path; the default is [`SamplingPath::Fused`].
     pub fn path(mut self, path: SamplingPath) -> Self {
         self.0.path = path;
+        self
+    }
+
+    /// Lets requests use `bad_words` and `dry_sequence_breakers`. This reads every token once.
+    pub fn vocabulary(mut self, vocabulary: impl Vocabulary + 'static) -> Self {
+        self.0.lexicon = Some(Arc::new(Lexicon::new(Box::new(vocabulary), self.0.vocab_size)));
+        self
+    }
+
+    /// Runs `processor` on every batch, before anything else and in the order added.
+    ///
+    /// It gets the logits as `[batch, vocab]` in f32, on their device, and a sequence for each row.
+    /// It returns new logits of that shape. Its error fails the whole call.
+    pub fn batch_processor(
+        mut self,
+        processor: impl Fn(&Tensor, &[&Sequence]) -> candle_core::Result<Tensor> + Send + Sync + 'static,
+    ) -> Self {
+        self.0.processors.push(Arc::new(processor));
         self
     }
 
@@ -50,7 +76,12 @@ impl Sampler {
     ///
     /// The size must be from 1 to 2²⁴, which [`sequence`](Self::sequence) checks.
     pub fn new(vocab_size: usize) -> Self {
-        Self { vocab_size, path: SamplingPath::default() }
+        Self {
+            vocab_size,
+            path: SamplingPath::default(),
+            lexicon: None,
+            processors: Processors::new(),
+        }
     }
 
     /// Starts from [`Sampler::new`].
@@ -74,7 +105,7 @@ impl Sampler {
         params: &SamplingParams,
         prompt: &[u32],
     ) -> Result<Sequence, ParamsError> {
-        Sequence::new(params, prompt, self.vocab_size)
+        Sequence::new(params, prompt, self.vocab_size, self.lexicon.as_deref())
     }
 
     /// Draws each sequence's next token from its row of `logits`, and changes nothing.
@@ -90,15 +121,23 @@ impl Sampler {
         logits: &Tensor,
         sequences: impl IntoIterator<Item = &'a Sequence>,
     ) -> Result<Vec<Result<Sample, RowError>>, Error> {
+        self.sample_with(logits, sequences, &[])
+    }
+
+    /// As [`sample`](Self::sample), with the caller's own edits: one for each sequence, or none.
+    pub fn sample_with<'a>(
+        &self,
+        logits: &Tensor,
+        sequences: impl IntoIterator<Item = &'a Sequence>,
+        edits: &[RowEdits<'_>],
+    ) -> Result<Vec<Result<Sample, RowError>>, Error> {
         let sequences: Vec<&Sequence> = sequences.into_iter().collect();
-        self.run(logits, &sequences, |logits, jobs| {
-            let outcomes = self.backend().draw(logits, jobs)?.into_iter().zip(jobs);
-            let samples = outcomes.map(|(outcome, job)| {
-                let token = outcome.map_err(RowError::from_fault)?;
-                Ok(Sample { token, finish_reason: sequences[job.row].finish_reason_after(token) })
-            });
-            Ok(samples.collect())
-        })
+        let rows = self.draw(logits, &sequences, edits)?.into_iter().zip(sequences);
+        let samples = rows.map(|(drawn, sequence)| {
+            let token = drawn?.token;
+            Ok(Sample { token, finish_reason: sequence.finish_reason_after(token) })
+        });
+        Ok(samples.collect())
     }
 
     /// As [`sample`](Self::sample), and then appends each token to its sequence.
@@ -108,37 +147,56 @@ impl Sampler {
         logits: &Tensor,
         sequences: impl IntoIterator<Item = &'a mut Sequence>,
     ) -> Result<Vec<Result<Sample, RowError>>, Error> {
-        let sequences: Vec<&mut Sequence> = sequences.into_iter().collect();
-        let samples = self.sample(logits, sequences.iter().map(|sequence| &**sequence))?;
-        let commit = |(sample, sequence): (Result<Sample, RowError>, &mut Sequence)| {
-            let sample = sample?;
-            sequence.push(sample.token)?;
-            Ok(sample)
-        };
-        Ok(samples.into_iter().zip(sequences).map(commit).collect())
+        self.step_with(logits, sequences, &[])
     }
 
-    /// The logits that [`sample`](Self::sample) would draw from, after every mask and stage.
+    /// As [`step`](Self::step), with the caller's own edits: one for each sequence, or none.
+    pub fn step_with<'a>(
+        &self,
+        logits: &Tensor,
+        sequences: impl IntoIterator<Item = &'a mut Sequence>,
+        edits: &[RowEdits<'_>],
+    ) -> Result<Vec<Result<Sample, RowError>>, Error> {
+        let sequences: Vec<&mut Sequence> = sequences.into_iter().collect();
+        let shared: Vec<&Sequence> = sequences.iter().map(|sequence| &**sequence).collect();
+        let rows = self.draw(logits, &shared, edits)?.into_iter().zip(sequences);
+        let samples = rows.map(|(drawn, sequence)| {
+            let drawn = drawn?;
+            sequence.commit(drawn)?;
+            Ok(Sample { token: drawn.token, finish_reason: sequence.finish_reason().cloned() })
+        });
+        Ok(samples.collect())
+    }
+
+    /// What [`sample_with`](Self::sample_with) would draw from, as tensors for the whole batch.
     ///
-    /// Each is f32 of shape `[vocab]` on the logits' device, with −∞ for removed tokens. This is for
-    /// looking at what settings do, and costs much more than drawing.
+    /// Nothing is drawn and nothing changes. It writes every token's value, so it costs much more
+    /// than drawing.
+    pub fn distribution<'a>(
+        &self,
+        logits: &Tensor,
+        sequences: impl IntoIterator<Item = &'a Sequence>,
+        edits: &[RowEdits<'_>],
+    ) -> Result<Distribution, Error> {
+        let rows = self.filter(logits, &sequences.into_iter().collect::<Vec<_>>(), edits)?;
+        let removed = Tensor::full(f32::NEG_INFINITY, self.vocab_size, logits.device())?;
+        let filtered: Vec<&Tensor> =
+            rows.iter().map(|row| row.as_ref().unwrap_or(&removed)).collect();
+        let logits = match filtered.as_slice() {
+            [] => removed.broadcast_left(0)?,
+            rows => Tensor::stack(rows, 0)?,
+        };
+        let errors = rows.into_iter().map(Result::err).collect();
+        Ok(Distribution { probabilities: filters::probabilities(&logits)?, logits, errors })
+    }
+
+    /// The logits of [`distribution`](Self::distribution), row by row.
     pub fn filtered_logits<'a>(
         &self,
         logits: &Tensor,
         sequences: impl IntoIterator<Item = &'a Sequence>,
     ) -> Result<Vec<Result<Tensor, RowError>>, Error> {
-        let sequences: Vec<&Sequence> = sequences.into_iter().collect();
-        self.run(logits, &sequences, |logits, jobs| {
-            let (filtered, outcomes) = self.backend().filter_and_draw(logits, jobs)?;
-            outcomes
-                .into_iter()
-                .enumerate()
-                .map(|(index, outcome)| match outcome {
-                    Ok(_) => filtered.get(index).map(Ok),
-                    Err(fault) => Ok(Err(RowError::from_fault(fault))),
-                })
-                .collect()
-        })
+        self.filter(logits, &sequences.into_iter().collect::<Vec<_>>(), &[])
     }
 
     fn backend(&self) -> &dyn Backend {
@@ -148,26 +206,33 @@ impl Sampler {
         }
     }
 
-    /// Gives `work` the sequences that can be sampled, and puts its results, one for each job,
-    /// among the errors of those that cannot.
-    fn run<T>(
+    fn matrix(&self, logits: &Tensor, sequences: &[&Sequence]) -> Result<Tensor, Error> {
+        self.processors.run(logits_matrix(logits, sequences.len(), self.vocab_size)?, sequences)
+    }
+
+    fn draw(
         &self,
         logits: &Tensor,
         sequences: &[&Sequence],
-        work: impl FnOnce(&Tensor, &[Job<'_>]) -> candle_core::Result<Vec<Result<T, RowError>>>,
-    ) -> Result<Vec<Result<T, RowError>>, Error> {
-        let logits = logits_matrix(logits, sequences.len(), self.vocab_size)?;
-        let rows: Vec<Result<Job<'_>, RowError>> = sequences
-            .iter()
-            .enumerate()
-            .map(|(row, sequence)| sequence.job(row, self.vocab_size))
-            .collect();
-        let jobs: Vec<Job<'_>> = rows.iter().flatten().copied().collect();
-        let mut results =
-            if jobs.is_empty() { Vec::new() } else { work(&logits, &jobs)? }.into_iter();
-        let result_of = |row: Result<Job<'_>, RowError>| {
-            row.map_or_else(|error| Some(Err(error)), |_| results.next())
-        };
-        Ok(rows.into_iter().filter_map(result_of).collect())
+        edits: &[RowEdits<'_>],
+    ) -> Result<Vec<Result<Drawn, RowError>>, Error> {
+        let logits = self.matrix(logits, sequences)?;
+        batch::run(&logits, sequences, edits, |logits, jobs| self.backend().draw(logits, jobs))
+    }
+
+    fn filter(
+        &self,
+        logits: &Tensor,
+        sequences: &[&Sequence],
+        edits: &[RowEdits<'_>],
+    ) -> Result<Vec<Result<Tensor, RowError>>, Error> {
+        batch::run(&self.matrix(logits, sequences)?, sequences, edits, |logits, jobs| {
+            let (filtered, faults) = self.backend().filter(logits, jobs)?;
+            let rows = faults.into_iter().enumerate();
+            rows.map(|(row, fault)| {
+                fault.map_or_else(|| filtered.get(row).map(Ok), |fault| Ok(Err(fault)))
+            })
+            .collect()
+        })
     }
 }

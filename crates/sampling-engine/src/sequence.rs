@@ -2,13 +2,18 @@
 
 use std::sync::Arc;
 
-use sampling_ops::backend::{DrawKey, Job};
+use sampling_ops::backend::{Choice, DrawKey, Drawn, Job};
 use sampling_params::plan::Plan;
-use sampling_params::{ParamsError, SamplingParams, Seed};
+use sampling_params::{ParamsError, SamplingParams, Seed, Warning};
 
+use crate::breakers::Breakers;
 use crate::counts::WindowCounts;
+use crate::masks::{MaskRules, StepMasks};
+use crate::processors::{Processors, RowProcessor};
+use crate::selector::SelectorState;
 use crate::stopping::StopRules;
-use crate::{FinishReason, Generator, RowError};
+use crate::vocabulary::lexicon::Lexicon;
+use crate::{BoxError, FinishReason, Generator, RowEdits, RowError};
 
 /// A prompt, its settings, and the output so far. Made by [`Sampler::sequence`](crate::Sampler::sequence).
 ///
@@ -21,6 +26,8 @@ pub struct Sequence {
     tokens: Vec<u32>,
     prompt_len: usize,
     counts: WindowCounts,
+    selector: SelectorState,
+    processors: Processors<RowProcessor>,
     key: DrawKey,
     finish_reason: Option<FinishReason>,
 }
@@ -29,7 +36,32 @@ pub struct Sequence {
 #[derive(Debug)]
 struct Request {
     plan: Plan,
+    masks: MaskRules,
+    breakers: Breakers,
     stops: StopRules,
+    warnings: Vec<Warning>,
+}
+
+/// What a sequence's job needs that is worked out anew at each step.
+pub(crate) struct PendingJob<'a> {
+    pub(crate) sequence: &'a Sequence,
+    pub(crate) row: usize,
+    masks: StepMasks<'a>,
+    repeats: Vec<(u32, u32)>,
+}
+
+impl PendingJob<'_> {
+    pub(crate) fn job(&self) -> Job<'_> {
+        Job {
+            row: self.row,
+            plan: &self.sequence.request.plan,
+            masks: self.masks.borrow(),
+            counts: self.sequence.counts.as_slice(),
+            repeats: &self.repeats,
+            choice: self.sequence.selector.choice(),
+            key: self.sequence.key,
+        }
+    }
 }
 
 impl Sequence {
@@ -37,9 +69,13 @@ impl Sequence {
         params: &SamplingParams,
         prompt: &[u32],
         vocab_size: usize,
+        lexicon: Option<&Lexicon>,
     ) -> Result<Self, ParamsError> {
         let plan = Plan::compile(params, vocab_size)?;
         let stops = StopRules::new(params, prompt.len())?;
+        let masks = MaskRules::new(params, lexicon)?;
+        let mut warnings = Vec::new();
+        let breakers = Breakers::new(params, &plan, lexicon, &mut warnings);
         let position = u32::try_from(prompt.len()).map_err(|_| {
             ParamsError::invalid(
                 "the prompt's length",
@@ -53,7 +89,9 @@ impl Sequence {
         };
         Ok(Self {
             counts: WindowCounts::of_prompt(&plan, prompt),
-            request: Arc::new(Request { plan, stops }),
+            selector: SelectorState::new(plan.selector),
+            processors: Processors::new(),
+            request: Arc::new(Request { plan, masks, breakers, stops, warnings }),
             tokens: prompt.to_vec(),
             prompt_len: prompt.len(),
             key: DrawKey::new(seed, position),
@@ -79,6 +117,40 @@ impl Sequence {
     /// Why the sequence ended, once it has.
     pub fn finish_reason(&self) -> Option<&FinishReason> {
         self.finish_reason.as_ref()
+    }
+
+    /// Settings that this sampler cannot honour, beyond those that parsing warns about.
+    pub fn warnings(&self) -> &[Warning] {
+        &self.request.warnings
+    }
+
+    /// Mirostat's current limit on the surprise, in bits, if it is on.
+    pub fn mirostat_mu(&self) -> Option<f32> {
+        match self.selector.choice() {
+            Choice::Mirostat { mu, .. } => Some(mu),
+            _ => None,
+        }
+    }
+
+    /// Runs `processor` at every step, with the prompt, the output and a copy of this row's logits.
+    ///
+    /// Processors run in the order added, on the calling thread, and before the masks and bias, so
+    /// none can undo a ban. An error or a panic fails this row alone. Clones share them.
+    ///
+    /// ```
+    /// # use sampling_engine::{Sampler, SamplingParams};
+    /// let mut sequence = Sampler::new(4).sequence(&SamplingParams::default(), &[1])?;
+    /// sequence.add_processor(|_prompt, output, logits| {
+    ///     logits[2] += 0.1 * output.len() as f32;
+    ///     Ok(())
+    /// });
+    /// # Ok::<(), sampling_engine::ParamsError>(())
+    /// ```
+    pub fn add_processor(
+        &mut self,
+        processor: impl Fn(&[u32], &[u32], &mut [f32]) -> Result<(), BoxError> + Send + Sync + 'static,
+    ) {
+        self.processors.push(Arc::new(processor));
     }
 
     /// The request's seed, or the random one that it was given. Using it again repeats the draws.
@@ -119,7 +191,7 @@ impl Sequence {
     /// Appends a token chosen elsewhere, counting it and checking the stops as a step does.
     ///
     /// An id past the vocabulary takes its place in the history, and is never penalised.
-    /// Fails only if the sequence has finished.
+    /// Mirostat and adaptive-p learn nothing from it. Fails only if the sequence has finished.
     pub fn push(&mut self, token: u32) -> Result<(), RowError> {
         self.check_unfinished()?;
         self.finish_reason = self.finish_reason_after(token);
@@ -129,18 +201,42 @@ impl Sequence {
         Ok(())
     }
 
+    pub(crate) fn commit(&mut self, drawn: Drawn) -> Result<(), RowError> {
+        self.push(drawn.token)?;
+        self.selector.learn(drawn.log_probability);
+        Ok(())
+    }
+
+    pub(crate) fn has_processors(&self) -> bool {
+        !self.processors.is_empty()
+    }
+
+    pub(crate) fn process(&self, logits: &mut [f32]) -> Result<(), RowError> {
+        self.processors.run(self.prompt(), self.output(), logits)
+    }
+
     pub(crate) fn finish_reason_after(&self, token: u32) -> Option<FinishReason> {
         self.request.stops.check(token, self.output().len() + 1, self.tokens.len() + 1)
     }
 
     /// The work of drawing this sequence's next token from `row`.
-    pub(crate) fn job(&self, row: usize, vocab_size: usize) -> Result<Job<'_>, RowError> {
+    pub(crate) fn prepare<'a>(
+        &'a self,
+        row: usize,
+        vocab_size: usize,
+        edits: RowEdits<'a>,
+    ) -> Result<PendingJob<'a>, RowError> {
         self.check_unfinished()?;
-        let plan = &self.request.plan;
+        let Request { plan, masks, breakers, stops, .. } = &*self.request;
         if plan.vocab_size != vocab_size {
             return Err(RowError::VocabMismatch { sequence: plan.vocab_size, sampler: vocab_size });
         }
-        Ok(Job { row, plan, counts: self.counts.as_slice(), key: self.key })
+        Ok(PendingJob {
+            sequence: self,
+            row,
+            masks: masks.at(plan, stops, (&self.tokens, self.output().len()), edits)?,
+            repeats: breakers.repeats(plan, &self.tokens),
+        })
     }
 
     fn check_unfinished(&self) -> Result<(), RowError> {

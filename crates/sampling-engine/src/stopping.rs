@@ -40,6 +40,9 @@ impl fmt::Display for FinishReason {
 pub(crate) struct StopRules {
     /// Ascending.
     tokens: Vec<u32>,
+    ignores_tokens: bool,
+    min_tokens: usize,
+    min_total_tokens: usize,
     max_tokens: usize,
     max_total_tokens: usize,
 }
@@ -53,7 +56,27 @@ impl StopRules {
         }
         let mut tokens = params.stop_token_ids.clone().unwrap_or_default();
         tokens.sort_unstable();
-        Ok(Self { tokens, max_tokens: params.max_tokens.unwrap_or(usize::MAX), max_total_tokens })
+        Ok(Self {
+            tokens,
+            ignores_tokens: params.ignore_eos.unwrap_or(false),
+            min_tokens: params.min_tokens.unwrap_or(0),
+            min_total_tokens: params.min_total_tokens.unwrap_or(0),
+            max_tokens: params.max_tokens.unwrap_or(usize::MAX),
+            max_total_tokens,
+        })
+    }
+
+    pub(crate) fn tokens(&self) -> &[u32] {
+        &self.tokens
+    }
+
+    pub(crate) fn is_stop_token(&self, token: u32) -> bool {
+        self.tokens.binary_search(&token).is_ok()
+    }
+
+    /// Whether stop tokens cannot be drawn yet.
+    pub(crate) fn is_too_short(&self, output_len: usize, total_len: usize) -> bool {
+        output_len < self.min_tokens || total_len < self.min_total_tokens
     }
 
     /// Whether a sequence ends with `token`. The lengths include it.
@@ -63,9 +86,18 @@ impl StopRules {
         output_len: usize,
         total_len: usize,
     ) -> Option<FinishReason> {
-        if self.tokens.binary_search(&token).is_ok() {
-            Some(FinishReason::StopToken(token))
-        } else if output_len >= self.max_tokens {
+        if !self.ignores_tokens && self.is_stop_token(token) {
+            return Some(FinishReason::StopToken(token));
+        }
+        self.limit_reached(output_len, total_len)
+    }
+
+    pub(crate) fn limit_reached(
+        &self,
+        output_len: usize,
+        total_len: usize,
+    ) -> Option<FinishReason> {
+        if output_len >= self.max_tokens {
             Some(FinishReason::MaxTokens)
         } else if total_len >= self.max_total_tokens {
             Some(FinishReason::MaxTotalTokens)

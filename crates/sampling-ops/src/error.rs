@@ -59,6 +59,13 @@ pub enum Error {
     Candle(#[from] candle_core::Error),
 }
 
+impl Error {
+    #[doc(hidden)]
+    pub fn shape(name: &'static str, found: &[usize], expected: String) -> Self {
+        Self::Shape { name, found: found.to_vec(), expected }
+    }
+}
+
 impl From<Error> for candle_core::Error {
     fn from(error: Error) -> Self {
         match error {

@@ -10,6 +10,7 @@ pub mod filters;
 mod fused;
 mod philox;
 mod random;
+mod repeats;
 mod tensor;
 
 pub use error::Error;
@@ -18,8 +19,12 @@ pub use random::Generator;
 /// For `sampling-engine` only, and outside the stability promise.
 #[doc(hidden)]
 pub mod backend {
-    pub use crate::batch::{Backend, Job, Outcome, RowFault, TokenCount, logits_matrix};
+    pub use crate::batch::{
+        Backend, Choice, Drawn, Job, Masks, Outcome, RowFault, TokenCount, is_allowed,
+        logits_matrix,
+    };
     pub use crate::fused::Fused;
     pub use crate::random::DrawKey;
+    pub use crate::repeats::{continuations, unbroken_continuations};
     pub use crate::tensor::TensorOps;
 }

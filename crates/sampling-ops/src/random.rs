@@ -124,6 +124,11 @@ impl DrawKey {
     pub(crate) fn token_noise(self) -> Generator {
         self.generator(1)
     }
+
+    /// Whether XTC runs for this draw.
+    pub(crate) fn xtc_fires(self, probability: f32) -> bool {
+        self.generator(2).uniform(0) < f64::from(probability)
+    }
 }
 
 #[inline(always)]

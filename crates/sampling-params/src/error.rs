@@ -1,18 +1,16 @@
-//! What can be wrong with a request's settings, and what is worth a warning.
+//! What can be wrong with a request's settings.
 
 use std::fmt;
-
-use crate::Stage;
 
 /// Settings that cannot be used.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 #[non_exhaustive]
 pub enum ParamsError {
-    /// The text is not a well-formed document.
+    /// The text is not a well-formed document, or is nested or expanded past the limits.
     #[error("the settings are not valid {format}: {message}")]
     #[non_exhaustive]
     Syntax {
-        /// `"JSON"`, `"YAML"` or `"TOML"`.
+        /// `"JSON"`, `"YAML"`, `"TOML"` or `"Modelfile syntax"`.
         format: &'static str,
         /// The parser's account, with the line.
         message: String,
@@ -46,6 +44,24 @@ pub enum ParamsError {
         /// The key, id or stage.
         item: String,
     },
+    /// Two settings cannot both apply.
+    #[error("{first} and {second} cannot both be set: {reason}")]
+    #[non_exhaustive]
+    Conflict {
+        /// One key, with its value.
+        first: String,
+        /// The other.
+        second: String,
+        /// Why they exclude each other.
+        reason: &'static str,
+    },
+    /// A parameter holds text, and the sampler has no vocabulary to turn it into tokens.
+    #[error("{field} holds text, but the sampler has no vocabulary; give one to its builder")]
+    #[non_exhaustive]
+    NoVocabulary {
+        /// The parameter's name.
+        field: &'static str,
+    },
     /// A token id is past the vocabulary.
     #[error("{field} has token id {id}, but ids must be below the vocabulary size, {vocab_size}")]
     #[non_exhaustive]
@@ -69,6 +85,19 @@ impl ParamsError {
         }
     }
 
+    /// The same error about a parameter that the user knows by another name.
+    pub(crate) fn renamed(mut self, native: &str, key: &str) -> Self {
+        if let Self::Invalid { field, .. } | Self::Repeated { field, .. } = &mut self {
+            *field = field.replace(native, key);
+        }
+        self
+    }
+
+    #[doc(hidden)]
+    pub fn no_vocabulary(field: &'static str) -> Self {
+        Self::NoVocabulary { field }
+    }
+
     #[doc(hidden)]
     pub fn repeated(field: &str, item: impl fmt::Display) -> Self {
         Self::Repeated { field: field.to_owned(), item: item.to_string() }
@@ -79,34 +108,5 @@ impl ParamsError {
 impl From<ParamsError> for candle_core::Error {
     fn from(error: ParamsError) -> Self {
         Self::wrap(error)
-    }
-}
-
-/// A setting that was read but will have no effect.
-#[derive(Clone, Debug, PartialEq)]
-#[non_exhaustive]
-pub enum Warning {
-    /// The dialect has no such key.
-    UnknownKey(String),
-    /// The key turns on something that this library does not do.
-    Unsupported(String),
-    /// The stage is turned on, but `order` leaves it out.
-    LeftOutOfOrder(Stage),
-    /// The key shapes a random draw, but without `do_sample` decoding is greedy.
-    NeedsDoSample(String),
-}
-
-impl fmt::Display for Warning {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::UnknownKey(key) => write!(f, "{key} is not a known key and has no effect"),
-            Self::Unsupported(key) => write!(f, "{key} is not supported and has no effect"),
-            Self::LeftOutOfOrder(stage) => {
-                write!(f, "{stage} is set but does not run, as order leaves it out")
-            }
-            Self::NeedsDoSample(key) => {
-                write!(f, "{key} has no effect: without do_sample, decoding is greedy")
-            }
-        }
     }
 }

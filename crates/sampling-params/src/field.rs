@@ -63,8 +63,10 @@ impl Field for usize {
         match name {
             "top_k" if value.as_integer() == Some(-1) => Ok(0),
             "top_k" => integer(name, value, "a whole number, at least -1 (0 and -1 are off)"),
-            "penalty_last_n" => integer(name, value, "a whole number, at least 0"),
-            _ => integer(name, value, range::POSITIVE_COUNT),
+            "dry_allowed_length" | "max_tokens" | "max_total_tokens" | "min_keep" => {
+                integer(name, value, range::POSITIVE_COUNT)
+            }
+            _ => integer(name, value, "a whole number, at least 0"),
         }
     }
 
@@ -73,10 +75,38 @@ impl Field for usize {
     }
 }
 
+/// A version of mirostat.
+impl Field for u8 {
+    fn read(name: &str, value: &Value) -> Result<Self, ParamsError> {
+        integer(name, value, range::MIROSTAT_VERSION)
+    }
+
+    fn write(&self) -> Value {
+        Value::Integer((*self).into())
+    }
+}
+
+impl Field for String {
+    fn read(name: &str, value: &Value) -> Result<Self, ParamsError> {
+        match value {
+            Value::Text(text) => Ok(text.clone()),
+            _ => Err(ParamsError::invalid(&format!("an entry in {name}"), value, "text in quotes")),
+        }
+    }
+
+    fn write(&self) -> Value {
+        Value::Text(self.clone())
+    }
+}
+
 /// A token id.
 impl Field for u32 {
     fn read(name: &str, value: &Value) -> Result<Self, ParamsError> {
-        integer(&format!("a token id in {name}"), value, "a whole number from 0 to 4294967295")
+        // The name is built only for the error: lists of ids can be long.
+        value.as_integer().and_then(|id| id.try_into().ok()).ok_or_else(|| {
+            let expected = "a whole number from 0 to 4294967295";
+            ParamsError::invalid(&format!("a token id in {name}"), value, expected)
+        })
     }
 
     fn write(&self) -> Value {
@@ -127,6 +157,15 @@ impl<T: Field> Field for Vec<T> {
     }
 }
 
+/// A token id as the key of a map. JSON and TOML keys are always text.
+pub(crate) fn token_key(name: &str, key: &Value) -> Result<u32, ParamsError> {
+    let parsed = match key {
+        Value::Text(text) => text.trim().parse().ok().map(Value::Integer),
+        _ => None,
+    };
+    u32::read(name, parsed.as_ref().unwrap_or(key))
+}
+
 /// A number for each of some tokens.
 impl Field for BTreeMap<u32, f32> {
     fn read(name: &str, value: &Value) -> Result<Self, ParamsError> {
@@ -135,12 +174,7 @@ impl Field for BTreeMap<u32, f32> {
         };
         let mut numbers = Self::new();
         for (key, number) in entries {
-            // JSON and TOML keys are always text.
-            let parsed = match key {
-                Value::Text(text) => text.parse().ok().map(Value::Integer),
-                _ => None,
-            };
-            let id = u32::read(name, parsed.as_ref().unwrap_or(key))?;
+            let id = token_key(name, key)?;
             if numbers.insert(id, f32::read(&format!("{name}[{id}]"), number)?).is_some() {
                 return Err(ParamsError::repeated(name, format!("token id {id}")));
             }

@@ -1,8 +1,7 @@
 //! Parsing, and putting a request over a model's defaults.
 
-use crate::dialect::{hf, native};
-use crate::plan::Step;
-use crate::{Dialect, ParamsError, SamplingParams, Stage, Warning, document};
+use crate::dialect::deferred::{Adaptive, Deferred, Dynatemp};
+use crate::{Dialect, ParamsError, SamplingParams, Warning};
 
 /// Validated parameters, and the settings that will have no effect.
 #[derive(Clone, Debug, PartialEq)]
@@ -15,7 +14,7 @@ pub struct Parsed {
 }
 
 impl SamplingParams {
-    /// Reads and validates a JSON, YAML or TOML document.
+    /// Reads and validates a JSON, YAML or TOML document, or an Ollama Modelfile.
     ///
     /// `null` means "not set", `40.0` is an integer, and a byte order mark is ignored.
     /// To combine several documents, use [`Layer`].
@@ -42,75 +41,57 @@ pub struct Layer {
     pub(crate) stated: SamplingParams,
     /// The dialect's defaults.
     pub(crate) implied: SamplingParams,
-    pub(crate) do_sample: Option<bool>,
-    pub(crate) greedy_by_default: bool,
-    /// A limit on the prompt and output that gives way to `max_tokens` from any layer.
-    pub(crate) fallback_total_tokens: Option<usize>,
+    pub(crate) deferred: Deferred,
     pub(crate) warnings: Vec<Warning>,
 }
 
 impl From<SamplingParams> for Layer {
     fn from(params: SamplingParams) -> Self {
-        Self {
-            // Natively the temperature alone decides between sampling and greedy decoding.
-            do_sample: params.temperature.map(|_| true),
-            stated: params,
-            ..Self::default()
-        }
+        let mut layer = Self { stated: params, ..Self::default() };
+        layer.take_switches_from_values();
+        layer
     }
 }
 
 impl Layer {
     /// Reads a document as [`SamplingParams::parse`] does, leaving the dialect's defaults open.
     pub fn parse(text: &str, dialect: Dialect) -> Result<Self, ParamsError> {
-        let settings = document::read(text)?.into_settings()?;
-        let layer = match dialect {
-            Dialect::Native => native::read(&settings)?.into(),
-            Dialect::Hf => hf::read(&settings)?,
-        };
-        layer.stated.validate()?;
+        let layer = dialect.read(text)?;
+        layer.stated.validate_each()?;
         Ok(layer)
     }
 
     /// This layer, with whatever it does not set taken from `defaults`.
     ///
-    /// Lists and maps replace those below them; they are not merged.
+    /// Lists and maps replace those below them; they are not merged. The exception is
+    /// `stop_token_ids` in an OpenAI-style request, which adds to the model's.
     #[must_use]
     pub fn over(mut self, defaults: &Self) -> Self {
         self.warnings.extend_from_slice(&defaults.warnings);
         Self {
-            stated: self.stated.or(&defaults.stated),
-            implied: self.implied.or(&defaults.implied),
-            do_sample: self.do_sample.or(defaults.do_sample),
-            greedy_by_default: self.greedy_by_default || defaults.greedy_by_default,
-            fallback_total_tokens: self.fallback_total_tokens.or(defaults.fallback_total_tokens),
+            deferred: self.deferred.over(&defaults.deferred, &self.stated),
+            stated: self.stated.or(defaults.stated.clone()),
+            implied: self.implied.or(defaults.implied.clone()),
             warnings: self.warnings,
         }
     }
 
     /// Fills in the dialects' defaults and validates the result.
     pub fn resolve(mut self) -> Result<Parsed, ParamsError> {
-        self.stated.validate()?;
-        if !self.do_sample.unwrap_or(!self.greedy_by_default) {
-            self.warnings.extend(unused_without_sampling(&self.stated));
-            self.stated.temperature = Some(0.0);
-        }
-        let mut params = self.stated.or(&self.implied);
-        if params.max_tokens.is_none() {
-            params.max_total_tokens = params.max_total_tokens.or(self.fallback_total_tokens);
-        }
+        self.stated.validate_each()?;
+        let params = self.deferred.resolve(self.stated, self.implied, &mut self.warnings)?;
+        params.validate()?;
         self.warnings.extend(params.warnings());
         Ok(Parsed { params, warnings: self.warnings })
     }
-}
 
-fn unused_without_sampling(params: &SamplingParams) -> impl Iterator<Item = Warning> {
-    let stages = Stage::DEFAULT_ORDER.iter();
-    stages
-        .filter(|&&stage| match params.step(stage) {
-            // transformers writes its own default into files that never asked for it.
-            None | Some(Step::Penalties(_) | Step::Greedy | Step::TopK(hf::DEFAULT_TOP_K)) => false,
-            Some(_) => true,
-        })
-        .map(|stage| Warning::NeedsDoSample(stage.to_string()))
+    /// Where a dialect has no switch such as `do_sample`, a value overrides the switches below it.
+    pub(crate) fn take_switches_from_values(&mut self) {
+        let Self { stated, deferred, .. } = self;
+        let has_temperature =
+            stated.temperature.is_some() || stated.dynamic_temperature().is_some();
+        deferred.do_sample = has_temperature.then_some(true);
+        deferred.dynatemp = stated.dynatemp_max.map(|_| Dynatemp::Stated);
+        deferred.adaptive = stated.adaptive_target.map(|_| Adaptive::On);
+    }
 }

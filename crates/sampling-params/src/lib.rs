@@ -19,11 +19,14 @@ mod document;
 mod error;
 mod field;
 mod layer;
+mod order;
 mod params;
 mod stage;
+mod steps;
 mod stored;
 mod validate;
 mod value;
+mod warning;
 
 // For the other two crates only, and outside the stability promise.
 #[doc(hidden)]
@@ -32,7 +35,8 @@ pub mod plan;
 pub mod range;
 
 pub use dialect::Dialect;
-pub use error::{ParamsError, Warning};
+pub use error::ParamsError;
 pub use layer::{Layer, Parsed};
 pub use params::{ParamsBuilder, SamplingParams, Seed};
 pub use stage::Stage;
+pub use warning::Warning;

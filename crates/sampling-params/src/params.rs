@@ -58,9 +58,9 @@ macro_rules! parameters {
             }
 
             /// These parameters, with those that are not set taken from `defaults`.
-            pub(crate) fn or(self, defaults: &Self) -> Self {
+            pub(crate) fn or(self, defaults: Self) -> Self {
                 Self {
-                    $($name: self.$name.or_else(|| defaults.$name.to_owned()),)*
+                    $($name: self.$name.or(defaults.$name),)*
                 }
             }
         }
@@ -89,6 +89,18 @@ parameters! {
     banned_token_ids: Vec<u32> = impl IntoIterator<Item = u32> => Vec::from_iter,
     /// Added to the tokens' logits. Finite, or −∞ to ban.
     logit_bias: BTreeMap<u32, f32> = impl IntoIterator<Item = (u32, f32)> => BTreeMap::from_iter,
+    /// Token sequences that are never completed. None of them is empty.
+    bad_words_ids: Vec<Vec<u32>> = impl IntoIterator<Item = Vec<u32>> => Vec::from_iter,
+    /// As `bad_words_ids`, for each text with and without a leading space. Needs a vocabulary.
+    bad_words: Vec<String> = impl IntoIterator<Item = impl Into<String>> => texts,
+    /// No run of this many tokens occurs twice in the prompt and output. 0 is off.
+    no_repeat_ngram_size: usize,
+    /// These tokens cannot start the output.
+    begin_banned_token_ids: Vec<u32> = impl IntoIterator<Item = u32> => Vec::from_iter,
+    /// The output starts with this token.
+    forced_first_token_id: u32,
+    /// The token at the last position that `max_tokens` and `max_total_tokens` allow.
+    forced_last_token_id: u32,
 
     /// Divides the positive logits and multiplies the negative logits of tokens in the prompt or
     /// output. Above 0; 1 is off.
@@ -102,31 +114,99 @@ parameters! {
     /// The frequency and presence penalties count the prompt too.
     penalize_prompt: bool,
 
+    /// The strength of DRY, the penalty for extending a repeat. At least 0, which is off.
+    dry_multiplier: f32,
+    /// DRY grows by this factor for each further token of a repeat. At least 1; 1.75 by default.
+    dry_base: f32,
+    /// The shortest repeat that DRY penalises extending. At least 1; 2 by default.
+    dry_allowed_length: usize,
+    /// DRY sees only this many of the latest tokens. 0 turns it off.
+    dry_last_n: usize,
+    /// Tokens that a repeat cannot cross, and that DRY never penalises.
+    dry_breaker_ids: Vec<u32> = impl IntoIterator<Item = u32> => Vec::from_iter,
+    /// Every token that contains one of these texts is a breaker too. Needs a vocabulary.
+    /// At most 256 texts; by default a newline, `:`, `"` and `*`.
+    dry_sequence_breakers: Vec<String> = impl IntoIterator<Item = impl Into<String>> => texts,
+
     /// Divides the logits. At least 0; 1 is off, and below 0.00001 decoding is greedy.
     temperature: f32,
+    /// The dynamic temperature of a row with no entropy. From 0 to `dynatemp_max`.
+    dynatemp_min: f32,
+    /// The dynamic temperature of a flat row. Above 0, it replaces `temperature`.
+    dynatemp_max: f32,
+    /// Bends the way from `dynatemp_min` to `dynatemp_max`. At least 0; 1 by default.
+    dynatemp_exponent: f32,
+    /// Keeps logits within this many standard deviations of the highest. At least 0, which is off.
+    top_n_sigma: f32,
+    /// Keeps the likeliest tokens up to this fraction of the entropy. 0 to 1; both ends are off.
+    top_h: f32,
     /// Keeps this many of the most likely tokens. 0 is off.
     top_k: usize,
     /// Keeps the fewest most likely tokens whose probabilities add up to this. 0 to 1; 1 is off.
     top_p: f32,
+    /// Keeps tokens with this times the square of the highest probability. At least 0, which is off.
+    top_a: f32,
     /// Keeps tokens with at least this fraction of the highest probability. 0 to 1; 0 is off.
     min_p: f32,
-    /// Top-p and min-p keep at least this many tokens. At least 1.
+    /// Tail-free sampling: keeps ranks up to this fraction of the curvature. 0 to 1; 1 is off.
+    tfs: f32,
+    /// As `epsilon_cutoff`, with a threshold that falls as the entropy rises. 0 to 1; 0 is off.
+    eta_cutoff: f32,
+    /// Keeps tokens with at least this probability. 0 to 1; 0 is off.
+    epsilon_cutoff: f32,
+    /// Keeps the most typical tokens whose probabilities add up to this. 0 to 1; 1 is off.
+    typical_p: f32,
+    /// Draws close rivals nearer to the highest logit, and pushes the rest away. At least 0, which
+    /// is off.
+    smoothing_factor: f32,
+    /// The shape of the smoothing. From 1, which is quadratic and the default, to 10.
+    smoothing_curve: f32,
+    /// How often XTC removes the top choices. 0 to 1; 0 is off.
+    xtc_probability: f32,
+    /// The probability that makes a token a top choice. 0 to 1; 0.1 by default.
+    xtc_threshold: f32,
+    /// Every truncation but top-k keeps at least this many tokens. At least 1.
     min_keep: usize,
     /// The stages to run, in order. Those left out do not run, but greedy decoding always does.
     order: Vec<Stage> = impl IntoIterator<Item = Stage> => Vec::from_iter,
     /// Moves temperature to the end of the order.
     temperature_last: bool,
 
+    /// The version of mirostat, which holds the surprise near a target: 1 or 2. 0 is off.
+    mirostat: u8,
+    /// Mirostat's target surprise, in bits. At least 0; 5 by default.
+    mirostat_tau: f32,
+    /// Mirostat's learning rate. At least 0; 0.1 by default.
+    mirostat_eta: f32,
+    /// Mirostat measures the surprise after its cut, and not before.
+    mirostat_renormalize: bool,
+    /// Turns on adaptive-p, which favours tokens with about this probability. 0 to 1.
+    adaptive_target: f32,
+    /// How long adaptive-p remembers its choices. 0 to 0.99; 0.9 by default.
+    adaptive_decay: f32,
+
     /// Makes the draws repeatable. Without it, each sequence gets a random seed and reports it.
     seed: Seed = impl Into<Seed> => Into::into,
 
     /// The sequence ends with any of these tokens.
     stop_token_ids: Vec<u32> = impl IntoIterator<Item = u32> => Vec::from_iter,
+    /// Stop tokens can be drawn, and do not end the sequence.
+    ignore_eos: bool,
+    /// Stop tokens are never drawn.
+    ban_eos: bool,
+    /// Stop tokens are not drawn until the output has this many tokens.
+    min_tokens: usize,
+    /// Stop tokens are not drawn until the prompt and output together have this many tokens.
+    min_total_tokens: usize,
     /// The sequence ends when the output has this many tokens. At least 1.
     max_tokens: usize,
     /// The sequence ends when the prompt and output together have this many tokens.
     /// More than the prompt has.
     max_total_tokens: usize,
+}
+
+fn texts(texts: impl IntoIterator<Item = impl Into<String>>) -> Vec<String> {
+    texts.into_iter().map(Into::into).collect()
 }
 
 impl SamplingParams {

@@ -1,8 +1,8 @@
 //! A request's parameters, compiled once into what the back ends run.
 
-use crate::{ParamsError, SamplingParams, Stage, Warning, range};
+use crate::{ParamsError, SamplingParams, range};
 
-/// The masks and stages that are on for one request. Every token id in it is in the vocabulary.
+/// The fixed masks and the stages that are on for one request. Every token id in it is in the vocabulary.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Plan {
     /// Columns from here on are padding.
@@ -13,6 +13,8 @@ pub struct Plan {
     pub bias: Vec<(u32, f32)>,
     /// What runs after the masks. Nothing follows [`Step::Greedy`].
     pub steps: Vec<Step>,
+    /// What ends the row, if not a plain draw.
+    pub selector: Option<Selector>,
 }
 
 /// A stage that is on, with its values.
@@ -20,25 +22,106 @@ pub struct Plan {
 pub enum Step {
     /// Lowers the logits of tokens in the history.
     Penalties(Penalties),
+    /// Lowers the logits of tokens that would extend a repeat.
+    Dry(Dry),
     /// Divides the logits.
     Temperature(f32),
+    /// Divides the logits by a temperature that follows their entropy.
+    DynamicTemperature {
+        /// The temperature with no entropy.
+        min: f32,
+        /// The temperature of a flat row.
+        max: f32,
+        /// The power of the relative entropy.
+        exponent: f32,
+    },
     /// Keeps the first rank.
     Greedy,
     /// Keeps this many ranks.
     TopK(usize),
-    /// Keeps the shortest prefix of ranks with enough probability.
-    TopP {
-        /// The probability to reach.
-        mass: f32,
-        /// The fewest ranks to keep.
+    /// A truncation with one number.
+    Cut {
+        /// Which one.
+        rule: Rule,
+        /// The value of its parameter.
+        value: f32,
+        /// The fewest tokens to keep.
         min_keep: usize,
     },
-    /// Keeps tokens that are likely enough beside the first rank.
-    MinP {
-        /// The least ratio to the highest probability.
-        ratio: f32,
-        /// The fewest ranks to keep.
+    /// Reshapes each logit's distance from the maximum.
+    Smoothing {
+        /// The strength.
+        factor: f32,
+        /// The mix of square and cube.
+        curve: f32,
+    },
+    /// Sometimes removes the top choices.
+    Xtc {
+        /// How often.
+        probability: f32,
+        /// The least probability of a top choice.
+        threshold: f32,
+        /// The fewest tokens to keep.
         min_keep: usize,
+    },
+}
+
+/// The truncations that take one number, named after their parameters.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Rule {
+    /// `top_n_sigma`.
+    TopNSigma,
+    /// `top_h`.
+    TopH,
+    /// `top_p`.
+    TopP,
+    /// `top_a`.
+    TopA,
+    /// `min_p`.
+    MinP,
+    /// `tfs`.
+    Tfs,
+    /// `eta_cutoff`.
+    EtaCutoff,
+    /// `epsilon_cutoff`.
+    EpsilonCutoff,
+    /// `typical_p`.
+    TypicalP,
+}
+
+/// The values of the DRY stage.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Dry {
+    /// The penalty at the allowed length.
+    pub multiplier: f32,
+    /// Its growth for each further token.
+    pub base: f32,
+    /// The shortest repeat that is penalised.
+    pub allowed_length: usize,
+    /// How many of the latest tokens are looked at.
+    pub window: usize,
+}
+
+/// A way of choosing the token that learns from its choices.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Selector {
+    /// Either version of mirostat.
+    Mirostat {
+        /// 1 or 2.
+        version: u8,
+        /// The target surprise.
+        tau: f32,
+        /// The learning rate.
+        eta: f32,
+        /// Whether the surprise is measured after the cut.
+        renormalize: bool,
+    },
+    /// Adaptive-p.
+    Adaptive {
+        /// The probability that choices should have on average.
+        target: f32,
+        /// The weight that the past keeps at each step.
+        decay: f32,
     },
 }
 
@@ -65,14 +148,20 @@ impl Plan {
         params.validate_ids(vocab_size)?;
 
         let mut bias = params.logit_bias.clone().unwrap_or_default();
-        bias.extend(params.banned_token_ids.iter().flatten().map(|&id| (id, f32::NEG_INFINITY)));
+        bias.extend(params.always_banned().map(|id| (id, f32::NEG_INFINITY)));
         let allowed = params.allowed_token_ids.clone().map(|mut ids| {
             ids.sort_unstable();
             ids.dedup();
             ids
         });
         let steps = params.stages().into_iter().filter_map(|stage| params.step(stage));
-        Ok(Self { vocab_size, allowed, bias: bias.into_iter().collect(), steps: steps.collect() })
+        Ok(Self {
+            vocab_size,
+            allowed,
+            bias: bias.into_iter().collect(),
+            steps: steps.collect(),
+            selector: params.selector(),
+        })
     }
 
     /// The penalties, if they run.
@@ -82,86 +171,21 @@ impl Plan {
             _ => None,
         })
     }
+
+    /// DRY, if it runs.
+    pub fn dry(&self) -> Option<&Dry> {
+        self.steps.iter().find_map(|step| match step {
+            Step::Dry(dry) => Some(dry),
+            _ => None,
+        })
+    }
 }
 
 impl SamplingParams {
-    /// Whether the temperature is so low that only the likeliest token can be drawn.
-    pub fn is_greedy(&self) -> bool {
-        self.step(Stage::Temperature) == Some(Step::Greedy)
-    }
-
-    /// The stages that will run, in order. Greedy decoding shows as a final [`Stage::Temperature`].
-    pub fn stages(&self) -> Vec<Stage> {
-        let is_greedy = self.is_greedy();
-        let mut stages = self.listed_stages().to_vec();
-        stages.retain(|&stage| self.step(stage).is_some());
-        let temperature_at = stages.iter().position(|&stage| stage == Stage::Temperature);
-        match temperature_at {
-            Some(at) if self.temperature_last == Some(true) => stages[at..].rotate_left(1),
-            // One token is left, which no later stage can remove.
-            Some(at) if is_greedy => stages.truncate(at + 1),
-            None if is_greedy => stages.push(Stage::Temperature),
-            _ => {}
-        }
-        stages
-    }
-
-    /// A warning for each stage that is turned on but left out of `order`.
-    ///
-    /// Parsing includes these in [`Parsed::warnings`](crate::Parsed::warnings).
-    pub fn warnings(&self) -> Vec<Warning> {
-        let needs_listing = |stage: &Stage| !matches!(self.step(*stage), None | Some(Step::Greedy));
-        let all_stages = Stage::DEFAULT_ORDER.iter().copied();
-        all_stages
-            .filter(|stage| needs_listing(stage) && !self.listed_stages().contains(stage))
-            .map(Warning::LeftOutOfOrder)
-            .collect()
-    }
-
-    fn listed_stages(&self) -> &[Stage] {
-        self.order.as_deref().unwrap_or(Stage::DEFAULT_ORDER)
-    }
-
-    /// The step for `stage`, unless it is off.
-    pub(crate) fn step(&self, stage: Stage) -> Option<Step> {
-        let min_keep = self.min_keep.unwrap_or(1);
-        match stage {
-            Stage::Penalties => self.penalties().map(Step::Penalties),
-            Stage::Temperature => match self.temperature? {
-                1.0 => None,
-                temperature if temperature < range::GREEDY_BELOW => Some(Step::Greedy),
-                temperature => Some(Step::Temperature(temperature)),
-            },
-            Stage::TopK => self.top_k.filter(|&k| k > 0).map(Step::TopK),
-            Stage::TopP => {
-                self.top_p.filter(|&mass| mass < 1.0).map(|mass| Step::TopP { mass, min_keep })
-            }
-            Stage::MinP => {
-                self.min_p.filter(|&ratio| ratio > 0.0).map(|ratio| Step::MinP { ratio, min_keep })
-            }
-            Stage::Dry
-            | Stage::TopNSigma
-            | Stage::TopH
-            | Stage::TopA
-            | Stage::Tfs
-            | Stage::EtaCutoff
-            | Stage::EpsilonCutoff
-            | Stage::TypicalP
-            | Stage::Smoothing
-            | Stage::Xtc => None,
-        }
-    }
-
-    fn penalties(&self) -> Option<Penalties> {
-        let penalties = Penalties {
-            repetition: self.repetition_penalty.unwrap_or(1.0),
-            frequency: self.frequency_penalty.unwrap_or(0.0),
-            presence: self.presence_penalty.unwrap_or(0.0),
-            window: self.penalty_last_n.unwrap_or(usize::MAX),
-            counts_prompt: self.penalize_prompt.unwrap_or(false),
-        };
-        let is_on =
-            penalties.repetition != 1.0 || penalties.frequency != 0.0 || penalties.presence != 0.0;
-        (is_on && penalties.window > 0).then_some(penalties)
+    /// The tokens that nothing can bring back, not even forcing them.
+    #[doc(hidden)]
+    pub fn always_banned(&self) -> impl Iterator<Item = u32> {
+        let stop_tokens = self.stop_token_ids.iter().filter(|_| self.ban_eos == Some(true));
+        self.banned_token_ids.iter().chain(stop_tokens).flatten().copied()
     }
 }

@@ -10,6 +10,11 @@ pub const GREEDY_BELOW: f32 = 1e-5;
 
 pub(crate) const POSITIVE_COUNT: &str = "a whole number, at least 1";
 
+/// The most text breakers for DRY. Each costs a search of the vocabulary.
+pub const MAX_TEXT_BREAKERS: usize = 256;
+
+pub(crate) const MIROSTAT_VERSION: &str = "0 (off), 1 or 2";
+
 /// An inclusive range, which NaN is outside of.
 #[derive(Clone, Copy, Debug)]
 pub struct Range {
@@ -26,6 +31,12 @@ pub const POSITIVE: Range = Range::new(f32::from_bits(1), f32::MAX, "finite and 
 pub const FINITE: Range = Range::new(f32::MIN, f32::MAX, "finite");
 /// Probabilities.
 pub const UNIT: Range = Range::new(0.0, 1.0, "from 0 to 1");
+/// Bases of exponential growth.
+pub const AT_LEAST_ONE: Range = Range::new(1.0, f32::MAX, "finite and at least 1");
+/// The smoothing curve.
+pub const CURVE: Range = Range::new(1.0, 10.0, "from 1 to 10");
+/// Adaptive-p's decay.
+pub const DECAY: Range = Range::new(0.0, 0.99, "from 0 to 0.99");
 /// Biases.
 pub const BIAS: Range = Range::new(f32::NEG_INFINITY, f32::MAX, "finite, or -inf to ban the token");
 
@@ -54,6 +65,15 @@ pub fn check_positive_count(field: &str, count: usize) -> Result<(), ParamsError
         0 => Err(ParamsError::invalid(field, count, POSITIVE_COUNT)),
         _ => Ok(()),
     }
+}
+
+/// Refuses a dynamic temperature that is on, and whose ends are the wrong way round.
+pub fn check_dynatemp(min: f32, max: f32) -> Result<(), ParamsError> {
+    if max == 0.0 || min <= max {
+        return Ok(());
+    }
+    let expected = format!("at least dynatemp_min, {min:?}, or 0 for off");
+    Err(ParamsError::invalid("dynatemp_max", format!("{max:?}"), expected))
 }
 
 /// Refuses +inf and NaN as the bias of token `id`.

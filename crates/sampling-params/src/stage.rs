@@ -9,8 +9,7 @@ macro_rules! stages {
     ($($(#[$doc:meta])* $variant:ident = $name:literal,)*) => {
         /// A step between the masks and the draw.
         ///
-        /// A stage runs only when a parameter turns it on. Those marked *no parameters yet* are
-        /// always off; they can be listed so that a full order from another engine is valid.
+        /// A stage runs only when a parameter turns it on.
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
         #[non_exhaustive]
         pub enum Stage {
@@ -34,33 +33,33 @@ macro_rules! stages {
 stages! {
     /// Repetition, frequency and presence penalties.
     Penalties = "penalties",
-    /// The "don't repeat yourself" penalty. No parameters yet.
+    /// The "don't repeat yourself" penalty.
     Dry = "dry",
-    /// Temperature, which is greedy decoding near zero.
+    /// Temperature, fixed or dynamic, which is greedy decoding near zero.
     Temperature = "temperature",
-    /// Top-nσ. No parameters yet.
+    /// Top-nσ.
     TopNSigma = "top_n_sigma",
-    /// Top-h. No parameters yet.
+    /// Top-h.
     TopH = "top_h",
     /// Top-k.
     TopK = "top_k",
     /// Top-p, or nucleus sampling.
     TopP = "top_p",
-    /// Top-a. No parameters yet.
+    /// Top-a.
     TopA = "top_a",
     /// Min-p.
     MinP = "min_p",
-    /// Tail-free sampling. No parameters yet.
+    /// Tail-free sampling.
     Tfs = "tfs",
-    /// The η cutoff. No parameters yet.
+    /// The η cutoff.
     EtaCutoff = "eta_cutoff",
-    /// The ε cutoff. No parameters yet.
+    /// The ε cutoff.
     EpsilonCutoff = "epsilon_cutoff",
-    /// Locally typical sampling. No parameters yet.
+    /// Locally typical sampling.
     TypicalP = "typical_p",
-    /// Quadratic and cubic smoothing. No parameters yet.
+    /// Quadratic and cubic smoothing.
     Smoothing = "smoothing",
-    /// "Exclude top choices". No parameters yet.
+    /// "Exclude top choices".
     Xtc = "xtc",
 }
 

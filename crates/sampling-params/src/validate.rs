@@ -5,23 +5,68 @@ use std::collections::HashSet;
 use crate::{ParamsError, SamplingParams, range};
 
 impl SamplingParams {
-    /// Checks every value against its range.
+    /// Checks every value against its range, and against the others.
     ///
     /// Parsing, building and making a sequence all do this. Token ids are checked when the
     /// sequence is made, as that takes the vocabulary size.
     pub fn validate(&self) -> Result<(), ParamsError> {
+        self.validate_each()?;
+        range::check_dynatemp(self.dynatemp_min.unwrap_or(0.0), self.dynatemp_max.unwrap_or(0.0))?;
+        match (self.mirostat, self.adaptive_target) {
+            (Some(version @ 1..), Some(target)) => Err(ParamsError::Conflict {
+                first: format!("mirostat {version}"),
+                second: format!("adaptive_target {target}"),
+                reason: "only one of them can choose the token",
+            }),
+            _ => Ok(()),
+        }
+    }
+
+    /// The checks that hold for one layer, whatever the others set.
+    pub(crate) fn validate_each(&self) -> Result<(), ParamsError> {
+        self.validate_numbers()?;
+        self.validate_counts()?;
+        self.validate_lists()
+    }
+
+    fn validate_numbers(&self) -> Result<(), ParamsError> {
         let numbers = [
             ("repetition_penalty", self.repetition_penalty, range::POSITIVE),
             ("frequency_penalty", self.frequency_penalty, range::FINITE),
             ("presence_penalty", self.presence_penalty, range::FINITE),
+            ("dry_multiplier", self.dry_multiplier, range::NON_NEGATIVE),
+            ("dry_base", self.dry_base, range::AT_LEAST_ONE),
             ("temperature", self.temperature, range::NON_NEGATIVE),
+            ("dynatemp_min", self.dynatemp_min, range::NON_NEGATIVE),
+            ("dynatemp_max", self.dynatemp_max, range::NON_NEGATIVE),
+            ("dynatemp_exponent", self.dynatemp_exponent, range::NON_NEGATIVE),
+            ("top_n_sigma", self.top_n_sigma, range::NON_NEGATIVE),
+            ("top_h", self.top_h, range::UNIT),
             ("top_p", self.top_p, range::UNIT),
+            ("top_a", self.top_a, range::NON_NEGATIVE),
             ("min_p", self.min_p, range::UNIT),
+            ("tfs", self.tfs, range::UNIT),
+            ("eta_cutoff", self.eta_cutoff, range::UNIT),
+            ("epsilon_cutoff", self.epsilon_cutoff, range::UNIT),
+            ("typical_p", self.typical_p, range::UNIT),
+            ("smoothing_factor", self.smoothing_factor, range::NON_NEGATIVE),
+            ("smoothing_curve", self.smoothing_curve, range::CURVE),
+            ("xtc_probability", self.xtc_probability, range::UNIT),
+            ("xtc_threshold", self.xtc_threshold, range::UNIT),
+            ("mirostat_tau", self.mirostat_tau, range::NON_NEGATIVE),
+            ("mirostat_eta", self.mirostat_eta, range::NON_NEGATIVE),
+            ("adaptive_target", self.adaptive_target, range::UNIT),
+            ("adaptive_decay", self.adaptive_decay, range::DECAY),
         ];
         for (field, number, range) in numbers {
             number.map_or(Ok(()), |number| range.check(field, number))?;
         }
+        self.logit_bias.iter().flatten().try_for_each(|(&id, &bias)| range::check_bias(id, bias))
+    }
+
+    fn validate_counts(&self) -> Result<(), ParamsError> {
         let counts = [
+            ("dry_allowed_length", self.dry_allowed_length),
             ("min_keep", self.min_keep),
             ("max_tokens", self.max_tokens),
             ("max_total_tokens", self.max_total_tokens),
@@ -29,12 +74,37 @@ impl SamplingParams {
         for (field, count) in counts {
             count.map_or(Ok(()), |count| range::check_positive_count(field, count))?;
         }
-        for (&id, &bias) in self.logit_bias.iter().flatten() {
-            range::check_bias(id, bias)?;
+        match self.mirostat {
+            Some(version @ 3..) => {
+                Err(ParamsError::invalid("mirostat", version, range::MIROSTAT_VERSION))
+            }
+            _ => Ok(()),
         }
+    }
+
+    fn validate_lists(&self) -> Result<(), ParamsError> {
         if self.allowed_token_ids.as_ref().is_some_and(Vec::is_empty) {
             let expected = "at least one id, or no token could be drawn";
             return Err(ParamsError::invalid("allowed_token_ids", "[]", expected));
+        }
+        if self.bad_words_ids.iter().flatten().any(Vec::is_empty) {
+            return Err(ParamsError::invalid("an entry in bad_words_ids", "[]", "at least one id"));
+        }
+        for (field, texts) in [
+            ("an entry in bad_words", &self.bad_words),
+            ("an entry in dry_sequence_breakers", &self.dry_sequence_breakers),
+        ] {
+            if texts.iter().flatten().any(String::is_empty) {
+                return Err(ParamsError::invalid(field, "\"\"", "at least one character"));
+            }
+        }
+        let breakers = self.dry_sequence_breakers.as_ref().map_or(0, Vec::len);
+        if breakers > range::MAX_TEXT_BREAKERS {
+            return Err(ParamsError::invalid(
+                "dry_sequence_breakers",
+                format!("a list of {breakers}"),
+                format!("at most {} texts", range::MAX_TEXT_BREAKERS),
+            ));
         }
         let mut listed = HashSet::new();
         match self.order.iter().flatten().find(|&stage| !listed.insert(stage)) {
@@ -44,19 +114,21 @@ impl SamplingParams {
     }
 
     pub(crate) fn validate_ids(&self, vocab_size: usize) -> Result<(), ParamsError> {
-        let lists = [
+        let check = |field: &'static str, ids: &[u32]| {
+            ids.iter().try_for_each(|&id| range::check_token(field, id, vocab_size))
+        };
+        for (field, ids) in [
             ("allowed_token_ids", &self.allowed_token_ids),
             ("banned_token_ids", &self.banned_token_ids),
+            ("begin_banned_token_ids", &self.begin_banned_token_ids),
+            ("dry_breaker_ids", &self.dry_breaker_ids),
             ("stop_token_ids", &self.stop_token_ids),
-        ];
-        for (field, ids) in lists {
-            for &id in ids.iter().flatten() {
-                range::check_token(field, id, vocab_size)?;
-            }
+        ] {
+            check(field, ids.as_deref().unwrap_or_default())?;
         }
-        for (&id, _) in self.logit_bias.iter().flatten() {
-            range::check_token("logit_bias", id, vocab_size)?;
-        }
-        Ok(())
+        check("forced_first_token_id", self.forced_first_token_id.as_slice())?;
+        check("forced_last_token_id", self.forced_last_token_id.as_slice())?;
+        self.bad_words_ids.iter().flatten().try_for_each(|word| check("bad_words_ids", word))?;
+        self.logit_bias.iter().flatten().try_for_each(|(&id, _)| check("logit_bias", &[id]))
     }
 }

@@ -4,7 +4,6 @@
 
 use std::fmt;
 
-use serde::de::{self, Deserialize, Deserializer, MapAccess, SeqAccess, Visitor};
 use serde::ser::{Error as _, Serialize, Serializer};
 
 use crate::ParamsError;
@@ -41,6 +40,25 @@ impl Value {
             return Err(ParamsError::repeated(DOCUMENT, name));
         }
         Ok(settings)
+    }
+
+    /// Whether this is `""`, `[]` or `{}`.
+    pub(crate) fn is_empty(&self) -> bool {
+        match self {
+            Self::Text(text) => text.is_empty(),
+            Self::List(items) => items.is_empty(),
+            Self::Map(entries) => entries.is_empty(),
+            _ => false,
+        }
+    }
+
+    /// The value under `key`, if this is a map that has it.
+    pub(crate) fn get(&self, key: &str) -> Option<&Self> {
+        let Self::Map(entries) = self else {
+            return None;
+        };
+        let is_key = |name: &Self| matches!(name, Self::Text(name) if name == key);
+        entries.iter().find(|(name, _)| is_key(name)).map(|(_, value)| value)
     }
 
     /// The value as an integer, which `40.0` is too.
@@ -93,77 +111,6 @@ impl Serialize for Value {
             Self::Map(entries) => {
                 serializer.collect_map(entries.iter().map(|(key, value)| (key, value)))
             }
-        }
-    }
-}
-
-impl<'de> Deserialize<'de> for Value {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer.deserialize_any(ValueVisitor)
-    }
-}
-
-struct ValueVisitor;
-
-impl<'de> Visitor<'de> for ValueVisitor {
-    type Value = Value;
-
-    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("sampling settings")
-    }
-
-    fn visit_unit<E>(self) -> Result<Value, E> {
-        Ok(Value::Null)
-    }
-
-    fn visit_none<E>(self) -> Result<Value, E> {
-        Ok(Value::Null)
-    }
-
-    fn visit_some<D: Deserializer<'de>>(self, deserializer: D) -> Result<Value, D::Error> {
-        Value::deserialize(deserializer)
-    }
-
-    fn visit_bool<E>(self, flag: bool) -> Result<Value, E> {
-        Ok(Value::Bool(flag))
-    }
-
-    fn visit_i64<E>(self, integer: i64) -> Result<Value, E> {
-        Ok(Value::Integer(integer.into()))
-    }
-
-    fn visit_u64<E>(self, integer: u64) -> Result<Value, E> {
-        Ok(Value::Integer(integer.into()))
-    }
-
-    fn visit_i128<E>(self, integer: i128) -> Result<Value, E> {
-        Ok(Value::Integer(integer))
-    }
-
-    fn visit_f64<E>(self, float: f64) -> Result<Value, E> {
-        Ok(Value::Float(float))
-    }
-
-    fn visit_str<E>(self, text: &str) -> Result<Value, E> {
-        Ok(Value::Text(text.to_owned()))
-    }
-
-    fn visit_seq<A: SeqAccess<'de>>(self, mut list: A) -> Result<Value, A::Error> {
-        let items = std::iter::from_fn(|| list.next_element().transpose());
-        items.collect::<Result<_, _>>().map(Value::List)
-    }
-
-    fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Value, A::Error> {
-        let entries = std::iter::from_fn(|| map.next_entry().transpose());
-        let entries: Vec<(Value, Value)> = entries.collect::<Result<_, _>>()?;
-        match entries.as_slice() {
-            // Numbers arrive like this if any crate in the program turns on serde_json's
-            // `arbitrary_precision`.
-            [(Value::Text(key), Value::Text(digits))] if key == "$serde_json::private::Number" => {
-                let integer = digits.parse().map(Value::Integer);
-                integer.or_else(|_| digits.parse().map(Value::Float)).map_err(de::Error::custom)
-            }
-            _ => Ok(Value::Map(entries)),
         }
     }
 }

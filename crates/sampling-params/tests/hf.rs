@@ -51,9 +51,9 @@ fn keys_without_effect_warn_only_when_switched_on() {
     assert_eq!(
         resolve(hf(on)).warnings,
         [
+            Warning::Unsupported("sequence_bias for the sequence [1, 2]".into()),
             Warning::Unsupported("penalty_alpha".into()),
             Warning::UnknownKey("topk".into()),
-            Warning::Unsupported("sequence_bias for the sequence [1, 2]".into()),
         ]
     );
 }

@@ -2,8 +2,8 @@
 
 use candle_core::Tensor;
 
-use super::rows::{below_max, filter_rows};
-use super::top_k::keep_at_least;
+use super::rows::filter_rows;
+use super::top_k::keep_down_to;
 use super::{PerRow, kind};
 use crate::Error;
 
@@ -13,10 +13,7 @@ pub fn min_p(
     ratio: &PerRow<kind::MinP>,
     min_keep: Option<&PerRow<kind::MinKeep>>,
 ) -> Result<Tensor, Error> {
-    filter_rows(logits, |logits| {
-        let mask = below_max(logits)?.broadcast_ge(&ratio.column(logits)?.log()?)?;
-        keep_at_least(logits, mask, min_keep)
-    })
+    filter_rows(logits, |logits| keep_down_to(logits, &ratio.column(logits)?.log()?, min_keep))
 }
 
 #[cfg(test)]

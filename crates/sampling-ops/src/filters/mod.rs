@@ -5,7 +5,7 @@
 //! device and reads nothing back. Rows are independent, and a NaN stays a NaN.
 //!
 //! Values come in [`PerRow`] tensors, which are checked when they are made and can be kept on the
-//! device from step to step. Each has a value for "off" that leaves its row exactly as it was.
+//! device from step to step. Each stage has a value for "off" that leaves its row exactly as it was.
 //!
 //! ```
 //! use candle_core::{Device, Tensor};
@@ -22,32 +22,68 @@
 //! # Ok::<(), sampling_ops::Error>(())
 //! ```
 //!
-//! *Rank* orders tokens by logit, from the largest, with ties going to the lower id.
+//! *Rank* orders tokens by logit, from the largest, with ties going to the lower id. *p* is the
+//! softmax over the survivors, and *H* its entropy, −Σ p ln p.
 
+pub(crate) mod adaptive_p;
 mod bias;
+mod dry;
+mod dynamic_temperature;
+mod epsilon_cutoff;
+mod eta_cutoff;
 mod infinity;
 pub mod kind;
 mod masks;
 mod min_p;
+mod mirostat;
 mod padding;
 mod penalties;
 mod per_row;
 mod prefix;
 pub(crate) mod rows;
+pub(crate) mod smoothing;
+pub(crate) mod softmax;
+mod sorting;
+mod tail_free;
 mod temperature;
+mod top_a;
+mod top_h;
 mod top_k;
+mod top_n_sigma;
 mod top_p;
+mod typical;
+mod xtc;
 
+pub use adaptive_p::adaptive_p;
 pub use bias::{TokenBias, logit_bias};
+pub use dry::{dry, repeat_lengths};
+pub use dynamic_temperature::dynamic_temperature;
+pub use epsilon_cutoff::epsilon_cutoff;
+pub use eta_cutoff::eta_cutoff;
 pub use infinity::resolve_infinities;
 pub use masks::{allow_tokens, ban_tokens, token_mask};
 pub use min_p::min_p;
+pub use mirostat::{mirostat_v1, mirostat_v2};
 pub use padding::drop_padding;
-pub use penalties::{frequency_presence_penalty, repetition_penalty, token_counts};
+pub use penalties::{
+    count_padded_ids, frequency_presence_penalty, repetition_penalty, repetition_penalty_from_ids,
+    token_counts,
+};
 pub use per_row::PerRow;
+pub use smoothing::smoothing;
+pub use softmax::probabilities;
+pub use tail_free::tail_free;
 pub use temperature::{greedy, temperature};
+pub use top_a::top_a;
+pub use top_h::top_h;
 pub use top_k::top_k;
+pub use top_n_sigma::top_n_sigma;
 pub use top_p::top_p;
+pub use typical::typical_p;
+pub use xtc::xtc;
+
+/// Top-h and mirostat 1 look at this many ranks.
+pub(crate) const LEADING_RANKS: usize = 100;
 
 /// Helpers for each filter's worked example.
 #[cfg(test)]
@@ -73,6 +109,14 @@ mod worked {
 
     pub(super) fn values(logits: Result<Tensor, crate::Error>) -> Vec<Vec<f32>> {
         logits.unwrap().to_vec2().unwrap()
+    }
+
+    pub(super) fn assert_close(logits: Result<Tensor, crate::Error>, expected: &[&[f32]]) {
+        let rows = values(logits);
+        assert_eq!(rows.len(), expected.len());
+        for (row, &expected) in rows.iter().zip(expected) {
+            approx::assert_relative_eq!(row.as_slice(), expected, epsilon = 1e-5);
+        }
     }
 
     pub(super) fn kept(logits: Result<Tensor, crate::Error>) -> Vec<Vec<usize>> {

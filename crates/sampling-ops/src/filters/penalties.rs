@@ -3,7 +3,7 @@
 use candle_core::{DType, Device, Tensor};
 use sampling_params::range;
 
-use super::rows::{edit_finite, filter_rows, per_token, where_or};
+use super::rows::{check_logits, edit_finite, filter_rows, per_token, where_or};
 use super::{PerRow, kind};
 use crate::Error;
 
@@ -24,6 +24,49 @@ pub fn token_counts(
         }
     }
     Ok(Tensor::from_vec(counts, (histories.len(), vocab_size), device)?)
+}
+
+/// As [`token_counts`], from a tensor of ids and on its device.
+///
+/// `ids` is `[length]` or `[rows, length]`, of u32 or i64. Negative ids and ids past the
+/// vocabulary are not counted, so either can pad the shorter rows.
+pub fn count_padded_ids(ids: &Tensor, vocab_size: usize) -> Result<Tensor, Error> {
+    range::check_vocab_size(vocab_size)?;
+    if !matches!(ids.dtype(), DType::U32 | DType::I64) {
+        return Err(Error::DType { name: "ids", found: ids.dtype(), expected: "u32 or i64" });
+    }
+    let (rows, length) = match *ids.dims() {
+        [length] => (1, length),
+        [rows, length] => (rows, length),
+        _ => {
+            let expected = "[length] or [rows, length]".to_owned();
+            return Err(Error::Shape { name: "ids", found: ids.dims().to_vec(), expected });
+        }
+    };
+    // The ids that do not count go to one more column.
+    let mut counts = Tensor::zeros((rows, vocab_size + 1), DType::F32, ids.device())?;
+    if rows * length > 0 {
+        let ids = ids.to_dtype(DType::F32)?.reshape((rows, length))?;
+        let is_token = ids.ge(0f32)?.minimum(&ids.lt(vocab_size as f32)?)?;
+        let columns = where_or(&is_token, &ids, vocab_size as f32)?.to_dtype(DType::U32)?;
+        counts = counts.scatter_add(&columns, &ids.ones_like()?, 1)?;
+    }
+    Ok(counts.narrow(1, 0, vocab_size)?.to_dtype(DType::U32)?)
+}
+
+/// [`repetition_penalty`] for the tokens in `ids`, which [`count_padded_ids`] describes.
+pub fn repetition_penalty_from_ids(
+    logits: &Tensor,
+    ids: &Tensor,
+    penalty: &PerRow<kind::RepetitionPenalty>,
+) -> Result<Tensor, Error> {
+    let (rows, vocab_size) = check_logits(logits)?;
+    let counts = count_padded_ids(ids, vocab_size)?;
+    if ![1, rows].contains(&counts.dim(0)?) {
+        let expected = format!("[length] or [{rows}, length], to fit the logits");
+        return Err(Error::Shape { name: "ids", found: ids.dims().to_vec(), expected });
+    }
+    repetition_penalty(logits, &counts, penalty)
 }
 
 /// For each token whose count is not 0: z / r if z > 0, and otherwise z · r.
@@ -77,6 +120,22 @@ mod tests {
         let logits = tensor(&[[4.0, -4.0, 4.0, GONE]; 2]);
         let penalized = repetition_penalty(&logits, &counts(), &per_row(&[2.0, 1.0]));
         assert_eq!(values(penalized), [[2.0, -8.0, 4.0, GONE], [4.0, -4.0, 4.0, GONE]]);
+    }
+
+    #[test]
+    fn padding_and_foreign_ids_are_skipped() {
+        let ids =
+            Tensor::new(&[[0i64, 0, -1, 4], [3, -100, 1 << 32, i64::MIN]], &Device::Cpu).unwrap();
+        let counts = count_padded_ids(&ids, 4).unwrap();
+        assert_eq!(counts.to_vec2::<u32>().unwrap(), [[2, 0, 0, 0], [0, 0, 0, 1]]);
+
+        let penalize = |ids: &Tensor| {
+            repetition_penalty_from_ids(&tensor(&[[4.0; 4]; 2]), ids, &per_row(&[2.0]))
+        };
+        assert_eq!(values(penalize(&ids)), [[2.0, 4.0, 4.0, 4.0], [4.0, 4.0, 4.0, 2.0]]);
+        assert_eq!(values(penalize(&ids.narrow(1, 0, 0).unwrap())), [[4.0; 4]; 2]);
+        let message = penalize(&ids.t().unwrap()).unwrap_err().to_string();
+        assert!(message.starts_with("ids has shape [4, 2]"), "{message}");
     }
 
     #[test]

@@ -6,7 +6,7 @@
 
 use candle_core::{DType, Result, Tensor};
 
-use super::rows::{blocked_sum, column_indices, constant, survivors, where_or};
+use super::rows::{blocked_sum, column_indices, constant, survivors, times, where_or};
 
 /// A mask of the first `count` ranks; `count` is a column, and at least 1.
 pub(super) fn first_ranks(logits: &Tensor, count: &Tensor) -> Result<Tensor> {
@@ -30,7 +30,7 @@ pub(super) fn shortest_prefix(
     let ids = column_indices(logits)?;
     let mut last_id = target.zeros_like()?;
     for bit in (0..logits.dim(1)?.next_power_of_two().ilog2()).rev() {
-        let trial = (&last_id + f64::from(1u32 << bit))?;
+        let trial = last_id.affine(1.0, (1u32 << bit).into())?;
         let weight =
             blocked_sum(&ids.broadcast_lt(&trial)?.where_cond(&with_ties, &without_ties)?)?;
         last_id = weight.lt(target)?.where_cond(&trial, &last_id)?;
@@ -63,7 +63,8 @@ fn largest_f32(column: &Tensor, holds: impl Fn(&Tensor) -> Result<Tensor>) -> Re
     let is_normal = holds(&power)?;
     for exponent in [128, 64, 32, 16, 8, 4, 2, 1] {
         // In two halves, as 2¹²⁸ is not an f32.
-        let trial = ((&power * 2f64.powi(exponent / 2))? * 2f64.powi(exponent - exponent / 2))?;
+        let trial =
+            times(&times(&power, 2f32.powi(exponent / 2))?, 2f32.powi(exponent - exponent / 2))?;
         power = holds(&trial)?.where_cond(&trial, &power)?;
     }
 

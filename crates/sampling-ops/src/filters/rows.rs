@@ -79,6 +79,11 @@ pub(super) fn keep_only(logits: &Tensor, mask: &Tensor) -> Result<Tensor> {
     where_or(&mask.broadcast_maximum(&is_nan(logits)?)?, logits, f32::NEG_INFINITY)
 }
 
+/// `filtered` in the rows where the column `is_on` is set, and `logits` in the others.
+pub(super) fn only_in_rows(is_on: &Tensor, filtered: &Tensor, logits: &Tensor) -> Result<Tensor> {
+    is_on.broadcast_as(logits.shape())?.where_cond(filtered, logits)
+}
+
 /// Replaces the finite logits with `edited`, saturating so that they stay finite.
 pub(super) fn edit_finite(logits: &Tensor, edited: &Tensor) -> Result<Tensor> {
     is_finite(logits)?.where_cond(&edited.clamp(f32::MIN, f32::MAX)?, logits)
@@ -96,7 +101,7 @@ pub(crate) fn weights(logits: &Tensor) -> Result<Tensor> {
 }
 
 /// `0, 1, …` along the columns, as `[1, columns]` in f32, which holds every token id exactly.
-pub(super) fn column_indices(values: &Tensor) -> Result<Tensor> {
+pub(crate) fn column_indices(values: &Tensor) -> Result<Tensor> {
     Tensor::arange(0, values.dim(1)? as u32, values.device())?.to_dtype(DType::F32)?.unsqueeze(0)
 }
 
@@ -111,6 +116,11 @@ pub(crate) fn first_argmax(values: &Tensor) -> Result<Tensor> {
     first_set(&values.broadcast_eq(&values.max_keepdim(1)?)?)
 }
 
+/// A mask of the first rank.
+pub(super) fn first_rank(logits: &Tensor) -> Result<Tensor> {
+    column_indices(logits)?.broadcast_eq(&first_argmax(logits)?)
+}
+
 /// Each row as `[blocks, BLOCK]`, padded with zeros.
 pub(crate) fn in_blocks(values: &Tensor) -> Result<Tensor> {
     let (rows, columns) = values.dims2()?;
@@ -121,4 +131,31 @@ pub(crate) fn in_blocks(values: &Tensor) -> Result<Tensor> {
 /// Each row's sum as a column, taken in blocks so that small terms are not lost.
 pub(super) fn blocked_sum(values: &Tensor) -> Result<Tensor> {
     in_blocks(values)?.sum(D::Minus1)?.sum_keepdim(1)
+}
+
+/// How much of each row of `mask` is set, as an f32 column.
+pub(super) fn count(mask: &Tensor) -> Result<Tensor> {
+    blocked_sum(&mask.to_dtype(DType::F32)?)
+}
+
+/// Each value plus all those before it, added as a tree in log₂(columns) passes.
+pub(super) fn running_sums(values: &Tensor) -> Result<Tensor> {
+    let columns = values.dim(1)?;
+    let mut sums = values.clone();
+    for shift in (0..usize::BITS).map(|bit| 1 << bit).take_while(|&shift| shift < columns) {
+        sums = (&sums + sums.narrow(1, 0, columns - shift)?.pad_with_zeros(1, shift, 0)?)?;
+    }
+    Ok(sums)
+}
+
+/// The values times a constant.
+pub(crate) fn times(values: &Tensor, factor: f32) -> Result<Tensor> {
+    values.affine(factor.into(), 0.0)
+}
+
+/// 1 − e⁻ˣ for x ≥ 0, accurate even where x is tiny.
+pub(super) fn one_minus_exp_neg(x: &Tensor) -> Result<Tensor> {
+    // Some GPUs' tanh overflows to NaN, long after it has reached 1.
+    let tanh = (x.minimum(40f32)? * 0.5)?.tanh()?;
+    (&tanh * 2.0)? / (tanh + 1.0)?
 }

@@ -3,9 +3,7 @@
 use candle_core::Tensor;
 use sampling_params::range::GREEDY_BELOW;
 
-use super::rows::{
-    column_indices, edit_finite, filter_rows, first_argmax, is_finite, keep_only, where_or,
-};
+use super::rows::{edit_finite, filter_rows, first_rank, is_finite, keep_only, where_or};
 use super::{PerRow, kind};
 use crate::Error;
 
@@ -16,26 +14,23 @@ pub fn temperature(
     logits: &Tensor,
     temperature: &PerRow<kind::Temperature>,
 ) -> Result<Tensor, Error> {
-    filter_rows(logits, |logits| {
-        let temperature = temperature.column(logits)?;
-        let is_sampled = temperature.ge(GREEDY_BELOW)?;
-        let divisor = where_or(&is_sampled, &temperature, 1.0)?;
+    filter_rows(logits, |logits| Ok(divide(logits, &temperature.column(logits)?)?))
+}
 
-        let max = logits.max_keepdim(1)?;
-        let overflows = is_finite(&(&max / &divisor)?)?.lt(&is_finite(&max)?)?;
-        let shift = where_or(&overflows, &max, 0.0)?;
-        let scaled = edit_finite(logits, &logits.broadcast_sub(&shift)?.broadcast_div(&divisor)?)?;
-        Ok(keep_only(&scaled, &first_rank(logits)?.broadcast_maximum(&is_sampled)?)?)
-    })
+pub(super) fn divide(logits: &Tensor, temperature: &Tensor) -> candle_core::Result<Tensor> {
+    let is_sampled = temperature.ge(GREEDY_BELOW)?;
+    let divisor = where_or(&is_sampled, temperature, 1.0)?;
+
+    let max = logits.max_keepdim(1)?;
+    let overflows = is_finite(&(&max / &divisor)?)?.lt(&is_finite(&max)?)?;
+    let shift = where_or(&overflows, &max, 0.0)?;
+    let scaled = edit_finite(logits, &logits.broadcast_sub(&shift)?.broadcast_div(&divisor)?)?;
+    keep_only(&scaled, &first_rank(logits)?.broadcast_maximum(&is_sampled)?)
 }
 
 /// Keeps only the first rank, with its logit unchanged.
 pub fn greedy(logits: &Tensor) -> Result<Tensor, Error> {
     filter_rows(logits, |logits| Ok(keep_only(logits, &first_rank(logits)?)?))
-}
-
-fn first_rank(logits: &Tensor) -> candle_core::Result<Tensor> {
-    column_indices(logits)?.broadcast_eq(&first_argmax(logits)?)
 }
 
 #[cfg(test)]

@@ -3,7 +3,7 @@
 use candle_core::Tensor;
 
 use super::prefix::first_ranks;
-use super::rows::{filter_rows, keep_only, where_or};
+use super::rows::{below_max, filter_rows, first_rank, keep_only, where_or};
 use super::{PerRow, kind};
 use crate::Error;
 
@@ -11,8 +11,7 @@ use crate::Error;
 pub fn top_k(logits: &Tensor, k: &PerRow<kind::TopK>) -> Result<Tensor, Error> {
     filter_rows(logits, |logits| {
         let k = k.column(logits)?;
-        let count = where_or(&k.gt(0f32)?, &k, f32::MAX)?;
-        Ok(keep_only(logits, &first_ranks(logits, &count)?)?)
+        keep_count(logits, &where_or(&k.gt(0f32)?, &k, f32::MAX)?, None)
     })
 }
 
@@ -27,6 +26,29 @@ pub(super) fn keep_at_least(
         None => mask,
     };
     Ok(keep_only(logits, &mask)?)
+}
+
+/// Keeps the first `count` ranks, a column, and at least one or `min_keep`.
+pub(super) fn keep_count(
+    logits: &Tensor,
+    count: &Tensor,
+    min_keep: Option<&PerRow<kind::MinKeep>>,
+) -> Result<Tensor, Error> {
+    let count = match min_keep {
+        Some(least) => count.maximum(&least.column(logits)?)?,
+        None => count.maximum(1f32)?,
+    };
+    Ok(keep_only(logits, &first_ranks(logits, &count)?)?)
+}
+
+/// Keeps the tokens whose z − max is at least `depth`, a column, and at least one or `min_keep`.
+pub(super) fn keep_down_to(
+    logits: &Tensor,
+    depth: &Tensor,
+    min_keep: Option<&PerRow<kind::MinKeep>>,
+) -> Result<Tensor, Error> {
+    let mask = below_max(logits)?.broadcast_ge(depth)?.maximum(&first_rank(logits)?)?;
+    keep_at_least(logits, mask, min_keep)
 }
 
 #[cfg(test)]

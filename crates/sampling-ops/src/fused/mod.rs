@@ -5,7 +5,7 @@ mod parallel;
 
 use candle_core::{CpuStorage, CustomOp1, Device, Layout, Result, Shape, Tensor};
 
-use crate::batch::{Backend, Job, Outcome, packed};
+use crate::batch::{Backend, Drawn, Job, Outcome, RowFault, packed};
 use cpu::Source;
 
 /// The fused kernel. It runs on the CPU; logits on another device are copied over first.
@@ -17,11 +17,11 @@ impl Backend for Fused {
         packed::read(&host_rows(logits)?.apply_op1_no_bwd(&DrawOp { jobs })?)
     }
 
-    fn filter_and_draw(&self, logits: &Tensor, jobs: &[Job<'_>]) -> Result<(Tensor, Vec<Outcome>)> {
-        // A custom op has one output, so this takes two.
-        let rows = host_rows(logits)?;
-        let filtered = rows.apply_op1_no_bwd(&FilterOp { jobs })?.to_device(logits.device())?;
-        Ok((filtered, self.draw(&rows, jobs)?))
+    fn filter(&self, logits: &Tensor, jobs: &[Job<'_>]) -> Result<(Tensor, Vec<Option<RowFault>>)> {
+        let output = host_rows(logits)?.apply_op1_no_bwd(&FilterOp { jobs })?;
+        let columns = logits.dim(1)?;
+        let filtered = output.narrow(1, 0, columns)?.contiguous()?.to_device(logits.device())?;
+        Ok((filtered, packed::read_faults(&output.narrow(1, columns, packed::WIDTH)?)?))
     }
 }
 
@@ -48,14 +48,15 @@ impl CustomOp1 for DrawOp<'_> {
 
     fn cpu_fwd(&self, storage: &CpuStorage, layout: &Layout) -> Result<(CpuStorage, Shape)> {
         let matrix = Matrix::new(storage, layout)?;
-        let mut outcomes = vec![0; self.jobs.len() * 2];
+        let mut outcomes = vec![0.0; self.jobs.len() * packed::WIDTH];
         parallel::for_each_job(self.jobs, matrix.columns, &mut outcomes, |job, outcome| {
             outcome.copy_from_slice(&packed::pack(cpu::draw(matrix.row(job.row), job)));
         });
-        Ok((CpuStorage::U32(outcomes), (self.jobs.len(), 2).into()))
+        Ok((CpuStorage::F32(outcomes), (self.jobs.len(), packed::WIDTH).into()))
     }
 }
 
+/// A custom op has one output, so each row's outcome follows its logits.
 struct FilterOp<'a> {
     jobs: &'a [Job<'a>],
 }
@@ -67,11 +68,14 @@ impl CustomOp1 for FilterOp<'_> {
 
     fn cpu_fwd(&self, storage: &CpuStorage, layout: &Layout) -> Result<(CpuStorage, Shape)> {
         let matrix = Matrix::new(storage, layout)?;
-        let mut filtered = vec![f32::NEG_INFINITY; self.jobs.len() * matrix.columns];
-        parallel::for_each_job(self.jobs, matrix.columns, &mut filtered, |job, row| {
-            cpu::write_survivors(matrix.row(job.row), job, row);
+        let width = matrix.columns + packed::WIDTH;
+        let mut output = vec![f32::NEG_INFINITY; self.jobs.len() * width];
+        parallel::for_each_job(self.jobs, matrix.columns, &mut output, |job, row| {
+            let (logits, outcome) = row.split_at_mut(matrix.columns);
+            let written = cpu::write_survivors(matrix.row(job.row), job, logits);
+            outcome.copy_from_slice(&packed::pack(written.map(|()| Drawn::default())));
         });
-        Ok((CpuStorage::F32(filtered), (self.jobs.len(), matrix.columns).into()))
+        Ok((CpuStorage::F32(output), (self.jobs.len(), width).into()))
     }
 }
 

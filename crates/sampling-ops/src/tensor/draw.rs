@@ -4,7 +4,7 @@ use candle_core::{D, DType, Device, Result, Tensor};
 
 use crate::Generator;
 use crate::batch::{BLOCK, Job};
-use crate::filters::rows::{first_argmax, in_blocks, weights};
+use crate::filters::rows::{first_argmax, in_blocks, times, weights};
 use crate::random::{DrawKey, exponential};
 
 /// Each row's token, as an f32 column. Every row has a survivor, and no NaN.
@@ -20,7 +20,7 @@ pub(super) fn race(logits: &Tensor, jobs: &[Job<'_>]) -> Result<Tensor> {
     let winners = (first_blocks + block.squeeze(1)?.to_dtype(DType::U32)?)?;
     let token_weights = weights.reshape((rows * blocks, BLOCK))?.index_select(&winners, 0)?;
     let token_noise = noise(jobs, DrawKey::token_noise, BLOCK, device)?;
-    (block * BLOCK as f64)? + first_argmax(&(token_weights / token_noise)?)?
+    times(&block, BLOCK as f32)? + first_argmax(&(token_weights / token_noise)?)?
 }
 
 fn noise(

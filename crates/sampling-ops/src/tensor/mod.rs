@@ -1,15 +1,19 @@
 //! Plans run through the [`filters`](crate::filters), on the logits' own device.
 
 mod draw;
+mod masks;
+mod selectors;
 mod steps;
 
 use std::collections::HashMap;
-use std::mem::{Discriminant, discriminant};
+use std::hash::Hash;
 
 use candle_core::{DType, Result, Tensor};
-use sampling_params::plan::Step;
 
-use crate::batch::{Backend, Job, Outcome, packed};
+use crate::Error;
+use crate::batch::{Backend, Job, Outcome, RowFault, packed};
+use crate::filters::PerRow;
+use crate::filters::kind::Kind;
 use crate::filters::rows::{constant, first_set, is_nan, survivors, where_or};
 
 /// Plain tensor ops, with one read-back for the whole batch.
@@ -18,27 +22,51 @@ pub struct TensorOps;
 
 impl Backend for TensorOps {
     fn draw(&self, logits: &Tensor, jobs: &[Job<'_>]) -> Result<Vec<Outcome>> {
-        Ok(self.filter_and_draw(logits, jobs)?.1)
+        let rows = Filtered::new(logits, jobs)?;
+        // A bad row draws from zeros, so that no index is out of range on the device.
+        let tokens = draw::race(&where_or(&rows.is_good()?, &rows.last, 0.0)?, jobs)?;
+        let learnt = selectors::log_probabilities(&rows.staged, &rows.last, &tokens, jobs)?;
+        packed::read(&rows.pack(&tokens, &learnt)?)
     }
 
-    fn filter_and_draw(&self, logits: &Tensor, jobs: &[Job<'_>]) -> Result<(Tensor, Vec<Outcome>)> {
+    fn filter(&self, logits: &Tensor, jobs: &[Job<'_>]) -> Result<(Tensor, Vec<Option<RowFault>>)> {
+        let rows = Filtered::new(logits, jobs)?;
+        let unused = rows.status.zeros_like()?;
+        let filtered = where_or(&rows.is_good()?, &rows.last, f32::NEG_INFINITY)?;
+        Ok((filtered, packed::read_faults(&rows.pack(&unused, &unused)?)?))
+    }
+}
+
+/// A row for each job.
+struct Filtered {
+    /// The logits after the stages.
+    staged: Tensor,
+    /// The logits after the selectors.
+    last: Tensor,
+    status: Tensor,
+    first_nan: Tensor,
+}
+
+impl Filtered {
+    fn new(logits: &Tensor, jobs: &[Job<'_>]) -> Result<Self> {
         let raw = select_rows(logits, jobs.iter().map(|job| job.row))?;
-        let filtered = run_plans(&raw, jobs)?;
+        let staged = in_groups(&masks::apply(&raw, jobs)?, jobs, steps::signature, steps::run)?;
+        let last = in_groups(&staged, jobs, selectors::signature, selectors::run)?;
 
         let first_nan = first_set(&is_nan(&raw)?)?;
-        let is_clean = first_nan.eq(raw.dim(1)? as f32)?;
-        let has_token = survivors(&filtered)?.max_keepdim(1)?;
-        let status = where_or(
-            &has_token,
-            &constant(packed::DRAWN as f32, &first_nan)?,
-            packed::NO_TOKEN as f32,
-        )?;
-        let status = where_or(&is_clean, &status, packed::NAN as f32)?;
+        let has_token = survivors(&last)?.max_keepdim(1)?;
+        let status = where_or(&has_token, &constant(packed::DRAWN, &first_nan)?, packed::NO_TOKEN)?;
+        let status = where_or(&first_nan.eq(raw.dim(1)? as f32)?, &status, packed::NAN)?;
+        Ok(Self { staged, last, status, first_nan })
+    }
 
-        // A bad row draws from zeros, so that no index is out of range on the device.
-        let tokens = draw::race(&where_or(&is_clean.minimum(&has_token)?, &filtered, 0.0)?, jobs)?;
-        let outcomes = Tensor::cat(&[status, is_clean.where_cond(&tokens, &first_nan)?], 1)?;
-        Ok((filtered, packed::read(&outcomes.to_dtype(DType::U32)?)?))
+    fn is_good(&self) -> Result<Tensor> {
+        self.status.eq(packed::DRAWN)
+    }
+
+    fn pack(&self, tokens: &Tensor, log_probabilities: &Tensor) -> Result<Tensor> {
+        let tokens = self.is_good()?.where_cond(tokens, &self.first_nan)?;
+        Tensor::cat(&[&self.status, &tokens, log_probabilities], 1)
     }
 }
 
@@ -48,22 +76,37 @@ fn select_rows(logits: &Tensor, rows: impl Iterator<Item = usize>) -> Result<Ten
     logits.detach().contiguous()?.index_select(&rows, 0)?.to_dtype(DType::F32)
 }
 
-/// Runs rows whose plans have the same stages in the same order together, so that no row pays
-/// for another's stages. Row `i` of `logits` belongs to job `i`.
-fn run_plans(logits: &Tensor, jobs: &[Job<'_>]) -> Result<Tensor> {
-    let mut groups: HashMap<Vec<Discriminant<Step>>, Vec<usize>> = HashMap::new();
+/// Runs rows with the same signature together, so that no row pays for another's stages.
+/// Row `i` of `logits` belongs to job `i`.
+fn in_groups<S: Eq + Hash>(
+    logits: &Tensor,
+    jobs: &[Job<'_>],
+    signature: fn(&Job<'_>) -> S,
+    run: fn(&Tensor, &[Job<'_>]) -> std::result::Result<Tensor, Error>,
+) -> Result<Tensor> {
+    let mut groups: HashMap<S, Vec<usize>> = HashMap::new();
     for (index, job) in jobs.iter().enumerate() {
-        groups.entry(job.plan.steps.iter().map(discriminant).collect()).or_default().push(index);
+        groups.entry(signature(job)).or_default().push(index);
+    }
+    if groups.len() == 1 {
+        return Ok(run(logits, jobs)?);
     }
 
     let mut filtered = Vec::with_capacity(groups.len());
     for members in groups.values() {
         let group: Vec<Job<'_>> = members.iter().map(|&index| jobs[index]).collect();
-        filtered.push(steps::run(select_rows(logits, members.iter().copied())?, &group)?);
+        filtered.push(run(&select_rows(logits, members.iter().copied())?, &group)?);
     }
     let mut places = vec![0; jobs.len()];
     for (place, &index) in groups.values().flatten().enumerate() {
         places[index] = place;
     }
     select_rows(&Tensor::cat(&filtered, 0)?, places.into_iter())
+}
+
+fn per_row<K: Kind>(
+    values: impl Iterator<Item = K::Value>,
+    logits: &Tensor,
+) -> std::result::Result<PerRow<K>, Error> {
+    PerRow::new(&values.collect::<Vec<_>>(), logits.device())
 }

@@ -1,113 +1,125 @@
 //! Turning a group's plans into parameter tensors and filter calls.
 
+use std::mem::{Discriminant, discriminant};
+
 use candle_core::Tensor;
-use sampling_params::plan::{Penalties, Step};
+use sampling_params::plan::{Rule, Step};
 
+use super::per_row;
 use crate::Error;
-use crate::batch::{Job, TokenCount};
-use crate::filters::kind::{Kind, MinKeep};
-use crate::filters::{self, PerRow, TokenBias};
+use crate::batch::Job;
+use crate::filters;
+use crate::random::DrawKey;
 
-/// Runs the masks and steps of `jobs`: at least one, all with the same stages in the same order.
-pub(super) fn run(logits: Tensor, jobs: &[Job<'_>]) -> Result<Tensor, Error> {
-    let mut logits = filters::resolve_infinities(&apply_masks(logits, jobs)?)?;
-    for position in 0..jobs[0].plan.steps.len() {
-        let steps: Vec<Step> = jobs.iter().map(|job| job.plan.steps[position]).collect();
-        logits = apply_step(&logits, &steps, jobs)?;
-    }
-    Ok(logits)
+/// Equal for plans with the same stages in the same order.
+pub(super) fn signature(job: &Job<'_>) -> Vec<(Discriminant<Step>, Option<Rule>)> {
+    let rule = |step: &Step| if let Step::Cut { rule, .. } = *step { Some(rule) } else { None };
+    job.plan.steps.iter().map(|step| (discriminant(step), rule(step))).collect()
 }
 
-fn apply_masks(mut logits: Tensor, jobs: &[Job<'_>]) -> Result<Tensor, Error> {
-    let vocab_size = logits.dim(1)?;
-    if jobs.iter().any(|job| job.plan.allowed.is_some()) {
-        let every_token: Vec<u32> = (0..vocab_size as u32).collect();
-        let allowed: Vec<&Vec<u32>> =
-            jobs.iter().map(|job| job.plan.allowed.as_ref().unwrap_or(&every_token)).collect();
-        logits = filters::allow_tokens(
-            &logits,
-            &filters::token_mask(&allowed, vocab_size, logits.device())?,
-        )?;
-    }
-    if jobs.iter().any(|job| !job.plan.bias.is_empty()) {
-        let biases: Vec<&Vec<(u32, f32)>> = jobs.iter().map(|job| &job.plan.bias).collect();
-        logits =
-            filters::logit_bias(&logits, &TokenBias::new(&biases, vocab_size, logits.device())?)?;
-    }
-    Ok(logits)
+/// `jobs` is not empty, and all have one signature.
+pub(super) fn run(logits: &Tensor, jobs: &[Job<'_>]) -> Result<Tensor, Error> {
+    (0..jobs[0].plan.steps.len())
+        .try_fold(logits.clone(), |logits, position| apply_step(&logits, jobs, position))
 }
 
-/// The value that `$pattern` picks from each row's step.
-macro_rules! values {
-    ($steps:expr, $pattern:pat => $value:expr) => {
-        $steps.iter().filter_map(|step| if let $pattern = *step { Some($value) } else { None })
+fn apply_step(logits: &Tensor, jobs: &[Job<'_>], position: usize) -> Result<Tensor, Error> {
+    let steps = || jobs.iter().map(|job| (job.plan.steps[position], job.key));
+    /// The value that the pattern picks from each row's step, and from its key if it names one.
+    macro_rules! values {
+        ($step:pat $(, $key:ident)? => $value:expr) => {
+            per_row(
+                steps().filter_map(|row: (Step, DrawKey)| match row {
+                    ($step, $($key,)? ..) => Some($value),
+                    _ => None,
+                }),
+                logits,
+            )?
+        };
+    }
+    // Without it, a filter saves a search.
+    let needs_min_keep = steps().any(|(step, _)| {
+        matches!(step, Step::Cut { min_keep: 2.., .. } | Step::Xtc { min_keep: 2.., .. })
+    });
+    let min_keep = match needs_min_keep {
+        true => Some(values!(Step::Cut { min_keep, .. } | Step::Xtc { min_keep, .. } => min_keep)),
+        false => None,
     };
-}
+    macro_rules! cut {
+        ($filter:path) => {
+            $filter(logits, &values!(Step::Cut { value, .. } => value), min_keep.as_ref())
+        };
+    }
 
-fn apply_step(logits: &Tensor, steps: &[Step], jobs: &[Job<'_>]) -> Result<Tensor, Error> {
-    match steps[0] {
+    match jobs[0].plan.steps[position] {
         Step::Penalties(_) => {
-            let penalties: Vec<Penalties> =
-                values!(steps, Step::Penalties(penalties) => penalties).collect();
-            apply_penalties(logits, &penalties, jobs)
+            let seen =
+                table(jobs, logits, |job| job.counts.iter().map(|count| (count.id, count.seen)))?;
+            let counted = table(jobs, logits, |job| {
+                job.counts.iter().map(|count| (count.id, count.counted))
+            })?;
+            filters::frequency_presence_penalty(
+                &filters::repetition_penalty(
+                    logits,
+                    &seen,
+                    &values!(Step::Penalties(p) => p.repetition),
+                )?,
+                &counted,
+                &values!(Step::Penalties(p) => p.frequency),
+                &values!(Step::Penalties(p) => p.presence),
+            )
         }
-        Step::Temperature(_) => filters::temperature(
+        Step::Dry(_) => filters::dry(
             logits,
-            &per_row(values!(steps, Step::Temperature(t) => t), logits)?,
+            &table(jobs, logits, |job| job.repeats.iter().copied())?,
+            &values!(Step::Dry(dry) => dry.multiplier),
+            &values!(Step::Dry(dry) => dry.base),
+            &values!(Step::Dry(dry) => dry.allowed_length),
+        ),
+        Step::Temperature(_) => filters::temperature(logits, &values!(Step::Temperature(t) => t)),
+        Step::DynamicTemperature { .. } => filters::dynamic_temperature(
+            logits,
+            &values!(Step::DynamicTemperature { min, .. } => min),
+            &values!(Step::DynamicTemperature { max, .. } => max),
+            &values!(Step::DynamicTemperature { exponent, .. } => exponent),
         ),
         Step::Greedy => filters::greedy(logits),
-        Step::TopK(_) => {
-            filters::top_k(logits, &per_row(values!(steps, Step::TopK(k) => k), logits)?)
-        }
-        Step::TopP { .. } => {
-            let mass = per_row(values!(steps, Step::TopP { mass, .. } => mass), logits)?;
-            filters::top_p(logits, &mass, min_keep(steps, logits)?.as_ref())
-        }
-        Step::MinP { .. } => {
-            let ratio = per_row(values!(steps, Step::MinP { ratio, .. } => ratio), logits)?;
-            filters::min_p(logits, &ratio, min_keep(steps, logits)?.as_ref())
+        Step::TopK(_) => filters::top_k(logits, &values!(Step::TopK(k) => k)),
+        Step::Cut { rule, .. } => match rule {
+            Rule::TopNSigma => cut!(filters::top_n_sigma),
+            Rule::TopH => cut!(filters::top_h),
+            Rule::TopP => cut!(filters::top_p),
+            Rule::TopA => cut!(filters::top_a),
+            Rule::MinP => cut!(filters::min_p),
+            Rule::Tfs => cut!(filters::tail_free),
+            Rule::EtaCutoff => cut!(filters::eta_cutoff),
+            Rule::EpsilonCutoff => cut!(filters::epsilon_cutoff),
+            Rule::TypicalP => cut!(filters::typical_p),
+        },
+        Step::Smoothing { .. } => filters::smoothing(
+            logits,
+            &values!(Step::Smoothing { factor, .. } => factor),
+            &values!(Step::Smoothing { curve, .. } => curve),
+        ),
+        Step::Xtc { .. } => {
+            const OFF: f32 = 1.0;
+            let threshold = values!(Step::Xtc { probability, threshold, .. }, key => {
+                if key.xtc_fires(probability) { threshold } else { OFF }
+            });
+            filters::xtc(logits, &threshold, min_keep.as_ref())
         }
     }
 }
 
-fn apply_penalties(
+/// A u32 for each token: 0, but for each job's `(id, value)` entries.
+fn table<'a, I: Iterator<Item = (u32, u32)>>(
+    jobs: &[Job<'a>],
     logits: &Tensor,
-    penalties: &[Penalties],
-    jobs: &[Job<'_>],
-) -> Result<Tensor, Error> {
-    let repetition = per_row(penalties.iter().map(|row| row.repetition), logits)?;
-    let frequency = per_row(penalties.iter().map(|row| row.frequency), logits)?;
-    let presence = per_row(penalties.iter().map(|row| row.presence), logits)?;
-    let seen = count_table(jobs, |count| count.seen, logits)?;
-    let counted = count_table(jobs, |count| count.counted, logits)?;
-    let logits = filters::repetition_penalty(logits, &seen, &repetition)?;
-    filters::frequency_presence_penalty(&logits, &counted, &frequency, &presence)
-}
-
-fn count_table(
-    jobs: &[Job<'_>],
-    pick: fn(&TokenCount) -> u32,
-    logits: &Tensor,
+    entries: impl Fn(&Job<'a>) -> I,
 ) -> candle_core::Result<Tensor> {
-    let mut table = vec![0; logits.elem_count()];
+    let mut table = vec![0u32; logits.elem_count()];
     for (row, job) in table.chunks_mut(logits.dim(1)?).zip(jobs) {
-        for count in job.counts {
-            row[count.id as usize] = pick(count);
-        }
+        entries(job).for_each(|(id, value)| row[id as usize] = value);
     }
     Tensor::from_vec(table, logits.shape(), logits.device())
-}
-
-/// `None` if no row needs it, which saves a search.
-fn min_keep(steps: &[Step], logits: &Tensor) -> Result<Option<PerRow<MinKeep>>, Error> {
-    let counts =
-        values!(steps, Step::TopP { min_keep, .. } | Step::MinP { min_keep, .. } => min_keep);
-    counts.clone().any(|count| count > 1).then(|| per_row(counts, logits)).transpose()
-}
-
-fn per_row<K: Kind>(
-    values: impl Iterator<Item = K::Value>,
-    logits: &Tensor,
-) -> Result<PerRow<K>, Error> {
-    PerRow::new(&values.collect::<Vec<_>>(), logits.device())
 }

@@ -3,10 +3,17 @@
 use crate::value::Value;
 use crate::{ParamsError, SamplingParams};
 
+/// Keys that are not about sampling, and that pass silently in every dialect.
+#[rustfmt::skip]
+pub(super) const UNRELATED_EVERYWHERE: &[&str] = &[
+    "_from_model_config", "bos_token_id", "cache_prompt", "messages", "model", "num_ctx",
+    "pad_token_id", "prompt", "stream", "transformers_version",
+];
+
 pub(crate) fn read(settings: &[(String, Value)]) -> Result<SamplingParams, ParamsError> {
     let mut params = SamplingParams::default();
     for (key, value) in settings {
-        if !params.set(key, value)? {
+        if !params.set(key, value)? && !UNRELATED_EVERYWHERE.contains(&key.as_str()) {
             return Err(ParamsError::UnknownKey { key: key.clone(), nearest: nearest_name(key) });
         }
     }

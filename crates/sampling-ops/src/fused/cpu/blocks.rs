@@ -1,15 +1,17 @@
-//! A row before any truncation: the caller's logits, the changes to them, and each block's maximum.
+//! A row that is too long to list: the caller's logits, the changes to them, and each block's maximum.
 //!
-//! Nothing is copied. Edited tokens are kept in a side list, and the temperature is applied when a
-//! block is opened.
+//! As a rule nothing is copied. Edited tokens are kept in a side list, and the bitmask and the
+//! temperature are applied when a block is opened. Only other changes to the whole row rewrite it.
+
+use std::mem::{replace, swap, take};
 
 use fearless_simd::Level;
 
 use super::candidates::Candidates;
 use super::formulas::Scale;
-use super::simd;
+use super::simd::{self, Block};
 use super::source::Source;
-use crate::batch::{BLOCK, RowFault};
+use crate::batch::{BLOCK, RowFault, is_allowed};
 
 #[derive(Debug, Default)]
 pub(super) struct BlockScratch {
@@ -20,11 +22,16 @@ pub(super) struct BlockScratch {
     earlier_patches: Vec<(u32, f32)>,
     stale_blocks: Vec<usize>,
     reordered_maxima: Vec<f32>,
+    /// The row once it is rewritten. Blocks whose maximum is −∞ hold leftovers.
+    copy: Vec<f32>,
+    spare_copy: Vec<f32>,
 }
 
 pub(super) struct Blocks<'a> {
     level: Level,
-    source: Source<'a>,
+    /// `None` once the row is rewritten.
+    original: Option<Source<'a>>,
+    bitmask: Option<&'a [u32]>,
     scale: Option<Scale>,
     scratch: &'a mut BlockScratch,
 }
@@ -37,7 +44,11 @@ impl<'a> Blocks<'a> {
     ) -> Result<Self, RowFault> {
         source.block_maxima(level, &mut scratch.maxima).map_err(RowFault::NaN)?;
         scratch.patches.clear();
-        Ok(Self { level, source, scale: None, scratch })
+        Ok(Self { level, original: Some(source), bitmask: None, scale: None, scratch })
+    }
+
+    fn source(&self) -> Source<'_> {
+        self.original.unwrap_or(Source::F32(&self.scratch.copy))
     }
 
     pub(super) fn maxima(&self) -> &[f32] {
@@ -50,25 +61,94 @@ impl<'a> Blocks<'a> {
 
     /// The logit of a token that has no patch.
     pub(super) fn unedited(&self, id: u32) -> f32 {
-        let logit = self.source.get(id);
+        if self.maxima()[id as usize / BLOCK] == f32::NEG_INFINITY || !is_allowed(self.bitmask, id)
+        {
+            return f32::NEG_INFINITY;
+        }
+        let logit = self.source().get(id);
         self.scale.map_or(logit, |scale| scale.apply(logit))
     }
 
-    /// Writes a block's current logits, with −∞ past the end of the row.
-    pub(super) fn open(&self, block: usize, logits: &mut [f32; BLOCK]) {
+    /// The current logits of a block that has a survivor: in place if possible, else in `buffer`.
+    #[inline]
+    pub(super) fn open<'b>(&'b self, block: usize, buffer: &'b mut Block) -> &'b Block {
         let start = block * BLOCK;
-        let end = self.source.len().min(start + BLOCK);
-        let (tokens, padding) = logits.split_at_mut(end - start);
-        self.source.slice(start..end).copy_to(self.level, tokens);
+        let patches = &self.scratch.patches;
+        let patches = &patches[patches.partition_point(|&(id, _)| (id as usize) < start)..];
+        let in_block = |&&(id, _): &&(u32, f32)| (id as usize) < start + BLOCK;
+        if self.scale.is_none()
+            && self.bitmask.is_none()
+            && patches.first().filter(in_block).is_none()
+            && let Some(logits) = self.source().block_in_place(start)
+        {
+            return logits;
+        }
+
+        let end = self.source().len().min(start + BLOCK);
+        let (tokens, padding) = buffer.split_at_mut(end - start);
+        self.source().slice(start..end).copy_to(self.level, tokens);
         padding.fill(f32::NEG_INFINITY);
         if let Some(scale) = self.scale {
             simd::scale(self.level, tokens, scale);
         }
-        let patches = &self.scratch.patches;
-        let first = patches.partition_point(|&(id, _)| (id as usize) < start);
-        for &(id, logit) in patches[first..].iter().take_while(|&&(id, _)| (id as usize) < end) {
-            tokens[id as usize - start] = logit;
+        if let Some(words) = self.bitmask {
+            simd::apply_bitmask(self.level, buffer, &words[start / 32..]);
         }
+        for &(id, logit) in patches.iter().take_while(in_block) {
+            buffer[id as usize - start] = logit;
+        }
+        buffer
+    }
+
+    /// Visits each block whose maximum is at least `floor`, for as long as `visit` returns true.
+    #[inline(always)]
+    pub(super) fn visit_from(
+        &self,
+        floor: f32,
+        mut visit: impl FnMut(usize, &Block) -> bool,
+    ) -> bool {
+        let mut buffer = [0.0; BLOCK];
+        let floor = floor.max(f32::MIN);
+        let mut blocks = self.maxima().iter().enumerate().filter(|&(_, &max)| max >= floor);
+        blocks.all(|(block, _)| visit(block, self.open(block, &mut buffer)))
+    }
+
+    /// Removes the tokens whose bits are not set. This comes straight after the scan.
+    pub(super) fn mask(&mut self, bitmask: &'a [u32]) {
+        self.bitmask = Some(bitmask);
+        for (block, words) in bitmask.chunks(BLOCK / 32).take(self.maxima().len()).enumerate() {
+            if words.iter().all(|&word| word == 0) {
+                self.scratch.maxima[block] = f32::NEG_INFINITY;
+            } else if words.iter().any(|&word| word != u32::MAX) {
+                self.scratch.stale_blocks.push(block);
+            }
+        }
+        self.rescan_stale_blocks();
+    }
+
+    /// Applies `change` to every survivor of the blocks that reach `floor`, and removes the rest.
+    pub(super) fn rewrite(&mut self, floor: f32, change: impl Fn(f32) -> f32) {
+        let BlockScratch { copy, spare_copy, reordered_maxima, .. } = &mut *self.scratch;
+        let mut output = take(if self.original.is_some() { copy } else { spare_copy });
+        let mut maxima = take(reordered_maxima);
+        maxima.clear();
+        maxima.resize(self.maxima().len(), f32::NEG_INFINITY);
+        output.resize(maxima.len() * BLOCK, 0.0);
+        self.visit_from(floor, |block, logits| {
+            let output = &mut output[block * BLOCK..][..BLOCK];
+            simd::map_survivors(self.level, logits, output, &change);
+            maxima[block] = simd::max(self.level, output);
+            true
+        });
+
+        let scratch = &mut *self.scratch;
+        scratch.reordered_maxima = replace(&mut scratch.maxima, maxima);
+        let earlier_copy = replace(&mut scratch.copy, output);
+        if self.original.is_none() {
+            scratch.spare_copy = earlier_copy;
+        }
+        scratch.patches.clear();
+        (self.original, self.bitmask, self.scale) = (None, None, None);
     }
 
     /// Applies `change` to the tokens of `edits`, whose ids ascend.
@@ -77,7 +157,7 @@ impl<'a> Blocks<'a> {
         edits: impl Iterator<Item = (u32, E)>,
         change: impl Fn(f32, E) -> f32,
     ) {
-        std::mem::swap(&mut self.scratch.patches, &mut self.scratch.earlier_patches);
+        swap(&mut self.scratch.patches, &mut self.scratch.earlier_patches);
         self.scratch.patches.clear();
         let mut merged = 0;
         for (id, edit) in edits {
@@ -111,10 +191,9 @@ impl<'a> Blocks<'a> {
     }
 
     fn rescan_stale_blocks(&mut self) {
-        let mut logits = [0.0; BLOCK];
+        let mut buffer = [0.0; BLOCK];
         while let Some(block) = self.scratch.stale_blocks.pop() {
-            self.open(block, &mut logits);
-            self.scratch.maxima[block] = simd::max(self.level, &logits);
+            self.scratch.maxima[block] = simd::max(self.level, self.open(block, &mut buffer));
         }
     }
 
@@ -130,37 +209,36 @@ impl<'a> Blocks<'a> {
 
     /// Sets `list` to the survivors whose logit is at least `floor`.
     pub(super) fn collect(&self, floor: f32, list: &mut Candidates) {
-        self.collect_until(floor, list, |_| false);
+        self.collect_at_most(floor, usize::MAX, list);
     }
 
-    /// Sets `list` to a prefix of the survivors at or above `floor`, ending once it is `enough`.
-    fn collect_until(
-        &self,
-        floor: f32,
-        list: &mut Candidates,
-        enough: impl Fn(&Candidates) -> bool,
-    ) {
+    /// As [`Self::collect`], but gives up, and returns false, once the list is past `limit`.
+    pub(super) fn collect_at_most(&self, floor: f32, limit: usize, list: &mut Candidates) -> bool {
         let floor = floor.max(f32::MIN);
-        let mut logits = [0.0; BLOCK];
         list.clear();
-        for (block, _) in self.maxima().iter().enumerate().filter(|&(_, &max)| max >= floor) {
-            self.open(block, &mut logits);
-            simd::for_each_reaching(self.level, &logits, floor, |index| {
+        self.visit_from(floor, |block, logits| {
+            simd::for_each_reaching(self.level, logits, floor, |index| {
                 list.push((block * BLOCK + index) as u32, logits[index]);
             });
-            if enough(list) {
-                break;
-            }
-        }
+            list.len() <= limit
+        })
     }
 
-    /// Sets `list` to some survivors that include the first `k` ranks.
+    /// Sets `list` to the first `k` ranks or more.
     pub(super) fn collect_ranks(&mut self, k: usize, list: &mut Candidates) {
-        // If k blocks reach a logit, so do k tokens.
         let max = self.max();
+        if k > self.maxima().len() {
+            for depth in [7.0, 11.0, 15.0, 20.0, 26.0, f32::INFINITY] {
+                self.collect(max - depth, list);
+                if list.len() >= k {
+                    break;
+                }
+            }
+            return;
+        }
+        // If k blocks reach a logit, so do k tokens.
         let floor = match k {
             1 => max,
-            _ if k > self.maxima().len() => f32::MIN,
             _ => {
                 let BlockScratch { maxima, reordered_maxima, .. } = &mut *self.scratch;
                 reordered_maxima.clone_from(maxima);
@@ -168,6 +246,6 @@ impl<'a> Blocks<'a> {
             }
         };
         // When all candidates tie, as in a flat row, the lowest ids are the first ranks.
-        self.collect_until(floor, list, |list| floor == max && list.len() >= k);
+        self.collect_at_most(floor, if floor == max { k - 1 } else { usize::MAX }, list);
     }
 }

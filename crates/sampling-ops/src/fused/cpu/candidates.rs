@@ -1,28 +1,17 @@
-//! A row as a list of tokens, and selection on it. Nothing here sorts: all is linear in the list.
+//! A row as a list of tokens, and selection on it. All is linear in the list.
 
 use std::cmp::Reverse;
 
 use fearless_simd::Level;
 
-use super::simd::exp;
+use super::rank::{Key, Rank};
+use super::simd::{self, exp};
 
-/// A token's place in the ranking: a larger logit, then a lower id, compares greater.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Rank(u64);
-
-impl Rank {
-    fn new(id: u32, logit: f32) -> Self {
-        // Adding zero makes −0 equal to +0.
-        let bits = (logit + 0.0).to_bits();
-        let ordered = if bits >> 31 == 0 { bits | 1 << 31 } else { !bits };
-        Self(u64::from(ordered) << 32 | u64::from(!id))
-    }
-
-    /// The last rank that has this logit.
-    pub(super) fn last_with(logit: f32) -> Self {
-        Self::new(u32::MAX, logit)
-    }
-}
+/// Weights are first added up in bins of their key, so that selection runs on one bin alone.
+const BINS: usize = 256;
+const BINS_PER_UNIT: f32 = 12.0;
+/// For shorter lists, the bins cost more than they save.
+const BINNED_FROM: usize = 64;
 
 /// Surviving tokens, by ascending id.
 #[derive(Debug, Default)]
@@ -63,6 +52,10 @@ impl Candidates {
         &mut self.logits
     }
 
+    pub(super) fn index_of(&self, id: u32) -> Option<usize> {
+        self.ids.binary_search(&id).ok()
+    }
+
     pub(super) fn weights(&self) -> &[f32] {
         &self.weights
     }
@@ -70,7 +63,7 @@ impl Candidates {
     /// Computes each token's weight, and returns their sum.
     pub(super) fn weigh(&mut self, level: Level, max: f32) -> f64 {
         exp::weights(level, &self.logits, max, &mut self.weights);
-        self.weights.iter().copied().map(f64::from).sum()
+        simd::sum(level, &self.weights)
     }
 
     /// Applies `change` to those tokens of `edits`, whose ids ascend, that are in the list.
@@ -81,38 +74,42 @@ impl Candidates {
     ) {
         let mut removed_any = false;
         for (id, edit) in edits {
-            if let Ok(index) = self.ids.binary_search(&id) {
+            if let Some(index) = self.index_of(id) {
                 self.logits[index] = change(self.logits[index], edit);
                 removed_any |= self.logits[index] == f32::NEG_INFINITY;
             }
         }
         if removed_any {
-            self.keep_through(Rank::last_with(f32::MIN));
+            self.keep_through(Key::Logit, Rank::last_with(f32::MIN));
         }
     }
 
-    fn each_rank<'a>(ids: &'a [u32], logits: &'a [f32]) -> impl Iterator<Item = Rank> + 'a {
-        ids.iter().zip(logits).map(|(&id, &logit)| Rank::new(id, logit))
+    pub(super) fn ranks(&self, key: Key) -> impl Iterator<Item = Rank> {
+        each_rank(&self.ids, &self.logits, key)
     }
 
     /// The `k`-th rank, from 1; if there are fewer, one that all survivors reach.
-    pub(super) fn kth_rank(&mut self, k: usize) -> Rank {
+    pub(super) fn kth_rank(&mut self, key: Key, k: usize) -> Rank {
         if k >= self.len() {
             return Rank::last_with(f32::MIN);
         }
         self.ranks.clear();
-        self.ranks.extend(Self::each_rank(&self.ids, &self.logits));
+        self.ranks.extend(each_rank(&self.ids, &self.logits, key));
         *self.ranks.select_nth_unstable_by_key(k - 1, |&rank| Reverse(rank)).1
     }
 
+    /// The weight of the tokens whose key is at least `least`. The list is weighed.
+    pub(super) fn weight_from(&self, key: Key, least: f32) -> f64 {
+        let weight =
+            |(&logit, &weight): (&f32, &f32)| if key.of(logit) >= least { weight } else { 0.0 };
+        self.logits.iter().zip(&self.weights).map(weight).map(f64::from).sum()
+    }
+
     /// The last rank and the weight of the shortest prefix that weighs `target`.
-    /// The list is weighed, and not empty.
-    pub(super) fn prefix_reaching(&mut self, target: f64) -> (Rank, f64) {
-        self.weighted_ranks.clear();
-        self.weighted_ranks
-            .extend(Self::each_rank(&self.ids, &self.logits).zip(self.weights.iter().copied()));
+    /// The list is weighed and not empty, and no key is above `highest`.
+    pub(super) fn prefix_reaching(&mut self, key: Key, highest: f32, target: f64) -> (Rank, f64) {
+        let mut kept = self.gather_deciding_bin(key, highest, target);
         let mut undecided = self.weighted_ranks.as_mut_slice();
-        let mut kept = 0.0;
         while undecided.len() > 1 {
             let half = undecided.len() / 2;
             undecided.select_nth_unstable_by_key(half, |&(rank, _)| Reverse(rank));
@@ -129,22 +126,55 @@ impl Candidates {
         (last, kept + f64::from(weight))
     }
 
+    /// Sets `weighted_ranks` to the bin in which `target` is reached. Returns the weight before it.
+    fn gather_deciding_bin(&mut self, key: Key, highest: f32, target: f64) -> f64 {
+        let Self { ids, logits, weights, weighted_ranks, .. } = self;
+        weighted_ranks.clear();
+        if ids.len() < BINNED_FROM {
+            weighted_ranks.extend(each_rank(ids, logits, key).zip(weights.iter().copied()));
+            return 0.0;
+        }
+        // The cast saturates, which makes the last bin hold all that lies beyond it.
+        let bin_of = |logit: f32| usize::from(((highest - key.of(logit)) * BINS_PER_UNIT) as u8);
+        let mut bins = [0.0; BINS];
+        logits
+            .iter()
+            .zip(weights.iter())
+            .for_each(|(&logit, &weight)| bins[bin_of(logit)] += f64::from(weight));
+
+        // If rounding leaves the target out of reach, the last bin with weight decides.
+        let (mut deciding, mut before, mut sum) = (0, 0.0, 0.0);
+        for (bin, weight) in bins.into_iter().enumerate().filter(|&(_, weight)| weight > 0.0) {
+            (deciding, before, sum) = (bin, sum, sum + weight);
+            if sum >= target {
+                break;
+            }
+        }
+        let members = (0..ids.len()).filter(|&at| bin_of(logits[at]) == deciding);
+        weighted_ranks.extend(members.map(|at| (key.rank(ids[at], logits[at]), weights[at])));
+        before
+    }
+
     /// How many tokens [`Self::keep_through`] would keep.
-    pub(super) fn count_through(&self, last: Rank) -> usize {
-        Self::each_rank(&self.ids, &self.logits).filter(|&rank| rank >= last).count()
+    pub(super) fn count_through(&self, key: Key, last: Rank) -> usize {
+        self.ranks(key).filter(|&rank| rank >= last).count()
     }
 
     /// Removes the tokens that rank after `last`.
-    pub(super) fn keep_through(&mut self, last: Rank) {
+    pub(super) fn keep_through(&mut self, key: Key, last: Rank) {
         let mut kept = 0;
         for index in 0..self.len() {
             // Always copying avoids a branch that could not be predicted.
             let (id, logit) = (self.ids[index], self.logits[index]);
             self.ids[kept] = id;
             self.logits[kept] = logit;
-            kept += usize::from(Rank::new(id, logit) >= last);
+            kept += usize::from(key.rank(id, logit) >= last);
         }
         self.ids.truncate(kept);
         self.logits.truncate(kept);
     }
+}
+
+fn each_rank(ids: &[u32], logits: &[f32], key: Key) -> impl Iterator<Item = Rank> {
+    ids.iter().zip(logits).map(move |(&id, &logit)| key.rank(id, logit))
 }

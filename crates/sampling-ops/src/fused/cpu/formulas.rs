@@ -1,6 +1,8 @@
 //! What the stages do to one logit. Each keeps a finite logit finite, unless it bans the token.
 
-use sampling_params::plan::Penalties;
+use sampling_params::plan::{Dry, Penalties};
+
+use crate::filters::{adaptive_p::WIDTH, smoothing::DEEPEST};
 
 #[inline(always)]
 fn saturate(logit: f32) -> f32 {
@@ -31,6 +33,29 @@ pub(super) fn penalize(logit: f32, counted: u32, penalties: &Penalties) -> f32 {
         return repeated;
     }
     saturate(repeated - (penalties.frequency * counted as f32 + penalties.presence))
+}
+
+/// Penalises a token that would extend a repeat of `length` tokens, at least the allowed length.
+pub(super) fn penalize_repeat(logit: f32, length: u32, dry: &Dry) -> f32 {
+    if logit == f32::NEG_INFINITY {
+        return logit;
+    }
+    let growth = saturate(dry.base.powf((length as usize - dry.allowed_length) as f32));
+    saturate(logit - saturate(dry.multiplier * growth))
+}
+
+#[inline(always)]
+pub(super) fn smooth(logit: f32, max: f32, factor: f32, curve: f32) -> f32 {
+    let depth = (logit - max).max(DEEPEST);
+    let shape = depth * depth * (depth * ((curve - 1.0) * 0.5) + (curve - 3.0) * 0.5);
+    saturate(shape * factor + max)
+}
+
+/// Adaptive-p's logit for a token with this probability.
+#[inline(always)]
+pub(super) fn peak_at(probability: f32, target: f32) -> f32 {
+    let distance = (probability - target).abs() / WIDTH;
+    5.0 - 10.0 * distance * distance / (1.0 + distance)
 }
 
 /// Division by a temperature. It never reverses two logits, so it can be applied to maxima.

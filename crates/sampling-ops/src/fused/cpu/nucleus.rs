@@ -7,12 +7,12 @@
 use fearless_simd::Level;
 
 use super::blocks::Blocks;
-use super::candidates::{Candidates, Rank};
+use super::candidates::Candidates;
+use super::rank::{Key, Rank};
 use super::simd::exp;
+use super::statistics::NEGLIGIBLE_DEPTH;
 use crate::batch::BLOCK;
 
-/// This far below the maximum, the largest vocabulary weighs less than the rounding of the total.
-const NEGLIGIBLE_DEPTH: f32 = 36.0;
 /// How far below the maximum blocks are weighed, in turn.
 const WEIGHING_DEPTHS: [f32; 6] = [11.0, 14.0, 17.0, 20.0, 24.0, NEGLIGIBLE_DEPTH];
 /// How far below the maximum tokens are listed, in turn.
@@ -34,7 +34,7 @@ pub(super) fn last_rank(
 ) -> Rank {
     let max = blocks.max();
     exp::weights(level, blocks.maxima(), max, weights_of_maxima);
-    let mut logits = [0.0; BLOCK];
+    let mut buffer = [0.0; BLOCK];
     let (mut known, mut weighed_from) = (0.0, f32::INFINITY);
     let (mut listed, mut listing_depths) = (0.0, LISTING_DEPTHS.into_iter());
     let mut last = Rank::last_with(max);
@@ -48,8 +48,7 @@ pub(super) fn last_rank(
             if block_max < floor {
                 unknown += f64::from(weight);
             } else if block_max < weighed_from {
-                blocks.open(block, &mut logits);
-                known += f64::from(exp::mass(level, &logits, max));
+                known += f64::from(exp::mass(level, blocks.open(block, &mut buffer), max));
             }
         }
         weighed_from = floor;
@@ -62,7 +61,7 @@ pub(super) fn last_rank(
             listed = list.weigh(level, max);
         }
         let reached;
-        (last, reached) = list.prefix_reaching(least.min(listed));
+        (last, reached) = list.prefix_reaching(Key::Logit, max, least.min(listed));
         if unknown == 0.0 || reached >= target(mass, known + exp::MASS_BOUND * unknown) {
             break;
         }

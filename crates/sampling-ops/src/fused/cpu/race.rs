@@ -45,7 +45,7 @@ pub(super) fn among_blocks(
     weights: &mut Vec<f32>,
 ) -> u32 {
     let max = blocks.max();
-    let mut logits = [0.0; BLOCK];
+    let mut buffer = [0.0; BLOCK];
     simd::fill_words(level, key.block_noise(), blocks.maxima().len(), words);
     exp::weights(level, blocks.maxima(), max, weights);
 
@@ -54,15 +54,14 @@ pub(super) fn among_blocks(
     let mut race = Race::default();
     for block in (favourite..weights.len()).chain(0..favourite) {
         if race.is_open_to(exp::MASS_BOUND * f64::from(weights[block]), words[block]) {
-            blocks.open(block, &mut logits);
-            race.enter(block, exp::mass(level, &logits, max).into(), words[block]);
+            let mass = exp::mass(level, blocks.open(block, &mut buffer), max);
+            race.enter(block, mass.into(), words[block]);
         }
     }
     let block = race.leader;
 
-    blocks.open(block, &mut logits);
     simd::fill_words(level, key.token_noise(), BLOCK, words);
-    exp::weights(level, &logits, max, weights);
+    exp::weights(level, blocks.open(block, &mut buffer), max, weights);
     let mut race = Race::default();
     for (index, (&weight, &word)) in weights.iter().zip(words.iter()).enumerate() {
         race.enter(index, weight.into(), word);

@@ -6,7 +6,7 @@ use fearless_simd::Level;
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 
-use super::simd::{self, scan};
+use super::simd::{self, Block, scan};
 
 #[derive(Clone, Copy, Debug)]
 pub(in crate::fused) enum Source<'a> {
@@ -15,7 +15,15 @@ pub(in crate::fused) enum Source<'a> {
     F16(&'a [f16]),
 }
 
-impl Source<'_> {
+impl<'a> Source<'a> {
+    /// The block that starts at `start`, if it is whole and needs no conversion.
+    pub(super) fn block_in_place(self, start: usize) -> Option<&'a Block> {
+        match self {
+            Self::F32(values) => values[start..].first_chunk(),
+            _ => None,
+        }
+    }
+
     pub(in crate::fused) fn slice(self, range: Range<usize>) -> Self {
         match self {
             Self::F32(values) => Self::F32(&values[range]),

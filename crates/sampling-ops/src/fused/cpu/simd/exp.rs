@@ -5,6 +5,7 @@ use std::f32::consts::LOG2_E;
 use fearless_simd::prelude::*;
 use fearless_simd::{Level, dispatch};
 
+use super::Block;
 use crate::batch::BLOCK;
 
 /// A weight is within this relative error of the exponential of the f32 difference. The weight of
@@ -30,44 +31,73 @@ pub(in super::super) fn weights(level: Level, logits: &[f32], max: f32, weights:
 }
 
 /// The sum of a block's weights.
-pub(in super::super) fn mass(level: Level, block: &[f32; BLOCK], max: f32) -> f32 {
-    dispatch!(level, simd => sum_weights(simd, block, max))
+pub(in super::super) fn mass(level: Level, block: &Block, max: f32) -> f32 {
+    dispatch!(level, simd => sum_weights::<_, false>(simd, block, max).0)
+}
+
+/// The sums of a block's weights, and of each weight times its z − max.
+pub(in super::super) fn mass_and_moment(level: Level, block: &Block, max: f32) -> (f32, f32) {
+    dispatch!(level, simd => sum_weights::<_, true>(simd, block, max))
 }
 
 #[inline(always)]
 fn weigh_in_place<S: Simd>(simd: S, logits: &mut [f32], max: f32) {
     for chunk in logits.chunks_exact_mut(S::f32s::LEN) {
-        exp(simd, S::f32s::from_slice(simd, chunk) - max).store_slice(chunk);
+        let [weights] = exp(simd, [S::f32s::from_slice(simd, chunk) - max]);
+        weights.store_slice(chunk);
     }
 }
 
 #[inline(always)]
-fn sum_weights<S: Simd>(simd: S, block: &[f32; BLOCK], max: f32) -> f32 {
-    let mut sum = S::f32s::splat(simd, 0.0);
-    for chunk in block.chunks_exact(S::f32s::LEN) {
-        sum += exp(simd, S::f32s::from_slice(simd, chunk) - max);
+fn sum_weights<S: Simd, const MOMENT: bool>(simd: S, block: &Block, max: f32) -> (f32, f32) {
+    const CHAINS: usize = 4;
+    let zero = S::f32s::splat(simd, 0.0);
+    let (mut mass, mut moment) = (zero, zero);
+    for group in block.chunks_exact(CHAINS * S::f32s::LEN) {
+        let mut depths = [zero; CHAINS];
+        for (depth, chunk) in depths.iter_mut().zip(group.chunks_exact(S::f32s::LEN)) {
+            *depth = S::f32s::from_slice(simd, chunk) - max;
+        }
+        let weights = exp(simd, depths);
+        mass += (weights[0] + weights[1]) + (weights[2] + weights[3]);
+        if MOMENT {
+            for (weight, depth) in weights.into_iter().zip(depths) {
+                // Without the floor, a removed token would give 0 · ∞.
+                moment = weight.mul_add(depth.max(UNDERFLOW), moment);
+            }
+        }
     }
-    sum.reduce_sum()
+    (mass.reduce_sum(), moment.reduce_sum())
 }
 
 /// eˣ for x ≤ 0, as 2ⁿ·eʳ with |r| ≤ ln 2 / 2, and eʳ from its Taylor series.
+///
+/// Each step waits for the one before, so several vectors go through in lockstep.
 #[inline(always)]
-fn exp<S: Simd>(simd: S, x: S::f32s) -> S::f32s {
+fn exp<S: Simd, const N: usize>(simd: S, x: [S::f32s; N]) -> [S::f32s; N] {
     // Adding 1.5·2²³ rounds to an integer, and leaves it in the low bits.
     const ROUNDER: f32 = 12_582_912.0;
     // The high part has few bits, so its product with n is exact even without FMA.
     const LN_2_HIGH: f32 = 355.0 / 512.0;
     const LN_2_LOW: f32 = (std::f64::consts::LN_2 - LN_2_HIGH as f64) as f32;
 
-    let rounded = x.mul_add(LOG2_E, ROUNDER);
-    let n = rounded - ROUNDER;
-    let r = n.mul_add(-LN_2_LOW, n.mul_add(-LN_2_HIGH, x));
-    let mut series = S::f32s::splat(simd, 1.0 / 720.0);
-    for coefficient in [1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5, 1.0, 1.0] {
-        series = series.mul_add(r, coefficient);
+    let (mut rounded, mut r) = (x, x);
+    for at in 0..N {
+        rounded[at] = x[at].mul_add(LOG2_E, ROUNDER);
+        let n = rounded[at] - ROUNDER;
+        r[at] = n.mul_add(-LN_2_LOW, n.mul_add(-LN_2_HIGH, x[at]));
     }
-    let scaled = S::f32s::from_bits(series.to_bits() + (rounded.to_bits() << 23));
-    x.simd_ge(UNDERFLOW).select(scaled, S::f32s::splat(simd, 0.0))
+    let mut series = [S::f32s::splat(simd, 1.0 / 720.0); N];
+    for coefficient in [1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5, 1.0, 1.0] {
+        for at in 0..N {
+            series[at] = series[at].mul_add(r[at], coefficient);
+        }
+    }
+    for at in 0..N {
+        let scaled = S::f32s::from_bits(series[at].to_bits() + (rounded[at].to_bits() << 23));
+        series[at] = x[at].simd_ge(UNDERFLOW).select(scaled, S::f32s::splat(simd, 0.0));
+    }
+    series
 }
 
 #[cfg(test)]

@@ -4,6 +4,7 @@
 
 pub(super) mod exp;
 pub(super) mod scan;
+pub(super) mod spread;
 
 use fearless_simd::prelude::*;
 use fearless_simd::{Level, dispatch};
@@ -14,6 +15,9 @@ use crate::Generator;
 use crate::batch::BLOCK;
 use scan::HalfFloat;
 
+/// The logits of one block, with −∞ past the end of the row.
+pub(super) type Block = [f32; BLOCK];
+
 /// The most f32 lanes at any level.
 const WIDEST: usize = 16;
 
@@ -21,26 +25,28 @@ const WIDEST: usize = 16;
 pub(super) fn max(level: Level, logits: &[f32]) -> f32 {
     #[inline(always)]
     fn kernel<S: Simd>(simd: S, logits: &[f32]) -> f32 {
-        let chunks = logits.chunks_exact(S::f32s::LEN);
-        let rest = chunks.remainder().iter().copied().fold(f32::NEG_INFINITY, f32::max);
-        let mut highest = S::f32s::splat(simd, rest);
-        for chunk in chunks {
-            highest = highest.max(S::f32s::from_slice(simd, chunk));
+        // Independent chains hide the instruction's latency.
+        const CHAINS: usize = 4;
+        let groups = logits.chunks_exact(CHAINS * S::f32s::LEN);
+        let rest = groups
+            .remainder()
+            .iter()
+            .fold(f32::NEG_INFINITY, |max, &z| if z > max { z } else { max });
+        let mut highest = [S::f32s::splat(simd, rest); CHAINS];
+        for group in groups {
+            for (chain, chunk) in highest.iter_mut().zip(group.chunks_exact(S::f32s::LEN)) {
+                *chain = chain.max(S::f32s::from_slice(simd, chunk));
+            }
         }
-        highest.reduce_max()
+        highest[0].max(highest[1]).max(highest[2].max(highest[3])).reduce_max()
     }
     dispatch!(level, simd => kernel(simd, logits))
 }
 
 /// Calls `visit` with the index of each logit that is at least `floor`, in order.
-pub(super) fn for_each_reaching(
-    level: Level,
-    block: &[f32; BLOCK],
-    floor: f32,
-    visit: impl FnMut(usize),
-) {
+pub(super) fn for_each_reaching(level: Level, block: &Block, floor: f32, visit: impl FnMut(usize)) {
     #[inline(always)]
-    fn kernel<S: Simd>(simd: S, block: &[f32; BLOCK], floor: f32, mut visit: impl FnMut(usize)) {
+    fn kernel<S: Simd>(simd: S, block: &Block, floor: f32, mut visit: impl FnMut(usize)) {
         // One mask for 64 logits, since a branch per vector would often be mispredicted.
         for (group_index, group) in block.chunks_exact(64).enumerate() {
             let mut hits = 0u64;
@@ -63,6 +69,37 @@ pub(super) fn scale(level: Level, logits: &mut [f32], scale: Scale) {
     dispatch!(level, _ => for logit in logits {
         *logit = scale.apply(*logit);
     });
+}
+
+/// Writes `change` of each survivor's logit to `output`, and −∞ for the other tokens.
+pub(super) fn map_survivors(
+    level: Level,
+    logits: &[f32],
+    output: &mut [f32],
+    change: impl Fn(f32) -> f32,
+) {
+    dispatch!(level, _ => for (output, &logit) in output.iter_mut().zip(logits) {
+        let changed = change(logit);
+        *output = if logit == f32::NEG_INFINITY { logit } else { changed };
+    });
+}
+
+/// Removes the tokens whose bits are not set. Those past the end of `words` stay.
+pub(super) fn apply_bitmask(level: Level, block: &mut Block, words: &[u32]) {
+    dispatch!(level, _ => for (logits, &word) in block.as_chunks_mut::<32>().0.iter_mut().zip(words) {
+        for (bit, logit) in logits.iter_mut().enumerate() {
+            *logit = if word & 1 << bit == 0 { f32::NEG_INFINITY } else { *logit };
+        }
+    });
+}
+
+pub(super) fn sum(level: Level, values: &[f32]) -> f64 {
+    let (groups, rest) = values.as_chunks::<8>();
+    let mut sums = [0.0; 8];
+    dispatch!(level, _ => for group in groups {
+        sums.iter_mut().zip(group).for_each(|(sum, &value)| *sum += f64::from(value));
+    });
+    sums.into_iter().chain(rest.iter().copied().map(f64::from)).sum()
 }
 
 pub(super) fn widen_bf16(level: Level, bits: &[u16], output: &mut [f32]) {
@@ -103,8 +140,8 @@ mod tests {
     fn max_sees_every_position() {
         for level in levels() {
             assert_eq!(max(level, &[]), f32::NEG_INFINITY);
-            for at in 0..37 {
-                let mut logits = [-2.0; 37];
+            for at in 0..137 {
+                let mut logits = [-2.0; 137];
                 logits[at] = -1.0;
                 assert_eq!(max(level, &logits), -1.0);
             }

@@ -1,0 +1,46 @@
+//! Token sequences that must never be completed.
+
+use sampling_params::{ParamsError, SamplingParams};
+
+use crate::vocabulary::lexicon::Lexicon;
+
+/// Words by the token before their last, so that a step looks only at those that could match.
+#[derive(Debug)]
+pub(crate) struct BadWords(Vec<Vec<u32>>);
+
+fn next_to_last(word: &[u32]) -> Option<u32> {
+    word.iter().rev().nth(1).copied()
+}
+
+impl BadWords {
+    pub(crate) fn new(
+        params: &SamplingParams,
+        lexicon: Option<&Lexicon>,
+    ) -> Result<Self, ParamsError> {
+        const FIELD: &str = "bad_words";
+        let mut words = params.bad_words_ids.clone().unwrap_or_default();
+        for text in params.bad_words.iter().flatten() {
+            let lexicon = lexicon.ok_or_else(|| ParamsError::no_vocabulary(FIELD))?;
+            let bare = text.strip_prefix(' ').filter(|bare| !bare.is_empty()).unwrap_or(text);
+            words.push(lexicon.encode(FIELD, bare)?);
+            words.push(lexicon.encode(FIELD, &format!(" {bare}"))?);
+        }
+        words.sort_unstable_by_key(|word| next_to_last(word));
+        Ok(Self(words))
+    }
+
+    /// The tokens that would complete a word after `history`.
+    pub(crate) fn endings(&self, history: &[u32]) -> impl Iterator<Item = u32> {
+        let single_tokens = self.following(None).iter();
+        let longer = history.last().into_iter().flat_map(|&last| self.following(Some(last)));
+        single_tokens.chain(longer).filter_map(|word| {
+            let (&last, start) = word.split_last()?;
+            history.ends_with(start).then_some(last)
+        })
+    }
+
+    fn following(&self, token: Option<u32>) -> &[Vec<u32>] {
+        let words = &self.0[self.0.partition_point(|word| next_to_last(word) < token)..];
+        &words[..words.partition_point(|word| next_to_last(word) == token)]
+    }
+}

@@ -1,0 +1,133 @@
+//! The masks that change from step to step.
+
+use std::borrow::Cow;
+
+use sampling_ops::backend::{Masks, continuations, is_allowed};
+use sampling_params::plan::Plan;
+use sampling_params::{ParamsError, SamplingParams};
+
+use crate::bad_words::BadWords;
+use crate::stopping::StopRules;
+use crate::vocabulary::lexicon::Lexicon;
+use crate::{RowEdits, RowError};
+
+#[derive(Debug)]
+pub(crate) struct MaskRules {
+    bad_words: BadWords,
+    ngram_size: usize,
+    begin_banned: Vec<u32>,
+    forced_first: Option<Forced>,
+    forced_last: Option<Forced>,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Forced {
+    token: u32,
+    /// By a mask that holds at every step.
+    is_forbidden: bool,
+}
+
+/// One step's masks, which a job borrows.
+pub(crate) enum StepMasks<'a> {
+    Forced(u32),
+    Edits { bitmask: Option<&'a [u32]>, bias: Cow<'a, [(u32, f32)]> },
+}
+
+impl StepMasks<'_> {
+    pub(crate) fn borrow(&self) -> Masks<'_> {
+        match self {
+            Self::Forced(token) => Masks::Forced(*token),
+            Self::Edits { bitmask, bias } => Masks::Edits { bitmask: *bitmask, bias },
+        }
+    }
+}
+
+impl MaskRules {
+    pub(crate) fn new(
+        params: &SamplingParams,
+        lexicon: Option<&Lexicon>,
+    ) -> Result<Self, ParamsError> {
+        let forced = |token: u32| Forced {
+            token,
+            is_forbidden: params.always_banned().any(|id| id == token)
+                || params.allowed_token_ids.as_ref().is_some_and(|ids| !ids.contains(&token)),
+        };
+        Ok(Self {
+            bad_words: BadWords::new(params, lexicon)?,
+            ngram_size: params.no_repeat_ngram_size.unwrap_or(0),
+            begin_banned: params.begin_banned_token_ids.clone().unwrap_or_default(),
+            forced_first: params.forced_first_token_id.map(forced),
+            forced_last: params.forced_last_token_id.map(forced),
+        })
+    }
+
+    /// The masks for the token after `history`, of which `output_len` tokens are output.
+    pub(crate) fn at<'a>(
+        &self,
+        plan: &'a Plan,
+        stops: &StopRules,
+        (history, output_len): (&[u32], usize),
+        edits: RowEdits<'a>,
+    ) -> Result<StepMasks<'a>, RowError> {
+        edits.validate(plan.vocab_size).map_err(RowError::InvalidEdits)?;
+        let begin_banned = if output_len == 0 { self.begin_banned.as_slice() } else { &[] };
+
+        let is_last = stops.limit_reached(output_len + 1, history.len() + 1).is_some();
+        let forced =
+            self.forced_last.filter(|_| is_last).or(self.forced_first.filter(|_| output_len == 0));
+        if let Some(Forced { token, is_forbidden }) = forced {
+            if is_forbidden || begin_banned.contains(&token) || !is_allowed(edits.bitmask, token) {
+                return Err(RowError::NoToken);
+            }
+            return Ok(StepMasks::Forced(token));
+        }
+
+        let mut bans = self.repeated_ngram_endings(history);
+        bans.extend(self.bad_words.endings(history));
+        bans.retain(|&id| (id as usize) < plan.vocab_size);
+        bans.extend(begin_banned);
+        // A finished grammar leaves nothing else to draw, so it wins over the minimum length.
+        let must_stop =
+            |words: &[u32]| set_bits(words, plan.vocab_size).all(|id| stops.is_stop_token(id));
+        if stops.is_too_short(output_len, history.len()) && !edits.bitmask.is_some_and(must_stop) {
+            bans.extend(stops.tokens());
+        }
+        Ok(StepMasks::Edits { bitmask: edits.bitmask, bias: merge(&plan.bias, edits.bias, &bans) })
+    }
+
+    fn repeated_ngram_endings(&self, history: &[u32]) -> Vec<u32> {
+        match self.ngram_size {
+            0 => Vec::new(),
+            1 => history.to_vec(),
+            size => continuations(history, size - 1).into_iter().map(|(id, _)| id).collect(),
+        }
+    }
+}
+
+fn set_bits(words: &[u32], vocab_size: usize) -> impl Iterator<Item = u32> {
+    let words = words[..vocab_size.div_ceil(32)].iter().zip((0u32..).step_by(32));
+    let ids = words.filter(|&(&word, _)| word != 0).flat_map(|(&word, first)| {
+        (0..32).filter(move |bit| word >> bit & 1 == 1).map(move |bit| first + bit)
+    });
+    ids.filter(move |&id| (id as usize) < vocab_size)
+}
+
+/// One bias for each token, by ascending id, as `fixed` already is.
+fn merge<'a>(fixed: &'a [(u32, f32)], added: &[(u32, f32)], bans: &[u32]) -> Cow<'a, [(u32, f32)]> {
+    if added.is_empty() && bans.is_empty() {
+        return Cow::Borrowed(fixed);
+    }
+    let mut biases = [fixed, added].concat();
+    biases.extend(bans.iter().map(|&id| (id, f32::NEG_INFINITY)));
+    biases.sort_by_key(|&(id, _)| id);
+    let total = |run: &[(u32, f32)]| {
+        let sum: f64 = run.iter().map(|&(_, bias)| f64::from(bias)).sum();
+        let bias = if sum.is_finite() {
+            (sum as f32).clamp(f32::MIN, f32::MAX)
+        } else {
+            f32::NEG_INFINITY
+        };
+        (run[0].0, bias)
+    };
+    biases.chunk_by(|a, b| a.0 == b.0).map(total).collect()
+}

@@ -1,0 +1,77 @@
+//! One call for a simple loop, with no sampler and no sequences.
+//!
+//! `logits` is `[vocab]`, `[batch, vocab]` or `[batch, 1, vocab]`, and every column is a token.
+//! Each call gives a token or an error for each row. Row `i` draws what a sequence with that seed
+//! would draw on stream `i` after `position` tokens, so **give each step another `position`**.
+//!
+//! ```
+//! use sampling_engine::candle_core::{Device, Tensor};
+//! use sampling_engine::stateless;
+//!
+//! let logits = Tensor::new(&[1f32, 9., 0., 8.], &Device::Cpu)?;
+//! assert_eq!(stateless::greedy(&logits)?, [Ok(1)]);
+//! for position in 0..10 {
+//!     let token = stateless::top_k(&logits, 2, 0.8, 7, position)?.remove(0)?;
+//!     assert!(token == 1 || token == 3);
+//! }
+//! # Ok::<(), sampling_engine::candle_core::Error>(())
+//! ```
+
+use candle_core::Tensor;
+use sampling_ops::backend::{Backend, Choice, DrawKey, Fused, Job, Masks, logits_matrix};
+use sampling_params::plan::Plan;
+
+use crate::{Error, ParamsBuilder, RowError, SamplingParams};
+
+/// The likeliest token of each row; ties go to the lower id.
+pub fn greedy(logits: &Tensor) -> Result<Vec<Result<u32, RowError>>, Error> {
+    draw(logits, SamplingParams::builder().temperature(0.0), 0, 0)
+}
+
+/// Draws from the `k` likeliest tokens at `temperature`. A `k` of 0 keeps all.
+pub fn top_k(
+    logits: &Tensor,
+    k: usize,
+    temperature: f32,
+    seed: u64,
+    position: u32,
+) -> Result<Vec<Result<u32, RowError>>, Error> {
+    draw(logits, SamplingParams::builder().temperature(temperature).top_k(k), seed, position)
+}
+
+/// Draws from the fewest likeliest tokens that have `p` of the probability at `temperature`.
+pub fn top_p(
+    logits: &Tensor,
+    p: f32,
+    temperature: f32,
+    seed: u64,
+    position: u32,
+) -> Result<Vec<Result<u32, RowError>>, Error> {
+    draw(logits, SamplingParams::builder().temperature(temperature).top_p(p), seed, position)
+}
+
+fn draw(
+    logits: &Tensor,
+    params: ParamsBuilder,
+    seed: u64,
+    position: u32,
+) -> Result<Vec<Result<u32, RowError>>, Error> {
+    let (rows, vocab_size) = match *logits.dims() {
+        [rows, .., columns] => (rows, columns),
+        _ => (1, logits.elem_count()),
+    };
+    let logits = logits_matrix(logits, rows, vocab_size)?;
+    let plan = Plan::compile(&params.build()?, vocab_size)?;
+    let job = |row: usize| {
+        let mut key = DrawKey::new(seed, position);
+        key.stream = row as u32;
+        let masks = Masks::Edits { bitmask: None, bias: &[] };
+        Job { row, plan: &plan, masks, counts: &[], repeats: &[], choice: Choice::Plain, key }
+    };
+    let jobs: Vec<Job<'_>> = (0..rows).map(job).collect();
+    let outcomes = if rows == 0 { Vec::new() } else { Fused.draw(&logits, &jobs)? };
+    Ok(outcomes
+        .into_iter()
+        .map(|row| row.map(|drawn| drawn.token).map_err(RowError::from_fault))
+        .collect())
+}

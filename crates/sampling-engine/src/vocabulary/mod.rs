@@ -1,0 +1,31 @@
+//! Turning text parameters into tokens.
+
+pub(crate) mod lexicon;
+#[cfg(feature = "tokenizers")]
+pub(crate) mod tokenizer;
+
+use std::sync::Arc;
+
+use crate::BoxError;
+
+/// What the sampler needs from a tokenizer for `bad_words` and `dry_sequence_breakers`.
+/// Give it to [`SamplerBuilder::vocabulary`](crate::SamplerBuilder::vocabulary).
+pub trait Vocabulary: Send + Sync {
+    /// The bytes that a token adds in the middle of a text. They need not be whole characters.
+    /// `None` for an id with no token.
+    fn token_bytes(&self, id: u32) -> Option<&[u8]>;
+
+    /// The tokens of `text` as it would stand in the middle of a text: with no special tokens
+    /// around it, and no space put before it.
+    fn encode(&self, text: &str) -> Result<Vec<u32>, BoxError>;
+}
+
+impl<V: Vocabulary + ?Sized> Vocabulary for Arc<V> {
+    fn token_bytes(&self, id: u32) -> Option<&[u8]> {
+        (**self).token_bytes(id)
+    }
+
+    fn encode(&self, text: &str) -> Result<Vec<u32>, BoxError> {
+        (**self).encode(text)
+    }
+}

@@ -1,0 +1,51 @@
+//! Dynamic temperature, by kalomaze, from KoboldCpp.
+
+use candle_core::Tensor;
+
+use super::rows::{count, filter_rows, survivors, where_or};
+use super::softmax::Softmax;
+use super::temperature::divide;
+use super::{PerRow, kind};
+use crate::Error;
+
+/// [`temperature`](super::temperature()) with T = min + (max − min) · (H / ln survivors)^exponent.
+///
+/// A row with one survivor is left as it is.
+pub fn dynamic_temperature(
+    logits: &Tensor,
+    min: &PerRow<kind::DynatempMin>,
+    max: &PerRow<kind::DynatempMax>,
+    exponent: &PerRow<kind::DynatempExponent>,
+) -> Result<Tensor, Error> {
+    filter_rows(logits, |logits| {
+        let (min, max, exponent) =
+            (min.column(logits)?, max.column(logits)?, exponent.column(logits)?);
+        let (softmax, survivor_count) = (Softmax::of(logits)?, count(&survivors(logits)?)?);
+        let entropy = (softmax.total.log()? - softmax.mean_depth()?)?;
+        let flatness = (entropy / survivor_count.log()?)?.clamp(0f32, 1f32)?;
+        let share = where_or(&exponent.gt(0f32)?, &flatness.pow(&exponent)?, 1.0)?;
+
+        let temperature = (((&max - &min)? * share)? + min)?;
+        let is_on = max.gt(0f32)?.minimum(&survivor_count.gt(1f32)?)?;
+        Ok(divide(logits, &where_or(&is_on, &temperature, 1.0)?)?)
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::worked::*;
+    use super::*;
+
+    #[test]
+    fn the_temperature_rises_with_the_entropy() {
+        let logits =
+            tensor(&[[4.0, 4.0, GONE, GONE], [4.0, 4.0, -96.0, -96.0], [4.0, GONE, GONE, GONE]]);
+        let divided =
+            dynamic_temperature(&logits, &per_row(&[1.0]), &per_row(&[5.0]), &per_row(&[2.0]));
+        // The middle row has half of the largest entropy, so T = 1 + 4 · 0.5².
+        assert_close(
+            divided,
+            &[&[0.8, 0.8, GONE, GONE], &[2.0, 2.0, -48.0, -48.0], &[4.0, GONE, GONE, GONE]],
+        );
+    }
+}

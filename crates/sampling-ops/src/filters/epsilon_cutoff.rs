@@ -1,0 +1,34 @@
+//! The ε cutoff, from Hewitt, Manning and Liang, "Truncation sampling as language model
+//! desmoothing" (2022).
+
+use candle_core::Tensor;
+
+use super::rows::filter_rows;
+use super::softmax::Softmax;
+use super::top_k::keep_down_to;
+use super::{PerRow, kind};
+use crate::Error;
+
+/// Keeps the tokens with p ≥ `epsilon`, and at least one or `min_keep`.
+pub fn epsilon_cutoff(
+    logits: &Tensor,
+    epsilon: &PerRow<kind::EpsilonCutoff>,
+    min_keep: Option<&PerRow<kind::MinKeep>>,
+) -> Result<Tensor, Error> {
+    filter_rows(logits, |logits| {
+        let least_weight = (epsilon.column(logits)? * Softmax::of(logits)?.total)?;
+        keep_down_to(logits, &least_weight.log()?, min_keep)
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::worked::*;
+    use super::*;
+
+    #[test]
+    fn the_threshold_is_a_plain_probability() {
+        let kept = kept(epsilon_cutoff(&four_tokens(3), &per_row(&[0.15, 0.9, 0.0]), None));
+        assert_eq!(kept, [vec![0, 1, 3], vec![1], vec![0, 1, 2, 3]]);
+    }
+}

@@ -1,0 +1,86 @@
+//! The largest values of each row in order, by a bitonic network of minima and maxima.
+//!
+//! Sorted runs are the columns of a `[length, runs]` tensor, so that every comparison is between
+//! two contiguous halves. A whole row takes about log₂²(vocab) / 2 passes.
+
+use candle_core::{Result, Tensor};
+
+use super::rows::constant;
+
+/// The `count` largest logits of each row, or all if there are fewer, from the largest.
+pub(super) fn largest(logits: &Tensor, count: usize) -> Result<Tensor> {
+    let (rows, columns) = logits.dims2()?;
+    let count = count.min(columns);
+    let padding = columns.next_power_of_two() - columns;
+    let mut values = logits.t()?.contiguous()?;
+    if padding > 0 {
+        let removed = constant(f32::NEG_INFINITY, &values.narrow(0, 0, padding)?)?;
+        values = Tensor::cat(&[values, removed.contiguous()?], 0)?;
+    }
+
+    let mut runs = values.reshape((1, ()))?;
+    while runs.dim(1)? > rows {
+        runs = merge_pairs(&runs, count)?;
+    }
+    runs.narrow(0, 0, count)?.t()?.contiguous()
+}
+
+/// Merges each run with the one half of the runs further on, which is from the same row.
+fn merge_pairs(runs: &Tensor, count: usize) -> Result<Tensor> {
+    let (length, pairs) = (runs.dim(0)?, runs.dim(1)? / 2);
+    let select = |values: &Tensor, places: Vec<usize>| {
+        let places = Tensor::from_iter(places.into_iter().map(|at| at as u32), runs.device())?;
+        values.index_select(&places, 0)
+    };
+    // One run, and then its partner reversed, is a bitonic sequence.
+    let first = (0..length).map(|at| 2 * at);
+    let places = first.clone().chain(first.rev().map(|at| at + 1)).collect();
+    let mut bitonic = select(&runs.reshape((2 * length, pairs))?, places)?;
+    if length >= count {
+        let (upper, lower) = halves(&bitonic)?;
+        bitonic = upper.maximum(&lower)?;
+    }
+
+    let length = bitonic.dim(0)?;
+    while bitonic.dim(0)? > 1 {
+        let (upper, lower) = halves(&bitonic)?;
+        bitonic = Tensor::cat(&[upper.maximum(&lower)?, upper.minimum(&lower)?], 1)?;
+    }
+    // Each split decided the highest bit of a place that was left, and stored it as the lowest.
+    let reversed = |at: usize| at.reverse_bits().unbounded_shr(usize::BITS - length.ilog2());
+    select(&bitonic.reshape((length, pairs))?, (0..length).map(reversed).collect())
+}
+
+fn halves(values: &Tensor) -> Result<(Tensor, Tensor)> {
+    let half = values.dim(0)? / 2;
+    Ok((values.narrow(0, 0, half)?, values.narrow(0, half, half)?))
+}
+
+#[cfg(test)]
+mod tests {
+    use candle_core::Device;
+
+    use super::*;
+    use crate::Generator;
+
+    #[test]
+    fn the_network_agrees_with_a_plain_sort() {
+        let noise = Generator::new(1, 0, 0, 16);
+        for columns in (1..20).chain([127, 128, 129, 1500]) {
+            let values: Vec<f32> =
+                (0..3 * columns).map(|at| (noise.word(at) % 999) as f32).collect();
+            let columns = columns as usize;
+            let logits = Tensor::from_slice(&values, (3, columns), &Device::Cpu).unwrap();
+            for count in [1, 3, 100, columns] {
+                let sorted = |row: &[f32]| {
+                    let mut row = row.to_vec();
+                    row.sort_by(|a, b| b.total_cmp(a));
+                    row.truncate(count);
+                    row
+                };
+                let expected: Vec<Vec<f32>> = values.chunks(columns).map(sorted).collect();
+                assert_eq!(largest(&logits, count).unwrap().to_vec2::<f32>().unwrap(), expected);
+            }
+        }
+    }
+}

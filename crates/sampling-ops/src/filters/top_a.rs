@@ -1,0 +1,33 @@
+//! Top-a, by BlinkDL, from the RWKV project.
+
+use candle_core::Tensor;
+
+use super::rows::filter_rows;
+use super::softmax::Softmax;
+use super::top_k::keep_down_to;
+use super::{PerRow, kind};
+use crate::Error;
+
+/// Keeps the tokens with p ≥ `a` · p_max², and at least one or `min_keep`.
+pub fn top_a(
+    logits: &Tensor,
+    a: &PerRow<kind::TopA>,
+    min_keep: Option<&PerRow<kind::MinKeep>>,
+) -> Result<Tensor, Error> {
+    filter_rows(logits, |logits| {
+        let least_weight = (a.column(logits)? / Softmax::of(logits)?.total)?;
+        keep_down_to(logits, &least_weight.log()?, min_keep)
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::worked::*;
+    use super::*;
+
+    #[test]
+    fn the_threshold_follows_the_square_of_the_likeliest() {
+        let kept = kept(top_a(&four_tokens(3), &per_row(&[1.0, 9.0, 0.0]), None));
+        assert_eq!(kept, [vec![0, 1, 3], vec![1], vec![0, 1, 2, 3]]);
+    }
+}

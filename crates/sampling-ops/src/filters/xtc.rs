@@ -1,0 +1,55 @@
+//! XTC, "exclude top choices", by Philipp Emanuel Weidmann, from text-generation-webui.
+
+use candle_core::Tensor;
+
+use super::rows::{column_indices, count, filter_rows, keep_only, survivors, where_or};
+use super::softmax::Softmax;
+use super::{PerRow, kind};
+use crate::Error;
+
+/// Of the tokens with p ≥ `threshold`, removes all but the last-ranked, unless fewer than
+/// `min_keep` tokens would remain.
+///
+/// XTC is meant to run on a random share of the steps: give a threshold of 1 to the rows that sit
+/// this one out.
+pub fn xtc(
+    logits: &Tensor,
+    threshold: &PerRow<kind::XtcThreshold>,
+    min_keep: Option<&PerRow<kind::MinKeep>>,
+) -> Result<Tensor, Error> {
+    filter_rows(logits, |logits| {
+        let (threshold, softmax) = (threshold.column(logits)?, Softmax::of(logits)?);
+        let is_survivor = survivors(logits)?;
+        let least_depth = (&threshold * &softmax.total)?.log()?;
+        let is_top = softmax.depths.broadcast_ge(&least_depth)?.minimum(&is_survivor)?;
+
+        let lowest = where_or(&is_top, logits, f32::INFINITY)?.min_keepdim(1)?;
+        let ids = column_indices(logits)?.broadcast_as(logits.shape())?;
+        let last = where_or(&logits.broadcast_eq(&lowest)?, &ids, -1.0)?.max_keepdim(1)?;
+        let stays = is_top.lt(&is_survivor)?.maximum(&ids.broadcast_eq(&last)?)?;
+
+        let mut is_off = threshold.gt(0.5f32)?;
+        if let Some(least) = min_keep {
+            is_off = is_off.maximum(&count(&stays)?.lt(&least.column(logits)?)?)?;
+        }
+        Ok(keep_only(logits, &stays.broadcast_maximum(&is_off)?)?)
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::worked::*;
+    use super::*;
+
+    #[test]
+    fn only_the_last_top_choice_stays() {
+        let kept = kept(xtc(&four_tokens(4), &per_row(&[0.15, 0.35, 0.45, 1.0]), None));
+        assert_eq!(kept, [vec![0, 2], vec![0, 1, 2, 3], vec![0, 1, 2, 3], vec![0, 1, 2, 3]]);
+    }
+
+    #[test]
+    fn nothing_goes_if_too_few_would_remain() {
+        let kept = kept(xtc(&four_tokens(2), &per_row(&[0.15]), Some(&per_row(&[2, 3]))));
+        assert_eq!(kept, [vec![0, 2], vec![0, 1, 2, 3]]);
+    }
+}

@@ -1,0 +1,184 @@
+//! The primitives that stages are made of, on a row in either of its two forms.
+//! Here are those that read or change logits; [`truncate`] has those that remove tokens.
+
+mod truncate;
+
+use fearless_simd::Level;
+
+use super::blocks::{BlockScratch, Blocks};
+use super::candidates::Candidates;
+use super::formulas::Scale;
+use super::race;
+use super::simd::{self, Block};
+use super::source::Source;
+use crate::batch::{BLOCK, RowFault, is_allowed};
+use crate::random::DrawKey;
+
+/// Buffers that are kept from row to row.
+#[derive(Debug, Default)]
+pub(super) struct Scratch {
+    blocks: BlockScratch,
+    list: Candidates,
+    words: Vec<u32>,
+    floats: Vec<f32>,
+}
+
+/// After [`Row::finish_masks`], a row always has a survivor, and all its survivors are finite.
+pub(super) struct Row<'a> {
+    pub(super) level: Level,
+    /// The row until it is truncated to few enough tokens. From then on, `list` is the row.
+    blocks: Option<Blocks<'a>>,
+    list: &'a mut Candidates,
+    words: &'a mut Vec<u32>,
+    floats: &'a mut Vec<f32>,
+}
+
+impl<'a> Row<'a> {
+    pub(super) fn scan(
+        level: Level,
+        source: Source<'a>,
+        scratch: &'a mut Scratch,
+    ) -> Result<Self, RowFault> {
+        Ok(Self {
+            level,
+            blocks: Some(Blocks::scan(level, source, &mut scratch.blocks)?),
+            list: &mut scratch.list,
+            words: &mut scratch.words,
+            floats: &mut scratch.floats,
+        })
+    }
+
+    pub(super) fn max(&self) -> f32 {
+        match &self.blocks {
+            Some(blocks) => blocks.max(),
+            None => simd::max(self.level, self.list.logits()),
+        }
+    }
+
+    /// The logit of a survivor.
+    pub(super) fn logit(&self, id: u32) -> f32 {
+        match &self.blocks {
+            Some(blocks) => {
+                blocks.open(id as usize / BLOCK, &mut [0.0; BLOCK])[id as usize % BLOCK]
+            }
+            None => self.list.index_of(id).map_or(f32::NEG_INFINITY, |at| self.list.logits()[at]),
+        }
+    }
+
+    /// Visits every survivor from `floor` up, among other logits, in blocks that are not empty.
+    #[inline(always)]
+    pub(super) fn for_each_block(&self, floor: f32, mut visit: impl FnMut(&Block)) {
+        if let Some(blocks) = &self.blocks {
+            blocks.visit_from(floor, |_, logits| {
+                visit(logits);
+                true
+            });
+            return;
+        }
+        let (whole, rest) = self.list.logits().as_chunks::<BLOCK>();
+        whole.iter().for_each(&mut visit);
+        if !rest.is_empty() {
+            let mut last = [f32::NEG_INFINITY; BLOCK];
+            last[..rest.len()].copy_from_slice(rest);
+            visit(&last);
+        }
+    }
+
+    /// Turns the row into a list, however long.
+    pub(super) fn list_all(&mut self) -> &Candidates {
+        if let Some(blocks) = self.blocks.take() {
+            blocks.collect(f32::MIN, self.list);
+        }
+        self.list
+    }
+
+    pub(super) fn force(&mut self, token: u32) {
+        self.blocks = None;
+        self.list.clear();
+        self.list.push(token, 0.0);
+    }
+
+    /// Keeps only the tokens that pass both masks; `ids` ascend. This comes straight after the scan.
+    pub(super) fn allow_only(&mut self, ids: Option<&[u32]>, bitmask: Option<&'a [u32]>) {
+        let Some(blocks) = &mut self.blocks else {
+            unreachable!("the masks are applied before any truncation");
+        };
+        let Some(ids) = ids else {
+            return bitmask.into_iter().for_each(|words| blocks.mask(words));
+        };
+        self.list.clear();
+        for &id in ids.iter().filter(|&&id| is_allowed(bitmask, id)) {
+            let logit = blocks.unedited(id);
+            if logit > f32::NEG_INFINITY {
+                self.list.push(id, logit);
+            }
+        }
+        self.blocks = None;
+    }
+
+    /// Applies `change` to the tokens of `edits`, whose ids ascend.
+    pub(super) fn edit<E>(
+        &mut self,
+        edits: impl Iterator<Item = (u32, E)>,
+        change: impl Fn(f32, E) -> f32,
+    ) {
+        match &mut self.blocks {
+            Some(blocks) => blocks.edit(edits, change),
+            None => self.list.edit(edits, change),
+        }
+    }
+
+    /// Fails if nothing is left, and gives the whole row to its +∞ tokens if it has any.
+    pub(super) fn finish_masks(&mut self) -> Result<(), RowFault> {
+        match self.max() {
+            f32::NEG_INFINITY => return Err(RowFault::NoToken),
+            f32::INFINITY => {
+                self.keep_from(f32::INFINITY, 1);
+                self.map(|_| 0.0);
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    pub(super) fn divide(&mut self, temperature: f32) {
+        let scale = Scale::new(temperature, self.max());
+        match &mut self.blocks {
+            Some(blocks) => blocks.scale(scale),
+            None => simd::scale(self.level, self.list.logits_mut(), scale),
+        }
+    }
+
+    /// Gives each survivor a new finite logit.
+    pub(super) fn map(&mut self, change: impl Fn(f32) -> f32) {
+        match &mut self.blocks {
+            Some(blocks) => blocks.rewrite(f32::MIN, change),
+            None => {
+                self.list.logits().clone_into(self.floats);
+                simd::map_survivors(self.level, self.floats, self.list.logits_mut(), change);
+            }
+        }
+    }
+
+    /// Gives each survivor a new logit from its probability. Returns the total weight before that.
+    pub(super) fn reshape(&mut self, logit: impl Fn(f32) -> f32) -> f64 {
+        self.list_all();
+        let mass = self.list.weigh(self.level, self.max());
+        self.list.weights().clone_into(self.floats);
+        let logit = |weight: f32| logit(weight / mass as f32);
+        simd::map_survivors(self.level, self.floats, self.list.logits_mut(), logit);
+        mass
+    }
+
+    /// Valid after [`Self::reshape`] and the draw.
+    pub(super) fn weight_before_reshaping(&self, id: u32) -> f32 {
+        self.list.index_of(id).map_or(0.0, |at| self.floats[at])
+    }
+
+    pub(super) fn draw(&mut self, key: DrawKey) -> u32 {
+        match &self.blocks {
+            Some(blocks) => race::among_blocks(self.level, blocks, key, self.words, self.floats),
+            None => race::among_candidates(self.level, self.list, key),
+        }
+    }
+}

@@ -1,0 +1,156 @@
+//! The primitives that remove tokens. Each leaves at least one.
+
+use super::super::nucleus;
+use super::super::rank::{Key, Rank};
+use super::super::statistics::NEGLIGIBLE_DEPTH;
+use super::Row;
+
+/// With more survivors than this for each block, rewriting the blocks beats listing them.
+const LISTED_PER_BLOCK: usize = 8;
+
+impl Row<'_> {
+    /// Keeps the first `k` ranks; `k` is at least 1.
+    pub(in super::super) fn keep_ranks(&mut self, k: usize) {
+        if let Some(mut blocks) = self.blocks.take() {
+            blocks.collect_ranks(k, self.list);
+        }
+        let last = self.list.kth_rank(Key::Logit, k);
+        self.list.keep_through(Key::Logit, last);
+    }
+
+    /// The logits of the first `k` ranks, in order.
+    pub(in super::super) fn first_ranks(&mut self, k: usize) -> &[f32] {
+        if let Some(blocks) = &mut self.blocks {
+            blocks.collect_ranks(k, self.list);
+        }
+        self.sort_list(k)
+    }
+
+    /// The logits, in order, of at least the ranks within `depth` of the maximum, and the most
+    /// that another survivor can weigh.
+    pub(in super::super) fn ranks_within(&mut self, depth: f32) -> (&[f32], f64) {
+        let mut heaviest_unlisted = 0.0;
+        if let Some(blocks) = &self.blocks {
+            blocks.collect(at_least(blocks.max(), -f64::from(depth)), self.list);
+            heaviest_unlisted = (-f64::from(depth)).exp();
+        }
+        (self.sort_list(usize::MAX), heaviest_unlisted)
+    }
+
+    fn sort_list(&mut self, k: usize) -> &[f32] {
+        self.list.logits().clone_into(self.floats);
+        if k < self.floats.len() {
+            self.floats.select_nth_unstable_by(k, |a, b| b.total_cmp(a));
+            self.floats.truncate(k);
+        }
+        self.floats.sort_unstable_by(|a, b| b.total_cmp(a));
+        self.floats
+    }
+
+    /// As [`Self::keep_ranks`], straight after a call that listed the first ranks.
+    pub(in super::super) fn keep_listed_ranks(&mut self, k: usize) {
+        if k <= self.list.len() {
+            self.blocks = None;
+        }
+        self.keep_ranks(k);
+    }
+
+    /// Keeps the shortest prefix of ranks that has `mass` of the probability.
+    pub(in super::super) fn keep_mass(&mut self, mass: f32, min_keep: usize) {
+        let last = match &self.blocks {
+            Some(blocks) => nucleus::last_rank(self.level, blocks, mass, self.list, self.floats),
+            None => {
+                let max = self.max();
+                let total = self.list.weigh(self.level, max);
+                self.list.prefix_reaching(Key::Logit, max, nucleus::target(mass, total)).0
+            }
+        };
+        self.keep_through(last, min_keep);
+    }
+
+    /// Keeps the most typical tokens that have `mass` of the probability.
+    pub(in super::super) fn keep_typical(&mut self, mass: f32, min_keep: usize) {
+        let (max, moments) = (self.max(), self.moments());
+        let key = Key::Closeness { max, mean_depth: moments.mean_depth as f32 };
+        let target = nucleus::target(mass, moments.mass);
+        match self.blocks.take() {
+            None => drop(self.list.weigh(self.level, max)),
+            // Widens a band around the mean until the cut is inside it.
+            Some(blocks) => {
+                for radius in [3.0, 5.5, 8.0, 12.0, 18.0, NEGLIGIBLE_DEPTH, f32::INFINITY] {
+                    const ROUNDING_MARGIN: f64 = 0.01;
+                    let depth = moments.mean_depth - f64::from(radius) - ROUNDING_MARGIN;
+                    blocks.collect(at_least(max, depth), self.list);
+                    self.list.weigh(self.level, max);
+                    let has_mass =
+                        radius == NEGLIGIBLE_DEPTH || self.list.weight_from(key, -radius) >= target;
+                    if has_mass
+                        && self.list.count_through(key, Rank::last_with(-radius)) >= min_keep
+                    {
+                        break;
+                    }
+                }
+            }
+        }
+        let mut last = self.list.prefix_reaching(key, 0.0, target).0;
+        if min_keep > 1 {
+            last = last.min(self.list.kth_rank(key, min_keep));
+        }
+        self.list.keep_through(key, last);
+    }
+
+    /// Keeps the logits that are at least the maximum plus `depth`, or else the first `min_keep`.
+    pub(in super::super) fn keep_near_max(&mut self, depth: f64, min_keep: usize) {
+        if depth > 0.0 {
+            return self.keep_ranks(min_keep);
+        }
+        self.keep_from(at_least(self.max(), depth), min_keep);
+    }
+
+    pub(super) fn keep_from(&mut self, floor: f32, min_keep: usize) {
+        if let Some(blocks) = &mut self.blocks {
+            let limit = min_keep.max(blocks.maxima().len() * LISTED_PER_BLOCK);
+            if !blocks.collect_at_most(floor, limit, self.list) {
+                return blocks.rewrite(floor, |z| if z >= floor { z } else { f32::NEG_INFINITY });
+            }
+        }
+        self.keep_through(Rank::last_with(floor), min_keep);
+    }
+
+    /// Keeps the ranks up to `last`, all of which are in the list, or else the first `min_keep`.
+    fn keep_through(&mut self, last: Rank, min_keep: usize) {
+        if min_keep > 1 && self.list.count_through(Key::Logit, last) < min_keep {
+            return self.keep_ranks(min_keep);
+        }
+        self.blocks = None;
+        self.list.keep_through(Key::Logit, last);
+    }
+
+    /// Of the logits that are at least the maximum plus `depth`, removes all but the last-ranked,
+    /// unless fewer than `min_keep` tokens would remain.
+    pub(in super::super) fn remove_leaders(&mut self, depth: f64, min_keep: usize) {
+        if depth > 0.0 {
+            return;
+        }
+        let floor = at_least(self.max(), depth);
+        if let Some(blocks) = &self.blocks {
+            blocks.collect(floor, self.list);
+        }
+        let leaders = || self.list.ranks(Key::Logit).filter(|&rank| rank >= Rank::last_with(floor));
+        let spared = leaders().min();
+        let mut removed = std::mem::take(self.words);
+        removed.clear();
+        removed.extend(leaders().filter(|&rank| Some(rank) != spared).map(Rank::id));
+        if !removed.is_empty() && (min_keep == 1 || self.survivors() - removed.len() >= min_keep) {
+            self.edit(removed.iter().map(|&id| (id, ())), |_, ()| f32::NEG_INFINITY);
+        }
+        *self.words = removed;
+    }
+}
+
+/// The lowest f32 that is at least `max + depth`.
+fn at_least(max: f32, depth: f64) -> f32 {
+    let exact = f64::from(max) + depth;
+    let rounded = exact as f32;
+    if f64::from(rounded) < exact { rounded.next_up() } else { rounded }
+}

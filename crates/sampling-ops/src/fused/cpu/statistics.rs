@@ -1,0 +1,64 @@
+//! Sums over a row's survivors, taken a block at a time in f32 and added up in f64.
+
+use super::row::Row;
+use super::simd::{self, exp};
+
+/// This far below the maximum, the largest vocabulary weighs less than the rounding of the total.
+pub(super) const NEGLIGIBLE_DEPTH: f32 = 36.0;
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Moments {
+    /// The sum of the weights, exp(z − max).
+    pub(super) mass: f64,
+    /// Σ p · (z − max).
+    pub(super) mean_depth: f64,
+}
+
+impl Moments {
+    pub(super) fn entropy(self) -> f64 {
+        self.mass.ln() - self.mean_depth
+    }
+}
+
+impl Row<'_> {
+    /// The sum of the weights.
+    pub(super) fn mass(&self) -> f64 {
+        let (level, max) = (self.level, self.max());
+        let mut mass = 0.0;
+        self.for_each_block(max - NEGLIGIBLE_DEPTH, |block| {
+            mass += f64::from(exp::mass(level, block, max))
+        });
+        mass
+    }
+
+    pub(super) fn moments(&self) -> Moments {
+        let (level, max) = (self.level, self.max());
+        let (mut mass, mut moment) = (0.0, 0.0);
+        self.for_each_block(max - NEGLIGIBLE_DEPTH, |block| {
+            let sums = exp::mass_and_moment(level, block, max);
+            (mass, moment) = (mass + f64::from(sums.0), moment + f64::from(sums.1));
+        });
+        Moments { mass, mean_depth: moment / mass }
+    }
+
+    pub(super) fn survivors(&self) -> usize {
+        let mut count = 0;
+        self.for_each_block(f32::MIN, |block| count += simd::spread::survivors(self.level, block));
+        count
+    }
+
+    /// The population standard deviation of the logits.
+    pub(super) fn deviation(&self) -> f64 {
+        let max = f64::from(self.max());
+        let (mut count, mut sum, mut squares) = (0.0, 0.0, 0.0);
+        self.for_each_block(f32::MIN, |block| {
+            let spread = simd::spread::of(self.level, block);
+            let depth = spread.mean - max;
+            count += spread.count;
+            sum += spread.count * depth;
+            squares += spread.squares + spread.count * depth * depth;
+        });
+        // With the maximum among the logits, this cancels at most 24 of the 53 bits.
+        (squares / count - (sum / count).powi(2)).max(0.0).sqrt()
+    }
+}

@@ -1,0 +1,206 @@
+//! Keys whose meaning depends on other keys, which may come from another layer.
+
+use std::collections::HashSet;
+
+use super::hf;
+use super::reader::UNLIMITED;
+use crate::plan::Step;
+use crate::{ParamsError, SamplingParams, Stage, Warning};
+
+/// How a layer sets the dynamic temperature.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Dynatemp {
+    /// With the native parameters.
+    Stated,
+    /// As the temperature, plus or minus this.
+    AroundTemperature(f32),
+    /// With a switch for the ends that are given separately.
+    Switched(bool),
+}
+
+/// Whether a layer's `adaptive_target` counts.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Adaptive {
+    On,
+    Off,
+    /// Only if llama.cpp's `samplers` has `adaptive_p`.
+    IfListed,
+}
+
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Deferred {
+    pub(crate) do_sample: Option<bool>,
+    /// What the dialect assumes if no layer has `do_sample`.
+    pub(crate) samples_by_default: Option<bool>,
+    /// Limits on the prompt and output, which give way to limits on the output.
+    pub(crate) max_length: Option<usize>,
+    pub(crate) min_length: Option<usize>,
+    pub(crate) added_stop_tokens: Option<Vec<u32>>,
+    /// Whether a bad word that is just a stop token is dropped.
+    pub(crate) drops_lone_stop_words: bool,
+    pub(crate) dynatemp: Option<Dynatemp>,
+    pub(crate) dynatemp_low: Option<f32>,
+    pub(crate) dynatemp_high: Option<f32>,
+    pub(crate) adaptive: Option<Adaptive>,
+    pub(crate) lists_adaptive: Option<bool>,
+    pub(crate) mirostat_runs_alone: bool,
+}
+
+impl Deferred {
+    /// `stated` is the upper layer's own parameters.
+    pub(crate) fn over(self, defaults: &Self, stated: &SamplingParams) -> Self {
+        let owner_of_bad_words = if stated.bad_words_ids.is_some() { &self } else { defaults };
+        Self {
+            drops_lone_stop_words: owner_of_bad_words.drops_lone_stop_words,
+            do_sample: self.do_sample.or(defaults.do_sample),
+            samples_by_default: self.samples_by_default.or(defaults.samples_by_default),
+            max_length: self.max_length.or(defaults.max_length),
+            min_length: self.min_length.or(defaults.min_length),
+            added_stop_tokens: self
+                .added_stop_tokens
+                .or_else(|| defaults.added_stop_tokens.clone()),
+            dynatemp: self.dynatemp.or(defaults.dynatemp),
+            dynatemp_low: self.dynatemp_low.or(defaults.dynatemp_low),
+            dynatemp_high: self.dynatemp_high.or(defaults.dynatemp_high),
+            adaptive: self.adaptive.or(defaults.adaptive),
+            lists_adaptive: self.lists_adaptive.or(defaults.lists_adaptive),
+            mirostat_runs_alone: self.mirostat_runs_alone || defaults.mirostat_runs_alone,
+        }
+    }
+
+    /// The native parameters that the layers add up to.
+    pub(crate) fn resolve(
+        self,
+        stated: SamplingParams,
+        implied: SamplingParams,
+        warnings: &mut Vec<Warning>,
+    ) -> Result<SamplingParams, ParamsError> {
+        let mut params = stated.clone().or(implied);
+        let runs_alone = self.mirostat_runs_alone && params.mirostat > Some(0);
+        self.settle_adaptive(&mut params, runs_alone, warnings);
+        self.settle_dynatemp(&mut params, runs_alone, warnings)?;
+
+        // Only what someone wrote is worth a warning; a dialect's defaults give way silently.
+        let is_dynamic = params.dynamic_temperature().is_some();
+        let is_stated = |stage: Stage| {
+            stated.step(stage).is_some() || (stage == Stage::Temperature && is_dynamic)
+        };
+        if !self.do_sample.or(self.samples_by_default).unwrap_or(true) {
+            warnings.extend(
+                make_greedy(&mut params, is_stated).into_iter().map(Warning::NeedsDoSample),
+            );
+        } else if runs_alone {
+            for &stage in Stage::DEFAULT_ORDER.iter().filter(|&&stage| stage != Stage::Temperature)
+            {
+                params.turn_off(stage);
+                let reason = "with mirostat, llama.cpp runs only temperature";
+                warnings.extend(is_stated(stage).then(|| Warning::no_effect(stage, reason)));
+            }
+            params.order = None;
+        }
+        let unlisted: Vec<Stage> = params.left_out().filter(|&stage| !is_stated(stage)).collect();
+        unlisted.into_iter().for_each(|stage| params.turn_off(stage));
+
+        self.settle_stopping(&mut params);
+        for limit in [&mut params.penalty_last_n, &mut params.dry_last_n, &mut params.max_tokens] {
+            limit.take_if(|limit| *limit == UNLIMITED);
+        }
+        Ok(params)
+    }
+
+    fn settle_adaptive(
+        &self,
+        params: &mut SamplingParams,
+        runs_alone: bool,
+        warnings: &mut Vec<Warning>,
+    ) {
+        let obstacle = match self.adaptive {
+            None | Some(Adaptive::On) => return,
+            Some(Adaptive::Off) => None,
+            Some(Adaptive::IfListed) if runs_alone => Some("mirostat replaces it"),
+            Some(Adaptive::IfListed) if self.lists_adaptive == Some(true) => return,
+            Some(Adaptive::IfListed) => Some("samplers does not list adaptive_p"),
+        };
+        params.adaptive_target = None;
+        warnings.extend(obstacle.map(|reason| Warning::no_effect("adaptive_target", reason)));
+    }
+
+    fn settle_dynatemp(
+        &self,
+        params: &mut SamplingParams,
+        runs_alone: bool,
+        warnings: &mut Vec<Warning>,
+    ) -> Result<(), ParamsError> {
+        let ends = match self.dynatemp {
+            None | Some(Dynatemp::Stated) => return Ok(()),
+            Some(Dynatemp::Switched(false) | Dynatemp::AroundTemperature(..=0.0)) => None,
+            Some(Dynatemp::AroundTemperature(_)) if runs_alone => {
+                warnings.push(Warning::no_effect(
+                    "dynatemp_range",
+                    "mirostat uses a fixed temperature",
+                ));
+                None
+            }
+            Some(Dynatemp::AroundTemperature(width)) => {
+                let centre = params.temperature.unwrap_or(1.0);
+                Some(((centre - width).max(0.0), (centre + width).min(f32::MAX)))
+            }
+            Some(Dynatemp::Switched(true)) => {
+                let (low, high) =
+                    (self.dynatemp_low.unwrap_or(1.0), self.dynatemp_high.unwrap_or(1.0));
+                if high < low {
+                    let expected = format!("at least dynatemp_low (min_temp), {low:?}");
+                    return Err(ParamsError::invalid(
+                        "dynatemp_high (max_temp)",
+                        format!("{high:?}"),
+                        expected,
+                    ));
+                }
+                Some((low, high))
+            }
+        };
+        (params.dynatemp_min, params.dynatemp_max) = ends.unzip();
+        if let Some((_, high)) = ends {
+            // Natively, an upper end of 0 means off.
+            params.temperature = (high == 0.0).then_some(0.0);
+        }
+        Ok(())
+    }
+
+    fn settle_stopping(self, params: &mut SamplingParams) {
+        if params.max_tokens.is_none() {
+            params.max_total_tokens = params.max_total_tokens.or(self.max_length);
+        }
+        if params.min_tokens.is_none() {
+            params.min_total_tokens = params.min_total_tokens.or(self.min_length);
+        }
+        if let Some(added) = self.added_stop_tokens {
+            params.stop_token_ids.get_or_insert_default().extend(added);
+        }
+        if self.drops_lone_stop_words
+            && let Some(words) = &mut params.bad_words_ids
+        {
+            let stops: HashSet<&u32> = params.stop_token_ids.iter().flatten().collect();
+            words.retain(|word| !matches!(&word[..], [only] if stops.contains(only)));
+        }
+    }
+}
+
+/// Leaves only the masks and penalties before a greedy choice. Returns the keys that lose effect.
+fn make_greedy(params: &mut SamplingParams, is_stated: impl Fn(Stage) -> bool) -> Vec<String> {
+    let mut unused = Vec::new();
+    for &stage in Stage::DEFAULT_ORDER {
+        match params.step(stage) {
+            None | Some(Step::Penalties(_) | Step::Dry(_)) => continue,
+            // transformers writes its own default into files that never asked for it.
+            Some(Step::Greedy | Step::TopK(hf::DEFAULT_TOP_K)) => {}
+            Some(Step::DynamicTemperature { .. }) => unused.push("dynamic temperature".to_owned()),
+            Some(_) => unused.extend(is_stated(stage).then(|| stage.to_string())),
+        }
+        params.turn_off(stage);
+    }
+    unused.extend(params.mirostat.take_if(|version| *version > 0).map(|_| "mirostat".to_owned()));
+    unused.extend(params.adaptive_target.take().map(|_| "adaptive_target".to_owned()));
+    params.temperature = Some(0.0);
+    unused
+}

@@ -1,0 +1,193 @@
+//! The presets of text-generation-webui and SillyTavern.
+
+use super::bias::{self, ids_in_text};
+use super::deferred::{Adaptive, Dynatemp};
+use super::reader::{Reader, Setting, Unsupported, list_items};
+use crate::Stage::{self, *};
+use crate::document::read_json;
+use crate::value::Value;
+use crate::{Layer, ParamsError, Warning, range};
+
+#[rustfmt::skip]
+const ORDER: [Stage; 15] = [
+    Penalties, Dry, TopNSigma, Temperature, Smoothing, TopH, TopK, TopP, TypicalP, EpsilonCutoff,
+    EtaCutoff, Tfs, TopA, MinP, Xtc,
+];
+
+/// `max_length` is SillyTavern's context size, and the three orders are for its other back ends.
+#[rustfmt::skip]
+const UNRELATED: &[&str] = &[
+    "add_bos_token", "auto_max_new_tokens", "enable_thinking", "extensions", "include_reasoning",
+    "json_schema_allow_empty", "max_length", "max_tokens_second", "name", "negative_prompt",
+    "preset", "prompt_lookup_num_tokens", "reasoning_effort", "sampler_order", "samplers",
+    "samplers_priorities", "skip_special_tokens", "spaces_between_special_tokens",
+    "speculative_ngram", "static_cache", "streaming", "truncation_length",
+];
+
+const UNSUPPORTED: &Unsupported = &[
+    ("custom_stopping_strings", &[]),
+    ("early_stopping", &[]),
+    ("encoder_rep_pen", &[1.0]),
+    ("encoder_repetition_penalty", &[1.0]),
+    ("grammar_string", &[]),
+    ("guidance_scale", &[1.0]),
+    ("json_schema", &[]),
+    ("length_penalty", &[1.0]),
+    ("n", &[1.0]),
+    ("num_beams", &[1.0]),
+    ("penalty_alpha", &[0.0]),
+    ("rep_pen_decay", &[0.0]),
+    ("rep_pen_size", &[0.0]),
+    ("rep_pen_slope", &[0.0, 1.0]),
+    ("skew", &[0.0]),
+    ("stop", &[]),
+    ("stopping_strings", &[]),
+];
+
+pub(super) fn read(mut settings: Vec<(String, Value)>) -> Result<Layer, ParamsError> {
+    settings.retain(|(_, value)| !value.is_empty());
+    let mut reader = Reader::new(settings, &ORDER);
+    reader.layer.implied.penalize_prompt = Some(true);
+    reader.layer.implied.mirostat_renormalize = Some(true);
+    reader.layer.deferred.samples_by_default = Some(true);
+
+    read_stages(&mut reader)?;
+    reader.layer.take_switches_from_values();
+    let do_sample = reader.read(&["do_sample"])?;
+    reader.layer.deferred.do_sample = do_sample.or(reader.layer.deferred.do_sample);
+    read_dynamic_temperature(&mut reader)?;
+    read_adaptive_p(&mut reader)?;
+    read_masks(&mut reader)?;
+    if let Some(setting) = reader.take("sampler_priority") {
+        reader.layer.stated.order = Some(sampler_priority(&setting, &mut reader)?);
+    }
+    Ok(reader.finish(UNRELATED, UNSUPPORTED))
+}
+
+fn read_stages(reader: &mut Reader) -> Result<(), ParamsError> {
+    reader.raise("min_keep", 1);
+    #[rustfmt::skip]
+    reader.copy(&[
+        "dry_multiplier", "dynatemp_exponent", "min_keep", "min_p", "mirostat_eta", "mirostat_tau",
+        "seed", "smoothing_factor", "temperature_last", "tfs", "top_a", "top_k", "top_p",
+        "typical_p", "xtc_probability", "xtc_threshold",
+    ])?;
+    // Presets often zero every slider of a sampler that they turn off.
+    if reader.layer.stated.dry_multiplier == Some(0.0) {
+        reader.raise("dry_allowed_length", 1);
+        reader.raise("dry_base", 1);
+    }
+    if reader.layer.stated.smoothing_factor == Some(0.0) {
+        reader.raise("smoothing_curve", 1);
+    }
+    reader.copy(&["dry_allowed_length", "dry_base", "smoothing_curve"])?;
+    for spellings in [
+        ["temperature", "temp"],
+        ["repetition_penalty", "rep_pen"],
+        ["frequency_penalty", "freq_pen"],
+        ["presence_penalty", "presence_pen"],
+        ["top_n_sigma", "nsigma"],
+        ["mirostat", "mirostat_mode"],
+    ] {
+        reader.rename(spellings[0], &spellings)?;
+    }
+    reader.cutoffs_in_ten_thousandths()?;
+    reader.layer.stated.penalty_last_n =
+        reader.window(&["repetition_penalty_range", "rep_pen_range"], &[0, -1])?;
+    reader.layer.stated.dry_last_n = reader.window(&["dry_penalty_last_n"], &[0, -1])?;
+    if let Some(setting) = reader.take("dry_sequence_breakers") {
+        reader.state(setting.key, &Setting { key: setting.key, value: breakers(&setting)? })?;
+    }
+    Ok(())
+}
+
+/// A list, or one written as JSON inside text, with or without its brackets.
+fn breakers(setting: &Setting) -> Result<Value, ParamsError> {
+    let list = match &setting.value {
+        Value::Text(text) if text.trim_start().starts_with('[') => read_json(text),
+        Value::Text(text) => read_json(&format!("[{text}]")),
+        list => Ok(list.clone()),
+    };
+    list.map_err(|_| setting.invalid(r#"a JSON list of texts, such as ["\n", ":"]"#))
+}
+
+fn read_dynamic_temperature(reader: &mut Reader) -> Result<(), ParamsError> {
+    let mut end = |spellings: &[&'static str]| {
+        let Some(setting) = reader.take_any(spellings)? else {
+            return Ok(None);
+        };
+        let temperature = setting.read()?;
+        range::NON_NEGATIVE.check(setting.key, temperature).map(|()| Some(temperature))
+    };
+    let ends = (end(&["dynatemp_low", "min_temp"])?, end(&["dynatemp_high", "max_temp"])?);
+    (reader.layer.deferred.dynatemp_low, reader.layer.deferred.dynatemp_high) = ends;
+    reader.layer.deferred.dynatemp =
+        reader.read(&["dynamic_temperature", "dynatemp"])?.map(Dynatemp::Switched);
+    Ok(())
+}
+
+/// The web UI turns adaptive-p off with a target of 0, and SillyTavern with a negative one.
+fn read_adaptive_p(reader: &mut Reader) -> Result<(), ParamsError> {
+    reader.copy(&["adaptive_decay"])?;
+    if let Some(setting) = reader.take("adaptive_target") {
+        reader.layer.deferred.adaptive = Some(if setting.read::<f32>()? <= 0.0 {
+            Adaptive::Off
+        } else {
+            reader.state(setting.key, &setting)?;
+            Adaptive::On
+        });
+    }
+    Ok(())
+}
+
+fn read_masks(reader: &mut Reader) -> Result<(), ParamsError> {
+    reader.copy(&["no_repeat_ngram_size"])?;
+    reader.rename("max_tokens", &["max_new_tokens", "genamt", "max_tokens"])?;
+    reader.rename("ban_eos", &["ban_eos_token"])?;
+    reader.rename("ignore_eos", &["ignore_eos_token", "ignore_eos"])?;
+    reader.layer.deferred.min_length = reader.read(&["min_length"])?;
+    bias::read(reader)?;
+
+    if let Some(setting) = reader.take("custom_token_bans") {
+        let ids = Value::List(list_items(&setting, &[','])?);
+        reader.state("banned_token_ids", &Setting { key: setting.key, value: ids })?;
+    }
+    // SillyTavern has one entry on each line: a list of ids, or a text that may be in quotes.
+    let entries: String = reader.read(&["banned_tokens"])?.unwrap_or_default();
+    let stated = &mut reader.layer.stated;
+    for line in entries.lines().filter(|line| !line.trim().is_empty()) {
+        let quoted = line.trim().strip_prefix('"').and_then(|rest| rest.strip_suffix('"'));
+        match ids_in_text(line) {
+            Some(ids) => stated.banned_token_ids.get_or_insert_default().extend(ids),
+            None => stated.bad_words.get_or_insert_default().push(quoted.unwrap_or(line).into()),
+        }
+    }
+    Ok(())
+}
+
+/// The stages that are named trade places among themselves; the others stay where they are.
+fn sampler_priority(setting: &Setting, reader: &mut Reader) -> Result<Vec<Stage>, ParamsError> {
+    let mut named: Vec<Stage> = Vec::new();
+    for name in list_items(setting, &['\n', ','])? {
+        let name: String = Setting { key: setting.key, value: name }.read()?;
+        let stage = match name.as_str() {
+            "repetition_penalty" | "presence_penalty" | "frequency_penalty" => Some(Penalties),
+            "dynamic_temperature" => Some(Temperature),
+            "quadratic_sampling" => Some(Smoothing),
+            // A mask or a selector has a fixed place.
+            "adaptive_p" | "encoder_repetition_penalty" | "mirostat" | "no_repeat_ngram" => {
+                continue;
+            }
+            native => native.parse().ok(),
+        };
+        match stage {
+            Some(stage) if named.contains(&stage) => {}
+            Some(stage) => named.push(stage),
+            None => reader.warn(Warning::Unsupported(format!("{name} in {}", setting.key))),
+        }
+    }
+    let mut order = ORDER.to_vec();
+    let places = order.iter_mut().filter(|stage| named.contains(stage));
+    places.zip(&named).for_each(|(place, &stage)| *place = stage);
+    Ok(order)
+}
