@@ -1,7 +1,18 @@
 //! The yardstick: the least that any sampler must do.
 
+use std::hint::black_box;
+
 use fearless_simd::prelude::*;
 use fearless_simd::{Level, dispatch};
+
+use crate::timing::Contestant;
+
+pub fn contestant(row: &[f32]) -> Contestant<'_> {
+    Box::new(move || {
+        black_box(maximum(black_box(row)));
+        Ok(())
+    })
+}
 
 /// One vectorised pass over the row.
 pub fn maximum(row: &[f32]) -> f32 {

@@ -3,6 +3,7 @@
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use candle_core::{Device, Tensor};
 
 const ROUNDS: usize = 15;
 const ROUND_TIME: Duration = Duration::from_millis(4);
@@ -19,6 +20,20 @@ pub fn race<const N: usize>(mut contestants: [Contestant<'_>; N]) -> Result<[f64
         }
     }
     Ok(times.map(|mut times| *times.select_nth_unstable_by(ROUNDS / 2, f64::total_cmp).1))
+}
+
+/// The mean of `time` over the rows of `logits`, each in an allocation of its own.
+pub fn mean_over_rows<const N: usize>(
+    logits: &Tensor,
+    time: impl Fn(&Tensor) -> Result<[f64; N]>,
+) -> Result<[f64; N]> {
+    let rows = logits.to_vec2::<f32>()?;
+    let mut means = [0.0; N];
+    for row in &rows {
+        let times = time(&Tensor::new(row.as_slice(), &Device::Cpu)?)?;
+        means.iter_mut().zip(times).for_each(|(mean, time)| *mean += time / rows.len() as f64);
+    }
+    Ok(means)
 }
 
 fn time_round(contestant: &mut Contestant<'_>) -> Result<f64> {
