@@ -127,7 +127,7 @@ impl<'a> Blocks<'a> {
     }
 
     /// Applies `change` to every survivor of the blocks that reach `floor`, and removes the rest.
-    pub(super) fn rewrite(&mut self, floor: f32, change: impl Fn(f32) -> f32) {
+    pub(super) fn rewrite(&mut self, floor: f32, change: impl Fn(f32) -> f32 + Copy) {
         let BlockScratch { copy, spare_copy, reordered_maxima, .. } = &mut *self.scratch;
         let mut output = take(if self.original.is_some() { copy } else { spare_copy });
         let mut maxima = take(reordered_maxima);
@@ -136,7 +136,7 @@ impl<'a> Blocks<'a> {
         output.resize(maxima.len() * BLOCK, 0.0);
         self.visit_from(floor, |block, logits| {
             let output = &mut output[block * BLOCK..][..BLOCK];
-            simd::map_survivors(self.level, logits, output, &change);
+            simd::map_survivors(self.level, logits, output, change);
             maxima[block] = simd::max(self.level, output);
             true
         });

@@ -20,6 +20,7 @@ pub(super) struct Candidates {
     logits: Vec<f32>,
     /// Valid from [`Self::weigh`] until the next change.
     weights: Vec<f32>,
+    bins: Vec<u8>,
     ranks: Vec<Rank>,
     weighted_ranks: Vec<(Rank, f32)>,
 }
@@ -100,9 +101,18 @@ impl Candidates {
 
     /// The weight of the tokens whose key is at least `least`. The list is weighed.
     pub(super) fn weight_from(&self, key: Key, least: f32) -> f64 {
+        // Several sums, so that no addition waits for the one before.
+        let mut sums = [0.0; 4];
         let weight =
-            |(&logit, &weight): (&f32, &f32)| if key.of(logit) >= least { weight } else { 0.0 };
-        self.logits.iter().zip(&self.weights).map(weight).map(f64::from).sum()
+            |logit: f32, weight: f32| f64::from(if key.of(logit) >= least { weight } else { 0.0 });
+        let ((logits, last_logits), (weights, last_weights)) =
+            (self.logits.as_chunks::<4>(), self.weights.as_chunks::<4>());
+        for (logits, weights) in logits.iter().zip(weights) {
+            (0..4).for_each(|lane| sums[lane] += weight(logits[lane], weights[lane]));
+        }
+        sums.into_iter()
+            .chain(last_logits.iter().zip(last_weights).map(|(&z, &w)| weight(z, w)))
+            .sum()
     }
 
     /// The last rank and the weight of the shortest prefix that weighs `target`.
@@ -128,29 +138,30 @@ impl Candidates {
 
     /// Sets `weighted_ranks` to the bin in which `target` is reached. Returns the weight before it.
     fn gather_deciding_bin(&mut self, key: Key, highest: f32, target: f64) -> f64 {
-        let Self { ids, logits, weights, weighted_ranks, .. } = self;
+        let Self { ids, logits, weights, bins, weighted_ranks, .. } = self;
         weighted_ranks.clear();
         if ids.len() < BINNED_FROM {
             weighted_ranks.extend(each_rank(ids, logits, key).zip(weights.iter().copied()));
             return 0.0;
         }
-        // The cast saturates, which makes the last bin hold all that lies beyond it.
-        let bin_of = |logit: f32| usize::from(((highest - key.of(logit)) * BINS_PER_UNIT) as u8);
-        let mut bins = [0.0; BINS];
-        logits
-            .iter()
-            .zip(weights.iter())
-            .for_each(|(&logit, &weight)| bins[bin_of(logit)] += f64::from(weight));
+        // Adding 2²³ leaves the rounded number in the low bits. The last bin holds all beyond it.
+        let place = |logit: f32| ((highest - key.of(logit)) * BINS_PER_UNIT).min((BINS - 1) as f32);
+        bins.clear();
+        bins.extend(logits.iter().map(|&logit| (place(logit) + 8_388_608.0).to_bits() as u8));
+        let mut sums = [0.0; BINS];
+        for (&bin, &weight) in bins.iter().zip(weights.iter()) {
+            sums[usize::from(bin)] += f64::from(weight);
+        }
 
         // If rounding leaves the target out of reach, the last bin with weight decides.
         let (mut deciding, mut before, mut sum) = (0, 0.0, 0.0);
-        for (bin, weight) in bins.into_iter().enumerate().filter(|&(_, weight)| weight > 0.0) {
+        for (bin, weight) in sums.into_iter().enumerate().filter(|&(_, weight)| weight > 0.0) {
             (deciding, before, sum) = (bin, sum, sum + weight);
             if sum >= target {
                 break;
             }
         }
-        let members = (0..ids.len()).filter(|&at| bin_of(logits[at]) == deciding);
+        let members = memchr::memchr_iter(deciding as u8, bins);
         weighted_ranks.extend(members.map(|at| (key.rank(ids[at], logits[at]), weights[at])));
         before
     }

@@ -51,7 +51,7 @@ pub(super) fn apply(row: &mut Row<'_>, job: &Job<'_>) -> Lesson {
             Lesson::FromLogit { mass: if renormalize { row.mass() } else { before } }
         }
         Choice::Adaptive(target) => Lesson::FromWeight {
-            mass: row.reshape(|probability| formulas::peak_at(probability, target)),
+            mass: row.reshape(move |probability| formulas::peak_at(probability, target)),
         },
     }
 }

@@ -49,10 +49,11 @@ impl Row<'_> {
 
     /// The population standard deviation of the logits.
     pub(super) fn deviation(&self) -> f64 {
-        let max = f64::from(self.max());
+        let mut centre = self.max();
+        let max = f64::from(centre);
         let (mut count, mut sum, mut squares) = (0.0, 0.0, 0.0);
         self.for_each_block(f32::MIN, |block| {
-            let spread = simd::spread::of(self.level, block);
+            let spread = simd::spread::of(self.level, block, &mut centre);
             let depth = spread.mean - max;
             count += spread.count;
             sum += spread.count * depth;

@@ -150,7 +150,7 @@ impl<'a> Row<'a> {
     }
 
     /// Gives each survivor a new finite logit.
-    pub(super) fn map(&mut self, change: impl Fn(f32) -> f32) {
+    pub(super) fn map(&mut self, change: impl Fn(f32) -> f32 + Copy) {
         match &mut self.blocks {
             Some(blocks) => blocks.rewrite(f32::MIN, change),
             None => {
@@ -161,11 +161,11 @@ impl<'a> Row<'a> {
     }
 
     /// Gives each survivor a new logit from its probability. Returns the total weight before that.
-    pub(super) fn reshape(&mut self, logit: impl Fn(f32) -> f32) -> f64 {
+    pub(super) fn reshape(&mut self, logit: impl Fn(f32) -> f32 + Copy) -> f64 {
         self.list_all();
         let mass = self.list.weigh(self.level, self.max());
         self.list.weights().clone_into(self.floats);
-        let logit = |weight: f32| logit(weight / mass as f32);
+        let logit = move |weight: f32| logit(weight / mass as f32);
         simd::map_survivors(self.level, self.floats, self.list.logits_mut(), logit);
         mass
     }

@@ -84,9 +84,8 @@ impl Row<'_> {
                     self.list.weigh(self.level, max);
                     let has_mass =
                         radius == NEGLIGIBLE_DEPTH || self.list.weight_from(key, -radius) >= target;
-                    if has_mass
-                        && self.list.count_through(key, Rank::last_with(-radius)) >= min_keep
-                    {
+                    let count = || self.list.count_through(key, Rank::last_with(-radius));
+                    if has_mass && (min_keep == 1 || count() >= min_keep) {
                         break;
                     }
                 }
@@ -111,7 +110,8 @@ impl Row<'_> {
         if let Some(blocks) = &mut self.blocks {
             let limit = min_keep.max(blocks.maxima().len() * LISTED_PER_BLOCK);
             if !blocks.collect_at_most(floor, limit, self.list) {
-                return blocks.rewrite(floor, |z| if z >= floor { z } else { f32::NEG_INFINITY });
+                return blocks
+                    .rewrite(floor, move |z| if z >= floor { z } else { f32::NEG_INFINITY });
             }
         }
         self.keep_through(Rank::last_with(floor), min_keep);

@@ -8,26 +8,22 @@ use fearless_simd::{Level, dispatch};
 use super::Block;
 use crate::batch::BLOCK;
 
-/// A weight is within this relative error of the exponential of the f32 difference. The weight of
-/// the maximum is exactly 1.
-const RELATIVE_ERROR: f64 = 4e-7;
+/// A weight is within this relative error of the exponential of the f32 difference, times one plus
+/// that difference: about what rounding the difference costs. The weight of the maximum is exactly 1.
+const RELATIVE_ERROR: f64 = 2e-7;
 
 /// A block's mass is at most this times the weight of its maximum. The margin covers the error of
 /// the exponential and the rounding of the block's f32 sum.
-pub(in super::super) const MASS_BOUND: f64 =
-    BLOCK as f64 * (1.0 + 2.0 * RELATIVE_ERROR + BLOCK as f64 * f32::EPSILON as f64);
+pub(in super::super) const MASS_BOUND: f64 = BLOCK as f64
+    * (1.0 + 2.0 * RELATIVE_ERROR * (1.0 - UNDERFLOW as f64) + BLOCK as f64 * f32::EPSILON as f64);
 
-/// Weights of differences below this are 0, as they would soon be subnormal.
-const UNDERFLOW: f32 = -86.0;
+/// Differences stop here, where the weight is exactly 0.
+const UNDERFLOW: f32 = -88.0;
 
 /// Sets `weights` to the weight of each logit, none of which is above `max`.
 pub(in super::super) fn weights(level: Level, logits: &[f32], max: f32, weights: &mut Vec<f32>) {
-    // The padding fills the last vector at any SIMD width.
-    weights.clear();
-    weights.extend_from_slice(logits);
-    weights.resize(logits.len().next_multiple_of(super::WIDEST), f32::NEG_INFINITY);
-    dispatch!(level, simd => weigh_in_place(simd, weights, max));
-    weights.truncate(logits.len());
+    weights.resize(logits.len(), 0.0);
+    dispatch!(level, simd => weigh(simd, logits, max, weights));
 }
 
 /// The sum of a block's weights.
@@ -41,63 +37,59 @@ pub(in super::super) fn mass_and_moment(level: Level, block: &Block, max: f32) -
 }
 
 #[inline(always)]
-fn weigh_in_place<S: Simd>(simd: S, logits: &mut [f32], max: f32) {
-    for chunk in logits.chunks_exact_mut(S::f32s::LEN) {
-        let [weights] = exp(simd, [S::f32s::from_slice(simd, chunk) - max]);
-        weights.store_slice(chunk);
+fn weigh<S: Simd>(simd: S, logits: &[f32], max: f32, weights: &mut [f32]) {
+    let lanes = S::f32s::LEN;
+    for (logits, weights) in logits.chunks(lanes).zip(weights.chunks_mut(lanes)) {
+        if logits.len() == lanes {
+            let (power, rest) = exp(simd, depths(simd, logits, max));
+            (power * rest).store_slice(weights);
+        } else {
+            let padded = S::f32s::from_fn(simd, |lane| logits.get(lane).copied().unwrap_or(max));
+            let (power, rest) = exp(simd, depths(simd, padded.as_slice(), max));
+            weights.copy_from_slice(&(power * rest).as_slice()[..logits.len()]);
+        }
     }
 }
 
 #[inline(always)]
 fn sum_weights<S: Simd, const MOMENT: bool>(simd: S, block: &Block, max: f32) -> (f32, f32) {
-    const CHAINS: usize = 4;
-    let zero = S::f32s::splat(simd, 0.0);
-    let (mut mass, mut moment) = (zero, zero);
+    const CHAINS: usize = 2;
+    let zeros = [S::f32s::splat(simd, 0.0); CHAINS];
+    let (mut masses, mut moments) = (zeros, zeros);
     for group in block.chunks_exact(CHAINS * S::f32s::LEN) {
-        let mut depths = [zero; CHAINS];
-        for (depth, chunk) in depths.iter_mut().zip(group.chunks_exact(S::f32s::LEN)) {
-            *depth = S::f32s::from_slice(simd, chunk) - max;
-        }
-        let weights = exp(simd, depths);
-        mass += (weights[0] + weights[1]) + (weights[2] + weights[3]);
-        if MOMENT {
-            for (weight, depth) in weights.into_iter().zip(depths) {
-                // Without the floor, a removed token would give 0 · ∞.
-                moment = weight.mul_add(depth.max(UNDERFLOW), moment);
+        for (chain, chunk) in group.chunks_exact(S::f32s::LEN).enumerate() {
+            let depths = depths(simd, chunk, max);
+            let (power, rest) = exp(simd, depths);
+            masses[chain] = rest.mul_add(power, masses[chain]);
+            if MOMENT {
+                moments[chain] = rest.mul_add(power * depths, moments[chain]);
             }
         }
     }
-    (mass.reduce_sum(), moment.reduce_sum())
+    ((masses[0] + masses[1]).reduce_sum(), (moments[0] + moments[1]).reduce_sum())
 }
 
-/// eˣ for x ≤ 0, as 2ⁿ·eʳ with |r| ≤ ln 2 / 2, and eʳ from its Taylor series.
-///
-/// Each step waits for the one before, so several vectors go through in lockstep.
 #[inline(always)]
-fn exp<S: Simd, const N: usize>(simd: S, x: [S::f32s; N]) -> [S::f32s; N] {
-    // Adding 1.5·2²³ rounds to an integer, and leaves it in the low bits.
-    const ROUNDER: f32 = 12_582_912.0;
-    // The high part has few bits, so its product with n is exact even without FMA.
-    const LN_2_HIGH: f32 = 355.0 / 512.0;
-    const LN_2_LOW: f32 = (std::f64::consts::LN_2 - LN_2_HIGH as f64) as f32;
+fn depths<S: Simd>(simd: S, logits: &[f32], max: f32) -> S::f32s {
+    (S::f32s::from_slice(simd, logits) - max).max(UNDERFLOW)
+}
 
-    let (mut rounded, mut r) = (x, x);
-    for at in 0..N {
-        rounded[at] = x[at].mul_add(LOG2_E, ROUNDER);
-        let n = rounded[at] - ROUNDER;
-        r[at] = n.mul_add(-LN_2_LOW, n.mul_add(-LN_2_HIGH, x[at]));
+/// eˣ for x from `UNDERFLOW` to 0, as the two factors 2ⁿ and 2ᶠ, with |f| ≤ ½.
+#[inline(always)]
+fn exp<S: Simd>(simd: S, x: S::f32s) -> (S::f32s, S::f32s) {
+    // Adding 1.5·2²³ rounds to an integer and leaves it in the low bits, here with f32's exponent bias.
+    const ROUNDER: f32 = 12_582_912.0 + 127.0;
+    // The minimax fit of (2ᶠ − 1) / f for relative error in 2ᶠ, from the highest power.
+    const SERIES: [f32; 5] =
+        [0.001_326_475_1, 0.009_671_52, 0.055_507_336, 0.240_222_42, 0.693_147];
+
+    let rounded = x.mul_add(LOG2_E, ROUNDER);
+    let f = x.mul_sub(LOG2_E, rounded - ROUNDER);
+    let mut series = S::f32s::splat(simd, SERIES[0]);
+    for &coefficient in &SERIES[1..] {
+        series = series.mul_add(f, coefficient);
     }
-    let mut series = [S::f32s::splat(simd, 1.0 / 720.0); N];
-    for coefficient in [1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5, 1.0, 1.0] {
-        for at in 0..N {
-            series[at] = series[at].mul_add(r[at], coefficient);
-        }
-    }
-    for at in 0..N {
-        let scaled = S::f32s::from_bits(series[at].to_bits() + (rounded[at].to_bits() << 23));
-        series[at] = x[at].simd_ge(UNDERFLOW).select(scaled, S::f32s::splat(simd, 0.0));
-    }
-    series
+    (S::f32s::from_bits(rounded.to_bits() << 23), series.mul_add(f, 1.0))
 }
 
 #[cfg(test)]
@@ -120,7 +112,7 @@ mod tests {
                     f64::from(weight),
                     exact,
                     epsilon = 0.0,
-                    max_relative = RELATIVE_ERROR
+                    max_relative = RELATIVE_ERROR * f64::from(1.0 - logit)
                 );
             }
         }

@@ -18,9 +18,6 @@ use scan::HalfFloat;
 /// The logits of one block, with −∞ past the end of the row.
 pub(super) type Block = [f32; BLOCK];
 
-/// The most f32 lanes at any level.
-const WIDEST: usize = 16;
-
 /// The largest of some logits without NaN; −∞ if there are none.
 pub(super) fn max(level: Level, logits: &[f32]) -> f32 {
     #[inline(always)]
@@ -63,6 +60,26 @@ pub(super) fn for_each_reaching(level: Level, block: &Block, floor: f32, visit: 
     dispatch!(level, simd => kernel(simd, block, floor, visit));
 }
 
+/// Removes the tokens whose bits are not set. Those past the end of `words` stay.
+pub(super) fn apply_bitmask(level: Level, block: &mut Block, words: &[u32]) {
+    #[inline(always)]
+    fn kernel<S: Simd>(simd: S, block: &mut Block, words: &[u32]) {
+        let lanes = S::f32s::LEN;
+        let lane_bits = S::u32s::from_fn(simd, |lane| 1 << lane);
+        let removed = S::f32s::splat(simd, f32::NEG_INFINITY);
+        for (logits, &word) in block.as_chunks_mut::<32>().0.iter_mut().zip(words) {
+            let word = S::u32s::splat(simd, word);
+            for (index, chunk) in logits.chunks_exact_mut(lanes).enumerate() {
+                let is_unset = (word & (lane_bits << (index * lanes) as u32)).simd_eq(0);
+                // Selecting from the logits would compile to a masked store, which is slow on AMD.
+                let ceiling = is_unset.select(removed, -removed);
+                S::f32s::from_slice(simd, chunk).min(ceiling).store_slice(chunk);
+            }
+        }
+    }
+    dispatch!(level, simd => kernel(simd, block, words));
+}
+
 // The compiler vectorises the plain loops below.
 
 pub(super) fn scale(level: Level, logits: &mut [f32], scale: Scale) {
@@ -76,21 +93,17 @@ pub(super) fn map_survivors(
     level: Level,
     logits: &[f32],
     output: &mut [f32],
-    change: impl Fn(f32) -> f32,
+    change: impl Fn(f32) -> f32 + Copy,
 ) {
-    dispatch!(level, _ => for (output, &logit) in output.iter_mut().zip(logits) {
-        let changed = change(logit);
-        *output = if logit == f32::NEG_INFINITY { logit } else { changed };
-    });
-}
-
-/// Removes the tokens whose bits are not set. Those past the end of `words` stay.
-pub(super) fn apply_bitmask(level: Level, block: &mut Block, words: &[u32]) {
-    dispatch!(level, _ => for (logits, &word) in block.as_chunks_mut::<32>().0.iter_mut().zip(words) {
-        for (bit, logit) in logits.iter_mut().enumerate() {
-            *logit = if word & 1 << bit == 0 { f32::NEG_INFINITY } else { *logit };
+    // As arguments of their own, these are known not to overlap.
+    #[inline(always)]
+    fn kernel(logits: &[f32], output: &mut [f32], change: impl Fn(f32) -> f32) {
+        for (output, &logit) in output.iter_mut().zip(logits) {
+            let changed = change(logit);
+            *output = if logit == f32::NEG_INFINITY { logit } else { changed };
         }
-    });
+    }
+    dispatch!(level, _ => kernel(logits, output, change));
 }
 
 pub(super) fn sum(level: Level, values: &[f32]) -> f64 {
@@ -155,6 +168,18 @@ mod tests {
             let mut visited = Vec::new();
             for_each_reaching(level, &block, 7.0, |index| visited.push(index));
             assert_eq!(visited, (0..BLOCK).filter(|index| index % 9 >= 7).collect::<Vec<_>>());
+        }
+    }
+
+    #[test]
+    fn each_bit_masks_its_own_token() {
+        let words = [0x8000_0001, 0, u32::MAX, 0x1234_5678, 0xdead_beef];
+        for level in levels() {
+            let mut block = [1.0; BLOCK];
+            apply_bitmask(level, &mut block, &words);
+            let is_kept =
+                |id: usize| words.get(id / 32).is_none_or(|word| word >> (id % 32) & 1 == 1);
+            assert!((0..BLOCK).all(|id| (block[id] == 1.0) == is_kept(id)));
         }
     }
 

@@ -5,8 +5,6 @@ use fearless_simd::{Level, dispatch};
 
 use super::Block;
 
-const CHAINS: usize = 4;
-
 pub(in super::super) struct Spread {
     pub(in super::super) count: f64,
     pub(in super::super) mean: f64,
@@ -19,63 +17,45 @@ pub(in super::super) fn survivors(level: Level, block: &Block) -> usize {
         as usize
 }
 
-/// The block has a survivor.
-pub(in super::super) fn of(level: Level, block: &Block) -> Spread {
-    let spread = dispatch!(level, simd => kernel(simd, block));
-    if spread.squares.is_finite() { spread } else { in_f64(block) }
-}
-
-#[inline(always)]
-fn kernel<S: Simd>(simd: S, block: &Block) -> Spread {
-    let zero = S::f32s::splat(simd, 0.0);
-    let (sum, count) = two_sums(
-        simd,
-        block,
-        #[inline(always)]
-        |logits| {
-            let survives = logits.simd_gt(f32::NEG_INFINITY);
-            (survives.select(logits, zero), survives.select(S::f32s::splat(simd, 1.0), zero))
-        },
-    );
-    // The second pass also measures how far rounding moved the first one's mean.
-    let centre = sum / count;
-    let (offsets, squares) = two_sums(
-        simd,
-        block,
-        #[inline(always)]
-        |logits| {
-            let offsets = logits.simd_gt(f32::NEG_INFINITY).select(logits - centre, zero);
-            (offsets, offsets * offsets)
-        },
-    );
-    let (count, offsets) = (f64::from(count), f64::from(offsets));
-    Spread {
-        count,
-        mean: f64::from(centre) + offsets / count,
-        squares: f64::from(squares) - offsets * offsets / count,
+/// The block has a survivor. `centre` is a guess at its mean, and is corrected if it is too far off.
+pub(in super::super) fn of(level: Level, block: &Block, centre: &mut f32) -> Spread {
+    for _ in 0..2 {
+        let [count, offsets, squares] =
+            dispatch!(level, simd => sums(simd, block, *centre)).map(f64::from);
+        let (mean, shift) = (f64::from(*centre) + offsets / count, offsets * offsets / count);
+        // Subtracting the shift must not cancel more than a few bits.
+        if squares.is_finite() && shift <= 0.9 * squares {
+            return Spread { count, mean, squares: squares - shift };
+        }
+        *centre = if squares.is_finite() { mean as f32 } else { 0.0 };
     }
+    in_f64(block)
 }
 
+/// The number of survivors, and the sums of their offsets from `centre` and of the squares of those.
 #[inline(always)]
-fn two_sums<S: Simd>(
-    simd: S,
-    block: &Block,
-    terms: impl Fn(S::f32s) -> (S::f32s, S::f32s),
-) -> (f32, f32) {
-    let lanes = S::f32s::LEN;
-    let mut sums = [[S::f32s::splat(simd, 0.0); CHAINS]; 2];
-    for group in block.chunks_exact(lanes * CHAINS) {
-        for (chain, chunk) in group.chunks_exact(lanes).enumerate() {
-            let (first, second) = terms(S::f32s::from_slice(simd, chunk));
-            sums[0][chain] += first;
-            sums[1][chain] += second;
+fn sums<S: Simd>(simd: S, block: &Block, centre: f32) -> [f32; 3] {
+    const CHAINS: usize = 2;
+    let (zero, one) = (S::f32s::splat(simd, 0.0), S::f32s::splat(simd, 1.0));
+    let [mut counts, mut offsets, mut squares] = [[zero; CHAINS]; 3];
+    for group in block.chunks_exact(S::f32s::LEN * CHAINS) {
+        for (chain, chunk) in group.chunks_exact(S::f32s::LEN).enumerate() {
+            let logits = S::f32s::from_slice(simd, chunk);
+            let survives = logits.simd_gt(f32::NEG_INFINITY);
+            let offset = survives.select(logits - centre, zero);
+            counts[chain] += survives.select(one, zero);
+            offsets[chain] += offset;
+            squares[chain] = offset.mul_add(offset, squares[chain]);
         }
     }
-    let [[a, b, c, d], [e, f, g, h]] = sums;
-    (((a + b) + (c + d)).reduce_sum(), ((e + f) + (g + h)).reduce_sum())
+    [
+        (counts[0] + counts[1]).reduce_sum(),
+        (offsets[0] + offsets[1]).reduce_sum(),
+        (squares[0] + squares[1]).reduce_sum(),
+    ]
 }
 
-/// For logits whose sums or squares overflow f32.
+/// For logits whose sums or squares overflow f32, or that lie closer together than its rounding.
 fn in_f64(block: &Block) -> Spread {
     let logits = || block.iter().filter(|logit| logit.is_finite()).map(|&logit| f64::from(logit));
     let count = logits().count() as f64;
@@ -99,7 +79,7 @@ mod tests {
             });
             let exact = in_f64(&block);
             for level in levels() {
-                let spread = of(level, &block);
+                let spread = of(level, &block, &mut 0.0);
                 assert_eq!((spread.count, survivors(level, &block)), (232.0, 232));
                 assert_relative_eq!(spread.mean, exact.mean, max_relative = 1e-7);
                 assert_relative_eq!(spread.squares, exact.squares, max_relative = 1e-6);
