@@ -3,6 +3,7 @@
 mod draws;
 mod engine;
 mod filters;
+mod judge;
 mod properties;
 mod reference;
 mod strategies;

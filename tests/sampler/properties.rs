@@ -1,16 +1,15 @@
 //! Seeded property tests. `PROPERTY_SEED` picks other cases, and `PROPERTY_SCALE` multiplies them.
 
-use std::cell::Cell;
-
 use candle_core::{DType, Tensor};
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::select;
 use proptest::test_runner::{Config, RngSeed, TestCaseResult, TestRunner};
-use sampling_engine::{Generator, RowError, Sampler, SamplingPath, Sequence};
+use sampling_engine::{RowError, Sampler, SamplingPath, Sequence, Stage};
 
-use crate::strategies::{Request, cases, dtypes, requests, widths};
-use crate::{GONE, PATHS, real_logits, reference, samplers, tensor};
+use crate::judge::Judge;
+use crate::strategies::{Request, cases, dtypes, requests, rows, widths};
+use crate::{GONE, PATHS, params, real_logits, samplers, tensor};
 
 fn check<S: Strategy>(cases: u32, strategy: S, test: impl Fn(S::Value) -> TestCaseResult) {
     let setting = |name| std::env::var(name).map_or(1, |value| value.parse::<u32>().unwrap());
@@ -18,83 +17,11 @@ fn check<S: Strategy>(cases: u32, strategy: S, test: impl Fn(S::Value) -> TestCa
         cases: cases * setting("PROPERTY_SCALE"),
         rng_seed: RngSeed::Fixed(setting("PROPERTY_SEED").into()),
         failure_persistence: None,
-        max_shrink_iters: 300,
+        max_shrink_iters: 600,
         ..Config::default()
     };
     if let Err(failure) = TestRunner::new(config).run(&strategy, test) {
         panic!("{failure}");
-    }
-}
-
-/// Holds a path against the reference, and counts the differences that a near-tie excused.
-#[derive(Default)]
-struct Judge {
-    compared: Cell<u32>,
-    excused: Cell<u32>,
-}
-
-impl Judge {
-    fn compare(&self, path: SamplingPath, logits: &Tensor, request: &Request) -> TestCaseResult {
-        self.compared.update(|count| count + 1);
-        let sampler = Sampler::builder(logits.elem_count()).path(path).build();
-        let sequence = request.sequence(&sampler);
-        let sample = sampler.sample(logits, [&sequence])?.remove(0);
-
-        let Request { params, prompt, output, seed, stream, attempt } = request;
-        let position = (prompt.len() + output.len()) as u32;
-        let noise = |purpose| {
-            Generator::new(*seed, *stream, position, purpose).with_attempt(*attempt).unwrap()
-        };
-        let values = logits.to_dtype(DType::F32)?.to_vec1::<f32>()?;
-        let expected = match reference::sample(&values, params, prompt, output, noise) {
-            Ok(expected) => expected,
-            Err(message) => {
-                prop_assert!(
-                    sample.is_err_and(|error| error.to_string().starts_with(&message)),
-                    "not: {message}"
-                );
-                return Ok(());
-            }
-        };
-
-        let token = sample?.token;
-        let filtered = sampler.filtered_logits(logits, [&sequence])?.remove(0)?.to_vec1::<f32>()?;
-        prop_assert!(filtered[token as usize].is_finite(), "drew {token}, which was removed");
-        let survivors: Vec<u32> =
-            (0..).zip(&filtered).filter(|(_, z)| **z != GONE).map(|(id, _)| id).collect();
-        if !survivors.iter().eq(expected.survivors.keys()) {
-            let counts = (survivors.len(), expected.survivors.len());
-            return self.excuse(
-                expected.cut_is_near_tie,
-                format!("other survivors; (kept, expected) = {counts:?}"),
-            );
-        }
-        for (&id, z) in &expected.survivors {
-            let got = f64::from(filtered[id as usize]);
-            prop_assert!(
-                (got - z).abs() <= 1e-6 * (1.0 + expected.magnitude),
-                "token {id} has {got}, not {z}"
-            );
-        }
-        if token != expected.token {
-            return self.excuse(
-                expected.draw_is_near_tie,
-                format!("drew {token}, not {}", expected.token),
-            );
-        }
-        Ok(())
-    }
-
-    fn excuse(&self, is_near_tie: bool, difference: String) -> TestCaseResult {
-        prop_assert!(is_near_tie, "{difference}");
-        self.excused.update(|count| count + 1);
-        Ok(())
-    }
-
-    fn assert_excuses_are_rare(&self) {
-        let (excused, compared) = (self.excused.get(), self.compared.get());
-        println!("{excused} of {compared} cases differed at a near-tie");
-        assert!(excused <= 1 + compared / 200);
     }
 }
 
@@ -106,16 +33,17 @@ fn matches_the_reference(path: SamplingPath, count: u32) {
         judge.compare(path, &row.tensor(dtype), &request)
     });
     judge.assert_excuses_are_rare();
+    judge.assert_every_stage_had_effect();
 }
 
 #[test]
 fn the_fused_path_matches_the_reference() {
-    matches_the_reference(SamplingPath::Fused, 6000);
+    matches_the_reference(SamplingPath::Fused, 8000);
 }
 
 #[test]
 fn the_tensor_path_matches_the_reference() {
-    matches_the_reference(SamplingPath::Tensor, 2000);
+    matches_the_reference(SamplingPath::Tensor, 2500);
 }
 
 #[test]
@@ -134,13 +62,49 @@ fn both_paths_match_the_reference_on_real_logits() {
     judge.assert_excuses_are_rare();
 }
 
+#[test]
+fn both_paths_match_the_reference_on_the_widest_rows() {
+    const WIDTH: usize = 262_144;
+    // Mild enough that most stages still see a very long row.
+    let every_stage = params(
+        "presence_penalty: 0.5\ndry_multiplier: 0.8\ndynatemp_min: 1.5\ndynatemp_max: 3\ntop_n_sigma: 9\n\
+         top_h: 0.905\ntop_k: 200000\ntop_p: 0.9\ntop_a: 0.001\nmin_p: 1e-7\ntfs: 0.99\neta_cutoff: 1e-7\n\
+         epsilon_cutoff: 1e-7\ntypical_p: 0.9\nsmoothing_factor: 0.01\nxtc_probability: 1\nxtc_threshold: 0.001",
+    );
+    let judge = Judge::default();
+    for (path, count) in PATHS.into_iter().zip([12, 3]) {
+        check(count, cases(WIDTH, DType::BF16), |(row, request)| {
+            judge.compare(path, &row.tensor(DType::BF16), &request)
+        });
+        let orders = Just(Stage::DEFAULT_ORDER.to_vec()).prop_shuffle();
+        check(count, (rows(WIDTH), orders), |(row, order)| {
+            let mut params = every_stage.clone();
+            (params.order, params.seed) = (Some(order), Some(1.into()));
+            let request = Request {
+                params,
+                prompt: vec![5, 6, 7],
+                output: vec![5, 6],
+                seed: 1,
+                ..Request::default()
+            };
+            judge.compare(path, &row.tensor(DType::BF16), &request)
+        });
+    }
+    judge.assert_excuses_are_rare();
+}
+
+/// Each row's token, and what its selector learnt.
 fn tokens<'a>(
     sampler: &Sampler,
     logits: &Tensor,
-    sequences: impl IntoIterator<Item = &'a Sequence>,
-) -> Vec<Result<u32, RowError>> {
-    let rows = sampler.sample(logits, sequences).unwrap();
-    rows.into_iter().map(|row| row.map(|sample| sample.token)).collect()
+    requests: impl IntoIterator<Item = &'a Request>,
+) -> Vec<(Result<u32, RowError>, Option<f32>)> {
+    let (mut sequences, edits): (Vec<Sequence>, Vec<_>) =
+        requests.into_iter().map(|request| (request.sequence(sampler), request.edits())).unzip();
+    let rows = sampler.step_with(logits, &mut sequences, &edits).unwrap().into_iter();
+    rows.map(|row| row.map(|sample| sample.token))
+        .zip(sequences.iter().map(Sequence::mirostat_mu))
+        .collect()
 }
 
 #[test]
@@ -152,15 +116,10 @@ fn a_token_does_not_depend_on_its_neighbours_or_its_place() {
     check(120, strategy, |((width, dtype), cases, places)| {
         let rows: Vec<Tensor> = cases.iter().map(|(row, _)| row.tensor(dtype)).collect();
         for sampler in samplers(width) {
-            let sequences: Vec<Sequence> =
-                cases.iter().map(|(_, request)| request.sequence(&sampler)).collect();
             let alone: Vec<_> =
-                places.iter().flat_map(|&i| tokens(&sampler, &rows[i], [&sequences[i]])).collect();
+                places.iter().flat_map(|&i| tokens(&sampler, &rows[i], [&cases[i].1])).collect();
             let logits = Tensor::stack(&places.iter().map(|&i| &rows[i]).collect::<Vec<_>>(), 0)?;
-            prop_assert_eq!(
-                tokens(&sampler, &logits, places.iter().map(|&i| &sequences[i])),
-                alone
-            );
+            prop_assert_eq!(tokens(&sampler, &logits, places.iter().map(|&i| &cases[i].1)), alone);
         }
         Ok(())
     });
@@ -178,14 +137,15 @@ fn a_token_does_not_depend_on_the_thread_count() {
             0,
         )?;
         for sampler in samplers(width) {
-            let sequences: Vec<Sequence> =
-                cases.iter().map(|(_, request)| request.sequence(&sampler)).collect();
             let alone: Vec<_> = (0..rows)
-                .flat_map(|i| tokens(&sampler, &logits.get(i).unwrap(), [&sequences[i]]))
+                .flat_map(|i| tokens(&sampler, &logits.get(i).unwrap(), [&cases[i].1]))
                 .collect();
-            prop_assert_eq!(&tokens(&sampler, &logits, &sequences), &alone);
+            prop_assert_eq!(&tokens(&sampler, &logits, cases.iter().map(|case| &case.1)), &alone);
             for pool in &pools {
-                prop_assert_eq!(&pool.install(|| tokens(&sampler, &logits, &sequences)), &alone);
+                prop_assert_eq!(
+                    &pool.install(|| tokens(&sampler, &logits, cases.iter().map(|case| &case.1))),
+                    &alone
+                );
             }
         }
         Ok(())
@@ -195,43 +155,66 @@ fn a_token_does_not_depend_on_the_thread_count() {
 #[test]
 fn extreme_values_never_give_nan_or_an_empty_row() {
     let tiny = f32::from_bits(1);
-    let signed =
-        || select(vec![f32::MAX, f32::MIN, 2e38, -2e38, 1e20, -1e20, 1.0, -1.0, 0.0, tiny, -tiny]);
+    let signed = vec![f32::MAX, f32::MIN, 2e38, -2e38, 1e20, -1e20, 1.0, -1.0, 0.0, tiny, -tiny];
     let positive = || select(vec![f32::MAX, 1e20, 2.0, 1e-5, 1e-20, tiny]);
-    let logits = prop_oneof![vec(signed(), 1..6), vec(signed(), 250..300)];
+    let unit = || select(vec![tiny, 1e-20, 0.5, 1f32.next_down()]);
+    let logits =
+        prop_oneof![vec(select(signed.clone()), 1..6), vec(select(signed.clone()), 250..300)];
     let strategy = logits.prop_flat_map(|logits| {
         let request = requests(&tensor(logits.as_slice()));
-        (Just(logits), request, (positive(), positive(), signed(), signed(), signed()))
+        (Just(logits), request, vec(positive(), 11), vec(select(signed.clone()), 3), vec(unit(), 9))
     });
-    check(
-        1000,
-        strategy,
-        |(logits, mut request, (temperature, repetition, frequency, presence, bias))| {
-            let params = &mut request.params;
-            (params.temperature, params.repetition_penalty) = (Some(temperature), Some(repetition));
-            (params.frequency_penalty, params.presence_penalty) = (Some(frequency), Some(presence));
-            (params.allowed_token_ids, params.banned_token_ids) = (None, None);
-            params.logit_bias = Some([(0, bias)].into());
-            let is_truncated = params.is_greedy()
-                || params.top_k.is_some()
-                || params.top_p.or(params.min_p).is_some();
+    check(2000, strategy, |(logits, mut request, positive, signed, unit)| {
+        let p = &mut request.params;
+        let replace = |fields: Vec<&mut Option<f32>>, values: &[f32]| {
+            fields
+                .into_iter()
+                .zip(values)
+                .for_each(|(field, &value)| *field = field.map(|_| value));
+        };
+        #[rustfmt::skip]
+        replace(vec![
+            &mut p.temperature, &mut p.repetition_penalty, &mut p.dry_multiplier, &mut p.dry_base,
+            &mut p.dynatemp_max, &mut p.dynatemp_exponent, &mut p.top_n_sigma, &mut p.top_a,
+            &mut p.smoothing_factor, &mut p.mirostat_tau, &mut p.mirostat_eta,
+        ], &positive);
+        #[rustfmt::skip]
+        replace(vec![
+            &mut p.top_h, &mut p.top_p, &mut p.min_p, &mut p.tfs, &mut p.eta_cutoff,
+            &mut p.epsilon_cutoff, &mut p.typical_p, &mut p.xtc_threshold, &mut p.adaptive_target,
+        ], &unit);
+        replace(vec![&mut p.frequency_penalty, &mut p.presence_penalty], &signed);
+        p.dry_base = p.dry_base.map(|base| base.max(1.0));
+        p.dynatemp_min = p.dynatemp_min.zip(p.dynatemp_max).map(|(share, max)| share * max);
+        p.logit_bias = Some([(0, signed[2])].into());
+        (p.allowed_token_ids, p.banned_token_ids, p.begin_banned_token_ids) = (None, None, None);
+        (p.bad_words_ids, p.no_repeat_ngram_size, p.stop_token_ids, p.max_tokens) =
+            (None, None, None, None);
+        let only_maps =
+            |stage: &Stage| matches!(stage, Stage::Penalties | Stage::Dry | Stage::Smoothing);
+        let keeps_all = p.stages().iter().all(only_maps)
+            && p.mirostat.is_none()
+            && p.forced_first_token_id.is_none();
 
-            for sampler in samplers(logits.len()) {
-                let (row, sequence) = (tensor(logits.as_slice()), request.sequence(&sampler));
-                let token = sampler.sample(&row, [&sequence])?.remove(0)?.token;
+        for sampler in samplers(logits.len()) {
+            let (row, mut sequence) = (tensor(logits.as_slice()), request.sequence(&sampler));
+            for _ in 0..2 {
                 let filtered =
                     sampler.filtered_logits(&row, [&sequence])?.remove(0)?.to_vec1::<f32>()?;
+                let token = sampler.step(&row, [&mut sequence])?.remove(0)?.token;
+                let context = format!("{:?} drew {token} of {filtered:?}", sampler.path());
                 prop_assert!(
-                    filtered.iter().all(|&z| z.is_finite() || (is_truncated && z == GONE)),
-                    "{filtered:?}"
+                    filtered.iter().all(|&z| z.is_finite() || (!keeps_all && z == GONE)),
+                    "{context}"
                 );
                 // The noise spans less than e²⁶, so nothing further down can win.
                 prop_assert!(
                     filtered.iter().all(|z| z - filtered[token as usize] < 60.0),
-                    "{token} of {filtered:?}"
+                    "{context}"
                 );
+                prop_assert!(sequence.mirostat_mu().is_none_or(f32::is_finite), "{context}");
             }
-            Ok(())
-        },
-    );
+        }
+        Ok(())
+    });
 }

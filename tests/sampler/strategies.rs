@@ -1,13 +1,14 @@
 //! Random rows and settings.
 
 use candle_core::{DType, Tensor};
-use proptest::collection::{btree_map, vec};
+use proptest::collection::vec;
 use proptest::option::weighted;
 use proptest::prelude::*;
 use proptest::sample::{select, subsequence};
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
-use sampling_engine::{Sampler, SamplingParams, Sequence, Stage};
+use sampling_engine::{Generator, RowEdits, Sampler, SamplingParams, Sequence, Stage};
+use serde_json::{Map, Value, json};
 
 use crate::{GONE, tensor};
 
@@ -86,7 +87,7 @@ pub fn rows(width: usize) -> impl Strategy<Value = Row> {
     })
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Request {
     pub params: SamplingParams,
     pub prompt: Vec<u32>,
@@ -94,6 +95,18 @@ pub struct Request {
     pub seed: u64,
     pub stream: u32,
     pub attempt: u32,
+    /// The caller's own edits.
+    pub bitmask: Option<Bitmask>,
+    pub bias: Vec<(u32, f32)>,
+}
+
+#[derive(Clone)]
+pub struct Bitmask(pub Vec<u32>);
+
+impl std::fmt::Debug for Bitmask {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{:x?}…", &self.0[..self.0.len().min(8)])
+    }
 }
 
 impl Request {
@@ -104,65 +117,166 @@ impl Request {
         sequence.set_attempt(self.attempt).unwrap();
         sequence
     }
+
+    pub fn edits(&self) -> RowEdits<'_> {
+        let edits = RowEdits::new().bias(&self.bias);
+        self.bitmask.as_ref().map_or(edits, |words| edits.bitmask(&words.0))
+    }
+
+    pub fn history(&self) -> Vec<u32> {
+        [self.prompt.as_slice(), &self.output].concat()
+    }
+
+    pub fn noise(&self, purpose: u8) -> Generator {
+        let position = self.history().len() as u32;
+        Generator::new(self.seed, self.stream, position, purpose)
+            .with_attempt(self.attempt)
+            .unwrap()
+    }
+}
+
+/// Whole blocks are empty, full, sparse or half set.
+fn bitmasks(width: u32) -> impl Strategy<Value = Bitmask> {
+    any::<u64>().prop_map(move |seed| {
+        let mut rng = StdRng::seed_from_u64(seed);
+        let mut words = vec![0; width.div_ceil(32) as usize + rng.random_range(0..3)];
+        for block in words.chunks_mut(8) {
+            let kind = rng.random_range(0..6);
+            block.fill_with(|| match kind {
+                0 => 0,
+                1 => u32::MAX,
+                2 => 1 << rng.random_range(0..32),
+                _ => rng.random(),
+            });
+        }
+        Bitmask(words)
+    })
+}
+
+/// Each parameter is set with its own chance.
+macro_rules! settings {
+    ($($name:ident $chance:literal: $values:expr,)*) => {
+        vec![$(weighted($chance, $values.prop_map(|value| (stringify!($name), json!(value)))).boxed()),*]
+            .prop_map(|settings| {
+                settings.into_iter().flatten().map(|(name, value)| (name.to_owned(), value)).collect::<Map<_, _>>()
+            })
+    };
+}
+
+/// Mostly in `usual`, and sometimes one of the `ends`.
+fn number(usual: std::ops::Range<f32>, ends: &[f32]) -> impl Strategy<Value = f32> + use<> {
+    prop_oneof![5 => usual, 1 => select(ends.to_vec())]
+}
+
+fn mask_settings(
+    ids: &BoxedStrategy<u32>,
+    common: &BoxedStrategy<u32>,
+) -> impl Strategy<Value = Map<String, Value>> + use<> {
+    let biases =
+        prop_oneof![5 => (-8f32..8.0).prop_map(|bias| json!(bias)), 1 => Just(json!("-inf"))];
+    settings! {
+        allowed_token_ids 0.1: vec(ids.clone(), 1..60),
+        banned_token_ids 0.2: vec(ids.clone(), 0..6),
+        logit_bias 0.2: proptest::collection::btree_map(ids.clone(), biases, 0..6),
+        bad_words_ids 0.15: vec(vec(common.clone(), 1..4), 0..5),
+        no_repeat_ngram_size 0.15: 0..5usize,
+        begin_banned_token_ids 0.2: vec(common.clone(), 0..3),
+        forced_first_token_id 0.1: common.clone(),
+        forced_last_token_id 0.1: common.clone(),
+        stop_token_ids 0.3: vec(ids.clone(), 1..3),
+        ignore_eos 0.3: any::<bool>(),
+        ban_eos 0.2: any::<bool>(),
+        min_tokens 0.5: 0..30usize,
+        max_tokens 0.3: 1..4usize,
+    }
+}
+
+fn stage_settings(
+    common: &BoxedStrategy<u32>,
+    width: usize,
+) -> impl Strategy<Value = Map<String, Value>> + use<> {
+    let names: Vec<&str> = Stage::DEFAULT_ORDER.iter().map(|stage| stage.name()).collect();
+    settings! {
+        repetition_penalty 0.3: 0.5f32..2.5,
+        frequency_penalty 0.2: -0.5f32..1.5,
+        presence_penalty 0.2: -1f32..2.0,
+        penalty_last_n 0.3: 0..40usize,
+        penalize_prompt 0.3: any::<bool>(),
+        dry_multiplier 0.35: number(0.1..3.0, &[0.0]),
+        dry_base 0.5: number(1.0..2.0, &[1.0]),
+        dry_allowed_length 0.6: 1..3usize,
+        dry_last_n 0.3: 0..40usize,
+        dry_breaker_ids 0.3: vec(common.clone(), 0..2),
+        temperature 0.6: number(0.2..5.0, &[0.0, 9e-6, 1.0, 0.02]),
+        dynatemp_min 0.7: number(0.0..1.0, &[0.0]),
+        dynatemp_max 0.15: number(1.0..4.0, &[0.0]),
+        dynatemp_exponent 0.5: number(0.3..3.0, &[0.0]),
+        top_n_sigma 0.15: number(0.3..5.0, &[0.0]),
+        top_h 0.12: number(0.0..1.0, &[0.0, 1.0]),
+        top_k 0.2: prop_oneof![3 => 0..12usize, 2 => 12..70usize, 2 => 0..width + 9],
+        top_p 0.2: number(0.0..1.0, &[0.0, 1.0, 0.99]),
+        top_a 0.12: number(0.0..1.0, &[0.0, 40.0, 1e-4]),
+        min_p 0.2: number(0.0..0.5, &[0.0, 1.0, 1e-6]),
+        tfs 0.12: number(0.5..1.0, &[0.0, 1.0, 0.2]),
+        eta_cutoff 0.12: number(0.0..0.02, &[0.0, 1.0, 1e-6]),
+        epsilon_cutoff 0.12: number(0.0..0.01, &[0.0, 1.0, 1e-6]),
+        typical_p 0.15: number(0.0..1.0, &[0.0, 1.0, 0.99]),
+        smoothing_factor 0.15: number(0.02..2.0, &[0.0]),
+        smoothing_curve 0.6: number(1.0..5.0, &[3.0, 10.0]),
+        xtc_probability 0.2: number(0.5..1.0, &[0.0, 1.0]),
+        xtc_threshold 0.7: number(0.0..0.1, &[0.0, 0.4, 0.6]),
+        min_keep 0.25: prop_oneof![5 => 1..20usize, 1 => 1..width + 9],
+        order 0.6: subsequence(names, 12..=15).prop_shuffle(),
+        temperature_last 0.2: any::<bool>(),
+        mirostat 0.2: 1..3u8,
+        mirostat_tau 0.7: number(0.5..8.0, &[0.0]),
+        mirostat_eta 0.5: 0f32..1.0,
+        mirostat_renormalize 0.5: any::<bool>(),
+        adaptive_target 0.1: number(0.0..1.0, &[0.0, 1.0]),
+        adaptive_decay 0.5: number(0.0..0.99, &[0.0, 0.99]),
+    }
 }
 
 /// Edits matter most where they hit the leading tokens, so ids favour those.
 pub fn requests(logits: &Tensor) -> impl Strategy<Value = Request> + use<> {
     let logits = logits.to_dtype(DType::F32).unwrap().to_vec1::<f32>().unwrap();
     let width = logits.len() as u32;
-    let leaders = runner::report::first_ranks(&logits, 12)
-        .into_iter()
-        .map(|(id, _)| id)
-        .chain([0, width - 1]);
-    let ids = prop_oneof![select(leaders.collect::<Vec<_>>()), 0..width].boxed();
-    let history = vec(prop_oneof![9 => ids.clone(), 1 => width..width + 3], 0..30);
-
-    let masks = (
-        weighted(0.15, vec(ids.clone(), 1..60)),
-        weighted(0.3, vec(ids.clone(), 0..6)),
-        weighted(0.3, btree_map(ids, prop_oneof![5 => -8f32..8.0, 1 => Just(GONE)], 0..6)),
-    );
-    let penalties = (
-        weighted(0.4, 0.5f32..2.5),
-        weighted(0.3, -0.5f32..1.5),
-        weighted(0.3, -1f32..2.0),
-        weighted(0.3, 0..40usize),
-        weighted(0.3, any::<bool>()),
-    );
-    let stages = (
-        weighted(0.7, prop_oneof![1 => select(vec![0.0, 9e-6, 1.0, 0.02]), 5 => 0.2f32..5.0]),
-        weighted(0.4, prop_oneof![3 => 0..12usize, 2 => 12..70usize, 1 => 0..width as usize + 9]),
-        weighted(0.4, prop_oneof![1 => select(vec![0.0, 1.0, 0.99]), 4 => 0f32..1.0]),
-        weighted(0.4, prop_oneof![1 => select(vec![0.0, 1.0, 1e-6]), 4 => 0f32..0.5]),
-        weighted(0.2, 1..20usize),
-    );
-    let names = vec![
-        Stage::Penalties,
-        Stage::Temperature,
-        Stage::TopK,
-        Stage::TopP,
-        Stage::MinP,
-        Stage::Xtc,
+    let leaders = runner::report::first_ranks(&logits, 12).into_iter().map(|(id, _)| id);
+    let leaders: Vec<u32> = leaders.chain([0, width - 1, 0]).collect();
+    // With so few tokens, histories repeat themselves.
+    let common = select(leaders[..3].to_vec()).boxed();
+    let ids = prop_oneof![select(leaders), 0..width].boxed();
+    let history = prop_oneof![
+        1 => Just(vec![]),
+        6 => vec(prop_oneof![6 => common.clone(), 3 => ids.clone(), 1 => width..width + 2], 0..30),
     ];
-    let order =
-        (weighted(0.6, subsequence(names, 4..=6).prop_shuffle()), weighted(0.2, any::<bool>()));
+    let settings = (mask_settings(&ids, &common), stage_settings(&common, logits.len()));
     let noise =
         (any::<u64>(), prop_oneof![Just(0), any::<u32>()], prop_oneof![Just(0), 0..1u32 << 24]);
+    let bias = vec((ids, prop_oneof![5 => -8f32..8.0, 1 => Just(GONE)]), 1..5);
+    let edits = (weighted(0.15, bitmasks(width)), weighted(0.15, bias));
 
-    (masks, penalties, stages, order, noise, history.clone(), history).prop_map(
-        |(masks, penalties, stages, order, (seed, stream, attempt), prompt, output)| {
-            let mut p = SamplingParams::builder().seed(seed).build().unwrap();
-            (p.allowed_token_ids, p.banned_token_ids, p.logit_bias) = masks;
-            (
-                p.repetition_penalty,
-                p.frequency_penalty,
-                p.presence_penalty,
-                p.penalty_last_n,
-                p.penalize_prompt,
-            ) = penalties;
-            (p.temperature, p.top_k, p.top_p, p.min_p, p.min_keep) = stages;
-            (p.order, p.temperature_last) = order;
-            Request { params: p, prompt, output, seed, stream, attempt }
+    (settings, noise, edits, history.clone(), history).prop_map(
+        |((masks, stages), (seed, stream, attempt), (bitmask, bias), prompt, mut output)| {
+            let settings = masks.into_iter().chain(stages).chain([("seed".into(), json!(seed))]);
+            let mut params: SamplingParams = serde_json::from_value(settings.collect()).unwrap();
+            params.adaptive_target.take_if(|_| params.mirostat.is_some());
+            // The sequence must still be running.
+            output.retain(|id| {
+                params.ignore_eos == Some(true)
+                    || !params.stop_token_ids.iter().flatten().any(|stop| stop == id)
+            });
+            params.max_tokens = params.max_tokens.map(|more| output.len() + more);
+            Request {
+                params,
+                prompt,
+                output,
+                seed,
+                stream,
+                attempt,
+                bitmask,
+                bias: bias.unwrap_or_default(),
+            }
         },
     )
 }

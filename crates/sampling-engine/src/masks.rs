@@ -6,10 +6,10 @@ use sampling_ops::backend::{Masks, continuations, is_allowed};
 use sampling_params::plan::Plan;
 use sampling_params::{ParamsError, SamplingParams};
 
+use crate::RowEdits;
 use crate::bad_words::BadWords;
 use crate::stopping::StopRules;
 use crate::vocabulary::lexicon::Lexicon;
-use crate::{RowEdits, RowError};
 
 #[derive(Debug)]
 pub(crate) struct MaskRules {
@@ -29,7 +29,7 @@ struct Forced {
 
 /// One step's masks, which a job borrows.
 pub(crate) enum StepMasks<'a> {
-    Forced(u32),
+    Forced(Option<u32>),
     Edits { bitmask: Option<&'a [u32]>, bias: Cow<'a, [(u32, f32)]> },
 }
 
@@ -62,24 +62,22 @@ impl MaskRules {
     }
 
     /// The masks for the token after `history`, of which `output_len` tokens are output.
+    /// `edits` has been validated.
     pub(crate) fn at<'a>(
         &self,
         plan: &'a Plan,
         stops: &StopRules,
         (history, output_len): (&[u32], usize),
         edits: RowEdits<'a>,
-    ) -> Result<StepMasks<'a>, RowError> {
-        edits.validate(plan.vocab_size).map_err(RowError::InvalidEdits)?;
+    ) -> StepMasks<'a> {
         let begin_banned = if output_len == 0 { self.begin_banned.as_slice() } else { &[] };
 
         let is_last = stops.limit_reached(output_len + 1, history.len() + 1).is_some();
         let forced =
             self.forced_last.filter(|_| is_last).or(self.forced_first.filter(|_| output_len == 0));
         if let Some(Forced { token, is_forbidden }) = forced {
-            if is_forbidden || begin_banned.contains(&token) || !is_allowed(edits.bitmask, token) {
-                return Err(RowError::NoToken);
-            }
-            return Ok(StepMasks::Forced(token));
+            let is_masked = begin_banned.contains(&token) || !is_allowed(edits.bitmask, token);
+            return StepMasks::Forced((!is_forbidden && !is_masked).then_some(token));
         }
 
         let mut bans = self.repeated_ngram_endings(history);
@@ -92,7 +90,7 @@ impl MaskRules {
         if stops.is_too_short(output_len, history.len()) && !edits.bitmask.is_some_and(must_stop) {
             bans.extend(stops.tokens());
         }
-        Ok(StepMasks::Edits { bitmask: edits.bitmask, bias: merge(&plan.bias, edits.bias, &bans) })
+        StepMasks::Edits { bitmask: edits.bitmask, bias: merge(&plan.bias, edits.bias, &bans) }
     }
 
     fn repeated_ngram_endings(&self, history: &[u32]) -> Vec<u32> {

@@ -231,10 +231,11 @@ impl Sequence {
         if plan.vocab_size != vocab_size {
             return Err(RowError::VocabMismatch { sequence: plan.vocab_size, sampler: vocab_size });
         }
+        edits.validate(vocab_size).map_err(RowError::InvalidEdits)?;
         Ok(PendingJob {
             sequence: self,
             row,
-            masks: masks.at(plan, stops, (&self.tokens, self.output().len()), edits)?,
+            masks: masks.at(plan, stops, (&self.tokens, self.output().len()), edits),
             repeats: breakers.repeats(plan, &self.tokens),
         })
     }

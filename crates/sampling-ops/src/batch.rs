@@ -23,8 +23,8 @@ pub struct TokenCount {
 /// What a job does before its stages. Every id is in the vocabulary.
 #[derive(Clone, Copy, Debug)]
 pub enum Masks<'a> {
-    /// This token's logit is 0, and no other survives.
-    Forced(u32),
+    /// This token's logit is 0, and no other survives. `None` if a mask forbids it.
+    Forced(Option<u32>),
     /// The plan's allowed tokens, and these.
     Edits {
         /// Bit `id % 32` of word `id / 32` allows a token. It covers the vocabulary.

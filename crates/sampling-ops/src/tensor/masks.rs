@@ -39,7 +39,7 @@ pub(super) fn apply(logits: &Tensor, jobs: &[Job<'_>]) -> Result<Tensor, Error> 
 
 fn allowed_tokens(job: &Job<'_>) -> Vec<u32> {
     match job.masks {
-        Masks::Forced(token) => vec![token],
+        Masks::Forced(token) => Vec::from_iter(token),
         Masks::Edits { bitmask, .. } => {
             let every_token = || (0..job.plan.vocab_size as u32).collect();
             let mut ids = job.plan.allowed.clone().unwrap_or_else(every_token);

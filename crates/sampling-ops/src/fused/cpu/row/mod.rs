@@ -92,10 +92,10 @@ impl<'a> Row<'a> {
         self.list
     }
 
-    pub(super) fn force(&mut self, token: u32) {
+    pub(super) fn force(&mut self, token: Option<u32>) {
         self.blocks = None;
         self.list.clear();
-        self.list.push(token, 0.0);
+        token.into_iter().for_each(|id| self.list.push(id, 0.0));
     }
 
     /// Keeps only the tokens that pass both masks; `ids` ascend. This comes straight after the scan.
