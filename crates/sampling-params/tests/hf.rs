@@ -108,3 +108,33 @@ fn a_neutral_value_overrides_and_null_does_not() {
     assert_eq!(params.stages(), [Stage::TopP]);
     assert_eq!(params.seed, Some(Seed::Random));
 }
+
+#[test]
+fn masks_are_mapped() {
+    let params = resolve(hf(
+        "begin_suppress_tokens: [1]\nforced_bos_token_id: 2\nforced_eos_token_id: [3]\nmin_length: 9",
+    )).params;
+    assert_eq!(params.begin_banned_token_ids, Some(vec![1]));
+    assert_eq!((params.forced_first_token_id, params.forced_last_token_id), (Some(2), Some(3)));
+    assert_eq!((params.min_tokens, params.min_total_tokens), (None, Some(9)));
+    let params = resolve(hf("min_new_tokens: 2").over(&hf("min_length: 9"))).params;
+    assert_eq!((params.min_tokens, params.min_total_tokens), (Some(2), None));
+}
+
+#[test]
+fn a_lone_stop_token_is_no_bad_word() {
+    let (words, model) = ("bad_words_ids: [[2], [2, 3], [4]]", hf("eos_token_id: 2"));
+    assert_eq!(
+        resolve(hf(words).over(&model)).params.bad_words_ids.unwrap(),
+        [vec![2, 3], vec![4]]
+    );
+    assert_eq!(resolve(native(words).over(&model)).params.bad_words_ids.unwrap().len(), 3);
+}
+
+#[test]
+fn a_request_can_turn_on_a_stage_that_transformers_lacks() {
+    let parsed =
+        resolve(native("xtc_probability: 1\ndry_multiplier: 1").over(&hf("do_sample: true")));
+    assert_eq!(parsed.params.stages(), [Stage::Dry, Stage::TopK, Stage::Xtc]);
+    assert_eq!(parsed.warnings, []);
+}

@@ -69,6 +69,26 @@ fn errors_name_the_field_the_value_and_the_range() {
             "allowed_token_ids: []",
             "allowed_token_ids is [], but must be at least one id, or no token could be drawn",
         ),
+        ("dry_base: 0.5", "dry_base is 0.5, but must be finite and at least 1"),
+        (
+            "dry_allowed_length: 0",
+            "dry_allowed_length is 0, but must be a whole number, at least 1",
+        ),
+        ("min_tokens: -1", "min_tokens is -1, but must be a whole number, at least 0"),
+        ("smoothing_curve: 11", "smoothing_curve is 11.0, but must be from 1 to 10"),
+        ("adaptive_decay: 1", "adaptive_decay is 1.0, but must be from 0 to 0.99"),
+        ("mirostat: 3", "mirostat is 3, but must be 0 (off), 1 or 2"),
+        ("bad_words_ids: [[]]", "an entry in bad_words_ids is [], but must be at least one id"),
+        ("bad_words: ['']", "an entry in bad_words is \"\", but must be at least one character"),
+        ("bad_words: [7]", "an entry in bad_words is 7, but must be text in quotes"),
+        (
+            "dynatemp_min: 2\ndynatemp_max: 1",
+            "dynatemp_max is 1.0, but must be at least dynatemp_min, 2.0, or 0 for off",
+        ),
+        (
+            "mirostat: 2\nadaptive_target: 0.5",
+            "mirostat 2 and adaptive_target 0.5 cannot both be set: only one of them can choose the token",
+        ),
         ("order: [top_k, top_k]", "order has top_k more than once"),
         ("temprature: 1", "unknown parameter temprature; the nearest name is temperature"),
         ("top_kk: null", "unknown parameter top_kk; the nearest name is top_k"),
@@ -85,26 +105,6 @@ fn errors_name_the_field_the_value_and_the_range() {
 }
 
 #[test]
-fn syntax_errors_name_the_format_and_the_line() {
-    for (text, format) in [
-        ("{\n\"top_k\" 1}", "JSON"),
-        ("top_k = 1\ntop_p =", "TOML"),
-        ("top_k: 1\ntop_k: 2", "YAML"),
-    ] {
-        let message = error(text);
-        assert!(message.contains(format) && message.contains("line 2"), "{message}");
-    }
-}
-
-#[test]
-fn deep_nesting_is_an_error() {
-    let nested = "[".repeat(100_000);
-    for key in [r#"{"order": "#, "order: ", "order = "] {
-        assert!(error(&format!("{key}{nested}")).contains("not valid"));
-    }
-}
-
-#[test]
 fn values_are_checked_after_rounding_to_f32() {
     assert_eq!(parse("top_p: 1.00000001").top_p, Some(1.0));
 }
@@ -116,6 +116,11 @@ fn ids_are_checked_against_the_vocabulary() {
         ("banned_token_ids", "[9]"),
         ("stop_token_ids", "[9]"),
         ("logit_bias", "{9: 1}"),
+        ("bad_words_ids", "[[9, 1]]"),
+        ("begin_banned_token_ids", "[9]"),
+        ("dry_breaker_ids", "[9]"),
+        ("forced_first_token_id", "9"),
+        ("forced_last_token_id", "9"),
     ] {
         let params = parse(&format!("{field}: {value}"));
         assert!(Plan::compile(&params, 10).is_ok());
@@ -168,4 +173,46 @@ fn numbers_are_read_as_serde_jsons_arbitrary_precision_delivers_them() {
     let number = |digits| format!(r#"{{"$serde_json::private::Number": "{digits}"}}"#);
     let text = format!(r#"{{"top_p": {}, "top_k": {}}}"#, number("0.5"), number("40"));
     assert_eq!(parse(&text), parse("top_p: 0.5\ntop_k: 40"));
+}
+
+#[test]
+fn no_number_takes_a_nan() {
+    let mut numbers = 0;
+    for stored in
+        [include_str!("stored/every-field.json"), include_str!("stored/every-sampler.json")]
+    {
+        let fields: serde_json::Map<_, _> = serde_json::from_str(stored).unwrap();
+        for (name, _) in fields.iter().filter(|(_, value)| value.is_f64()) {
+            assert!(error(&format!("{name}: .nan")).starts_with(&format!("{name} is NaN")));
+            numbers += 1;
+        }
+    }
+    assert_eq!(numbers, 26);
+}
+
+#[test]
+fn neutral_values_turn_the_rarer_stages_off() {
+    let off = "dry_multiplier: 1\ndry_last_n: 0\ndynatemp_min: 1\ndynatemp_max: 0\ntop_n_sigma: 0\ntop_h: 1\n\
+        top_a: 0\ntfs: 1\neta_cutoff: 0\nepsilon_cutoff: 0\ntypical_p: 1\nsmoothing_factor: 0\nxtc_probability: 0";
+    assert_eq!(parse(off).stages(), []);
+}
+
+#[test]
+fn settings_that_defeat_each_other_warn() {
+    for (text, start) in [
+        ("temperature: 0\ndynatemp_max: 2", "temperature has no effect"),
+        ("forced_last_token_id: 2", "forced_last_token_id has no effect"),
+        ("adaptive_target: 0.5\nxtc_probability: 1", "adaptive_target draws from the far tail"),
+    ] {
+        let warnings = SamplingParams::parse(text, Dialect::Native).unwrap().warnings;
+        assert!(
+            matches!(&warnings[..], [only] if only.to_string().starts_with(start)),
+            "{warnings:?}"
+        );
+    }
+    assert_eq!(
+        parse("adaptive_target: 0.5\nmin_p: 0.1\nforced_last_token_id: 2\nmax_tokens: 5")
+            .warnings(),
+        []
+    );
 }

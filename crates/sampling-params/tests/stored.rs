@@ -37,6 +37,36 @@ fn stored_json_opens_whole() {
 }
 
 #[test]
+fn every_mask_stage_and_selector_opens_whole_and_is_written_back() {
+    let stored = include_str!("stored/every-sampler.json");
+    #[rustfmt::skip]
+    let params = SamplingParams::builder()
+        .bad_words_ids([vec![1], vec![2, 3]]).bad_words(["né"]).no_repeat_ngram_size(3)
+        .begin_banned_token_ids([4]).forced_first_token_id(5).forced_last_token_id(6)
+        .dry_multiplier(0.8).dry_base(1.5).dry_allowed_length(4).dry_last_n(512)
+        .dry_breaker_ids([7]).dry_sequence_breakers(["\n", "\""])
+        .dynatemp_min(0.5).dynatemp_max(1.25).dynatemp_exponent(2.0)
+        .top_n_sigma(1.75).top_h(0.4).top_a(0.2).tfs(0.97).eta_cutoff(0.0009).epsilon_cutoff(0.0003)
+        .typical_p(0.9).smoothing_factor(0.3).smoothing_curve(4.3)
+        .xtc_probability(0.6).xtc_threshold(0.15)
+        .mirostat(0).mirostat_tau(4.0).mirostat_eta(0.25).mirostat_renormalize(true)
+        .adaptive_target(0.55).adaptive_decay(0.85)
+        .ignore_eos(true).ban_eos(false).min_tokens(8).min_total_tokens(9)
+        .build().unwrap();
+    assert_eq!(serde_json::from_str::<SamplingParams>(stored).unwrap(), params);
+    assert_eq!(
+        serde_json::to_value(&params).unwrap(),
+        serde_json::from_str::<serde_json::Value>(stored).unwrap()
+    );
+    assert_eq!(
+        postcard::from_bytes::<SamplingParams>(&postcard::to_allocvec(&params).unwrap()).unwrap(),
+        params
+    );
+    let toml = toml::to_string(&params).unwrap();
+    assert_eq!(SamplingParams::parse(&toml, Dialect::Native).unwrap().params, params);
+}
+
+#[test]
 fn json_is_written_as_it_is_stored() {
     let stored: serde_json::Value = serde_json::from_str(EVERY_FIELD).unwrap();
     assert_eq!(serde_json::to_value(every_field()).unwrap(), stored);

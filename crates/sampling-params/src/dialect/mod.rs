@@ -63,7 +63,7 @@ impl Dialect {
     }
 
     pub(crate) fn read(self, text: &str) -> Result<Layer, ParamsError> {
-        let text = document::content(text)?;
+        let text = &document::content(text)?;
         let document = match (modelfile::is_modelfile(text), self) {
             (false, _) => document::read(text)?,
             (true, Self::Ollama) => modelfile::read(text)?,

@@ -120,7 +120,9 @@ impl Reader {
 
     /// Raises a number that is below `least`, for engines that treat all such values alike.
     pub(super) fn raise(&mut self, key: &str, least: u8) {
-        let is_below = |value: &Value| f32::read(key, value).is_ok_and(|x| x < f32::from(least));
+        let is_below = |value: &Value| {
+            f32::read(key, value).is_ok_and(|x| (f32::MIN..least.into()).contains(&x))
+        };
         for (_, value) in
             self.unread.iter_mut().filter(|(name, value)| name == key && is_below(value))
         {

@@ -3,6 +3,8 @@
 pub(crate) mod modelfile;
 pub(crate) mod tree;
 
+use std::borrow::Cow;
+
 use serde::de::DeserializeSeed;
 use serde_saphyr::options::NonFiniteFloatPolicy;
 
@@ -10,18 +12,23 @@ use crate::ParamsError;
 use crate::value::Value;
 use tree::{Budget, MAX_BYTES, MAX_VALUES};
 
-/// The text without its byte order mark, unless it is too long.
-pub(crate) fn content(text: &str) -> Result<&str, ParamsError> {
+/// The text without its byte order mark and with `\n` line ends, unless it is too long.
+pub(crate) fn content(text: &str) -> Result<Cow<'_, str>, ParamsError> {
     if text.len() > MAX_BYTES {
         let (length, limit) = (format!("{} bytes", text.len()), format!("at most {MAX_BYTES}"));
         return Err(ParamsError::invalid("the settings document", length, limit));
     }
-    Ok(text.trim_start_matches('\u{feff}'))
+    let text = text.trim_start_matches('\u{feff}');
+    Ok(if text.contains('\r') {
+        text.replace("\r\n", "\n").replace('\r', "\n").into()
+    } else {
+        text.into()
+    })
 }
 
 /// The first line that is neither blank nor a `#` comment.
 fn first_line(text: &str) -> Option<&str> {
-    text.split(['\n', '\r']).map(str::trim).find(|line| !line.is_empty() && !line.starts_with('#'))
+    text.lines().map(str::trim).find(|line| !line.is_empty() && !line.starts_with('#'))
 }
 
 /// Reads a document's [`content`] in whichever format its first line shows.
@@ -45,19 +52,21 @@ fn looks_like_toml(line: &str) -> bool {
 
 /// JSON, with comments and trailing commas allowed.
 pub(crate) fn read_json(text: &str) -> Result<Value, ParamsError> {
-    let mut stripped = text.to_owned();
-    if json_strip_comments::strip(&mut stripped).is_err() {
+    let mut stripped = text.as_bytes().to_vec();
+    if json_strip_comments::strip_slice(&mut stripped).is_err() {
         return Err(syntax("JSON")(format!("stray `/` at line {}", stray_slash(text, &stripped))));
     }
-    let mut json = serde_json::Deserializer::from_str(&stripped);
+    // Block comments lose their line breaks, which errors need for their line numbers.
+    text.match_indices('\n').for_each(|(at, _)| stripped[at] = b'\n');
+    let mut json = serde_json::Deserializer::from_slice(&stripped);
     let value = Budget::of_document().tree().deserialize(&mut json).map_err(syntax("JSON"))?;
     json.end().map_err(syntax("JSON"))?;
     Ok(value)
 }
 
 /// The line of a slash that starts no comment: the last byte blanked before stripping gave up.
-fn stray_slash(text: &str, stripped: &str) -> usize {
-    let at = text.bytes().zip(stripped.bytes()).rposition(|(before, after)| before != after);
+fn stray_slash(text: &str, stripped: &[u8]) -> usize {
+    let at = text.bytes().zip(stripped).rposition(|(before, &after)| before != after);
     1 + text.bytes().take(at.unwrap_or(0)).filter(|&byte| byte == b'\n').count()
 }
 

@@ -1,0 +1,266 @@
+//! Each engine's own spellings, defaults and order.
+
+use sampling_params::Dialect::{self, Aphrodite, Hf, LlamaCpp, Native, Ollama, OpenAi, Textgen};
+use sampling_params::{Layer, Parsed, SamplingParams};
+use serde_json::{Value, json};
+
+fn layered(layers: &[(Dialect, &str)]) -> Parsed {
+    let layers = layers.iter().map(|&(dialect, text)| Layer::parse(text, dialect).unwrap());
+    layers.reduce(|upper, lower| upper.over(&lower)).unwrap().resolve().unwrap()
+}
+
+/// Checks native fields, of which `null` ones must be unset, and that each warning holds its word.
+#[track_caller]
+fn check(layers: &[(Dialect, &str)], fields: Value, warnings: &[&str]) {
+    let parsed = layered(layers);
+    let native = serde_json::to_value(&parsed.params).unwrap();
+    for (name, value) in fields.as_object().unwrap() {
+        assert_eq!(&native[name], value, "{name}");
+    }
+    let said: Vec<String> = parsed.warnings.iter().map(ToString::to_string).collect();
+    assert!(
+        said.len() == warnings.len()
+            && said.iter().zip(warnings).all(|(text, word)| text.contains(word)),
+        "{said:?}"
+    );
+    assert_eq!(SamplingParams::parse(&native.to_string(), Native).unwrap().params, parsed.params);
+}
+
+fn stages(dialect: Dialect, text: &str) -> String {
+    let stages = layered(&[(dialect, text)]).params.stages();
+    stages.iter().map(|stage| stage.name()).collect::<Vec<_>>().join(" ")
+}
+
+#[test]
+fn each_dialect_has_its_own_order() {
+    let text = "temperature: 2\ntop_k: 5\ntop_p: 0.5\nmin_p: 0.1\ntypical_p: 0.5\ndo_sample: true";
+    for (dialect, order) in [
+        (Hf, "temperature top_k top_p min_p typical_p"),
+        (OpenAi, "temperature min_p top_k top_p typical_p"),
+        (Aphrodite, "temperature top_p top_k min_p typical_p"),
+        (LlamaCpp, "top_k typical_p top_p min_p temperature"),
+        (Ollama, "top_k typical_p top_p min_p temperature"),
+        (Textgen, "temperature top_k top_p typical_p min_p"),
+    ] {
+        assert_eq!(stages(dialect, text), order, "{dialect}");
+    }
+}
+
+#[test]
+fn openai() {
+    check(
+        &[(
+            OpenAi,
+            r#"{"max_completion_tokens": 5, "logit_bias": {"1": -100, "2": -99}, "top_k": -1, "tfs": 0.5,
+            "n": 1, "stop": [], "logprobs": false, "response_format": {"type": "text"}, "user": "a"}"#,
+        )],
+        json!({"max_tokens": 5, "logit_bias": {"1": "-inf", "2": -99.0}, "top_k": 0, "tfs": 0.5, "temperature": null}),
+        &[],
+    );
+    check(
+        &[(
+            OpenAi,
+            "max_completion_tokens: 5\nmax_tokens: 9\nn: 2\nresponse_format: {type: json_object}\ntopk: 1",
+        )],
+        json!({"max_tokens": 5}),
+        &[
+            "max_tokens has no effect",
+            "n is not supported",
+            "response_format",
+            "topk is not a known",
+        ],
+    );
+    check(
+        &[(OpenAi, "stop_token_ids: [7]"), (Hf, "eos_token_id: 2")],
+        json!({"stop_token_ids": [2, 7]}),
+        &[],
+    );
+}
+
+#[test]
+fn aphrodite() {
+    check(
+        &[(
+            Aphrodite,
+            "eta_cutoff: 9\nepsilon_cutoff: 3\nnsigma: 2\nmirostat_mode: 2\ndry_range: 0\ncustom_token_bans: [4]\nskew: 1",
+        )],
+        json!({"eta_cutoff": 0.0009, "epsilon_cutoff": 0.0003, "top_n_sigma": 2.0, "mirostat": 2, "dry_last_n": null, "banned_token_ids": [4]}),
+        &["skew"],
+    );
+    let text =
+        "temperature: 2\ntop_k: 5\nmin_p: 0.1\nsampler_priority: [2, TOP_P_TOP_K, temperature]";
+    assert_eq!(stages(Aphrodite, text), "min_p top_k temperature");
+}
+
+#[test]
+fn llama_cpp() {
+    check(
+        &[(LlamaCpp, "{}")],
+        json!({"temperature": 0.8, "top_k": 40, "top_p": 0.95, "min_p": 0.05, "penalty_last_n": 64, "penalize_prompt": true, "mirostat_renormalize": true}),
+        &[],
+    );
+    check(
+        &[
+            (
+                LlamaCpp,
+                "n_predict: -1\nrepeat_last_n: -1\ndry_penalty_last_n: 0\nseed: 4294967295\nmin_keep: 0\n\
+            top_n_sigma: -1\ntemperature: -1\nignore_eos: true\nlogit_bias: [[1, false], [2, 1], [2, 0.5]]",
+            ),
+            (Native, "max_tokens: 5\npenalty_last_n: 9\nseed: 1\nmin_keep: 3\ntop_n_sigma: 2"),
+        ],
+        json!({"max_tokens": null, "penalty_last_n": null, "dry_last_n": 0, "seed": -1, "min_keep": 1, "top_n_sigma": 0.0,
+            "temperature": 0.0, "ban_eos": true, "ignore_eos": null, "logit_bias": {"1": "-inf", "2": 1.5}}),
+        &[],
+    );
+    check(
+        &[(LlamaCpp, "logit_bias: {Hi: 1, '3': false}")],
+        json!({"logit_bias": {"3": "-inf"}}),
+        &["\"Hi\""],
+    );
+    check(
+        &[(LlamaCpp, "dynatemp_range: 1"), (Native, "temperature: 0.5")],
+        json!({"dynatemp_min": 0.0, "dynatemp_max": 1.5, "temperature": null}),
+        &[],
+    );
+}
+
+#[test]
+fn llama_cpps_samplers_and_selectors() {
+    for samplers in ["[temp, top-k]", "tk", "'temperature;top_k'"] {
+        assert_eq!(stages(LlamaCpp, &format!("samplers: {samplers}")), "temperature top_k");
+    }
+    check(
+        &[(LlamaCpp, "samplers: [top_k, infill]\nmin_p: 0.1")],
+        json!({"top_p": null}),
+        &["infill", "min_p"],
+    );
+
+    let mirostat = "mirostat: 2\nrepeat_penalty: 1.2\ndynatemp_range: 0.5\nsamplers: [top_k]";
+    assert_eq!(stages(LlamaCpp, mirostat), "temperature");
+    check(&[(LlamaCpp, mirostat)], json!({"temperature": 0.8}), &["dynatemp_range", "penalties"]);
+
+    check(
+        &[(LlamaCpp, "adaptive_target: 0.5\nsamplers: [min_p, adaptive_p]")],
+        json!({"adaptive_target": 0.5}),
+        &[],
+    );
+    check(&[(LlamaCpp, "adaptive_target: 0.5")], json!({"adaptive_target": null}), &["adaptive_p"]);
+    check(
+        &[(LlamaCpp, "adaptive_target: -1"), (Native, "adaptive_target: 0.5")],
+        json!({"adaptive_target": null}),
+        &[],
+    );
+}
+
+#[test]
+fn ollama() {
+    check(
+        &[(
+            Ollama,
+            r#"{"model": "m", "format": "", "options": {"num_predict": 7, "num_ctx": 9, "repeat_penalty": 1.5}}"#,
+        )],
+        json!({"max_tokens": 7, "repetition_penalty": 1.5, "top_p": 0.9, "min_p": 0.0, "top_k": 40}),
+        &[],
+    );
+}
+
+#[test]
+fn textgen() {
+    check(
+        &[(
+            Textgen,
+            r#"{"temp": 2, "temperature": 2.0, "rep_pen_range": 0, "dry_penalty_last_n": 9, "presence_pen": 0.5,
+            "min_temp": 0.5, "max_temp": 3, "dry_multiplier": 0, "dry_base": 0, "logit_bias": [{"text": "[1, 2]", "value": -1}],
+            "banned_tokens": "[3, 4]\n\"no way\"\nword", "custom_token_bans": "5, 6", "grammar_string": "", "ban_eos_token": true}"#,
+        )],
+        json!({"temperature": 2.0, "penalty_last_n": null, "dry_last_n": 9, "presence_penalty": 0.5, "dynatemp_max": null,
+            "logit_bias": {"1": -1.0, "2": -1.0}, "banned_token_ids": [5, 6, 3, 4], "bad_words": ["no way", "word"],
+            "ban_eos": true, "penalize_prompt": true}),
+        &[],
+    );
+    for breakers in [r#"'["\n", ":"]'"#, r#"'"\n", ":"'"#, r#"["\n", ":"]"#] {
+        check(
+            &[(Textgen, &format!("dry_sequence_breakers: {breakers}"))],
+            json!({"dry_sequence_breakers": ["\n", ":"]}),
+            &[],
+        );
+    }
+    let preset = (Textgen, "dynatemp: true\nmin_temp: 0.5\nmax_temp: 3\ntemp: 2");
+    check(&[preset], json!({"dynatemp_min": 0.5, "dynatemp_max": 3.0, "temperature": null}), &[]);
+    check(
+        &[(Textgen, "dynamic_temperature: false"), preset],
+        json!({"dynatemp_max": null, "temperature": 2.0}),
+        &[],
+    );
+    check(
+        &[(Native, "dynatemp_max: 0"), preset],
+        json!({"dynatemp_max": 0.0, "temperature": 2.0}),
+        &[],
+    );
+}
+
+#[test]
+fn textgens_priority_moves_only_the_stages_that_it_names() {
+    let text = "rep_pen: 1.1\ntemp: 2\ntop_k: 5\nmin_p: 0.1\nsampler_priority: ";
+    for priority in
+        ["[min_p, mirostat, temperature, dynamic_temperature]", "\"min_p\\ntemperature\""]
+    {
+        assert_eq!(
+            stages(Textgen, &format!("{text}{priority}")),
+            "penalties min_p top_k temperature"
+        );
+    }
+}
+
+#[test]
+fn without_do_sample_only_the_penalties_run() {
+    let text =
+        "do_sample: false\nrep_pen: 1.1\ntemperature_last: true\ntypical_p: 0.2\nmirostat_mode: 2";
+    assert_eq!(stages(Textgen, text), "penalties temperature");
+    check(
+        &[(Textgen, text)],
+        json!({"temperature": 0.0, "mirostat": null}),
+        &["typical_p", "mirostat"],
+    );
+}
+
+#[test]
+fn what_a_model_states_wins_over_what_a_requests_dialect_assumes() {
+    let model = (Hf, "do_sample: true\ntemperature: 0.6\ntop_k: 20");
+    check(
+        &[(LlamaCpp, "top_p: 1"), model],
+        json!({"temperature": 0.6, "top_k": 20, "top_p": 1.0, "min_p": 0.05}),
+        &[],
+    );
+    check(&[(LlamaCpp, "{}"), (Hf, "{}")], json!({"temperature": 0.8, "top_k": 40}), &[]);
+    check(&[(OpenAi, "{}"), (Hf, "{}")], json!({"temperature": 0.0}), &[]);
+}
+
+#[test]
+fn errors_name_the_key_as_it_was_written() {
+    for (dialect, text, start) in [
+        (OpenAi, "max_completion_tokens: 0", "max_completion_tokens is 0"),
+        (Aphrodite, "nsigma: -1", "nsigma is -1.0"),
+        (Aphrodite, "eta_cutoff: 20000", "eta_cutoff is 20000, but must be from 0 to 10000"),
+        (Aphrodite, "sampler_priority: [14]", "an entry in sampler_priority is 14"),
+        (LlamaCpp, "repeat_penalty: 0", "repeat_penalty is 0.0"),
+        (
+            LlamaCpp,
+            "repeat_last_n: -2",
+            "repeat_last_n is -2, but must be a number of tokens, or -1",
+        ),
+        (LlamaCpp, "n_predict: 0", "n_predict is 0"),
+        (LlamaCpp, "temperature: -.inf", "temperature is -inf"),
+        (LlamaCpp, "logit_bias: [[1, true]]", "logit_bias[1] is true"),
+        (Ollama, "top_k: 1\noptions: {top_k: 2}", "the settings document has top_k more than once"),
+        (Ollama, "PARAMETER temperature 0,5", "temperature is \"0,5\""),
+        (Textgen, "temp: 1\ntemperature: 2", "temperature 2 and temp 1 cannot both be set"),
+        (Textgen, "mirostat_mode: 3", "mirostat_mode is 3"),
+        (Textgen, "dry_multiplier: 1\ndry_base: 0", "dry_base is 0.0"),
+        (Textgen, "dry_sequence_breakers: a, b", "dry_sequence_breakers is \"a, b\""),
+        (Textgen, "dynatemp: true\nmin_temp: 2\nmax_temp: 1", "dynatemp_high (max_temp) is 1.0"),
+    ] {
+        let message = SamplingParams::parse(text, dialect).unwrap_err().to_string();
+        assert!(message.starts_with(start), "{message}");
+    }
+}
