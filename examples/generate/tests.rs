@@ -115,3 +115,13 @@ fn bad_input_is_named() {
         assert!(error.contains(message), "{error}");
     }
 }
+
+#[test]
+fn text_parameters_use_the_models_tokenizer() {
+    let first_word = |arguments: &[&str]| {
+        let line = lines(&[&["--prompt", "b", "--max-tokens", "1"], arguments].concat()).remove(0);
+        line["choices"][0]["text"].as_str().unwrap().to_owned()
+    };
+    let favourite = first_word(&[]);
+    assert_ne!(first_word(&["--bad-words", &favourite]), favourite);
+}

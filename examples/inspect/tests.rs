@@ -34,6 +34,9 @@ fn holds(key: &str, wanted: &Value, answer: &Value) -> bool {
             let listed = got.as_array().into_iter().flatten().find(|listed| listed[0] == pair[0]);
             listed.is_some_and(|listed| (listed[1].as_f64().unwrap() - p).abs() <= 3e-4 + 1e-3 * p)
         }),
+        ("mirostat_mu", _) => {
+            got.as_f64().is_some_and(|mu| (mu - wanted.as_f64().unwrap()).abs() < 1e-5)
+        }
         _ => got == wanted,
     }
 }
@@ -116,4 +119,15 @@ fn the_view_shows_what_each_stage_kept() {
         lines[7..9],
         [format!("1 100.00% {} ← drawn", "█".repeat(40)), "drew token 1 with seed 1".into()]
     );
+}
+
+#[test]
+fn the_view_shows_the_selector_and_the_samplers_own_warnings() {
+    let request = r#"{"logits": [0, 0], "params": {"dry_multiplier": 1, "mirostat": 2}}"#;
+    let view = inspect_text(request, &[]);
+    for part in ["warning: dry_sequence_breakers", "  dry  ", "  mirostat 2  ", "μ is now 10.400"]
+    {
+        assert!(view.contains(part), "{view}");
+    }
+    assert!(!view.contains("masks"), "{view}");
 }

@@ -143,6 +143,23 @@ fn a_seed_keeps_its_tokens() {
             output("seed: 18446744073709551615\ntemperature: 0.8\ntop_k: 40"),
             [41130, 389, 4332, 41130, 3052, 389, 492, 340]
         );
+        for (settings, tokens) in [
+            ("seed: 1\nmirostat: 1", [22732, 7970, 3052, 6374, 334, 3052, 389, 3052]),
+            (
+                "seed: 2\nmirostat: 2\nmirostat_renormalize: true",
+                [3395, 450, 378, 6374, 20014, 5899, 22109, 422],
+            ),
+            (
+                "seed: 3\nadaptive_target: 0.2\nmin_p: 0.05",
+                [22732, 3361, 422, 9275, 2250, 1691, 378, 450],
+            ),
+            (
+                "seed: 4\nxtc_probability: 0.5\nxtc_threshold: 0.01\ntop_n_sigma: 1",
+                [22732, 340, 340, 3361, 37100, 22732, 2438, 3511],
+            ),
+        ] {
+            assert_eq!(output(settings), tokens, "{settings}");
+        }
     }
 }
 

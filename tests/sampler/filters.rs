@@ -24,7 +24,35 @@ fn every_filter(on: bool) -> Result<Vec<Filter>, Error> {
     let k = PerRow::scalar(usize::from(on), CPU)?;
     let (mass, ratio) =
         (PerRow::scalar(pick(0.5, 1.0), CPU)?, PerRow::scalar(pick(0.5, 0.0), CPU)?);
-    Ok(vec![
+    let lengths = filters::repeat_lengths(&[[1, 1, 1, 1]], &[], 4, CPU)?;
+    let dry =
+        (PerRow::scalar(pick(1.0, 0.0), CPU)?, PerRow::scalar(2.0, CPU)?, PerRow::scalar(1, CPU)?);
+    let heat = (
+        PerRow::scalar(0.0, CPU)?,
+        PerRow::scalar(pick(9.0, 0.0), CPU)?,
+        PerRow::scalar(1.0, CPU)?,
+    );
+    let smoothing = (PerRow::scalar(pick(0.3, 0.0), CPU)?, PerRow::scalar(2.0, CPU)?);
+    macro_rules! cut {
+        ($filter:ident, $on:literal, $off:literal) => {{
+            let (value, min_keep) =
+                (PerRow::scalar(pick($on, $off), CPU)?, PerRow::scalar(2, CPU)?);
+            Box::new(move |z| filters::$filter(z, &value, Some(&min_keep)))
+        }};
+    }
+    let mut filters: Vec<Filter> = vec![
+        Box::new(move |z| filters::dry(z, &lengths, &dry.0, &dry.1, &dry.2)),
+        Box::new(move |z| filters::dynamic_temperature(z, &heat.0, &heat.1, &heat.2)),
+        Box::new(move |z| filters::smoothing(z, &smoothing.0, &smoothing.1)),
+        cut!(top_n_sigma, 0.5, 0.0),
+        cut!(top_h, 0.5, 0.0),
+        cut!(top_h, 0.5, 1.0),
+        cut!(top_a, 0.9, 0.0),
+        cut!(tail_free, 0.1, 1.0),
+        cut!(eta_cutoff, 0.5, 0.0),
+        cut!(epsilon_cutoff, 0.2, 0.0),
+        cut!(typical_p, 0.3, 1.0),
+        cut!(xtc, 0.15, 1.0),
         Box::new(move |z| filters::allow_tokens(z, &allowed)),
         Box::new(move |z| filters::ban_tokens(z, &banned)),
         Box::new(move |z| filters::logit_bias(z, &bias)),
@@ -34,7 +62,16 @@ fn every_filter(on: bool) -> Result<Vec<Filter>, Error> {
         Box::new(move |z| filters::top_k(z, &k)),
         Box::new(move |z| filters::top_p(z, &mass, None)),
         Box::new(move |z| filters::min_p(z, &ratio, None)),
-    ])
+    ];
+    // The selectors have no value for off.
+    if on {
+        let (mu, target) = (PerRow::scalar(1.0, CPU)?, PerRow::scalar(0.2, CPU)?);
+        let same_mu = mu.clone();
+        filters.push(Box::new(move |z| filters::mirostat_v1(z, &mu)));
+        filters.push(Box::new(move |z| filters::mirostat_v2(z, &same_mu)));
+        filters.push(Box::new(move |z| filters::adaptive_p(z, &target)));
+    }
+    Ok(filters)
 }
 
 #[test]

@@ -1,12 +1,17 @@
 //! The sampler through its public surface, on both paths.
 
 mod draws;
+mod edits;
 mod engine;
 mod filters;
 mod judge;
+mod masks;
 mod properties;
 mod reference;
+mod selectors;
+mod stateless;
 mod strategies;
+mod text;
 
 use candle_core::{Device, Tensor};
 use sampling_engine::{Dialect, Sampler, SamplingParams, SamplingPath};

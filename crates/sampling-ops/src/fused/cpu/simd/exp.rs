@@ -80,6 +80,7 @@ fn exp<S: Simd>(simd: S, x: S::f32s) -> (S::f32s, S::f32s) {
     // Adding 1.5·2²³ rounds to an integer and leaves it in the low bits, here with f32's exponent bias.
     const ROUNDER: f32 = 12_582_912.0 + 127.0;
     // The minimax fit of (2ᶠ − 1) / f for relative error in 2ᶠ, from the highest power.
+    #[expect(clippy::approx_constant, reason = "the fit is better with this than with ln 2")]
     const SERIES: [f32; 5] =
         [0.001_326_475_1, 0.009_671_52, 0.055_507_336, 0.240_222_42, 0.693_147];
 
