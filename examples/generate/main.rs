@@ -4,9 +4,7 @@
 //! cargo run --release --example generate -- --prompt "Why is the sky blue?" --temperature 0.7 --seed 1
 //! ```
 
-mod batch;
 mod output;
-mod prompt_scores;
 #[cfg(test)]
 mod tests;
 
@@ -17,12 +15,13 @@ use anyhow::{Result, bail};
 use clap::Parser;
 use runner::flags::SamplingFlags;
 use runner::model::{Model, ModelFlags};
-use sampling_engine::{Layer, Sampler, SamplingParams, Seed};
+use runner::serving::{Engine, Request};
+use sampling_engine::Seed;
 
-use batch::{Request, Timing};
 use output::TextPrinter;
 
-const DEFAULT_MAX_TOKENS: usize = 256;
+/// This bounds the memory that attention and prompt logprobs take.
+const PROMPT_CHUNK: usize = 256;
 
 /// Generates text from a Llama model. Text goes to stdout; the seed and timings go to stderr.
 #[derive(Debug, Parser)]
@@ -33,9 +32,6 @@ struct Flags {
     /// Print one JSON line for each prompt, in place of streamed text
     #[arg(long)]
     json: bool,
-    /// Add the logprob of each prompt token to the JSON, with the N likeliest tokens in its place
-    #[arg(long, value_name = "N", requires = "json")]
-    prompt_logprobs: Option<usize>,
     #[command(flatten)]
     model: ModelFlags,
     #[command(flatten)]
@@ -50,30 +46,32 @@ fn run(flags: &Flags, out: &mut impl Write) -> Result<()> {
     // Bad settings are reported before anything is downloaded.
     let settings = flags.sampling.layer()?;
     let model = Model::load(&flags.model)?;
-    let mut params = resolve(settings, &model)?;
+    let mut parsed = model.resolve(settings)?;
 
-    let sampler = Sampler::builder(model.vocab_size).vocabulary(model.vocabulary.clone()).build();
+    let sampler = model.sampler().build();
     let mut requests = Vec::new();
     for prompt in &flags.prompt {
-        let sequence = sampler.sequence(&params, &model.encode(prompt)?)?;
+        let request = Request::new(&sampler, &parsed.params, model.encode(prompt)?)?;
         // The prompts share the first one's seed, so that one number repeats the whole run.
-        params.seed = Some(Seed::Fixed(sequence.seed()));
-        requests.push(Request::new(sequence));
+        parsed.params.seed = Some(Seed::Fixed(request.seed));
+        requests.push(request);
     }
-    output::report_settings(&params, requests[0].sequence.seed());
+    runner::report::settings(&parsed, requests[0].seed);
 
-    let mut timing = Timing::default();
-    let mut printer = TextPrinter::new(&flags.prompt);
+    let mut engine = Engine::new(&model, &sampler, PROMPT_CHUNK);
+    let mut printer = TextPrinter::new(&flags.prompt, &model);
     while requests.iter().any(Request::is_running) {
-        batch::advance(&model, &sampler, &mut requests, flags.prompt_logprobs, &mut timing)?;
+        engine.step(&mut requests)?;
         if !flags.json {
             printer.print_new_text(&requests, out)?;
         }
     }
     if flags.json {
-        output::print_json(&requests, out)?;
+        requests
+            .iter()
+            .try_for_each(|request| writeln!(out, "{}", runner::answer::to_json(request)))?;
     }
-    output::report_timing(&timing);
+    engine.timing.report();
 
     let errors = requests.iter().zip(1..).filter_map(|(request, number)| {
         request.error.as_ref().map(|error| format!("prompt {number} failed: {error}"))
@@ -82,22 +80,4 @@ fn run(flags: &Flags, out: &mut impl Write) -> Result<()> {
         [] => Ok(()),
         errors => bail!(errors.join("; ")),
     }
-}
-
-/// The user's settings over the model's, within the model's context.
-fn resolve(settings: Layer, model: &Model) -> Result<SamplingParams> {
-    let settings = settings.over(&model.defaults);
-    let mut parsed = settings.clone().resolve()?;
-    if parsed.params.max_tokens.or(parsed.params.max_total_tokens).is_none() {
-        let limit = SamplingParams::builder().max_tokens(DEFAULT_MAX_TOKENS).build()?;
-        parsed = Layer::from(limit).over(&settings).resolve()?;
-    }
-    for warning in &parsed.warnings {
-        eprintln!("warning: {warning}");
-    }
-    let mut params = parsed.params;
-    let context = model.llama.context_length();
-    params.max_total_tokens =
-        Some(params.max_total_tokens.map_or(context, |limit| limit.min(context)));
-    Ok(params)
 }

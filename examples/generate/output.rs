@@ -1,24 +1,23 @@
-//! What `generate` prints.
+//! What `generate` prints for people.
 
 use std::io::{self, Write};
 
-use sampling_engine::{FinishReason, SamplingParams};
-use serde_json::{Value, json};
-
-use crate::batch::{Request, Timing};
-use crate::prompt_scores::PromptScore;
+use runner::model::Model;
+use runner::serving::Request;
+use sampling_engine::{Logprobs, Vocabulary};
 
 /// Streams one answer at a time. The others go on meanwhile, and catch up when their turn comes.
 pub struct TextPrinter<'a> {
     prompts: &'a [String],
+    model: &'a Model,
     current: usize,
     /// How much of the current answer is out; `None` before its heading.
     printed: Option<usize>,
 }
 
 impl<'a> TextPrinter<'a> {
-    pub fn new(prompts: &'a [String]) -> Self {
-        Self { prompts, current: 0, printed: None }
+    pub fn new(prompts: &'a [String], model: &'a Model) -> Self {
+        Self { prompts, model, current: 0, printed: None }
     }
 
     pub fn print_new_text(&mut self, requests: &[Request], out: &mut impl Write) -> io::Result<()> {
@@ -27,66 +26,55 @@ impl<'a> TextPrinter<'a> {
                 let gap = if self.current > 0 { "\n" } else { "" };
                 writeln!(out, "{gap}> {}", self.prompts[self.current])?;
             }
-            let text = request.stream.text();
+            let text = &request.streamed;
             write!(out, "{}", &text[self.printed.replace(text.len()).unwrap_or(0)..])?;
             if request.is_running() {
                 break;
             }
-            writeln!(out)?;
+            self.print_rest(request, out)?;
             self.current += 1;
             self.printed = None;
         }
         out.flush()
     }
-}
 
-pub fn print_json(requests: &[Request], out: &mut impl Write) -> io::Result<()> {
-    for request in requests {
-        let mut line = json!({
-            "prompt": request.sequence.prompt(),
-            "choices": [{
-                "tokens": request.sequence.output(),
-                "text": request.stream.text(),
-                "finish_reason": request.sequence.finish_reason().map(FinishReason::as_str),
-            }],
-        });
-        if let Some(scores) = &request.prompt_scores {
-            // Nothing predicts the first token.
-            let per_token = |pick: fn(&PromptScore) -> Value| {
-                [Value::Null].into_iter().chain(scores.iter().map(pick)).collect()
-            };
-            line["prompt_logprobs"] = per_token(|score| json!(score.logprob));
-            if scores.iter().any(|score| !score.top.is_empty()) {
-                line["prompt_top_logprobs"] = per_token(|score| json!(score.top));
+    /// Everything but the streamed text.
+    fn print_rest(&self, request: &Request, out: &mut impl Write) -> io::Result<()> {
+        if request.group.can_stream() {
+            writeln!(out)?;
+        }
+        for (completion, number) in request.group.completions().iter().zip(1..) {
+            if number > 1 || !request.group.can_stream() {
+                let score = completion.score().map(|score| format!(", score {score:.4}"));
+                writeln!(out, "--- completion {number}{}", score.unwrap_or_default())?;
+                writeln!(out, "{}", completion.sequence().text())?;
             }
+            completion.logprobs().try_for_each(|logprobs| self.print_logprobs(logprobs, out))?;
         }
-        if let Some(error) = &request.error {
-            line["error"] = json!(error.to_string());
+        if let Some(scored) = &request.prompt_logprobs {
+            writeln!(out, "--- prompt")?;
+            scored.iter().try_for_each(|logprobs| self.print_logprobs(logprobs, out))?;
         }
-        writeln!(out, "{line}")?;
+        Ok(())
     }
-    Ok(())
-}
 
-pub fn report_settings(params: &SamplingParams, seed: u64) {
-    let stages: Vec<String> = params
-        .stages()
-        .into_iter()
-        .map(|stage| runner::report::describe_stage(params, stage))
-        .chain(runner::report::describe_selector(params))
-        .collect();
-    let stages = if stages.is_empty() { "plain sampling".to_owned() } else { stages.join(", ") };
-    eprintln!("seed {seed}; {stages}");
-}
-
-pub fn report_timing(timing: &Timing) {
-    let (sampler, total) =
-        (timing.sampler.as_secs_f64(), (timing.model + timing.sampler).as_secs_f64());
-    eprintln!(
-        "{} tokens in {total:.2} s, prompts included: {:.1} tokens/s; the sampler took {:.3}% ({:.0} µs per token)",
-        timing.tokens,
-        timing.tokens as f64 / total,
-        100.0 * sampler / total,
-        1e6 * sampler / timing.tokens.max(1) as f64,
-    );
+    fn print_logprobs(&self, logprobs: &Logprobs, out: &mut impl Write) -> io::Result<()> {
+        let quoted = |id: u32| {
+            format!(
+                "{:?}",
+                String::from_utf8_lossy(self.model.vocabulary.token_bytes(id).unwrap_or_default())
+            )
+        };
+        write!(
+            out,
+            "{:<16} {:>8.3}  rank {:<5}",
+            quoted(logprobs.token),
+            logprobs.logprob,
+            logprobs.rank
+        )?;
+        for &(id, value) in logprobs.top.iter().chain(&logprobs.named) {
+            write!(out, "  {} {value:.3}", quoted(id))?;
+        }
+        writeln!(out)
+    }
 }

@@ -61,7 +61,7 @@ fn flags_win_over_the_file_and_the_file_over_the_model() {
     let settings = "allowed_token_ids: [7]\nmax_tokens: 3";
     assert_eq!(
         with_file(settings, &[]),
-        json!({"tokens": [7, 7, 7], "text": "e e e", "finish_reason": "length"})
+        json!({"tokens": [7, 7, 7], "text": "eee", "finish_reason": "length"})
     );
     assert_eq!(with_file(settings, &["--max-tokens", "1"])["tokens"], json!([7]));
     // The model's own stop token is 2.
@@ -124,4 +124,78 @@ fn text_parameters_use_the_models_tokenizer() {
     };
     let favourite = first_word(&[]);
     assert_ne!(first_word(&["--bad-words", &favourite]), favourite);
+}
+
+#[test]
+fn a_stop_string_cuts_the_text_and_is_named() {
+    let arguments =
+        [&WARM[..], &["--prompt", "b", "--min-tokens", "0", "--max-tokens", "12"]].concat();
+    let whole = lines(&arguments)[0]["choices"][0]["text"].as_str().unwrap().to_owned();
+    let stop = &whole[3..6];
+    let arguments = [&arguments[..], &["--stop", stop]].concat();
+    let (choice, kept) =
+        (lines(&arguments)[0]["choices"][0].take(), &whole[..whole.find(stop).unwrap()]);
+    assert_eq!(
+        [&choice["text"], &choice["finish_reason"], &choice["stop_reason"]],
+        [kept, "stop", stop]
+    );
+    assert_eq!(generate(&arguments).unwrap(), format!("{kept}\n"));
+}
+
+#[test]
+fn several_samples_start_with_the_single_one() {
+    let choices = |more: &[&str]| {
+        lines(&[&WARM[..], &["--prompt", "b c"], more].concat())[0]["choices"].take()
+    };
+    let several = choices(&["-n", "3"]);
+    assert_eq!(several[0], choices(&[])[0]);
+    assert!(several[0] != several[1] && several[1] != several[2]);
+}
+
+#[test]
+fn a_beams_score_is_the_mean_of_its_logprobs_read_afresh() {
+    let search = [
+        "--raw",
+        "--prompt",
+        "b c",
+        "--beam-width",
+        "4",
+        "-n",
+        "3",
+        "--max-tokens",
+        "6",
+        "--logprobs",
+        "0",
+    ];
+    let line = lines(&[&search[..], &["--min-tokens", "6"]].concat()).remove(0);
+    assert_eq!(line["choices"].as_array().unwrap().len(), 3);
+    let model =
+        Model::load(&Flags::parse_from(["", "--model", TINY_LLAMA, "--prompt", ""]).model).unwrap();
+    let sampler = model.sampler().build();
+    let params = sampling_engine::SamplingParams::builder()
+        .prompt_logprobs(0)
+        .max_tokens(1)
+        .build()
+        .unwrap();
+
+    for choice in line["choices"].as_array().unwrap() {
+        // A wrongly reordered cache would have given the beam other logits.
+        let tokens: Vec<u32> = serde_json::from_value(choice["tokens"].clone()).unwrap();
+        let mut request = Request::new(&sampler, &params, [&[4, 5], &tokens[..]].concat()).unwrap();
+        Engine::new(&model, &sampler, 64).step([&mut request]).unwrap();
+        let sum: f32 =
+            request.prompt_logprobs.unwrap()[1..].iter().map(|scored| scored.logprob).sum();
+        approx::assert_abs_diff_eq!(
+            choice["score"].as_f64().unwrap(),
+            f64::from(sum) / 6.0,
+            epsilon = 1e-4
+        );
+        approx::assert_abs_diff_eq!(
+            choice["cumulative_logprob"].as_f64().unwrap(),
+            f64::from(sum),
+            epsilon = 1e-3
+        );
+    }
+    let text = generate(&search).unwrap();
+    assert!(text.starts_with("--- completion 1, score -") && text.contains("  rank "), "{text}");
 }

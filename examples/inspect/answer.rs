@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use candle_core::Tensor;
-use sampling_engine::{Sequence, Warning};
+use sampling_engine::{Logprobs, Sequence, Warning};
 use serde_json::{Value, json};
 
 use crate::request::Request;
@@ -13,6 +13,7 @@ pub struct Answer {
     pub token: u32,
     pub distribution: Distribution,
     pub draws: Option<Vec<u32>>,
+    pub logprobs: Option<Logprobs>,
     /// After the token is committed.
     pub mirostat_mu: Option<f32>,
 }
@@ -50,6 +51,16 @@ impl Answer {
         if let Some(draws) = &self.draws {
             line["draws"] = json!(draws);
         }
+        if let Some(logprobs) = self.logprobs.as_ref().map(|logprobs| json!(logprobs)) {
+            for (key, field) in [
+                ("logprob", "logprob"),
+                ("rank", "rank"),
+                ("top_logprobs", "top"),
+                ("named_logprobs", "named"),
+            ] {
+                line[key] = logprobs[field].clone();
+            }
+        }
         if let Some(mu) = self.mirostat_mu {
             line["mirostat_mu"] = json!(mu);
         }
@@ -67,8 +78,10 @@ pub fn answer_together(requests: &[&Request]) -> Result<Vec<Result<Answer>>> {
     let filtered = sampler.filtered_logits(&logits, &sequences)?;
     let rows = sampler.step(&logits, &mut sequences)?.into_iter().zip(filtered).zip(sequences);
     let answers = rows.zip(requests).map(|(((sample, filtered), stepped), request)| {
+        let sample = sample?;
         Ok(Answer {
-            token: sample?.token,
+            token: sample.token,
+            logprobs: sample.logprobs,
             distribution: Distribution::of(&filtered?)?,
             draws: request.draws.map(|count| draw_streams(request, count)).transpose()?,
             mirostat_mu: stepped.mirostat_mu(),

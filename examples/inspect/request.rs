@@ -98,7 +98,12 @@ impl Loader {
             (None, Some(file)) => read_text(&self.folder.join(file))?,
             (None, None) => String::new(),
         };
-        let parsed = SamplingParams::parse(&settings, dialect)?;
+        let mut parsed = SamplingParams::parse(&settings, dialect)?;
+        // One draw is shown, and these do not change it: it is the first sample's, and has no text.
+        (parsed.params.n, parsed.params.best_of, parsed.params.stop) = (None, None, None);
+        if let Some(width @ 2..) = parsed.params.beam_width {
+            bail!("beam_width is {width}, but must be 1 here, as a beam search draws nothing");
+        }
         let draws = line.draws.unwrap_or(0);
         ensure!(draws <= MAX_DRAWS, "draws is {draws}, but must be at most {MAX_DRAWS}");
 

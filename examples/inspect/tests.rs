@@ -34,7 +34,15 @@ fn holds(key: &str, wanted: &Value, answer: &Value) -> bool {
             let listed = got.as_array().into_iter().flatten().find(|listed| listed[0] == pair[0]);
             listed.is_some_and(|listed| (listed[1].as_f64().unwrap() - p).abs() <= 3e-4 + 1e-3 * p)
         }),
-        ("mirostat_mu", _) => {
+        ("top_logprobs", Some(pairs)) => {
+            let is_close = |(got, pair): (&Value, &Value)| {
+                got[0] == pair[0]
+                    && (got[1].as_f64().unwrap() - pair[1].as_f64().unwrap()).abs() < 1e-5
+            };
+            got.as_array()
+                .is_some_and(|got| got.len() == pairs.len() && got.iter().zip(pairs).all(is_close))
+        }
+        ("logprob" | "mirostat_mu", _) => {
             got.as_f64().is_some_and(|mu| (mu - wanted.as_f64().unwrap()).abs() < 1e-5)
         }
         _ => got == wanted,

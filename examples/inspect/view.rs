@@ -50,6 +50,13 @@ pub fn show(id: &Value, request: &Request, answer: &Answer, out: &mut impl Write
     writeln!(out)?;
     show_chart(answer, out)?;
     writeln!(out, "  drew token {} with seed {}", answer.token, request.sequence.seed())?;
+    if let Some(logprobs) = &answer.logprobs {
+        writeln!(
+            out,
+            "  logprob {:.4}, rank {}; top {:.4?}",
+            logprobs.logprob, logprobs.rank, logprobs.top
+        )?;
+    }
     if let Some(mu) = answer.mirostat_mu {
         writeln!(out, "  mirostat's μ is now {mu:.3}")?;
     }

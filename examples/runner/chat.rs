@@ -33,8 +33,8 @@ impl ChatTemplate {
         Self { source, special_tokens: special_tokens.collect() }
     }
 
-    /// The text of one user message, followed by the start of the assistant's answer.
-    pub fn render(&self, message: &str) -> Result<String> {
+    /// The text of a list of messages, followed by the start of the assistant's answer.
+    pub fn render(&self, messages: &Value) -> Result<String> {
         // Templates are written for the environment that transformers sets up.
         let mut environment = Environment::new();
         environment
@@ -49,7 +49,7 @@ impl ChatTemplate {
         });
 
         let mut variables = self.special_tokens.clone();
-        variables.insert("messages".to_owned(), json!([{"role": "user", "content": message}]));
+        variables.insert("messages".to_owned(), messages.clone());
         variables.insert("add_generation_prompt".to_owned(), json!(true));
         let text = environment.render_str(&self.source, Serde(variables));
         text.context("cannot apply the model's chat template; --raw skips it")
@@ -83,12 +83,12 @@ mod tests {
             "chat_template": [{"name": "tools", "template": ""}, {"name": "default", "template": source}],
         });
         let template = ChatTemplate::new(template_in(&config).unwrap(), &config);
-        assert_eq!(template.render(" a < b ").unwrap(), "<s>\na < b</s>4");
+        assert_eq!(template.render(&json!([{"content": " a < b "}])).unwrap(), "<s>\na < b</s>4");
     }
 
     #[test]
     fn a_templates_own_error_is_passed_on() {
         let template = ChatTemplate::new("{{ raise_exception('no users') }}".into(), &Value::Null);
-        assert!(format!("{:#}", template.render("hi").unwrap_err()).contains("no users"));
+        assert!(format!("{:#}", template.render(&json!([])).unwrap_err()).contains("no users"));
     }
 }

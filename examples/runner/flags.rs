@@ -113,6 +113,30 @@ struct Overrides {
     /// The most tokens to generate [default: 256]
     #[arg(long, allow_negative_numbers = true)]
     max_tokens: Option<i64>,
+    /// End the output before this text. Repeat the flag for several
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    stop: Option<Vec<String>>,
+    /// Show each token's logprob, with the N likeliest tokens in its place; -1 is all
+    #[arg(long, value_name = "N", allow_negative_numbers = true)]
+    logprobs: Option<i64>,
+    /// The same for the prompt's tokens
+    #[arg(long, value_name = "N", allow_negative_numbers = true)]
+    prompt_logprobs: Option<i64>,
+    /// raw_logprobs, raw_logits, processed_logprobs or processed_logits
+    #[arg(long, value_name = "MODE")]
+    logprobs_mode: Option<String>,
+    /// How many completions to give for each prompt
+    #[arg(short, long, allow_negative_numbers = true)]
+    n: Option<i64>,
+    /// Draw this many samples, and give the N likeliest
+    #[arg(long, allow_negative_numbers = true)]
+    best_of: Option<i64>,
+    /// Search with this many beams in place of drawing; 1 is off
+    #[arg(long, allow_negative_numbers = true)]
+    beam_width: Option<i64>,
+    /// Above 0, the beam search favours longer completions
+    #[arg(long, allow_negative_numbers = true, value_parser = finite)]
+    length_penalty: Option<f64>,
 }
 
 /// JSON would write an infinity or NaN as null, which means "not set".

@@ -1,5 +1,6 @@
 //! A small model runner for the examples: everything around the sampler that a real one has.
 
+pub mod answer;
 pub mod chat;
 pub mod files;
 pub mod flags;
@@ -7,10 +8,11 @@ pub mod llama;
 pub mod logits_file;
 pub mod model;
 pub mod report;
-pub mod text;
+pub mod serving;
 
 /// Compiles and runs the Rust in the README and the manual.
 #[cfg(doctest)]
 #[doc = include_str!("../../README.md")]
 #[doc = include_str!("../../docs/embedding.md")]
+#[doc = include_str!("../../docs/serving.md")]
 struct Manual;

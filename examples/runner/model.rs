@@ -2,17 +2,21 @@
 
 use std::sync::Arc;
 
-use anyhow::{Context, Error, Result, ensure};
+use anyhow::{Context, Error, Result, bail, ensure};
 use candle_core::{DType, Device};
 use clap::Args;
-use sampling_engine::{Dialect, Layer, TokenizerVocabulary};
-use serde_json::json;
+use sampling_engine::{
+    Dialect, Layer, Parsed, Sampler, SamplerBuilder, SamplingParams, TokenizerVocabulary,
+};
+use serde_json::{Value, json};
 use tokenizers::Tokenizer;
 
 use crate::chat::ChatTemplate;
 use crate::files::ModelFiles;
 use crate::flags::FloatType;
 use crate::llama::{Config, Llama};
+
+const DEFAULT_MAX_TOKENS: usize = 256;
 
 /// Which model to run, and how.
 #[derive(Debug, Args)]
@@ -87,14 +91,56 @@ impl Model {
         })
     }
 
-    /// A prompt's tokens, inside the chat template if there is one.
+    /// The start of a sampler with this model's vocabulary and context.
+    pub fn sampler(&self) -> SamplerBuilder {
+        Sampler::builder(self.vocab_size)
+            .vocabulary(self.vocabulary.clone())
+            .context_length(self.llama.context_length())
+    }
+
+    /// A request's settings over the model's, with a limit on its length if neither has one.
+    pub fn resolve(&self, settings: Layer) -> Result<Parsed> {
+        let settings = settings.over(&self.defaults);
+        let parsed = settings.clone().resolve()?;
+        if parsed.params.max_tokens.or(parsed.params.max_total_tokens).is_some() {
+            return Ok(parsed);
+        }
+        let limit = SamplingParams::builder().max_tokens(DEFAULT_MAX_TOKENS).build()?;
+        Ok(Layer::from(limit).over(&settings).resolve()?)
+    }
+
+    /// A user's message as tokens, inside the chat template if there is one.
     pub fn encode(&self, prompt: &str) -> Result<Vec<u32>> {
-        let encoding = match &self.template {
-            // The template writes the special tokens itself.
-            Some(template) => self.tokenizer.encode(template.render(prompt)?, false),
-            None => self.tokenizer.encode(prompt, true),
-        };
-        let tokens = encoding.map_err(Error::from_boxed)?.get_ids().to_vec();
+        match self.template {
+            Some(_) => self.encode_chat(&json!([{"role": "user", "content": prompt}])),
+            None => self.encode_text(prompt),
+        }
+    }
+
+    /// A list of messages as tokens.
+    pub fn encode_chat(&self, messages: &Value) -> Result<Vec<u32>> {
+        let template =
+            self.template.as_ref().context("messages need a chat template, and none is in use")?;
+        // The template writes the special tokens itself.
+        self.tokenize(&template.render(messages)?, false)
+    }
+
+    /// A text to continue, as tokens.
+    pub fn encode_text(&self, text: &str) -> Result<Vec<u32>> {
+        self.tokenize(text, true)
+    }
+
+    fn tokenize(&self, text: &str, adds_special_tokens: bool) -> Result<Vec<u32>> {
+        let encoding =
+            self.tokenizer.encode(text, adds_special_tokens).map_err(Error::from_boxed)?;
+        self.checked(encoding.get_ids().to_vec())
+    }
+
+    /// Refuses a prompt that the model cannot read.
+    pub fn checked(&self, tokens: Vec<u32>) -> Result<Vec<u32>> {
+        if let Some(id) = tokens.iter().find(|&&id| id as usize >= self.vocab_size) {
+            bail!("the prompt has token id {id}, but ids must be below {}", self.vocab_size);
+        }
         let context = self.llama.context_length();
         ensure!(
             (1..context).contains(&tokens.len()),

@@ -3,7 +3,7 @@
 use std::io::{self, ErrorKind};
 use std::process::ExitCode;
 
-use sampling_engine::{SamplingParams, Stage};
+use sampling_engine::{Parsed, SamplingParams, Stage};
 
 /// Prints an example's error on one line. A reader that has left, as `head` does, is no error.
 pub fn exit_code(result: anyhow::Result<()>) -> ExitCode {
@@ -50,5 +50,16 @@ pub fn describe_stage(params: &SamplingParams, stage: Stage) -> String {
 pub fn describe_selector(params: &SamplingParams) -> Option<String> {
     let mirostat =
         params.mirostat.filter(|&version| version > 0).map(|version| format!("mirostat {version}"));
-    mirostat.or_else(|| params.adaptive_target.map(|target| format!("adaptive_target {target}")))
+    let beams = params.beam_width.filter(|&width| width > 1).map(|width| format!("{width} beams"));
+    mirostat.or(beams).or(params.adaptive_target.map(|target| format!("adaptive_target {target}")))
+}
+
+/// Prints the warnings, the seed and what will run, on stderr.
+pub fn settings(parsed: &Parsed, seed: u64) {
+    parsed.warnings.iter().for_each(|warning| eprintln!("warning: {warning}"));
+    let stages =
+        parsed.params.stages().into_iter().map(|stage| describe_stage(&parsed.params, stage));
+    let stages: Vec<String> = stages.chain(describe_selector(&parsed.params)).collect();
+    let stages = if stages.is_empty() { "plain sampling".to_owned() } else { stages.join(", ") };
+    eprintln!("seed {seed}; {stages}");
 }

@@ -7,7 +7,7 @@ use statrs::distribution::{ChiSquared, ContinuousCDF};
 use crate::{GONE, params, real_logits, samplers, tensor};
 
 /// The chance of a fit at least this bad, if `counts` were drawn from `probabilities`.
-fn p_value(counts: &[u32], probabilities: &[f64]) -> f64 {
+pub fn p_value(counts: &[u32], probabilities: &[f64]) -> f64 {
     let total = f64::from(counts.iter().sum::<u32>());
     let term = |(&count, p): (&u32, &f64)| (f64::from(count) - p * total).powi(2) / (p * total);
     ChiSquared::new(counts.len() as f64 - 1.0).unwrap().sf(counts

@@ -146,9 +146,9 @@ fn sample_changes_nothing_and_step_commits_the_same_token() {
             &["seed: 1\nlogit_bias: {3: 1}\nrepetition_penalty: 2\ntemperature: 2"],
         );
         let peek = sampler.sample(&logits, &sequences).unwrap();
-        assert_eq!(sequences[0].tokens(), [0]);
+        assert_eq!(*sequences[0].tokens(), [0]);
         assert_eq!(sampler.step(&logits, &mut sequences).unwrap(), peek);
-        assert_eq!(sequences[0].tokens(), [0, peek[0].as_ref().unwrap().token]);
+        assert_eq!(*sequences[0].tokens(), [0, peek[0].as_ref().unwrap().token]);
         assert_eq!(logits.to_vec1::<f32>().unwrap(), [0.0; 1000]);
     }
 }

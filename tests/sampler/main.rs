@@ -1,17 +1,28 @@
 //! The sampler through its public surface, on both paths.
 
+mod batches;
+mod beams;
+mod compat;
 mod draws;
 mod edits;
 mod engine;
 mod filters;
+mod groups;
 mod judge;
+mod limits;
+mod logprobs;
 mod masks;
 mod properties;
 mod reference;
 mod selectors;
+mod simulation;
+mod snapshots;
+mod state;
 mod stateless;
+mod stops;
 mod strategies;
 mod text;
+mod toy;
 
 use candle_core::{Device, Tensor};
 use sampling_engine::{Dialect, Sampler, SamplingParams, SamplingPath};

@@ -11,7 +11,7 @@ use crate::judge::Judge;
 use crate::strategies::{Request, cases, dtypes, requests, rows, widths};
 use crate::{GONE, PATHS, params, real_logits, samplers, tensor};
 
-fn check<S: Strategy>(cases: u32, strategy: S, test: impl Fn(S::Value) -> TestCaseResult) {
+pub fn check<S: Strategy>(cases: u32, strategy: S, test: impl Fn(S::Value) -> TestCaseResult) {
     let setting = |name| std::env::var(name).map_or(1, |value| value.parse::<u32>().unwrap());
     let config = Config {
         cases: cases * setting("PROPERTY_SCALE"),

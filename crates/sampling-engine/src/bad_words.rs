@@ -2,6 +2,7 @@
 
 use sampling_params::{ParamsError, SamplingParams};
 
+use crate::history::History;
 use crate::vocabulary::lexicon::Lexicon;
 
 /// Words by the token before their last, so that a step looks only at those that could match.
@@ -30,12 +31,12 @@ impl BadWords {
     }
 
     /// The tokens that would complete a word after `history`.
-    pub(crate) fn endings(&self, history: &[u32]) -> impl Iterator<Item = u32> {
+    pub(crate) fn endings(&self, history: &History) -> impl Iterator<Item = u32> {
         let single_tokens = self.following(None).iter();
-        let longer = history.last().into_iter().flat_map(|&last| self.following(Some(last)));
+        let longer = history.newest_first().take(1).flat_map(|last| self.following(Some(last)));
         single_tokens.chain(longer).filter_map(|word| {
             let (&last, start) = word.split_last()?;
-            history.ends_with(start).then_some(last)
+            history.newest_first().take(start.len()).eq(start.iter().rev().copied()).then_some(last)
         })
     }
 

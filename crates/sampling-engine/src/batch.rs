@@ -1,66 +1,180 @@
-//! Handing a back end the rows that can be sampled, and putting its answers back among the rest.
+//! Which rows of a forward pass each sequence reads.
 
-use candle_core::{DType, Tensor};
-use sampling_ops::backend::{Job, RowFault};
+use std::ops::Range;
 
-use crate::sequence::PendingJob;
-use crate::{Error, RowEdits, RowError, Sequence};
+use candle_core::Tensor;
+use sampling_ops::backend::as_matrix;
 
-/// `logits` is `[sequences, vocab]`. `work` gives a result for each job, and is never given none.
-pub(crate) fn run<T>(
-    logits: &Tensor,
-    sequences: &[&Sequence],
-    edits: &[RowEdits<'_>],
-    work: impl Fn(&Tensor, &[Job<'_>]) -> candle_core::Result<Vec<Result<T, RowFault>>>,
-) -> Result<Vec<Result<T, RowError>>, Error> {
-    if !edits.is_empty() && edits.len() != sequences.len() {
-        let expected = format!("[{}], one for each sequence, or empty", sequences.len());
-        return Err(Error::shape("edits", &[edits.len()], expected));
+use crate::{Error, ParamsError, Sequence};
+
+/// The layout of one forward pass over prompts, prompt chunks and decodes, laid end to end.
+///
+/// Push each sequence with the positions that the model reads, in the order of the model's rows.
+/// The batch then knows which rows need logits, before the LM head runs. It borrows nothing: keep
+/// one and [`clear`](Self::clear) it at each step, and it will stop allocating.
+///
+/// ```
+/// # use sampling_engine::candle_core::{Device, Tensor};
+/// # use sampling_engine::{Batch, Sampler, SamplingParams};
+/// let (sampler, params) = (Sampler::new(50), SamplingParams::default());
+/// let mut sequences = [sampler.sequence(&params, &[1; 9])?, sampler.sequence(&params, &[2; 3])?];
+///
+/// let mut batch = Batch::new();
+/// batch.push(&sequences[0], 0..4)?; // the first chunk of a long prompt
+/// batch.push(&sequences[1], 0..3)?; // a whole prompt
+/// assert_eq!(batch.rows(), [6]);
+///
+/// let hidden = Tensor::randn(0f32, 1.0, (7, 16), &Device::Cpu)?; // from your model
+/// let embedding = Tensor::randn(0f32, 1.0, (64, 16), &Device::Cpu)?;
+/// let logits = sampler.project(&batch.select(&hidden)?, &embedding, None)?;
+/// let rows = sampler.step_batch(&logits, &batch, &mut sequences, &[])?;
+/// assert!(rows[0].clone()?.sample.is_none() && rows[1].clone()?.sample.is_some());
+/// # Ok::<(), sampling_engine::candle_core::Error>(())
+/// ```
+#[derive(Clone, Debug, Default)]
+pub struct Batch {
+    pub(crate) entries: Vec<Entry>,
+    rows: Vec<u32>,
+    tokens: u32,
+}
+
+/// One sequence's share. A *place* is an index into the batch's needed rows.
+#[derive(Clone, Debug)]
+pub(crate) struct Entry {
+    /// The sequence's length when it was pushed.
+    pub(crate) position: usize,
+    /// The positions of the prompt tokens that get logprobs.
+    scored: Option<Range<usize>>,
+    /// The place that predicts the first of them.
+    first_place: usize,
+    pub(crate) draws_from: Option<usize>,
+}
+
+impl Entry {
+    /// Each scored position, with the place that predicts it.
+    pub(crate) fn scored(&self) -> impl Iterator<Item = (usize, usize)> {
+        self.scored.clone().into_iter().flatten().zip(self.first_place..)
     }
-    let vocab_size = logits.dim(1)?;
+}
 
-    // Rows with processors are changed in a copy, and read from there.
-    let mut copies: Vec<f32> = Vec::new();
-    let mut rows: Vec<Result<PendingJob<'_>, RowError>> = Vec::with_capacity(sequences.len());
-    for (row, sequence) in sequences.iter().enumerate() {
-        let pending =
-            sequence.prepare(row, vocab_size, edits.get(row).copied().unwrap_or_default());
-        rows.push(match pending {
-            Ok(mut pending) if sequence.has_processors() => {
-                // Reading back a view would copy all of its backing storage.
-                let mut copy =
-                    logits.get(row)?.force_contiguous()?.to_dtype(DType::F32)?.to_vec1()?;
-                sequence.process(&mut copy).map(|()| {
-                    pending.row = copies.len() / vocab_size;
-                    copies.append(&mut copy);
-                    pending
-                })
-            }
-            other => other,
-        });
+fn is_scored(sequence: &Sequence) -> bool {
+    sequence.request.prompt_wants().is_some() && sequence.output().is_empty()
+}
+
+impl Batch {
+    /// An empty batch, which is valid.
+    pub fn new() -> Self {
+        Self::default()
     }
 
-    let jobs = |is_copied: bool| -> Vec<Job<'_>> {
-        let rows = rows.iter().flatten().filter(|row| row.sequence.has_processors() == is_copied);
-        rows.map(PendingJob::job).collect()
-    };
-    let (plain_jobs, copied_jobs) = (jobs(false), jobs(true));
-    let mut results = [Vec::new(), Vec::new()];
-    if !plain_jobs.is_empty() {
-        results[0] = work(logits, &plain_jobs)?;
-    }
-    if !copied_jobs.is_empty() {
-        let copies = Tensor::from_vec(copies, (copied_jobs.len(), vocab_size), logits.device())?;
-        results[1] = work(&copies, &copied_jobs)?;
+    /// Empties it, and keeps its memory.
+    pub fn clear(&mut self) {
+        self.entries.clear();
+        self.rows.clear();
+        self.tokens = 0;
     }
 
-    let mut results = results.map(Vec::into_iter);
-    let result_of = |row: Result<PendingJob<'_>, RowError>| match row {
-        Ok(pending) => {
-            let result = results[usize::from(pending.sequence.has_processors())].next()?;
-            Some(result.map_err(RowError::from_fault))
+    /// The model's next rows are for these `positions` of `sequence`: at least one.
+    ///
+    /// It draws a token if they reach its end. With `prompt_logprobs`, the prompt tokens that they
+    /// predict are scored, unless it already has output. After an error, the batch is unchanged.
+    pub fn push(&mut self, sequence: &Sequence, positions: Range<usize>) -> Result<(), Error> {
+        let position = sequence.position();
+        if positions.is_empty() || positions.end > position {
+            let expected = format!("at least one of the sequence's positions, 0..{position}");
+            return Err(
+                ParamsError::invalid("positions", format!("{positions:?}"), expected).into()
+            );
         }
-        Err(error) => Some(Err(error)),
-    };
-    Ok(rows.into_iter().filter_map(result_of).collect())
+        let first_row = self.tokens;
+        self.skip(positions.len())?;
+
+        let scored =
+            is_scored(sequence).then(|| positions.start + 1..position.min(positions.end + 1));
+        let first_place = self.rows.len();
+        self.rows.extend((first_row..).take(scored.as_ref().map_or(0, Range::len)));
+        let draws_from = (positions.end == position).then_some(self.rows.len());
+        self.rows.extend(draws_from.map(|_| self.tokens - 1));
+        self.entries.push(Entry { position, scored, first_place, draws_from });
+        Ok(())
+    }
+
+    /// `sequence` takes no rows of its own, and reads those of the sequence pushed before it.
+    /// This suits forks, and requests with one prompt and different settings.
+    ///
+    /// It can have prompt logprobs only if that sequence has them too, and is as long.
+    pub fn push_shared(&mut self, sequence: &Sequence) -> Result<(), Error> {
+        const FIELD: &str = "a sequence that shares rows";
+        let Some(owner) = self.entries.last() else {
+            return Err(ParamsError::invalid(FIELD, "first", "after the one that has them").into());
+        };
+        let (position, is_scored) = (sequence.position(), is_scored(sequence));
+        if is_scored && (owner.scored.is_none() || owner.position != position) {
+            let expected = "after one that asks for them too, for the same prompt";
+            return Err(ParamsError::invalid(FIELD, "asking for prompt_logprobs", expected).into());
+        }
+        self.entries.push(Entry {
+            position,
+            scored: owner.scored.clone().filter(|_| is_scored),
+            ..*owner
+        });
+        Ok(())
+    }
+
+    /// The model's next `rows` rows are idle or padding. They are never read.
+    pub fn skip(&mut self, rows: usize) -> Result<(), Error> {
+        let total = rows.saturating_add(self.tokens());
+        self.tokens = u32::try_from(total).map_err(|_| {
+            ParamsError::invalid(
+                "the batch's number of rows",
+                total,
+                format!("at most {}", u32::MAX),
+            )
+        })?;
+        Ok(())
+    }
+
+    /// How many rows the model has, idle ones included.
+    pub fn tokens(&self) -> usize {
+        self.tokens as usize
+    }
+
+    /// The rows whose logits are needed, ascending.
+    pub fn rows(&self) -> &[u32] {
+        &self.rows
+    }
+
+    /// The needed rows of the model's `[tokens, width]` or `[batch, time, width]` hidden states.
+    pub fn select(&self, hidden: &Tensor) -> Result<Tensor, Error> {
+        let matrix = as_matrix("hidden", hidden)?;
+        if matrix.dim(0)? != self.tokens() {
+            let expected = format!("{} row(s), as the batch has", self.tokens);
+            return Err(Error::shape("hidden", hidden.dims(), expected));
+        }
+        Ok(match self.rows[..] {
+            [] => matrix.narrow(0, 0, 0)?,
+            [first, ..] if self.rows.last() == Some(&(first + self.rows.len() as u32 - 1)) => {
+                matrix.narrow(0, first as usize, self.rows.len())?
+            }
+            _ => {
+                matrix.contiguous()?.index_select(&Tensor::new(self.rows(), matrix.device())?, 0)?
+            }
+        })
+    }
+
+    /// The row of a place, in logits that have either every row or only the needed ones.
+    pub(crate) fn row_finder(&self, logits_rows: usize) -> Result<impl Fn(usize) -> usize, Error> {
+        let is_selected = logits_rows == self.rows.len();
+        if !is_selected && logits_rows != self.tokens() {
+            let expected =
+                format!("the batch's {} needed row(s), or all {}", self.rows.len(), self.tokens);
+            return Err(ParamsError::invalid(
+                "the number of rows of logits",
+                logits_rows,
+                expected,
+            )
+            .into());
+        }
+        Ok(move |place: usize| if is_selected { place } else { self.rows[place] as usize })
+    }
 }

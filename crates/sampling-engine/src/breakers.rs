@@ -4,6 +4,7 @@ use sampling_ops::backend::unbroken_continuations;
 use sampling_params::plan::Plan;
 use sampling_params::{SamplingParams, Warning};
 
+use crate::history::History;
 use crate::vocabulary::lexicon::Lexicon;
 
 const DEFAULT_TEXTS: [&str; 4] = ["\n", ":", "\"", "*"];
@@ -42,13 +43,13 @@ impl Breakers {
     }
 
     /// The tokens that DRY penalises after `history`, with the lengths of their repeats.
-    pub(crate) fn repeats(&self, plan: &Plan, history: &[u32]) -> Vec<(u32, u32)> {
+    pub(crate) fn repeats(&self, plan: &Plan, history: &History) -> Vec<(u32, u32)> {
         let Some(dry) = plan.dry() else {
             return Vec::new();
         };
-        let window = &history[history.len().saturating_sub(dry.window)..];
+        let window = history.latest(dry.window);
         let is_breaker = |id: u32| self.0.binary_search(&id).is_ok();
-        let mut repeats = unbroken_continuations(window, dry.allowed_length, is_breaker);
+        let mut repeats = unbroken_continuations(&window, dry.allowed_length, is_breaker);
         repeats.retain(|&(id, _)| (id as usize) < plan.vocab_size);
         repeats
     }

@@ -2,6 +2,8 @@
 
 use sampling_params::{ParamsError, range};
 
+use crate::Error;
+
 /// What to do to one row at one step, on top of its request's settings. Nothing is copied.
 ///
 /// ```
@@ -40,6 +42,14 @@ impl<'a> RowEdits<'a> {
     pub fn bias(mut self, biases: &'a [(u32, f32)]) -> Self {
         self.bias = biases;
         self
+    }
+
+    pub(crate) fn check_count(edits: &[Self], sequences: usize) -> Result<(), Error> {
+        if edits.is_empty() || edits.len() == sequences {
+            return Ok(());
+        }
+        let expected = format!("[{sequences}], one for each sequence, or empty");
+        Err(Error::shape("edits", &[edits.len()], expected))
     }
 
     pub(crate) fn validate(&self, vocab_size: usize) -> Result<(), ParamsError> {

@@ -22,6 +22,10 @@
 //! # Ok::<(), sampling_engine::candle_core::Error>(())
 //! ```
 //!
+//! A server also uses a [`Batch`], for chunked prompts and prompt logprobs, and a [`Group`] for
+//! each request that can ask for several samples or for beams. [`compat`] stands in for candle's
+//! own `LogitsProcessor`.
+//!
 //! The `tokenizers` feature adds `TokenizerVocabulary`, for the parameters that hold text.
 
 #![forbid(unsafe_code)]
@@ -29,11 +33,17 @@
 mod bad_words;
 mod batch;
 mod breakers;
+pub mod compat;
 mod counts;
 mod edits;
+mod group;
+mod history;
+mod logprobs;
 mod masks;
 mod outcome;
+mod policy;
 mod processors;
+mod request;
 mod sampler;
 mod selector;
 mod sequence;
@@ -41,16 +51,21 @@ pub mod stateless;
 mod stopping;
 mod vocabulary;
 
+pub use batch::Batch;
 pub use candle_core;
 pub use edits::RowEdits;
-pub use outcome::{Distribution, RowError, Sample};
+pub use group::{Completion, Group, GroupStep};
+pub use half;
+pub use logprobs::{LogprobTensors, Logprobs};
+pub use outcome::{BatchRow, Distribution, RowError, Sample};
 pub use sampler::{Sampler, SamplerBuilder, SamplingPath};
-pub use sampling_ops::{Error, Generator, filters};
+pub use sampling_ops::{Error, Generator, Logits, filters};
 pub use sampling_params::{
-    Dialect, Layer, ParamsBuilder, ParamsError, Parsed, SamplingParams, Seed, Stage, Warning,
+    Dialect, EarlyStopping, Layer, LogprobsMode, ParamsBuilder, ParamsError, Parsed,
+    SamplingParams, Seed, Stage, TopCount, Warning,
 };
-pub use sequence::Sequence;
-pub use stopping::FinishReason;
+pub use sequence::{Sequence, Snapshot, SnapshotError};
+pub use stopping::{FinishReason, Progress, Stopper};
 pub use vocabulary::Vocabulary;
 #[cfg(feature = "tokenizers")]
 pub use vocabulary::tokenizer::{TokenizerError, TokenizerVocabulary};

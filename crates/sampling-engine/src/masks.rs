@@ -8,6 +8,7 @@ use sampling_params::{ParamsError, SamplingParams};
 
 use crate::RowEdits;
 use crate::bad_words::BadWords;
+use crate::history::History;
 use crate::stopping::StopRules;
 use crate::vocabulary::lexicon::Lexicon;
 
@@ -30,14 +31,16 @@ struct Forced {
 /// One step's masks, which a job borrows.
 pub(crate) enum StepMasks<'a> {
     Forced(Option<u32>),
-    Edits { bitmask: Option<&'a [u32]>, bias: Cow<'a, [(u32, f32)]> },
+    Edits { allowed: Option<&'a [u32]>, bitmask: Option<&'a [u32]>, bias: Cow<'a, [(u32, f32)]> },
 }
 
 impl StepMasks<'_> {
     pub(crate) fn borrow(&self) -> Masks<'_> {
         match self {
             Self::Forced(token) => Masks::Forced(*token),
-            Self::Edits { bitmask, bias } => Masks::Edits { bitmask: *bitmask, bias },
+            Self::Edits { allowed, bitmask, bias } => {
+                Masks::Edits { allowed: *allowed, bitmask: *bitmask, bias }
+            }
         }
     }
 }
@@ -61,27 +64,31 @@ impl MaskRules {
         })
     }
 
-    /// The masks for the token after `history`, of which `output_len` tokens are output.
-    /// `edits` has been validated.
+    /// The masks for the token after `history`. `edits` has been validated.
     pub(crate) fn at<'a>(
         &self,
         plan: &'a Plan,
         stops: &StopRules,
-        (history, output_len): (&[u32], usize),
+        history: &History,
+        vetoed: &[u32],
         edits: RowEdits<'a>,
     ) -> StepMasks<'a> {
+        let output_len = history.output.len();
         let begin_banned = if output_len == 0 { self.begin_banned.as_slice() } else { &[] };
 
         let is_last = stops.limit_reached(output_len + 1, history.len() + 1).is_some();
         let forced =
             self.forced_last.filter(|_| is_last).or(self.forced_first.filter(|_| output_len == 0));
         if let Some(Forced { token, is_forbidden }) = forced {
-            let is_masked = begin_banned.contains(&token) || !is_allowed(edits.bitmask, token);
+            let is_masked = begin_banned.contains(&token)
+                || vetoed.contains(&token)
+                || !is_allowed(edits.bitmask, token);
             return StepMasks::Forced((!is_forbidden && !is_masked).then_some(token));
         }
 
         let mut bans = self.repeated_ngram_endings(history);
         bans.extend(self.bad_words.endings(history));
+        bans.extend(vetoed);
         bans.retain(|&id| (id as usize) < plan.vocab_size);
         bans.extend(begin_banned);
         // A finished grammar leaves nothing else to draw, so it wins over the minimum length.
@@ -90,14 +97,20 @@ impl MaskRules {
         if stops.is_too_short(output_len, history.len()) && !edits.bitmask.is_some_and(must_stop) {
             bans.extend(stops.tokens());
         }
-        StepMasks::Edits { bitmask: edits.bitmask, bias: merge(&plan.bias, edits.bias, &bans) }
+        StepMasks::Edits {
+            allowed: plan.allowed.as_deref(),
+            bitmask: edits.bitmask,
+            bias: merge(&plan.bias, edits.bias, &bans),
+        }
     }
 
-    fn repeated_ngram_endings(&self, history: &[u32]) -> Vec<u32> {
+    fn repeated_ngram_endings(&self, history: &History) -> Vec<u32> {
         match self.ngram_size {
             0 => Vec::new(),
-            1 => history.to_vec(),
-            size => continuations(history, size - 1).into_iter().map(|(id, _)| id).collect(),
+            1 => history.since(0).into_owned(),
+            size => {
+                continuations(&history.since(0), size - 1).into_iter().map(|(id, _)| id).collect()
+            }
         }
     }
 }

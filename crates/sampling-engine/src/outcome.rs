@@ -3,7 +3,8 @@
 use candle_core::Tensor;
 use sampling_ops::backend::RowFault;
 
-use crate::{FinishReason, ParamsError};
+use crate::sequence::Receipt;
+use crate::{FinishReason, Logprobs, ParamsError};
 
 /// A drawn token.
 #[derive(Clone, Debug, PartialEq)]
@@ -13,6 +14,23 @@ pub struct Sample {
     pub token: u32,
     /// Set if the sequence ends with this token.
     pub finish_reason: Option<FinishReason>,
+    /// Set if the request has `logprobs` or `logprob_token_ids`.
+    pub logprobs: Option<Logprobs>,
+    /// The text that becomes safe to send with this token, if the sampler has a vocabulary.
+    /// The samples' texts add up to [`Sequence::text`](crate::Sequence::text).
+    pub text: String,
+    pub(crate) receipt: Receipt,
+}
+
+/// What one sequence of a [`Batch`](crate::Batch) got.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct BatchRow {
+    /// With `prompt_logprobs`, the prompt tokens that this step's rows predict, each after its
+    /// position in the prompt.
+    pub prompt_logprobs: Vec<(usize, Logprobs)>,
+    /// The next token, unless the model has yet to read the whole sequence.
+    pub sample: Option<Sample>,
 }
 
 /// What a batch would be drawn from, on the logits' device.
@@ -51,6 +69,30 @@ pub enum RowError {
         /// Its error, with the causes.
         message: String,
     },
+    /// One of the sequence's own [stoppers](crate::Stopper) panicked.
+    #[error("a stopper failed: {message}")]
+    #[non_exhaustive]
+    Stopper {
+        /// The panic's message.
+        message: String,
+    },
+    /// The sample was not drawn for this sequence as it now stands, or its token was changed.
+    #[error(
+        "the sample was drawn for another seed, stream, position or attempt, or its token was changed"
+    )]
+    StaleSample,
+    /// The sequence is not the one that was pushed at its place in the [`Batch`](crate::Batch).
+    #[error("the sequence has {found} token(s), but the one pushed in its place had {pushed}")]
+    #[non_exhaustive]
+    BatchMismatch {
+        /// Its length.
+        found: usize,
+        /// The length that the batch expects.
+        pushed: usize,
+    },
+    /// Only some of a group's beams were read to their ends.
+    #[error("the beams of a group must all reach their last token in the same batch")]
+    BeamsOutOfStep,
     /// The sequence has already ended.
     #[error("the sequence has already finished: {0}")]
     Finished(FinishReason),

@@ -25,6 +25,10 @@ impl<F: ?Sized> Processors<F> {
         self.0.push(processor);
     }
 
+    pub(crate) fn iter(&self) -> impl Iterator<Item = &F> {
+        self.0.iter().map(|processor| &**processor)
+    }
+
     pub(crate) fn is_empty(&self) -> bool {
         self.0.is_empty()
     }
@@ -38,7 +42,7 @@ impl<F: ?Sized> Clone for Processors<F> {
 
 impl<F: ?Sized> fmt::Debug for Processors<F> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} processor(s)", self.0.len())
+        write!(f, "{} closure(s)", self.0.len())
     }
 }
 
@@ -51,18 +55,20 @@ impl Processors<RowProcessor> {
     ) -> Result<(), RowError> {
         self.0.iter().try_for_each(|processor| {
             // The row is a copy that is dropped on failure, so nothing half-changed is seen again.
-            let message = match catch_unwind(AssertUnwindSafe(|| processor(prompt, output, row))) {
-                Ok(Ok(())) => return Ok(()),
-                Ok(Err(error)) => with_causes(&*error),
-                Err(panic) => {
-                    let text = panic.downcast_ref::<String>().map(String::as_str);
-                    let text = text.or_else(|| panic.downcast_ref::<&str>().copied());
-                    format!("it panicked: {}", text.unwrap_or("no message"))
-                }
-            };
-            Err(RowError::Processor { message })
+            contained(|| processor(prompt, output, row))
+                .and_then(|result| result.map_err(|error| with_causes(&*error)))
+                .map_err(|message| RowError::Processor { message })
         })
     }
+}
+
+/// Runs the caller's code, and turns a panic into a message.
+pub(crate) fn contained<T>(run: impl FnOnce() -> T) -> Result<T, String> {
+    catch_unwind(AssertUnwindSafe(run)).map_err(|panic| {
+        let text = panic.downcast_ref::<String>().map(String::as_str);
+        let text = text.or_else(|| panic.downcast_ref::<&str>().copied());
+        format!("it panicked: {}", text.unwrap_or("no message"))
+    })
 }
 
 fn with_causes(error: &dyn std::error::Error) -> String {
@@ -73,7 +79,7 @@ fn with_causes(error: &dyn std::error::Error) -> String {
 impl Processors<BatchProcessor> {
     pub(crate) fn run(&self, logits: Tensor, sequences: &[&Sequence]) -> Result<Tensor, Error> {
         self.0.iter().try_fold(logits, |logits, processor| {
-            let processed = processor(&logits.to_dtype(DType::F32)?, sequences)?;
+            let processed = processor(&logits, sequences)?;
             if processed.dims() != logits.dims() {
                 let expected = format!("{:?}, as it was given", logits.dims());
                 return Err(Error::shape("a batch processor's result", processed.dims(), expected));

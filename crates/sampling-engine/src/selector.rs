@@ -5,61 +5,68 @@ use std::f32::consts::LOG2_E;
 use sampling_ops::backend::Choice;
 use sampling_params::plan::Selector;
 
-#[derive(Clone, Copy, Debug)]
-pub(crate) enum SelectorState {
-    Plain,
+/// A selector that finds another's memory, after the settings have changed, starts afresh.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(crate) enum Memory {
+    #[default]
+    Blank,
     Mirostat {
-        version: u8,
-        tau: f32,
-        eta: f32,
-        renormalize: bool,
         mu: f32,
     },
     /// `sum / weight` is a moving average of the drawn tokens' probabilities.
     Adaptive {
-        target: f32,
-        decay: f32,
         sum: f32,
         weight: f32,
     },
 }
 
-impl SelectorState {
-    pub(crate) fn new(selector: Option<Selector>) -> Self {
-        match selector {
-            None => Self::Plain,
-            Some(Selector::Mirostat { version, tau, eta, renormalize }) => {
-                Self::Mirostat { version, tau, eta, renormalize, mu: (2.0 * tau).min(f32::MAX) }
-            }
-            Some(Selector::Adaptive { target, decay }) => {
+impl Memory {
+    fn mu(self, tau: f32) -> f32 {
+        match self {
+            Self::Mirostat { mu } => mu,
+            _ => (2.0 * tau).min(f32::MAX),
+        }
+    }
+
+    fn average(self, target: f32, decay: f32) -> (f32, f32) {
+        match self {
+            Self::Adaptive { sum, weight } => (sum, weight),
+            _ => {
                 let weight = (1.0 - decay).recip();
-                Self::Adaptive { target, decay, sum: target * weight, weight }
+                (target * weight, weight)
             }
         }
     }
 
-    pub(crate) fn choice(self) -> Choice {
-        match self {
-            Self::Plain => Choice::Plain,
-            Self::Mirostat { version, renormalize, mu, .. } => {
-                Choice::Mirostat { version, mu, renormalize }
+    pub(crate) fn choice(self, selector: Option<Selector>) -> Choice {
+        match selector {
+            None => Choice::Plain,
+            Some(Selector::Mirostat { version, tau, renormalize, .. }) => {
+                Choice::Mirostat { version, mu: self.mu(tau), renormalize }
             }
-            Self::Adaptive { target, sum, weight, .. } => {
+            Some(Selector::Adaptive { target, decay }) => {
+                let (sum, weight) = self.average(target, decay);
                 Choice::Adaptive((2.0 * target - sum / weight).clamp(0.0, 1.0))
             }
         }
     }
 
-    pub(crate) fn learn(&mut self, log_probability: f32) {
-        match self {
-            Self::Plain => {}
-            Self::Mirostat { tau, eta, mu, .. } => {
-                let surprise = -log_probability * LOG2_E;
-                *mu = (*mu - *eta * (surprise - *tau)).clamp(f32::MIN, f32::MAX);
+    pub(crate) fn after(self, selector: Option<Selector>, log_probability: f32) -> Self {
+        match selector {
+            None => Self::Blank,
+            Some(Selector::Mirostat { tau, eta, .. }) => {
+                // A finite surprise keeps a learning rate of 0 from making NaN.
+                let surprise = (-log_probability * LOG2_E).min(f32::MAX);
+                Self::Mirostat {
+                    mu: (self.mu(tau) - eta * (surprise - tau)).clamp(f32::MIN, f32::MAX),
+                }
             }
-            Self::Adaptive { decay, sum, weight, .. } => {
-                *sum = log_probability.exp() + *decay * *sum;
-                *weight = 1.0 + *decay * *weight;
+            Some(Selector::Adaptive { target, decay }) => {
+                let (sum, weight) = self.average(target, decay);
+                Self::Adaptive {
+                    sum: log_probability.exp() + decay * sum,
+                    weight: 1.0 + decay * weight,
+                }
             }
         }
     }

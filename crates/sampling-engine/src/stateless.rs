@@ -18,7 +18,7 @@
 //! ```
 
 use candle_core::Tensor;
-use sampling_ops::backend::{Backend, Choice, DrawKey, Fused, Job, Masks, logits_matrix};
+use sampling_ops::backend::{Backend, DrawKey, Fused, Job, Rows};
 use sampling_params::plan::Plan;
 
 use crate::{Error, ParamsBuilder, RowError, SamplingParams};
@@ -50,26 +50,27 @@ pub fn top_p(
     draw(logits, SamplingParams::builder().temperature(temperature).top_p(p), seed, position)
 }
 
-fn draw(
+pub(crate) fn draw(
     logits: &Tensor,
     params: ParamsBuilder,
     seed: u64,
     position: u32,
 ) -> Result<Vec<Result<u32, RowError>>, Error> {
-    let (rows, vocab_size) = match *logits.dims() {
-        [rows, .., columns] => (rows, columns),
-        _ => (1, logits.elem_count()),
-    };
-    let logits = logits_matrix(logits, rows, vocab_size)?;
+    let vocab_size = logits.dims().last().copied().unwrap_or(0);
+    let rows = Rows::of_tensor(logits, vocab_size)?;
+    let rows = rows.clone().one_for_each(if logits.rank() == 3 {
+        logits.dim(0)?
+    } else {
+        rows.count()
+    })?;
     let plan = Plan::compile(&params.build()?, vocab_size)?;
     let job = |row: usize| {
         let mut key = DrawKey::new(seed, position);
         key.stream = row as u32;
-        let masks = Masks::Edits { bitmask: None, bias: &[] };
-        Job { row, plan: &plan, masks, counts: &[], repeats: &[], choice: Choice::Plain, key }
+        Job::plain(row, &plan.steps, key)
     };
-    let jobs: Vec<Job<'_>> = (0..rows).map(job).collect();
-    let outcomes = if rows == 0 { Vec::new() } else { Fused.draw(&logits, &jobs)? };
+    let jobs: Vec<Job<'_>> = (0..rows.count()).map(job).collect();
+    let outcomes = if jobs.is_empty() { Vec::new() } else { Fused.draw(&rows, &jobs)? };
     Ok(outcomes
         .into_iter()
         .map(|row| row.map(|drawn| drawn.token).map_err(RowError::from_fault))

@@ -1,10 +1,12 @@
 //! What a back end is given, and what it answers.
 
 use candle_core::{DType, Tensor};
-use sampling_params::plan::Plan;
+use sampling_params::plan::Step;
 
+use crate::Error;
+use crate::logits::Rows;
 use crate::random::DrawKey;
-use crate::{Error, filters};
+use crate::report::{Scores, Wants};
 
 /// Token ids form blocks of this many, for the draw and for long sums.
 pub(crate) const BLOCK: usize = 256;
@@ -25,8 +27,10 @@ pub struct TokenCount {
 pub enum Masks<'a> {
     /// This token's logit is 0, and no other survives. `None` if a mask forbids it.
     Forced(Option<u32>),
-    /// The plan's allowed tokens, and these.
+    /// Masks and biases on the row's own logits.
     Edits {
+        /// The only tokens that can be drawn, ascending.
+        allowed: Option<&'a [u32]>,
         /// Bit `id % 32` of word `id / 32` allows a token. It covers the vocabulary.
         bitmask: Option<&'a [u32]>,
         /// The plan's biases together with this step's, by ascending id. A ban is −∞.
@@ -62,10 +66,12 @@ pub enum Choice {
 pub struct Job<'a> {
     /// The row of the logits to read.
     pub row: usize,
-    /// What to do to it, compiled for the batch's vocabulary.
-    pub plan: &'a Plan,
+    /// Whether to take the row's log-softmax before anything else, as a beam does.
+    pub starts_normalized: bool,
     /// Its masks at this step.
     pub masks: Masks<'a>,
+    /// The stages that follow them.
+    pub steps: &'a [Step],
     /// The penalty window's tokens, by ascending id.
     pub counts: &'a [TokenCount],
     /// The tokens that DRY penalises, by ascending id, each with the length of its repeat.
@@ -74,6 +80,39 @@ pub struct Job<'a> {
     pub choice: Choice,
     /// Where the noise comes from.
     pub key: DrawKey,
+    /// What to find out besides the token.
+    pub wants: Wants<'a>,
+}
+
+impl<'a> Job<'a> {
+    /// A job with no masks, history or selector.
+    pub fn plain(row: usize, steps: &'a [Step], key: DrawKey) -> Self {
+        Self {
+            row,
+            starts_normalized: false,
+            masks: Masks::Edits { allowed: None, bitmask: None, bias: &[] },
+            steps,
+            counts: &[],
+            repeats: &[],
+            choice: Choice::Plain,
+            key,
+            wants: Wants::default(),
+        }
+    }
+
+    /// A job that draws nothing, and only reports on `token`.
+    pub fn scoring(row: usize, token: u32, wants: Wants<'a>) -> Self {
+        Self {
+            masks: Masks::Forced(Some(token)),
+            wants,
+            ..Self::plain(row, &[], DrawKey::new(0, 0))
+        }
+    }
+
+    /// The steps before a greedy choice, if there is one.
+    pub(crate) fn steps_before_greedy(&self) -> Option<&'a [Step]> {
+        self.steps.strip_suffix(&[Step::Greedy])
+    }
 }
 
 /// Why a row has no token.
@@ -85,97 +124,41 @@ pub enum RowFault {
     NoToken,
 }
 
-/// A job's token.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+/// A job's token, and what else it wanted. A number that it did not want means nothing.
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Drawn {
     /// Its id.
     pub token: u32,
-    /// The logarithm of the probability that the job's selector learns from, if it has one.
+    /// The logarithm of the probability that the job's selector learns from.
     pub log_probability: f32,
+    /// Its logprob in the model's own distribution.
+    pub raw_logprob: f32,
+    /// Its logprob before any truncation.
+    pub untruncated_logprob: f32,
+    /// The answer to the job's listing.
+    pub scores: Option<Scores>,
 }
 
 /// A job's token, or why it has none.
 pub type Outcome = Result<Drawn, RowFault>;
 
-/// A way of running plans. `logits` comes from [`logits_matrix`], and `jobs` is not empty.
+/// A way of running plans. `jobs` is not empty.
 pub trait Backend {
     /// Each job's token.
-    fn draw(&self, logits: &Tensor, jobs: &[Job<'_>]) -> candle_core::Result<Vec<Outcome>>;
+    fn draw(&self, logits: &Rows<'_>, jobs: &[Job<'_>]) -> candle_core::Result<Vec<Outcome>>;
 
     /// The f32 logits that each job draws from, as `[jobs, vocab]`, with −∞ for removed tokens,
     /// and each job's fault. A job with a fault has no survivor.
     fn filter(
         &self,
-        logits: &Tensor,
+        logits: &Rows<'_>,
         jobs: &[Job<'_>],
     ) -> candle_core::Result<(Tensor, Vec<Option<RowFault>>)>;
-}
-
-/// Checks the logits of a step and views them as `[rows, vocab_size]`, without copying.
-pub fn logits_matrix(
-    logits: &Tensor,
-    sequences: usize,
-    vocab_size: usize,
-) -> Result<Tensor, Error> {
-    let matrix = match logits.dims() {
-        [_] => logits.unsqueeze(0)?,
-        [_, _] => logits.clone(),
-        [_, 1, _] => logits.squeeze(1)?,
-        found => {
-            return Err(Error::Shape {
-                name: "logits",
-                found: found.to_vec(),
-                expected: "[vocab], [batch, vocab] or [batch, 1, vocab]".to_owned(),
-            });
-        }
-    };
-    let matrix = filters::drop_padding(&matrix, vocab_size)?;
-    match matrix.dim(0)? {
-        rows if rows == sequences => Ok(matrix),
-        rows => Err(Error::RowCount { rows, sequences }),
-    }
 }
 
 pub(crate) fn check_logits_dtype(logits: &Tensor) -> Result<(), Error> {
     match logits.dtype() {
         DType::F32 | DType::BF16 | DType::F16 => Ok(()),
         found => Err(Error::DType { name: "logits", found, expected: "f32, bf16 or f16" }),
-    }
-}
-
-/// An outcome in the form in which it leaves a device: a status, a token id and a log-probability.
-/// All are f32, which holds every token id exactly.
-pub(crate) mod packed {
-    use candle_core::{Result, Tensor};
-
-    use super::{Drawn, Outcome, RowFault};
-
-    pub(crate) const WIDTH: usize = 3;
-    pub(crate) const DRAWN: f32 = 0.0;
-    pub(crate) const NAN: f32 = 1.0;
-    pub(crate) const NO_TOKEN: f32 = 2.0;
-
-    pub(crate) fn pack(outcome: Outcome) -> [f32; WIDTH] {
-        match outcome {
-            Ok(Drawn { token, log_probability }) => [DRAWN, token as f32, log_probability],
-            Err(RowFault::NaN(token)) => [NAN, token as f32, 0.0],
-            Err(RowFault::NoToken) => [NO_TOKEN, 0.0, 0.0],
-        }
-    }
-
-    /// Reads back a `[jobs, WIDTH]` tensor.
-    pub(crate) fn read(outcomes: &Tensor) -> Result<Vec<Outcome>> {
-        let values = outcomes.flatten_all()?.to_vec1::<f32>()?;
-        let unpack = |&[status, token, log_probability]: &[f32; WIDTH]| match status {
-            DRAWN => Ok(Drawn { token: token as u32, log_probability }),
-            NAN => Err(RowFault::NaN(token as u32)),
-            _ => Err(RowFault::NoToken),
-        };
-        Ok(values.as_chunks().0.iter().map(unpack).collect())
-    }
-
-    /// As [`read`], where only the faults mean anything.
-    pub(crate) fn read_faults(outcomes: &Tensor) -> Result<Vec<Option<RowFault>>> {
-        Ok(read(outcomes)?.into_iter().map(Outcome::err).collect())
     }
 }

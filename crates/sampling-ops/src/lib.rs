@@ -8,12 +8,16 @@ mod batch;
 mod error;
 pub mod filters;
 mod fused;
+mod logits;
+mod packed;
 mod philox;
 mod random;
 mod repeats;
+mod report;
 mod tensor;
 
 pub use error::Error;
+pub use logits::Logits;
 pub use random::Generator;
 
 /// For `sampling-engine` only, and outside the stability promise.
@@ -21,10 +25,12 @@ pub use random::Generator;
 pub mod backend {
     pub use crate::batch::{
         Backend, Choice, Drawn, Job, Masks, Outcome, RowFault, TokenCount, is_allowed,
-        logits_matrix,
     };
+    pub use crate::filters::softmax::log_softmax;
     pub use crate::fused::Fused;
+    pub use crate::logits::{Rows, as_matrix};
     pub use crate::random::DrawKey;
     pub use crate::repeats::{continuations, unbroken_continuations};
+    pub use crate::report::{Listing, Scores, View, Wants};
     pub use crate::tensor::TensorOps;
 }

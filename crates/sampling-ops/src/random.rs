@@ -104,9 +104,9 @@ impl DrawKey {
         Ok(())
     }
 
-    /// Moves to the first attempt of the next position.
-    pub fn advance(&mut self) {
-        self.position = self.position.wrapping_add(1);
+    /// Moves to the first attempt after `position` tokens.
+    pub fn move_to(&mut self, position: usize) {
+        self.position = position as u32;
         self.attempt = 0;
     }
 

@@ -62,6 +62,17 @@ pub enum ParamsError {
         /// The parameter's name.
         field: &'static str,
     },
+    /// A request for several sequences was given to a call that makes one.
+    #[error(
+        "{field} is {value}, but a sequence is one sample; use Sampler::group for this request"
+    )]
+    #[non_exhaustive]
+    NeedsGroup {
+        /// `n`, `best_of` or `beam_width`.
+        field: &'static str,
+        /// Its value, above 1.
+        value: usize,
+    },
     /// A token id is past the vocabulary.
     #[error("{field} has token id {id}, but ids must be below the vocabulary size, {vocab_size}")]
     #[non_exhaustive]
@@ -88,7 +99,12 @@ impl ParamsError {
     /// The same error about a parameter that the user knows by another name.
     pub(crate) fn renamed(mut self, native: &str, key: &str) -> Self {
         if let Self::Invalid { field, .. } | Self::Repeated { field, .. } = &mut self {
-            *field = field.replace(native, key);
+            // A short name such as `n` is also part of other words.
+            let rename = |word: &str| match word.strip_prefix(native) {
+                Some(rest) if rest.is_empty() || rest.starts_with('[') => format!("{key}{rest}"),
+                _ => word.to_owned(),
+            };
+            *field = field.split(' ').map(rename).collect::<Vec<_>>().join(" ");
         }
         self
     }

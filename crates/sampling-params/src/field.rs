@@ -63,9 +63,8 @@ impl Field for usize {
         match name {
             "top_k" if value.as_integer() == Some(-1) => Ok(0),
             "top_k" => integer(name, value, "a whole number, at least -1 (0 and -1 are off)"),
-            "dry_allowed_length" | "max_tokens" | "max_total_tokens" | "min_keep" => {
-                integer(name, value, range::POSITIVE_COUNT)
-            }
+            "beam_width" | "best_of" | "dry_allowed_length" | "max_tokens" | "max_total_tokens"
+            | "min_keep" | "n" => integer(name, value, range::POSITIVE_COUNT),
             _ => integer(name, value, "a whole number, at least 0"),
         }
     }
@@ -148,6 +147,7 @@ impl<T: Field> Field for Vec<T> {
     fn read(name: &str, value: &Value) -> Result<Self, ParamsError> {
         match value {
             Value::List(items) => items.iter().map(|item| T::read(name, item)).collect(),
+            Value::Text(_) if name == "stop" => Ok(vec![T::read(name, value)?]),
             _ => Err(ParamsError::invalid(name, value, "a list")),
         }
     }

@@ -14,6 +14,10 @@ impl SamplingParams {
         let is_greedy = self.is_greedy();
         let mut stages = self.listed_stages().to_vec();
         stages.retain(|&stage| self.step(stage).is_some());
+        if self.beams().is_some() {
+            stages.retain(|stage| stage.is_penalty());
+            return stages;
+        }
         let temperature_at = stages.iter().position(|&stage| stage == Stage::Temperature);
         match temperature_at {
             Some(at) if self.temperature_last == Some(true) => stages[at..].rotate_left(1),

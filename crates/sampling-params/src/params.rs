@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use crate::field::{Field, read_nullable};
 use crate::value::Value;
-use crate::{ParamsError, Stage};
+use crate::{EarlyStopping, LogprobsMode, ParamsError, Stage, TopCount};
 
 /// Where a request's randomness comes from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -203,6 +203,38 @@ parameters! {
     /// The sequence ends when the prompt and output together have this many tokens.
     /// More than the prompt has.
     max_total_tokens: usize,
+    /// The sequence ends when its output's text holds one of these. Needs a vocabulary.
+    stop: Vec<String> = impl IntoIterator<Item = impl Into<String>> => texts,
+    /// The text keeps the stop string that ended it.
+    include_stop_str_in_output: bool,
+    /// The sequence ends as a loop after this many near-certain tokens in a row. 0 is off.
+    early_stop_window: usize,
+    /// The probability above which a token is near-certain. 0 to 1; 0.99 by default.
+    early_stop_threshold: f32,
+
+    /// Each sample carries its token's logprob and rank, and this many of the likeliest tokens.
+    logprobs: TopCount = impl Into<TopCount> => Into::into,
+    /// As `logprobs`, for each token of the prompt but the first. These are always raw logprobs.
+    prompt_logprobs: TopCount = impl Into<TopCount> => Into::into,
+    /// Turns logprobs on, and adds the values of these tokens to them.
+    logprob_token_ids: Vec<u32> = impl IntoIterator<Item = u32> => Vec::from_iter,
+    /// Which values `logprobs` gives. By default the sampler's, which is raw logprobs.
+    logprobs_mode: LogprobsMode,
+    /// Raw logprobs are taken after dividing by `temperature`, unless decoding is greedy.
+    temp_scaled_logprobs: bool,
+    /// Raw logprobs are renormalised over their `top_p` nucleus, and are −∞ outside it.
+    top_p_normalized_logprobs: bool,
+
+    /// How many completions to return. At least 1.
+    n: usize,
+    /// How many samples to draw, of which the `n` likeliest are returned. At least `n`.
+    best_of: usize,
+    /// Above 1, searches with this many beams in place of drawing. At least `n`.
+    beam_width: usize,
+    /// A beam's score is its logprob over its length to this power. Finite; 1 by default.
+    length_penalty: f32,
+    /// When a beam search ends.
+    early_stopping: EarlyStopping,
 }
 
 fn texts(texts: impl IntoIterator<Item = impl Into<String>>) -> Vec<String> {

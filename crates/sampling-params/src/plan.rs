@@ -66,6 +66,19 @@ pub enum Step {
     },
 }
 
+impl Step {
+    /// Whether it counts towards the probability that the loop stopper sees.
+    pub fn precedes_truncation(self) -> bool {
+        matches!(
+            self,
+            Self::Penalties(_)
+                | Self::Dry(_)
+                | Self::Temperature(_)
+                | Self::DynamicTemperature { .. }
+        )
+    }
+}
+
 /// The truncations that take one number, named after their parameters.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Rule {
@@ -155,6 +168,8 @@ impl Plan {
             ids
         });
         let steps = params.stages().into_iter().filter_map(|stage| params.step(stage));
+        // A beam reads the row as it reaches a greedy choice.
+        let steps = steps.chain(params.beams().map(|_| Step::Greedy));
         Ok(Self {
             vocab_size,
             allowed,
@@ -170,6 +185,13 @@ impl Plan {
             Step::Penalties(penalties) => Some(penalties),
             _ => None,
         })
+    }
+
+    /// The fixed temperature, or 1 if none runs.
+    pub fn temperature(&self) -> f32 {
+        let fixed =
+            |step: &Step| if let Step::Temperature(value) = *step { Some(value) } else { None };
+        self.steps.iter().find_map(fixed).unwrap_or(1.0)
     }
 
     /// DRY, if it runs.

@@ -63,6 +63,13 @@ stages! {
     Xtc = "xtc",
 }
 
+impl Stage {
+    /// Whether it runs even where nothing is drawn.
+    pub(crate) fn is_penalty(self) -> bool {
+        matches!(self, Self::Penalties | Self::Dry)
+    }
+}
+
 impl fmt::Display for Stage {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(self.name())

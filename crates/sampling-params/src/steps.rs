@@ -73,6 +73,40 @@ impl SamplingParams {
         mirostat.or(self.adaptive_target.map(|target| Selector::Adaptive { target, decay }))
     }
 
+    /// The width of the beam search, if there is one.
+    #[doc(hidden)]
+    pub fn beams(&self) -> Option<usize> {
+        self.beam_width.filter(|&width| width > 1)
+    }
+
+    /// Whether samples carry logprobs.
+    #[doc(hidden)]
+    pub fn wants_logprobs(&self) -> bool {
+        self.logprobs.is_some()
+            || self.logprob_token_ids.as_ref().is_some_and(|ids| !ids.is_empty())
+    }
+
+    /// Leaves only the masks and penalties before a greedy choice. Returns the keys that lose effect.
+    #[doc(hidden)]
+    pub fn make_greedy(&mut self, is_stated: impl Fn(Stage) -> bool) -> Vec<String> {
+        let mut unused = Vec::new();
+        for &stage in Stage::DEFAULT_ORDER.iter().filter(|stage| !stage.is_penalty()) {
+            match self.step(stage) {
+                None => continue,
+                Some(Step::Greedy) => {}
+                Some(Step::DynamicTemperature { .. }) => {
+                    unused.push("dynamic temperature".to_owned())
+                }
+                Some(_) => unused.extend(is_stated(stage).then(|| stage.to_string())),
+            }
+            self.turn_off(stage);
+        }
+        unused.extend(self.mirostat.take_if(|version| *version > 0).map(|_| "mirostat".to_owned()));
+        unused.extend(self.adaptive_target.take().map(|_| "adaptive_target".to_owned()));
+        self.temperature = Some(0.0);
+        unused
+    }
+
     fn penalties(&self) -> Option<Penalties> {
         let penalties = Penalties {
             repetition: self.repetition_penalty.unwrap_or(1.0),

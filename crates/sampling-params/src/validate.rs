@@ -12,12 +12,62 @@ impl SamplingParams {
     pub fn validate(&self) -> Result<(), ParamsError> {
         self.validate_each()?;
         range::check_dynatemp(self.dynatemp_min.unwrap_or(0.0), self.dynatemp_max.unwrap_or(0.0))?;
-        match (self.mirostat, self.adaptive_target) {
-            (Some(version @ 1..), Some(target)) => Err(ParamsError::Conflict {
-                first: format!("mirostat {version}"),
-                second: format!("adaptive_target {target}"),
+        self.validate_choosers()?;
+        self.validate_group()
+    }
+
+    /// Refuses a request for more than one sequence.
+    #[doc(hidden)]
+    pub fn check_single(&self) -> Result<(), ParamsError> {
+        let counts = [("beam_width", self.beam_width), ("best_of", self.best_of), ("n", self.n)];
+        counts.into_iter().try_for_each(|(field, count)| match count {
+            Some(value @ 2..) => Err(ParamsError::NeedsGroup { field, value }),
+            _ => Ok(()),
+        })
+    }
+
+    fn validate_choosers(&self) -> Result<(), ParamsError> {
+        let choosers = [
+            self.mirostat
+                .filter(|&version| version > 0)
+                .map(|version| format!("mirostat {version}")),
+            self.adaptive_target.map(|target| format!("adaptive_target {target}")),
+            self.beams().map(|width| format!("beam_width {width}")),
+        ];
+        let mut choosers = choosers.into_iter().flatten();
+        choosers.next().zip(choosers.next()).map_or(Ok(()), |(first, second)| {
+            Err(ParamsError::Conflict {
+                first,
+                second,
                 reason: "only one of them can choose the token",
-            }),
+            })
+        })
+    }
+
+    fn validate_group(&self) -> Result<(), ParamsError> {
+        let n = self.n.unwrap_or(1);
+        let (field, kept_from) = match (self.beams(), self.best_of) {
+            (Some(width), Some(count @ 2..)) => {
+                return Err(ParamsError::Conflict {
+                    first: format!("best_of {count}"),
+                    second: format!("beam_width {width}"),
+                    reason: "a beam search draws no samples to choose among",
+                });
+            }
+            (Some(width), _) => ("beam_width", width),
+            (None, count) => ("best_of", count.unwrap_or(n)),
+        };
+        if kept_from < n {
+            return Err(ParamsError::invalid(field, kept_from, format!("at least n, {n}")));
+        }
+        match self.beams().zip(self.logprobs_mode) {
+            Some((width, mode)) if !mode.is_raw() && self.wants_logprobs() => {
+                Err(ParamsError::Conflict {
+                    first: format!("logprobs_mode {}", mode.name()),
+                    second: format!("beam_width {width}"),
+                    reason: "a beam search draws from no distribution",
+                })
+            }
             _ => Ok(()),
         }
     }
@@ -57,6 +107,8 @@ impl SamplingParams {
             ("mirostat_eta", self.mirostat_eta, range::NON_NEGATIVE),
             ("adaptive_target", self.adaptive_target, range::UNIT),
             ("adaptive_decay", self.adaptive_decay, range::DECAY),
+            ("early_stop_threshold", self.early_stop_threshold, range::UNIT),
+            ("length_penalty", self.length_penalty, range::FINITE),
         ];
         for (field, number, range) in numbers {
             number.map_or(Ok(()), |number| range.check(field, number))?;
@@ -70,6 +122,9 @@ impl SamplingParams {
             ("min_keep", self.min_keep),
             ("max_tokens", self.max_tokens),
             ("max_total_tokens", self.max_total_tokens),
+            ("n", self.n),
+            ("best_of", self.best_of),
+            ("beam_width", self.beam_width),
         ];
         for (field, count) in counts {
             count.map_or(Ok(()), |count| range::check_positive_count(field, count))?;
@@ -93,6 +148,7 @@ impl SamplingParams {
         for (field, texts) in [
             ("an entry in bad_words", &self.bad_words),
             ("an entry in dry_sequence_breakers", &self.dry_sequence_breakers),
+            ("an entry in stop", &self.stop),
         ] {
             if texts.iter().flatten().any(String::is_empty) {
                 return Err(ParamsError::invalid(field, "\"\"", "at least one character"));
@@ -122,6 +178,7 @@ impl SamplingParams {
             ("banned_token_ids", &self.banned_token_ids),
             ("begin_banned_token_ids", &self.begin_banned_token_ids),
             ("dry_breaker_ids", &self.dry_breaker_ids),
+            ("logprob_token_ids", &self.logprob_token_ids),
             ("stop_token_ids", &self.stop_token_ids),
         ] {
             check(field, ids.as_deref().unwrap_or_default())?;

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use crate::plan::Step;
-use crate::{SamplingParams, Stage};
+use crate::{LogprobsMode, SamplingParams, Stage};
 
 /// A setting that was read, but will have no effect or a surprising one.
 #[derive(Clone, Debug, PartialEq)]
@@ -32,7 +32,8 @@ pub enum Warning {
 }
 
 impl Warning {
-    pub(crate) fn no_effect(key: impl ToString, reason: impl ToString) -> Self {
+    #[doc(hidden)]
+    pub fn no_effect(key: impl ToString, reason: impl ToString) -> Self {
         Self::NoEffect { key: key.to_string(), reason: reason.to_string() }
     }
 }
@@ -80,7 +81,33 @@ impl SamplingParams {
         if self.adaptive_target.is_some() && !self.stages().into_iter().any(truncates) {
             warnings.push(Warning::AdaptiveWithoutTruncation);
         }
+        warnings.extend(self.unused_by_beams());
+        warnings.extend(self.unused_rescalings());
         warnings
+    }
+
+    fn unused_by_beams(&self) -> Vec<Warning> {
+        if self.beams().is_none() {
+            return Vec::new();
+        }
+        let mut keys = self.clone().make_greedy(|_| true);
+        keys.extend((self.early_stop_window > Some(0)).then(|| "early_stop_window".to_owned()));
+        let reason = "a beam search runs only the masks and penalties";
+        keys.into_iter().map(|key| Warning::no_effect(key, reason)).collect()
+    }
+
+    fn unused_rescalings(&self) -> impl Iterator<Item = Warning> {
+        let is_other_mode =
+            self.logprobs_mode.is_some_and(|mode| mode != LogprobsMode::RawLogprobs);
+        let mode = is_other_mode.then_some("logprobs_mode is not raw_logprobs");
+        let dynamic = self.dynamic_temperature().map(|_| "the temperature is dynamic");
+        [
+            ("temp_scaled_logprobs", self.temp_scaled_logprobs, mode.or(dynamic)),
+            ("top_p_normalized_logprobs", self.top_p_normalized_logprobs, mode),
+        ]
+        .into_iter()
+        .filter(|(_, flag, _)| *flag == Some(true))
+        .filter_map(|(key, _, obstacle)| Some(Warning::no_effect(key, obstacle?)))
     }
 
     /// The stages that are on, but do not run for want of a place in the order.

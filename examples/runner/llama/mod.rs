@@ -13,7 +13,7 @@ use std::collections::{BTreeSet, HashMap};
 
 use anyhow::Context;
 use candle_core::{DType, Device, Module, Result, Tensor};
-use candle_nn::{Embedding, Linear, RmsNorm, VarBuilder};
+use candle_nn::{Embedding, RmsNorm, VarBuilder};
 use serde::Deserialize;
 
 use crate::files::ModelFiles;
@@ -40,7 +40,7 @@ pub struct Llama {
     embedding: Embedding,
     layers: Vec<Layer>,
     norm: RmsNorm,
-    head: Linear,
+    head: Tensor,
     frequencies: Frequencies,
     context_length: usize,
 }
@@ -58,9 +58,9 @@ impl Llama {
         let embedding =
             candle_nn::embedding(config.vocab_size, config.hidden_size, body.pp("embed_tokens"))?;
         let head = if config.tie_word_embeddings {
-            Linear::new(embedding.embeddings().clone(), None)
+            embedding.embeddings().clone()
         } else {
-            candle_nn::linear_no_bias(config.hidden_size, config.vocab_size, weights.pp("lm_head"))?
+            weights.get((config.vocab_size, config.hidden_size), "lm_head.weight")?
         };
         let layer = |index: usize| Layer::load(index, &config, &body.pp("layers").pp(index));
         Ok(Self {
@@ -78,8 +78,9 @@ impl Llama {
         self.context_length
     }
 
-    /// Reads each sequence's new tokens, at least one, and returns their `[tokens, hidden_size]` states.
-    pub fn forward(&self, batch: &mut [(&[u32], &mut KvCache)]) -> Result<Vec<Tensor>> {
+    /// Reads each sequence's new tokens, at least one, and returns the states of them all, as
+    /// `[tokens, hidden_size]`.
+    pub fn forward(&self, batch: &mut [(&[u32], &mut KvCache)]) -> Result<Tensor> {
         let device = self.embedding.embeddings().device();
         let (mut ids, mut positions, mut spans) = (Vec::new(), Vec::new(), Vec::new());
         for (tokens, cache) in batch {
@@ -98,19 +99,12 @@ impl Llama {
         for layer in &self.layers {
             hidden = layer.forward(&hidden, &rotation, &mut spans)?;
         }
-        let hidden = self.norm.forward(&hidden)?;
-
-        let mut end = 0;
-        let states_of = |span: &Span<'_>| {
-            end += span.tokens;
-            hidden.narrow(0, end - span.tokens, span.tokens)
-        };
-        spans.iter().map(states_of).collect()
+        self.norm.forward(&hidden)
     }
 
-    /// The `[rows, vocab]` logits of `[rows, hidden_size]` states.
-    pub fn logits(&self, hidden: &Tensor) -> Result<Tensor> {
-        self.head.forward(hidden)
+    /// The `[vocab, hidden_size]` matrix that turns states into logits.
+    pub fn head(&self) -> &Tensor {
+        &self.head
     }
 }
 

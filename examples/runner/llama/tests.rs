@@ -38,13 +38,13 @@ fn logits_match_transformers_in_chunks_beside_another_sequence() {
         let case: Case = serde_json::from_str(line).unwrap();
         let llama = load(&case.config).unwrap();
         let (mut cache, mut other) = (KvCache::default(), KvCache::default());
-        let mut read = |tokens| {
-            llama.forward(&mut [(&[5, 6], &mut other), (tokens, &mut cache)]).unwrap().remove(1)
-        };
+        let mut read =
+            |tokens| llama.forward(&mut [(&[5, 6], &mut other), (tokens, &mut cache)]).unwrap();
         read(&case.tokens[..30]);
         read(&case.tokens[30..39]);
-        let logits = llama.logits(&read(&case.tokens[39..])).unwrap().to_vec2::<f32>().unwrap();
-        assert_abs_diff_eq!(logits[0][..], case.logits[..], epsilon = 1e-3);
+        let logits = read(&case.tokens[39..]).matmul(&llama.head().t().unwrap()).unwrap();
+        let logits = logits.to_vec2::<f32>().unwrap();
+        assert_abs_diff_eq!(logits[2][..], case.logits[..], epsilon = 1e-3);
     }
 }
 

@@ -28,6 +28,12 @@ impl Lexicon {
         Self { vocabulary, bytes, ends }
     }
 
+    /// Empty for an id with no token.
+    pub(crate) fn bytes_of(&self, id: u32) -> &[u8] {
+        let start = id.checked_sub(1).map_or(Some(&0), |before| self.ends.get(before as usize));
+        start.zip(self.ends.get(id as usize)).map_or(&[], |(&start, &end)| &self.bytes[start..end])
+    }
+
     /// Visits each token whose bytes contain `text`, which is not empty.
     pub(crate) fn for_each_containing(&self, text: &str, mut visit: impl FnMut(u32)) {
         let finder = Finder::new(text);

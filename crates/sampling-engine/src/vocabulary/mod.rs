@@ -8,7 +8,8 @@ use std::sync::Arc;
 
 use crate::BoxError;
 
-/// What the sampler needs from a tokenizer for `bad_words` and `dry_sequence_breakers`.
+/// What the sampler needs from a tokenizer for text: `stop`, `bad_words`,
+/// `dry_sequence_breakers`, and the text of samples.
 /// Give it to [`SamplerBuilder::vocabulary`](crate::SamplerBuilder::vocabulary).
 pub trait Vocabulary: Send + Sync {
     /// The bytes that a token adds in the middle of a text. They need not be whole characters.

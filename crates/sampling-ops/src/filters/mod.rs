@@ -39,7 +39,7 @@ mod mirostat;
 mod padding;
 mod penalties;
 mod per_row;
-mod prefix;
+pub(crate) mod prefix;
 pub(crate) mod rows;
 pub(crate) mod smoothing;
 pub(crate) mod softmax;

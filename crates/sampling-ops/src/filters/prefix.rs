@@ -9,7 +9,7 @@ use candle_core::{DType, Result, Tensor};
 use super::rows::{blocked_sum, column_indices, constant, survivors, times, where_or};
 
 /// A mask of the first `count` ranks; `count` is a column, and at least 1.
-pub(super) fn first_ranks(logits: &Tensor, count: &Tensor) -> Result<Tensor> {
+pub(crate) fn first_ranks(logits: &Tensor, count: &Tensor) -> Result<Tensor> {
     let weights = survivors(logits)?.to_dtype(DType::F32)?;
     shortest_prefix(logits, &weights, &count.minimum(&blocked_sum(&weights)?)?)
 }

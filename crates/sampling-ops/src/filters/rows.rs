@@ -80,7 +80,7 @@ pub(super) fn keep_only(logits: &Tensor, mask: &Tensor) -> Result<Tensor> {
 }
 
 /// `filtered` in the rows where the column `is_on` is set, and `logits` in the others.
-pub(super) fn only_in_rows(is_on: &Tensor, filtered: &Tensor, logits: &Tensor) -> Result<Tensor> {
+pub(crate) fn only_in_rows(is_on: &Tensor, filtered: &Tensor, logits: &Tensor) -> Result<Tensor> {
     is_on.broadcast_as(logits.shape())?.where_cond(filtered, logits)
 }
 
@@ -134,12 +134,12 @@ pub(super) fn blocked_sum(values: &Tensor) -> Result<Tensor> {
 }
 
 /// How much of each row of `mask` is set, as an f32 column.
-pub(super) fn count(mask: &Tensor) -> Result<Tensor> {
+pub(crate) fn count(mask: &Tensor) -> Result<Tensor> {
     blocked_sum(&mask.to_dtype(DType::F32)?)
 }
 
 /// Each value plus all those before it, added as a tree in log₂(columns) passes.
-pub(super) fn running_sums(values: &Tensor) -> Result<Tensor> {
+pub(crate) fn running_sums(values: &Tensor) -> Result<Tensor> {
     let columns = values.dim(1)?;
     let mut sums = values.clone();
     for shift in (0..usize::BITS).map(|bit| 1 << bit).take_while(|&shift| shift < columns) {

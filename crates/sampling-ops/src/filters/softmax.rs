@@ -2,12 +2,19 @@
 
 use candle_core::{Result, Tensor};
 
-use super::rows::{below_max, blocked_sum, filter_rows};
+use super::rows::{below_max, blocked_sum, edit_finite, filter_rows};
 use crate::Error;
 
 /// The softmax of each row, in f32 and summed in blocks. A row with no survivor is all zeros.
 pub fn probabilities(logits: &Tensor) -> std::result::Result<Tensor, Error> {
     filter_rows(logits, |logits| Ok(Softmax::of(logits)?.probabilities()?))
+}
+
+/// Of an f32 matrix. Removed tokens stay removed, and +∞ tokens share their row.
+pub fn log_softmax(logits: &Tensor) -> Result<Tensor> {
+    let logits = super::resolve_infinities(logits)?;
+    let softmax = Softmax::of(&logits)?;
+    edit_finite(&logits, &softmax.depths.broadcast_sub(&softmax.log_total()?)?)
 }
 
 pub(crate) struct Softmax {
@@ -24,6 +31,11 @@ impl Softmax {
         let depths = below_max(logits)?.maximum(f32::MIN)?;
         let weights = depths.exp()?;
         Ok(Self { total: blocked_sum(&weights)?, depths, weights })
+    }
+
+    /// 0 for a row with no survivor.
+    pub(crate) fn log_total(&self) -> Result<Tensor> {
+        self.total.maximum(1f32)?.log()
     }
 
     pub(super) fn probabilities(&self) -> Result<Tensor> {

@@ -3,109 +3,124 @@
 mod cpu;
 mod parallel;
 
-use candle_core::{CpuStorage, CustomOp1, Device, Layout, Result, Shape, Tensor};
+use candle_core::{CpuStorage, CustomOp1, Device, Layout, Result, Shape, Storage, Tensor};
 
-use crate::batch::{Backend, Drawn, Job, Outcome, RowFault, packed};
-use cpu::Source;
+use crate::batch::{Backend, Drawn, Job, Outcome, RowFault};
+use crate::logits::{Rows, Store};
+use crate::packed;
+pub(crate) use cpu::Source;
 
-/// The fused kernel. It runs on the CPU; logits on another device are copied over first.
+/// The fused kernel. It runs on the CPU; rows on another device are copied over first.
 #[derive(Clone, Copy, Debug)]
 pub struct Fused;
 
 impl Backend for Fused {
-    fn draw(&self, logits: &Tensor, jobs: &[Job<'_>]) -> Result<Vec<Outcome>> {
-        packed::read(&host_rows(logits)?.apply_op1_no_bwd(&DrawOp { jobs })?)
+    fn draw(&self, logits: &Rows<'_>, jobs: &[Job<'_>]) -> Result<Vec<Outcome>> {
+        packed::read(&FusedOp { work: Work::Draw, jobs }.on_rows(logits)?, jobs)
     }
 
-    fn filter(&self, logits: &Tensor, jobs: &[Job<'_>]) -> Result<(Tensor, Vec<Option<RowFault>>)> {
-        let output = host_rows(logits)?.apply_op1_no_bwd(&FilterOp { jobs })?;
-        let columns = logits.dim(1)?;
+    fn filter(
+        &self,
+        logits: &Rows<'_>,
+        jobs: &[Job<'_>],
+    ) -> Result<(Tensor, Vec<Option<RowFault>>)> {
+        let output =
+            FusedOp { work: Work::Filter, jobs }.on_rows(logits)?.reshape((jobs.len(), ()))?;
+        let columns = logits.vocab_size();
         let filtered = output.narrow(1, 0, columns)?.contiguous()?.to_device(logits.device())?;
-        Ok((filtered, packed::read_faults(&output.narrow(1, columns, packed::WIDTH)?)?))
+        Ok((filtered, packed::read_faults(&output.narrow(1, columns, packed::HEADER)?)?))
     }
 }
 
-/// The logits with each row as one run of host memory: in the usual case, as they are.
-fn host_rows(logits: &Tensor) -> Result<Tensor> {
-    if !logits.device().is_cpu() {
-        // Reading back a view would copy all of its backing storage.
-        return logits.force_contiguous()?.to_device(&Device::Cpu);
-    }
-    match logits.stride() {
-        [_, 1] => Ok(logits.clone()),
-        _ => logits.contiguous(),
-    }
+#[derive(Clone, Copy)]
+enum Work {
+    /// Each job's packed record.
+    Draw,
+    /// Each job's final logits and then its header, as a custom op has one output.
+    Filter,
 }
 
-struct DrawOp<'a> {
+struct FusedOp<'a> {
+    work: Work,
     jobs: &'a [Job<'a>],
 }
 
-impl CustomOp1 for DrawOp<'_> {
-    fn name(&self) -> &'static str {
-        "fused-sampling-draw"
-    }
-
-    fn cpu_fwd(&self, storage: &CpuStorage, layout: &Layout) -> Result<(CpuStorage, Shape)> {
-        let matrix = Matrix::new(storage, layout)?;
-        let mut outcomes = vec![0.0; self.jobs.len() * packed::WIDTH];
-        parallel::for_each_job(self.jobs, matrix.columns, &mut outcomes, |job, outcome| {
-            outcome.copy_from_slice(&packed::pack(cpu::draw(matrix.row(job.row), job)));
-        });
-        Ok((CpuStorage::F32(outcomes), (self.jobs.len(), packed::WIDTH).into()))
-    }
-}
-
-/// A custom op has one output, so each row's outcome follows its logits.
-struct FilterOp<'a> {
-    jobs: &'a [Job<'a>],
-}
-
-impl CustomOp1 for FilterOp<'_> {
-    fn name(&self) -> &'static str {
-        "fused-sampling-filter"
-    }
-
-    fn cpu_fwd(&self, storage: &CpuStorage, layout: &Layout) -> Result<(CpuStorage, Shape)> {
-        let matrix = Matrix::new(storage, layout)?;
-        let width = matrix.columns + packed::WIDTH;
-        let mut output = vec![f32::NEG_INFINITY; self.jobs.len() * width];
-        parallel::for_each_job(self.jobs, matrix.columns, &mut output, |job, row| {
-            let (logits, outcome) = row.split_at_mut(matrix.columns);
-            let written = cpu::write_survivors(matrix.row(job.row), job, logits);
-            outcome.copy_from_slice(&packed::pack(written.map(|()| Drawn::default())));
-        });
-        Ok((CpuStorage::F32(output), (self.jobs.len(), width).into()))
-    }
-}
-
-/// Rows of logits, borrowed from a tensor's storage.
-struct Matrix<'a> {
-    elements: Source<'a>,
-    offset: usize,
-    row_stride: usize,
-    columns: usize,
-}
-
-impl<'a> Matrix<'a> {
-    fn new(storage: &'a CpuStorage, layout: &Layout) -> Result<Self> {
-        let elements = match storage {
-            CpuStorage::F32(values) => Source::F32(values),
-            CpuStorage::BF16(values) => Source::Bf16(values),
-            CpuStorage::F16(values) => Source::F16(values),
-            _ => candle_core::bail!("the fused sampler reads only f32, bf16 and f16"),
+impl FusedOp<'_> {
+    fn on_rows(&self, logits: &Rows<'_>) -> Result<Tensor> {
+        let (columns, is_host) = (logits.vocab_size(), logits.device().is_cpu());
+        let is_in_place = |rows: &Tensor| is_host && rows.stride().last() == Some(&1);
+        let output = match &logits.store {
+            Store::Matrix(matrix) if is_in_place(matrix) => return matrix.apply_op1_no_bwd(self),
+            Store::Slice { values, stride } => {
+                self.run(columns, |row| values.slice(row * stride..row * stride + columns))
+            }
+            Store::List(rows) if rows.iter().all(is_in_place) => {
+                let borrowed: Vec<_> = rows.iter().map(Tensor::storage_and_layout).collect();
+                let sources = borrowed.iter().map(|(storage, layout)| match &**storage {
+                    Storage::Cpu(storage) => Ok(elements(storage, layout)?.slice(0..columns)),
+                    _ => candle_core::bail!("a listed row of logits is not on the CPU"),
+                });
+                let sources: Vec<Source<'_>> = sources.collect::<Result<_>>()?;
+                self.run(columns, |row| sources[row])
+            }
+            _ => return self.on_copy(logits),
         };
-        let (_, columns) = layout.shape().dims2()?;
-        Ok(Self {
-            elements,
-            offset: layout.start_offset(),
-            row_stride: layout.stride()[0],
-            columns,
-        })
+        Tensor::new(output, &Device::Cpu)
     }
 
-    fn row(&self, row: usize) -> Source<'a> {
-        let start = self.offset + row * self.row_stride;
-        self.elements.slice(start..start + self.columns)
+    /// Copies only the rows that the jobs read, once each.
+    fn on_copy(&self, logits: &Rows<'_>) -> Result<Tensor> {
+        let mut rows: Vec<usize> = self.jobs.iter().map(|job| job.row).collect();
+        rows.sort_unstable();
+        rows.dedup();
+        let moved = |job: &Job<'_>| rows.partition_point(|&row| row < job.row);
+        let jobs: Vec<Job<'_>> =
+            self.jobs.iter().map(|job| Job { row: moved(job), ..*job }).collect();
+        let copy = logits.gather(&rows)?.to_device(&Device::Cpu)?;
+        copy.apply_op1_no_bwd(&FusedOp { work: self.work, jobs: &jobs })
     }
+
+    fn run<'a>(&self, columns: usize, row: impl Fn(usize) -> Source<'a> + Sync) -> Vec<f32> {
+        match self.work {
+            Work::Draw => {
+                parallel::map_jobs(self.jobs, columns, packed::record_len, |job, record| {
+                    let (header, listing) = record.split_at_mut(packed::HEADER);
+                    header.copy_from_slice(&packed::header(&cpu::draw(row(job.row), job, listing)));
+                })
+            }
+            Work::Filter => {
+                let width = |_: &Job<'_>| columns + packed::HEADER;
+                parallel::map_jobs(self.jobs, columns, width, |job, record| {
+                    let (logits, header) = record.split_at_mut(columns);
+                    let written = cpu::write_survivors(row(job.row), job, logits);
+                    header.copy_from_slice(&packed::header(&written.map(|()| Drawn::default())));
+                })
+            }
+        }
+    }
+}
+
+impl CustomOp1 for FusedOp<'_> {
+    fn name(&self) -> &'static str {
+        "fused-sampling"
+    }
+
+    fn cpu_fwd(&self, storage: &CpuStorage, layout: &Layout) -> Result<(CpuStorage, Shape)> {
+        let values = elements(storage, layout)?;
+        let (stride, columns) = (layout.stride()[0], layout.shape().dims2()?.1);
+        let output = self.run(columns, |row| values.slice(row * stride..row * stride + columns));
+        let shape = output.len().into();
+        Ok((CpuStorage::F32(output), shape))
+    }
+}
+
+/// A tensor's storage, from its first element on.
+fn elements<'a>(storage: &'a CpuStorage, layout: &Layout) -> Result<Source<'a>> {
+    let start = layout.start_offset();
+    Ok(match storage {
+        CpuStorage::F32(values) => Source::F32(&values[start..]),
+        CpuStorage::BF16(values) => Source::Bf16(&values[start..]),
+        CpuStorage::F16(values) => Source::F16(&values[start..]),
+        _ => candle_core::bail!("the fused sampler reads only f32, bf16 and f16"),
+    })
 }

@@ -4,23 +4,30 @@ use candle_core::Tensor;
 
 use crate::Error;
 use crate::batch::{Job, Masks, is_allowed};
-use crate::filters::rows::where_or;
+use crate::filters::rows::{only_in_rows, where_or};
+use crate::filters::softmax::log_softmax;
 use crate::filters::{self, TokenBias};
 
 pub(super) fn apply(logits: &Tensor, jobs: &[Job<'_>]) -> Result<Tensor, Error> {
     let (device, vocab_size) = (logits.device(), logits.dim(1)?);
     let mut logits = logits.clone();
+    if jobs.iter().any(|job| job.starts_normalized) {
+        let is_on =
+            Tensor::from_iter(jobs.iter().map(|job| u8::from(job.starts_normalized)), device)?;
+        let normalized = log_softmax(&logits)?;
+        logits = only_in_rows(&is_on.unsqueeze(1)?, &normalized, &logits)?;
+    }
 
     let is_free = |job: &Job<'_>| !matches!(job.masks, Masks::Forced(_));
     if !jobs.iter().all(is_free) {
         let is_free = Tensor::from_iter(jobs.iter().map(|job| u8::from(is_free(job))), device)?;
         logits = where_or(&is_free.unsqueeze(1)?, &logits, 0.0)?;
     }
-    let allows_all = |job: &Job<'_>| {
-        job.plan.allowed.is_none() && matches!(job.masks, Masks::Edits { bitmask: None, .. })
-    };
+    let allows_all =
+        |job: &Job<'_>| matches!(job.masks, Masks::Edits { allowed: None, bitmask: None, .. });
     if !jobs.iter().all(allows_all) {
-        let allowed: Vec<Vec<u32>> = jobs.iter().map(allowed_tokens).collect();
+        let allowed: Vec<Vec<u32>> =
+            jobs.iter().map(|job| allowed_tokens(job, vocab_size)).collect();
         logits =
             filters::allow_tokens(&logits, &filters::token_mask(&allowed, vocab_size, device)?)?;
     }
@@ -37,12 +44,11 @@ pub(super) fn apply(logits: &Tensor, jobs: &[Job<'_>]) -> Result<Tensor, Error> 
     filters::resolve_infinities(&logits)
 }
 
-fn allowed_tokens(job: &Job<'_>) -> Vec<u32> {
+fn allowed_tokens(job: &Job<'_>, vocab_size: usize) -> Vec<u32> {
     match job.masks {
         Masks::Forced(token) => Vec::from_iter(token),
-        Masks::Edits { bitmask, .. } => {
-            let every_token = || (0..job.plan.vocab_size as u32).collect();
-            let mut ids = job.plan.allowed.clone().unwrap_or_else(every_token);
+        Masks::Edits { allowed, bitmask, .. } => {
+            let mut ids = allowed.map_or_else(|| (0..vocab_size as u32).collect(), <[u32]>::to_vec);
             ids.retain(|&id| is_allowed(bitmask, id));
             ids
         }

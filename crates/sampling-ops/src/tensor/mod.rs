@@ -2,43 +2,54 @@
 
 mod draw;
 mod masks;
+mod report;
 mod selectors;
 mod steps;
 
 use std::collections::HashMap;
 use std::hash::Hash;
 
-use candle_core::{DType, Result, Tensor};
+use candle_core::{Result, Tensor};
 
-use crate::Error;
-use crate::batch::{Backend, Job, Outcome, RowFault, packed};
+use crate::batch::{Backend, Job, Outcome, RowFault};
 use crate::filters::PerRow;
 use crate::filters::kind::Kind;
 use crate::filters::rows::{constant, first_set, is_nan, survivors, where_or};
+use crate::logits::Rows;
+use crate::{Error, packed};
 
 /// Plain tensor ops, with one read-back for the whole batch.
 #[derive(Clone, Copy, Debug)]
 pub struct TensorOps;
 
 impl Backend for TensorOps {
-    fn draw(&self, logits: &Tensor, jobs: &[Job<'_>]) -> Result<Vec<Outcome>> {
-        let rows = Filtered::new(logits, jobs)?;
-        // A bad row draws from zeros, so that no index is out of range on the device.
-        let tokens = draw::race(&where_or(&rows.is_good()?, &rows.last, 0.0)?, jobs)?;
+    fn draw(&self, logits: &Rows<'_>, jobs: &[Job<'_>]) -> Result<Vec<Outcome>> {
+        let mut rows = Filtered::new(logits, jobs)?;
+        // A bad row goes on as zeros, so that no index is out of range on the device.
+        rows.last = where_or(&rows.is_good()?, &rows.last, 0.0)?;
+        let tokens = draw::race(&rows.last, jobs)?;
         let learnt = selectors::log_probabilities(&rows.staged, &rows.last, &tokens, jobs)?;
-        packed::read(&rows.pack(&tokens, &learnt)?)
+        packed::read(&report::records(&rows, &tokens, &learnt, jobs)?, jobs)
     }
 
-    fn filter(&self, logits: &Tensor, jobs: &[Job<'_>]) -> Result<(Tensor, Vec<Option<RowFault>>)> {
+    fn filter(
+        &self,
+        logits: &Rows<'_>,
+        jobs: &[Job<'_>],
+    ) -> Result<(Tensor, Vec<Option<RowFault>>)> {
         let rows = Filtered::new(logits, jobs)?;
         let unused = rows.status.zeros_like()?;
         let filtered = where_or(&rows.is_good()?, &rows.last, f32::NEG_INFINITY)?;
-        Ok((filtered, packed::read_faults(&rows.pack(&unused, &unused)?)?))
+        Ok((filtered, packed::read_faults(&rows.headers(&unused, [&unused; 3])?)?))
     }
 }
 
 /// A row for each job.
 struct Filtered {
+    /// The model's own logits.
+    raw: Tensor,
+    /// The logits after the masks.
+    masked: Tensor,
     /// The logits after the stages.
     staged: Tensor,
     /// The logits after the selectors.
@@ -48,32 +59,32 @@ struct Filtered {
 }
 
 impl Filtered {
-    fn new(logits: &Tensor, jobs: &[Job<'_>]) -> Result<Self> {
-        let raw = select_rows(logits, jobs.iter().map(|job| job.row))?;
-        let staged = in_groups(&masks::apply(&raw, jobs)?, jobs, steps::signature, steps::run)?;
+    fn new(logits: &Rows<'_>, jobs: &[Job<'_>]) -> Result<Self> {
+        let raw = logits.gather(&jobs.iter().map(|job| job.row).collect::<Vec<_>>())?;
+        let masked = masks::apply(&raw, jobs)?;
+        let staged = in_groups(&masked, jobs, steps::signature, steps::run)?;
         let last = in_groups(&staged, jobs, selectors::signature, selectors::run)?;
 
         let first_nan = first_set(&is_nan(&raw)?)?;
         let has_token = survivors(&last)?.max_keepdim(1)?;
         let status = where_or(&has_token, &constant(packed::DRAWN, &first_nan)?, packed::NO_TOKEN)?;
         let status = where_or(&first_nan.eq(raw.dim(1)? as f32)?, &status, packed::NAN)?;
-        Ok(Self { staged, last, status, first_nan })
+        Ok(Self { raw, masked, staged, last, status, first_nan })
     }
 
     fn is_good(&self) -> Result<Tensor> {
         self.status.eq(packed::DRAWN)
     }
 
-    fn pack(&self, tokens: &Tensor, log_probabilities: &Tensor) -> Result<Tensor> {
+    fn headers(&self, tokens: &Tensor, [learnt, raw, untruncated]: [&Tensor; 3]) -> Result<Tensor> {
         let tokens = self.is_good()?.where_cond(tokens, &self.first_nan)?;
-        Tensor::cat(&[&self.status, &tokens, log_probabilities], 1)
+        Tensor::cat(&[&self.status, &tokens, learnt, raw, untruncated], 1)
     }
 }
 
-/// The given rows as contiguous f32.
 fn select_rows(logits: &Tensor, rows: impl Iterator<Item = usize>) -> Result<Tensor> {
     let rows = Tensor::from_iter(rows.map(|row| row as u32), logits.device())?;
-    logits.detach().contiguous()?.index_select(&rows, 0)?.to_dtype(DType::F32)
+    logits.contiguous()?.index_select(&rows, 0)
 }
 
 /// Runs rows with the same signature together, so that no row pays for another's stages.

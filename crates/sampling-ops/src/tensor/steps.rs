@@ -14,17 +14,17 @@ use crate::random::DrawKey;
 /// Equal for plans with the same stages in the same order.
 pub(super) fn signature(job: &Job<'_>) -> Vec<(Discriminant<Step>, Option<Rule>)> {
     let rule = |step: &Step| if let Step::Cut { rule, .. } = *step { Some(rule) } else { None };
-    job.plan.steps.iter().map(|step| (discriminant(step), rule(step))).collect()
+    job.steps.iter().map(|step| (discriminant(step), rule(step))).collect()
 }
 
 /// `jobs` is not empty, and all have one signature.
 pub(super) fn run(logits: &Tensor, jobs: &[Job<'_>]) -> Result<Tensor, Error> {
-    (0..jobs[0].plan.steps.len())
+    (0..jobs[0].steps.len())
         .try_fold(logits.clone(), |logits, position| apply_step(&logits, jobs, position))
 }
 
 fn apply_step(logits: &Tensor, jobs: &[Job<'_>], position: usize) -> Result<Tensor, Error> {
-    let steps = || jobs.iter().map(|job| (job.plan.steps[position], job.key));
+    let steps = || jobs.iter().map(|job| (job.steps[position], job.key));
     /// The value that the pattern picks from each row's step, and from its key if it names one.
     macro_rules! values {
         ($step:pat $(, $key:ident)? => $value:expr) => {
@@ -51,7 +51,7 @@ fn apply_step(logits: &Tensor, jobs: &[Job<'_>], position: usize) -> Result<Tens
         };
     }
 
-    match jobs[0].plan.steps[position] {
+    match jobs[0].steps[position] {
         Step::Penalties(_) => {
             let seen =
                 table(jobs, logits, |job| job.counts.iter().map(|count| (count.id, count.seen)))?;

@@ -4,7 +4,6 @@ use std::collections::HashSet;
 
 use super::hf;
 use super::reader::UNLIMITED;
-use crate::plan::Step;
 use crate::{ParamsError, SamplingParams, Stage, Warning};
 
 /// How a layer sets the dynamic temperature.
@@ -44,6 +43,9 @@ pub(crate) struct Deferred {
     pub(crate) adaptive: Option<Adaptive>,
     pub(crate) lists_adaptive: Option<bool>,
     pub(crate) mirostat_runs_alone: bool,
+    pub(crate) use_beam_search: Option<bool>,
+    /// A switch beside the count.
+    pub(crate) has_logprobs: Option<bool>,
 }
 
 impl Deferred {
@@ -65,6 +67,12 @@ impl Deferred {
             adaptive: self.adaptive.or(defaults.adaptive),
             lists_adaptive: self.lists_adaptive.or(defaults.lists_adaptive),
             mirostat_runs_alone: self.mirostat_runs_alone || defaults.mirostat_runs_alone,
+            use_beam_search: self
+                .use_beam_search
+                .or(defaults.use_beam_search.filter(|_| stated.beam_width.is_none())),
+            has_logprobs: self
+                .has_logprobs
+                .or(defaults.has_logprobs.filter(|_| stated.logprobs.is_none())),
         }
     }
 
@@ -77,6 +85,7 @@ impl Deferred {
     ) -> Result<SamplingParams, ParamsError> {
         let mut params = stated.clone().or(implied);
         let runs_alone = self.mirostat_runs_alone && params.mirostat > Some(0);
+        self.settle_beams(&mut params, warnings);
         self.settle_adaptive(&mut params, runs_alone, warnings);
         self.settle_dynatemp(&mut params, runs_alone, warnings)?;
 
@@ -86,9 +95,9 @@ impl Deferred {
             stated.step(stage).is_some() || (stage == Stage::Temperature && is_dynamic)
         };
         if !self.do_sample.or(self.samples_by_default).unwrap_or(true) {
-            warnings.extend(
-                make_greedy(&mut params, is_stated).into_iter().map(Warning::NeedsDoSample),
-            );
+            // transformers writes its own default into files that never asked for it.
+            params.top_k.take_if(|k| *k == hf::DEFAULT_TOP_K);
+            warnings.extend(params.make_greedy(is_stated).into_iter().map(Warning::NeedsDoSample));
         } else if runs_alone {
             for &stage in Stage::DEFAULT_ORDER.iter().filter(|&&stage| stage != Stage::Temperature)
             {
@@ -98,14 +107,48 @@ impl Deferred {
             }
             params.order = None;
         }
-        let unlisted: Vec<Stage> = params.left_out().filter(|&stage| !is_stated(stage)).collect();
-        unlisted.into_iter().for_each(|stage| params.turn_off(stage));
+        let mut idle: Vec<Stage> = params.left_out().collect();
+        if params.beams().is_some() {
+            idle.extend(Stage::DEFAULT_ORDER.iter().filter(|stage| !stage.is_penalty()));
+        }
+        idle.into_iter()
+            .filter(|&stage| !is_stated(stage))
+            .for_each(|stage| params.turn_off(stage));
 
+        self.settle_logprobs(&mut params);
         self.settle_stopping(&mut params);
         for limit in [&mut params.penalty_last_n, &mut params.dry_last_n, &mut params.max_tokens] {
             limit.take_if(|limit| *limit == UNLIMITED);
         }
         Ok(params)
+    }
+
+    /// vLLM took the width from `best_of`, and later from `n`.
+    fn settle_beams(&self, params: &mut SamplingParams, warnings: &mut Vec<Warning>) {
+        match self.use_beam_search {
+            None => {}
+            Some(false) => {
+                let reason = "use_beam_search is false";
+                warnings.extend(params.beams().map(|_| Warning::no_effect("beam_width", reason)));
+                params.beam_width = None;
+            }
+            Some(true) => {
+                params.beam_width =
+                    params.beam_width.or_else(|| params.best_of.take()).or(params.n);
+                if params.beams().is_none() {
+                    let reason = "none of beam_width, best_of and n is above 1";
+                    warnings.push(Warning::no_effect("use_beam_search", reason));
+                }
+            }
+        }
+    }
+
+    fn settle_logprobs(&self, params: &mut SamplingParams) {
+        match self.has_logprobs {
+            None => {}
+            Some(true) => params.logprobs = params.logprobs.or(Some(0.into())),
+            Some(false) => params.logprobs = None,
+        }
     }
 
     fn settle_adaptive(
@@ -184,23 +227,4 @@ impl Deferred {
             words.retain(|word| !matches!(&word[..], [only] if stops.contains(only)));
         }
     }
-}
-
-/// Leaves only the masks and penalties before a greedy choice. Returns the keys that lose effect.
-fn make_greedy(params: &mut SamplingParams, is_stated: impl Fn(Stage) -> bool) -> Vec<String> {
-    let mut unused = Vec::new();
-    for &stage in Stage::DEFAULT_ORDER {
-        match params.step(stage) {
-            None | Some(Step::Penalties(_) | Step::Dry(_)) => continue,
-            // transformers writes its own default into files that never asked for it.
-            Some(Step::Greedy | Step::TopK(hf::DEFAULT_TOP_K)) => {}
-            Some(Step::DynamicTemperature { .. }) => unused.push("dynamic temperature".to_owned()),
-            Some(_) => unused.extend(is_stated(stage).then(|| stage.to_string())),
-        }
-        params.turn_off(stage);
-    }
-    unused.extend(params.mirostat.take_if(|version| *version > 0).map(|_| "mirostat".to_owned()));
-    unused.extend(params.adaptive_target.take().map(|_| "adaptive_target".to_owned()));
-    params.temperature = Some(0.0);
-    unused
 }

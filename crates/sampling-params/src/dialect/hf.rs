@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use super::outputs;
 use super::reader::{Reader, Setting, Unsupported};
 use crate::Stage::{self, *};
 use crate::field::Field;
@@ -32,21 +33,16 @@ const UNSUPPORTED: &Unsupported = &[
     ("constraints", &[]),
     ("diversity_penalty", &[0.0]),
     ("dola_layers", &[]),
-    ("early_stopping", &[]),
     ("encoder_no_repeat_ngram_size", &[0.0]),
     ("encoder_repetition_penalty", &[1.0]),
     ("exponential_decay_length_penalty", &[]),
     ("force_words_ids", &[]),
     ("forced_decoder_ids", &[]),
     ("guidance_scale", &[1.0]),
-    ("length_penalty", &[1.0]),
     ("max_time", &[]),
     ("num_beam_groups", &[1.0]),
-    ("num_beams", &[1.0]),
-    ("num_return_sequences", &[1.0]),
     ("penalty_alpha", &[0.0]),
     ("remove_invalid_values", &[]),
-    ("stop_strings", &[]),
     ("token_healing", &[]),
     ("watermarking_config", &[]),
 ];
@@ -67,6 +63,10 @@ pub(super) fn read(settings: Vec<(String, Value)>) -> Result<Layer, ParamsError>
     reader.rename("forced_first_token_id", &["forced_bos_token_id"])?;
     reader.rename("max_tokens", &["max_new_tokens"])?;
     reader.rename("min_tokens", &["min_new_tokens"])?;
+    reader.copy(&["early_stopping", "length_penalty"])?;
+    reader.rename("beam_width", &["num_beams"])?;
+    reader.rename("n", &["num_return_sequences"])?;
+    outputs::stop_strings(&mut reader, "stop_strings")?;
     reader.layer.deferred.do_sample = reader.read(&["do_sample"])?;
     reader.layer.deferred.min_length = reader.read(&["min_length"])?;
 

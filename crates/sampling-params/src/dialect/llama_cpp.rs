@@ -1,11 +1,11 @@
 //! The requests of llama.cpp's server.
 
-use super::bias;
 use super::deferred::{Adaptive, Dynatemp};
 use super::reader::{Reader, Setting, UNLIMITED, Unsupported, list_items};
+use super::{bias, outputs};
 use crate::Stage::{self, *};
 use crate::value::Value;
-use crate::{Layer, ParamsError, Seed, Warning, range};
+use crate::{Layer, LogprobsMode, ParamsError, Seed, Warning, range};
 
 #[rustfmt::skip]
 const ORDER: [Stage; 15] = [
@@ -33,7 +33,7 @@ const UNRELATED: &[&str] = &[
     "backend_sampling", "chat_format", "chat_template_kwargs", "generation_prompt", "grammar_lazy",
     "grammar_triggers", "id_slot", "image_data", "input_extra", "input_prefix", "input_suffix",
     "lora", "n_cache_reuse", "n_ctx", "n_discard", "n_keep", "parallel_tool_calls",
-    "parse_tool_calls", "post_sampling_probs", "preserved_tokens", "reasoning_format",
+    "parse_tool_calls", "preserved_tokens", "reasoning_format",
     "reasoning_in_content", "response_fields", "return_progress", "return_tokens", "slot_id",
     "speculative.n_max", "speculative.n_min", "speculative.p_min", "stream_options",
     "t_max_prompt_ms", "thinking_forced_open", "timings_per_token", "tool_choice", "tools", "user",
@@ -42,16 +42,10 @@ const UNRELATED: &[&str] = &[
 pub(super) const UNSUPPORTED: &Unsupported = &[
     ("grammar", &[]),
     ("json_schema", &[]),
-    ("logprobs", &[0.0]),
-    ("n", &[1.0]),
-    ("n_cmpl", &[1.0]),
     ("n_indent", &[0.0]),
-    ("n_probs", &[0.0]),
     ("response_format", &[]),
-    ("stop", &[]),
     ("t_max_predict_ms", &[0.0, -1.0]),
     ("tfs_z", &[1.0]),
-    ("top_logprobs", &[0.0]),
 ];
 
 pub(super) fn read(settings: Vec<(String, Value)>) -> Result<Layer, ParamsError> {
@@ -91,6 +85,7 @@ pub(super) fn read_shared_keys(
     reader.layer.take_switches_from_values();
 
     bias::read(&mut reader)?;
+    read_outputs(&mut reader)?;
     // Newlines are always penalised like other tokens.
     if let Some(setting) = reader.take_any(&["penalize_nl", "penalize_newline"])?
         && !setting.read::<bool>()?
@@ -117,6 +112,26 @@ pub(super) fn read_shared_keys(
         read_samplers(&setting, &mut reader)?;
     }
     Ok(reader)
+}
+
+fn read_outputs(reader: &mut Reader) -> Result<(), ParamsError> {
+    reader.rename("n", &["n_cmpl", "n"])?;
+    outputs::stop_strings(reader, "stop")?;
+    outputs::logprobs(reader)?;
+    let count: Option<usize> = reader.read(&["n_probs"])?;
+    let is_processed: Option<bool> = reader.read(&["post_sampling_probs"])?;
+    let Layer { stated, deferred, .. } = &mut reader.layer;
+    match count {
+        Some(0) if stated.logprobs.is_none() => {
+            deferred.has_logprobs = deferred.has_logprobs.or(Some(false))
+        }
+        Some(0) | None => {}
+        Some(count) => (stated.logprobs, deferred.has_logprobs) = (Some(count.into()), None),
+    }
+    stated.logprobs_mode = is_processed.map(|is_processed| {
+        if is_processed { LogprobsMode::ProcessedLogprobs } else { LogprobsMode::RawLogprobs }
+    });
+    Ok(())
 }
 
 fn token_limit(setting: &Setting) -> Result<usize, ParamsError> {

@@ -8,6 +8,7 @@ mod llama_cpp;
 pub(crate) mod native;
 mod ollama;
 mod openai;
+mod outputs;
 mod reader;
 mod textgen;
 

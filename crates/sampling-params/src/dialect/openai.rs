@@ -1,5 +1,6 @@
 //! OpenAI's requests, with vLLM's extensions and the native names.
 
+use super::outputs;
 use super::reader::{Reader, Unsupported};
 use crate::Stage::{self, *};
 use crate::value::Value;
@@ -17,7 +18,7 @@ const BANNING_BIAS: f32 = -100.0;
 #[rustfmt::skip]
 pub(super) const UNRELATED: &[&str] = &[
     "add_generation_prompt", "add_special_tokens", "audio", "cache_salt", "chat_template",
-    "chat_template_kwargs", "continue_final_message", "detokenize", "documents", "echo",
+    "chat_template_kwargs", "continue_final_message", "custom_id", "detokenize", "documents", "echo",
     "function_call", "functions", "include_reasoning", "input", "instructions",
     "kv_transfer_params", "metadata", "mm_processor_kwargs", "modalities", "output_kind",
     "parallel_tool_calls", "prediction", "priority", "prompt_cache_key", "prompt_cache_retention",
@@ -28,24 +29,13 @@ pub(super) const UNRELATED: &[&str] = &[
 ];
 
 pub(super) const UNSUPPORTED: &Unsupported = &[
-    ("beam_width", &[1.0]),
-    ("best_of", &[1.0]),
-    ("early_stopping", &[]),
     ("guided_choice", &[]),
     ("guided_grammar", &[]),
     ("guided_json", &[]),
     ("guided_regex", &[]),
-    ("include_stop_str_in_output", &[]),
-    ("length_penalty", &[1.0]),
     ("logits_processors", &[]),
-    ("logprobs", &[]),
-    ("n", &[1.0]),
-    ("prompt_logprobs", &[]),
     ("response_format", &[]),
-    ("stop", &[]),
     ("structured_outputs", &[]),
-    ("top_logprobs", &[0.0]),
-    ("use_beam_search", &[]),
 ];
 
 pub(super) fn read(settings: Vec<(String, Value)>) -> Result<Layer, ParamsError> {
@@ -60,6 +50,9 @@ pub(super) fn read_shared_keys(reader: &mut Reader) -> Result<(), ParamsError> {
         reader.state("max_tokens", &limit)?;
     }
     reader.layer.deferred.added_stop_tokens = reader.read(&["stop_token_ids"])?;
+    reader.layer.deferred.use_beam_search = reader.read(&["use_beam_search"])?;
+    outputs::stop_strings(reader, "stop")?;
+    outputs::logprobs(reader)?;
     reader.copy(SamplingParams::NAMES)?;
     let biases = reader.layer.stated.logit_bias.iter_mut().flat_map(|biases| biases.values_mut());
     biases.filter(|bias| **bias <= BANNING_BIAS).for_each(|bias| *bias = f32::NEG_INFINITY);

@@ -2,6 +2,7 @@
 
 use super::bias::{self, ids_in_text};
 use super::deferred::{Adaptive, Dynatemp};
+use super::outputs;
 use super::reader::{Reader, Setting, Unsupported, list_items};
 use crate::Stage::{self, *};
 use crate::document::read_json;
@@ -25,23 +26,16 @@ const UNRELATED: &[&str] = &[
 ];
 
 const UNSUPPORTED: &Unsupported = &[
-    ("custom_stopping_strings", &[]),
-    ("early_stopping", &[]),
     ("encoder_rep_pen", &[1.0]),
     ("encoder_repetition_penalty", &[1.0]),
     ("grammar_string", &[]),
     ("guidance_scale", &[1.0]),
     ("json_schema", &[]),
-    ("length_penalty", &[1.0]),
-    ("n", &[1.0]),
-    ("num_beams", &[1.0]),
     ("penalty_alpha", &[0.0]),
     ("rep_pen_decay", &[0.0]),
     ("rep_pen_size", &[0.0]),
     ("rep_pen_slope", &[0.0, 1.0]),
     ("skew", &[0.0]),
-    ("stop", &[]),
-    ("stopping_strings", &[]),
 ];
 
 pub(super) fn read(mut settings: Vec<(String, Value)>) -> Result<Layer, ParamsError> {
@@ -58,6 +52,7 @@ pub(super) fn read(mut settings: Vec<(String, Value)>) -> Result<Layer, ParamsEr
     read_dynamic_temperature(&mut reader)?;
     read_adaptive_p(&mut reader)?;
     read_masks(&mut reader)?;
+    read_outputs(&mut reader)?;
     if let Some(setting) = reader.take("sampler_priority") {
         reader.layer.stated.order = Some(sampler_priority(&setting, &mut reader)?);
     }
@@ -96,13 +91,13 @@ fn read_stages(reader: &mut Reader) -> Result<(), ParamsError> {
         reader.window(&["repetition_penalty_range", "rep_pen_range"], &[0, -1])?;
     reader.layer.stated.dry_last_n = reader.window(&["dry_penalty_last_n"], &[0, -1])?;
     if let Some(setting) = reader.take("dry_sequence_breakers") {
-        reader.state(setting.key, &Setting { key: setting.key, value: breakers(&setting)? })?;
+        reader.state(setting.key, &Setting { key: setting.key, value: texts(&setting)? })?;
     }
     Ok(())
 }
 
 /// A list, or one written as JSON inside text, with or without its brackets.
-fn breakers(setting: &Setting) -> Result<Value, ParamsError> {
+fn texts(setting: &Setting) -> Result<Value, ParamsError> {
     let list = match &setting.value {
         Value::Text(text) if text.trim_start().starts_with('[') => read_json(text),
         Value::Text(text) => read_json(&format!("[{text}]")),
@@ -163,6 +158,15 @@ fn read_masks(reader: &mut Reader) -> Result<(), ParamsError> {
         }
     }
     Ok(())
+}
+
+fn read_outputs(reader: &mut Reader) -> Result<(), ParamsError> {
+    reader.copy(&["early_stopping", "length_penalty", "n"])?;
+    reader.rename("beam_width", &["num_beams"])?;
+    if let Some(setting) = reader.take("custom_stopping_strings") {
+        reader.state("stop", &Setting { key: setting.key, value: texts(&setting)? })?;
+    }
+    ["stopping_strings", "stop"].into_iter().try_for_each(|key| outputs::stop_strings(reader, key))
 }
 
 /// The stages that are named trade places among themselves; the others stay where they are.

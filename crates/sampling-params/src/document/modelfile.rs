@@ -64,7 +64,9 @@ pub(crate) fn read(text: &str) -> Result<Value, ParamsError> {
             }
         }
     }
-    parameters.push((Value::Text("stop".to_owned()), Value::List(stops)));
+    if !stops.is_empty() {
+        parameters.push((Value::Text("stop".to_owned()), Value::List(stops)));
+    }
     Ok(Value::Map(parameters))
 }
 

@@ -17,6 +17,8 @@ use crate::batch::{BLOCK, RowFault, is_allowed};
 pub(super) struct BlockScratch {
     /// The exact maximum of each block's current logits.
     maxima: Vec<f32>,
+    /// The maxima of the caller's own logits.
+    scanned_maxima: Vec<f32>,
     /// The current logits of edited tokens, by ascending id.
     patches: Vec<(u32, f32)>,
     earlier_patches: Vec<(u32, f32)>,
@@ -29,8 +31,8 @@ pub(super) struct BlockScratch {
 
 pub(super) struct Blocks<'a> {
     level: Level,
-    /// `None` once the row is rewritten.
-    original: Option<Source<'a>>,
+    original: Source<'a>,
+    is_rewritten: bool,
     bitmask: Option<&'a [u32]>,
     scale: Option<Scale>,
     scratch: &'a mut BlockScratch,
@@ -42,13 +44,28 @@ impl<'a> Blocks<'a> {
         source: Source<'a>,
         scratch: &'a mut BlockScratch,
     ) -> Result<Self, RowFault> {
-        source.block_maxima(level, &mut scratch.maxima).map_err(RowFault::NaN)?;
-        scratch.patches.clear();
-        Ok(Self { level, original: Some(source), bitmask: None, scale: None, scratch })
+        source.block_maxima(level, &mut scratch.scanned_maxima).map_err(RowFault::NaN)?;
+        let mut blocks = Self {
+            level,
+            original: source,
+            is_rewritten: false,
+            bitmask: None,
+            scale: None,
+            scratch,
+        };
+        blocks.restart();
+        Ok(blocks)
+    }
+
+    /// Forgets every change since the scan.
+    pub(super) fn restart(&mut self) {
+        self.scratch.maxima.clone_from(&self.scratch.scanned_maxima);
+        self.scratch.patches.clear();
+        (self.is_rewritten, self.bitmask, self.scale) = (false, None, None);
     }
 
     fn source(&self) -> Source<'_> {
-        self.original.unwrap_or(Source::F32(&self.scratch.copy))
+        if self.is_rewritten { Source::F32(&self.scratch.copy) } else { self.original }
     }
 
     pub(super) fn maxima(&self) -> &[f32] {
@@ -57,6 +74,12 @@ impl<'a> Blocks<'a> {
 
     pub(super) fn max(&self) -> f32 {
         simd::max(self.level, self.maxima())
+    }
+
+    pub(super) fn logit(&self, id: u32) -> f32 {
+        let patches = &self.scratch.patches;
+        let patch = patches.binary_search_by_key(&id, |&(id, _)| id);
+        patch.map_or_else(|_| self.unedited(id), |at| patches[at].1)
     }
 
     /// The logit of a token that has no patch.
@@ -113,7 +136,7 @@ impl<'a> Blocks<'a> {
         blocks.all(|(block, _)| visit(block, self.open(block, &mut buffer)))
     }
 
-    /// Removes the tokens whose bits are not set. This comes straight after the scan.
+    /// Removes the tokens whose bits are not set. This comes before any edit.
     pub(super) fn mask(&mut self, bitmask: &'a [u32]) {
         self.bitmask = Some(bitmask);
         for (block, words) in bitmask.chunks(BLOCK / 32).take(self.maxima().len()).enumerate() {
@@ -129,7 +152,7 @@ impl<'a> Blocks<'a> {
     /// Applies `change` to every survivor of the blocks that reach `floor`, and removes the rest.
     pub(super) fn rewrite(&mut self, floor: f32, change: impl Fn(f32) -> f32 + Copy) {
         let BlockScratch { copy, spare_copy, reordered_maxima, .. } = &mut *self.scratch;
-        let mut output = take(if self.original.is_some() { copy } else { spare_copy });
+        let mut output = take(if self.is_rewritten { spare_copy } else { copy });
         let mut maxima = take(reordered_maxima);
         maxima.clear();
         maxima.resize(self.maxima().len(), f32::NEG_INFINITY);
@@ -144,11 +167,11 @@ impl<'a> Blocks<'a> {
         let scratch = &mut *self.scratch;
         scratch.reordered_maxima = replace(&mut scratch.maxima, maxima);
         let earlier_copy = replace(&mut scratch.copy, output);
-        if self.original.is_none() {
+        if self.is_rewritten {
             scratch.spare_copy = earlier_copy;
         }
         scratch.patches.clear();
-        (self.original, self.bitmask, self.scale) = (None, None, None);
+        (self.is_rewritten, self.bitmask, self.scale) = (true, None, None);
     }
 
     /// Applies `change` to the tokens of `edits`, whose ids ascend.

@@ -3,7 +3,7 @@
 //! One pass takes the maximum of each block ([`blocks`]). Those bound what a block can hold, so
 //! later work opens few of them. A truncation leaves a short list ([`candidates`]), and the
 //! remaining stages run on that. [`row`] moves between the two, [`stages`] and [`selectors`] are
-//! written in its primitives, and [`race`] draws from either form.
+//! written in its primitives, and [`race`] draws from either form. [`report`] finds logprobs.
 
 mod blocks;
 mod candidates;
@@ -11,6 +11,7 @@ mod formulas;
 mod nucleus;
 mod race;
 mod rank;
+mod report;
 mod row;
 mod selectors;
 mod simd;
@@ -23,21 +24,50 @@ use std::cell::RefCell;
 
 use fearless_simd::Level;
 
+use sampling_params::plan::Step;
+
 use crate::batch::{Job, Masks, Outcome, RowFault};
+use crate::report::View;
 use row::{Row, Scratch};
-pub(super) use source::Source;
+pub(crate) use source::Source;
 
 thread_local! {
     /// Per thread, so that memory grows with the threads and not with the batch.
     static SCRATCH: RefCell<Scratch> = RefCell::default();
 }
 
-pub(super) fn draw(source: Source<'_>, job: &Job<'_>) -> Outcome {
+/// The job's outcome. The answer to its listing goes to `record`, which is full of −∞.
+pub(super) fn draw(source: Source<'_>, job: &Job<'_>, record: &mut [f32]) -> Outcome {
     SCRATCH.with_borrow_mut(|scratch| {
-        let mut row = run_plan(source, job, scratch)?;
+        let mut row = Row::scan(Level::new(), source, scratch)?;
+        let mut processed = job.wants.listing.filter(|listing| listing.view == View::Processed);
+        let steps = job.steps_before_greedy();
+        run(&mut row, job, steps.unwrap_or(job.steps).iter().copied())?;
+        if steps.is_some() {
+            if let Some(listing) = processed.take() {
+                let token = row.leader();
+                report::write_listing(&mut row, token, listing, record);
+            }
+            stages::apply(&mut row, Step::Greedy, job);
+        }
+
         let lesson = selectors::apply(&mut row, job);
         let token = row.draw(job.key);
-        Ok(lesson.about(token, &row))
+        let mut drawn = lesson.about(token, &row);
+        if let Some(listing) = processed {
+            report::write_listing(&mut row, token, listing, record);
+        }
+        if job.wants.untruncated_logprob {
+            row.restart();
+            run(
+                &mut row,
+                job,
+                job.steps.iter().copied().filter(|step| step.precedes_truncation()),
+            )?;
+            drawn.untruncated_logprob = row.normalizer().apply(row.logit(token));
+        }
+        report::raw(&mut row, job.wants, &mut drawn, record);
+        Ok(drawn)
     })
 }
 
@@ -48,7 +78,8 @@ pub(super) fn write_survivors(
     output: &mut [f32],
 ) -> Result<(), RowFault> {
     SCRATCH.with_borrow_mut(|scratch| {
-        let mut row = run_plan(source, job, scratch)?;
+        let mut row = Row::scan(Level::new(), source, scratch)?;
+        run(&mut row, job, job.steps.iter().copied())?;
         selectors::apply(&mut row, job);
         let list = row.list_all();
         list.ids().iter().zip(list.logits()).for_each(|(&id, &logit)| output[id as usize] = logit);
@@ -56,20 +87,27 @@ pub(super) fn write_survivors(
     })
 }
 
-fn run_plan<'a>(
-    source: Source<'a>,
+/// The job's masks and then `steps`, on a row that is as the model gave it.
+fn run<'a>(
+    row: &mut Row<'a>,
     job: &Job<'a>,
-    scratch: &'a mut Scratch,
-) -> Result<Row<'a>, RowFault> {
-    let mut row = Row::scan(Level::new(), source, scratch)?;
+    steps: impl Iterator<Item = Step>,
+) -> Result<(), RowFault> {
+    if job.starts_normalized {
+        row.resolve_infinities();
+        let normalizer = row.normalizer();
+        row.map(move |logit| normalizer.apply(logit));
+    }
     match job.masks {
         Masks::Forced(token) => row.force(token),
-        Masks::Edits { bitmask, bias } => {
-            row.allow_only(job.plan.allowed.as_deref(), bitmask);
+        Masks::Edits { allowed, bitmask, bias } => {
+            row.allow_only(allowed, bitmask);
             row.edit(bias.iter().copied(), formulas::add_bias);
         }
     }
-    row.finish_masks()?;
-    job.plan.steps.iter().for_each(|&step| stages::apply(&mut row, step, job));
-    Ok(row)
+    if row.resolve_infinities() == f32::NEG_INFINITY {
+        return Err(RowFault::NoToken);
+    }
+    steps.for_each(|step| stages::apply(row, step, job));
+    Ok(())
 }

@@ -29,7 +29,7 @@ impl Lesson {
                 (f64::from(row.weight_before_reshaping(token)) / mass).ln()
             }
         };
-        Drawn { token, log_probability: log_probability as f32 }
+        Drawn { token, log_probability: log_probability as f32, ..Drawn::default() }
     }
 }
 
@@ -37,10 +37,9 @@ pub(super) fn apply(row: &mut Row<'_>, job: &Job<'_>) -> Lesson {
     match job.choice {
         Choice::Plain => Lesson::None,
         Choice::Mirostat { version: 1, mu, renormalize } => {
-            let before = (!renormalize).then(|| row.mass());
-            let count =
-                sorted::mirostat(row.first_ranks(LEADING_RANKS), mu.into(), job.plan.vocab_size);
-            if count < job.plan.vocab_size {
+            let (before, vocab_size) = ((!renormalize).then(|| row.mass()), row.vocab_size);
+            let count = sorted::mirostat(row.first_ranks(LEADING_RANKS), mu.into(), vocab_size);
+            if count < vocab_size {
                 row.keep_listed_ranks(count);
             }
             Lesson::FromLogit { mass: before.unwrap_or_else(|| row.mass()) }

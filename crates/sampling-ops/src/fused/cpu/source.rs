@@ -9,7 +9,7 @@ use half::{bf16, f16};
 use super::simd::{self, Block, scan};
 
 #[derive(Clone, Copy, Debug)]
-pub(in crate::fused) enum Source<'a> {
+pub(crate) enum Source<'a> {
     F32(&'a [f32]),
     Bf16(&'a [bf16]),
     F16(&'a [f16]),
@@ -24,7 +24,7 @@ impl<'a> Source<'a> {
         }
     }
 
-    pub(in crate::fused) fn slice(self, range: Range<usize>) -> Self {
+    pub(crate) fn slice(self, range: Range<usize>) -> Self {
         match self {
             Self::F32(values) => Self::F32(&values[range]),
             Self::Bf16(values) => Self::Bf16(&values[range]),
@@ -32,7 +32,7 @@ impl<'a> Source<'a> {
         }
     }
 
-    pub(super) fn len(self) -> usize {
+    pub(crate) fn len(self) -> usize {
         match self {
             Self::F32(values) => values.len(),
             Self::Bf16(values) => values.len(),
@@ -40,7 +40,7 @@ impl<'a> Source<'a> {
         }
     }
 
-    pub(super) fn get(self, id: u32) -> f32 {
+    pub(crate) fn get(self, id: u32) -> f32 {
         match self {
             Self::F32(values) => values[id as usize],
             Self::Bf16(values) => values[id as usize].to_f32(),

@@ -23,7 +23,7 @@ pub(super) fn apply(row: &mut Row<'_>, step: Step, job: &Job<'_>) {
         }
         Step::Greedy => row.keep_ranks(1),
         Step::TopK(k) => row.keep_ranks(k),
-        Step::Cut { rule, value, min_keep } => cut(row, rule, value, min_keep, job.plan.vocab_size),
+        Step::Cut { rule, value, min_keep } => cut(row, rule, value, min_keep),
         Step::Smoothing { factor, curve } => {
             let max = row.max();
             row.map(move |logit| formulas::smooth(logit, max, factor, curve));
@@ -36,12 +36,12 @@ pub(super) fn apply(row: &mut Row<'_>, step: Step, job: &Job<'_>) {
     }
 }
 
-fn cut(row: &mut Row<'_>, rule: Rule, parameter: f32, min_keep: usize, vocab_size: usize) {
+fn cut(row: &mut Row<'_>, rule: Rule, parameter: f32, min_keep: usize) {
     let value = f64::from(parameter);
     let depth = match rule {
         Rule::TopP => return row.keep_mass(parameter, min_keep),
         Rule::TypicalP => return row.keep_typical(parameter, min_keep),
-        Rule::Tfs => return tail_free(row, value, min_keep, vocab_size),
+        Rule::Tfs => return tail_free(row, value, min_keep),
         Rule::TopH => {
             let count = sorted::top_h(row.first_ranks(LEADING_RANKS), value);
             return row.keep_listed_ranks(count.max(min_keep));
@@ -77,7 +77,8 @@ fn divide_by_entropy(row: &mut Row<'_>, min: f64, max: f64, exponent: f64) {
 }
 
 /// Sorts only as much of the row as it takes for the rest to be unable to move the cut.
-fn tail_free(row: &mut Row<'_>, share: f64, min_keep: usize, vocab_size: usize) {
+fn tail_free(row: &mut Row<'_>, share: f64, min_keep: usize) {
+    let vocab_size = row.vocab_size;
     for depth in [9.0, 13.0, 19.0, 28.0, f32::INFINITY] {
         let (logits, heaviest_unlisted) = row.ranks_within(depth);
         if let Some(count) = sorted::tail_free(logits, heaviest_unlisted, vocab_size, share) {

@@ -2,6 +2,7 @@
 
 use super::row::Row;
 use super::simd::{self, exp};
+use crate::packed::Normalizer;
 
 /// This far below the maximum, the largest vocabulary weighs less than the rounding of the total.
 pub(super) const NEGLIGIBLE_DEPTH: f32 = 36.0;
@@ -31,6 +32,26 @@ impl Row<'_> {
         mass
     }
 
+    /// What turns the row's logits into logprobs, even if it has no survivor.
+    pub(super) fn normalizer(&self) -> Normalizer {
+        match self.max() {
+            f32::NEG_INFINITY => Normalizer::default(),
+            max => Normalizer { max, log_mass: self.mass().ln() as f32 },
+        }
+    }
+
+    /// How many tokens, removed ones included, have at least this logit.
+    pub(super) fn rank_of(&self, logit: f32) -> usize {
+        if logit == f32::NEG_INFINITY {
+            return self.vocab_size;
+        }
+        let mut count = 0;
+        self.for_each_block(logit, |block| {
+            count += simd::spread::reaching(self.level, block, logit)
+        });
+        count
+    }
+
     pub(super) fn moments(&self) -> Moments {
         let (level, max) = (self.level, self.max());
         let (mut mass, mut moment) = (0.0, 0.0);
@@ -42,9 +63,7 @@ impl Row<'_> {
     }
 
     pub(super) fn survivors(&self) -> usize {
-        let mut count = 0;
-        self.for_each_block(f32::MIN, |block| count += simd::spread::survivors(self.level, block));
-        count
+        self.rank_of(f32::MIN)
     }
 
     /// The population standard deviation of the logits.

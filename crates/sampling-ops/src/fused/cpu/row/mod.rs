@@ -9,6 +9,7 @@ use super::blocks::{BlockScratch, Blocks};
 use super::candidates::Candidates;
 use super::formulas::Scale;
 use super::race;
+use super::rank::Key;
 use super::simd::{self, Block};
 use super::source::Source;
 use crate::batch::{BLOCK, RowFault, is_allowed};
@@ -23,11 +24,14 @@ pub(super) struct Scratch {
     floats: Vec<f32>,
 }
 
-/// After [`Row::finish_masks`], a row always has a survivor, and all its survivors are finite.
+/// After its masks, a row always has a survivor, and all its survivors are finite.
 pub(super) struct Row<'a> {
     pub(super) level: Level,
     /// The row until it is truncated to few enough tokens. From then on, `list` is the row.
     blocks: Option<Blocks<'a>>,
+    /// Where the blocks wait once the row is a list, in case it is restarted.
+    set_aside: Option<Blocks<'a>>,
+    pub(super) vocab_size: usize,
     list: &'a mut Candidates,
     words: &'a mut Vec<u32>,
     floats: &'a mut Vec<f32>,
@@ -42,10 +46,23 @@ impl<'a> Row<'a> {
         Ok(Self {
             level,
             blocks: Some(Blocks::scan(level, source, &mut scratch.blocks)?),
+            set_aside: None,
+            vocab_size: source.len(),
             list: &mut scratch.list,
             words: &mut scratch.words,
             floats: &mut scratch.floats,
         })
+    }
+
+    /// Goes back to the model's own logits, without reading them again.
+    pub(super) fn restart(&mut self) {
+        self.blocks = self.blocks.take().or(self.set_aside.take());
+        self.blocks.iter_mut().for_each(Blocks::restart);
+    }
+
+    /// From now on, the list is the row.
+    fn become_list(&mut self) {
+        self.set_aside = self.blocks.take().or(self.set_aside.take());
     }
 
     pub(super) fn max(&self) -> f32 {
@@ -55,14 +72,30 @@ impl<'a> Row<'a> {
         }
     }
 
-    /// The logit of a survivor.
+    /// −∞ for a removed token.
     pub(super) fn logit(&self, id: u32) -> f32 {
         match &self.blocks {
-            Some(blocks) => {
-                blocks.open(id as usize / BLOCK, &mut [0.0; BLOCK])[id as usize % BLOCK]
-            }
+            Some(blocks) => blocks.logit(id),
             None => self.list.index_of(id).map_or(f32::NEG_INFINITY, |at| self.list.logits()[at]),
         }
+    }
+
+    /// The first `k` ranks, or all survivors, by ascending id; `k` is at least 1.
+    pub(super) fn leaders(&mut self, k: usize) -> impl Iterator<Item = (u32, f32)> {
+        if let Some(blocks) = &mut self.blocks {
+            blocks.collect_ranks(k, self.list);
+        }
+        let last = self.list.kth_rank(Key::Logit, k);
+        let listed = self.list.ids().iter().copied().zip(self.list.logits().iter().copied());
+        listed.filter(move |&(id, logit)| Key::Logit.rank(id, logit) >= last)
+    }
+
+    /// The first rank.
+    pub(super) fn leader(&mut self) -> u32 {
+        let Some((id, _)) = self.leaders(1).next() else {
+            unreachable!("a row has a survivor after its masks");
+        };
+        id
     }
 
     /// Visits every survivor from `floor` up, among other logits, in blocks that are not empty.
@@ -86,19 +119,20 @@ impl<'a> Row<'a> {
 
     /// Turns the row into a list, however long.
     pub(super) fn list_all(&mut self) -> &Candidates {
-        if let Some(blocks) = self.blocks.take() {
+        if let Some(blocks) = &self.blocks {
             blocks.collect(f32::MIN, self.list);
         }
+        self.become_list();
         self.list
     }
 
     pub(super) fn force(&mut self, token: Option<u32>) {
-        self.blocks = None;
+        self.become_list();
         self.list.clear();
         token.into_iter().for_each(|id| self.list.push(id, 0.0));
     }
 
-    /// Keeps only the tokens that pass both masks; `ids` ascend. This comes straight after the scan.
+    /// Keeps only the tokens that pass both masks; `ids` ascend. This comes before any edit.
     pub(super) fn allow_only(&mut self, ids: Option<&[u32]>, bitmask: Option<&'a [u32]>) {
         let Some(blocks) = &mut self.blocks else {
             unreachable!("the masks are applied before any truncation");
@@ -113,7 +147,7 @@ impl<'a> Row<'a> {
                 self.list.push(id, logit);
             }
         }
-        self.blocks = None;
+        self.become_list();
     }
 
     /// Applies `change` to the tokens of `edits`, whose ids ascend.
@@ -128,17 +162,19 @@ impl<'a> Row<'a> {
         }
     }
 
-    /// Fails if nothing is left, and gives the whole row to its +∞ tokens if it has any.
-    pub(super) fn finish_masks(&mut self) -> Result<(), RowFault> {
-        match self.max() {
-            f32::NEG_INFINITY => return Err(RowFault::NoToken),
-            f32::INFINITY => {
+    /// Gives the whole row to its +∞ tokens, if it has any. Returns the maximum after that.
+    pub(super) fn resolve_infinities(&mut self) -> f32 {
+        match (self.max(), &mut self.blocks) {
+            (f32::INFINITY, Some(blocks)) => blocks.rewrite(f32::INFINITY, |logit| {
+                if logit == f32::INFINITY { 0.0 } else { f32::NEG_INFINITY }
+            }),
+            (f32::INFINITY, None) => {
                 self.keep_from(f32::INFINITY, 1);
                 self.map(|_| 0.0);
             }
-            _ => {}
+            (max, _) => return max,
         }
-        Ok(())
+        0.0
     }
 
     pub(super) fn divide(&mut self, temperature: f32) {

@@ -11,9 +11,10 @@ const LISTED_PER_BLOCK: usize = 8;
 impl Row<'_> {
     /// Keeps the first `k` ranks; `k` is at least 1.
     pub(in super::super) fn keep_ranks(&mut self, k: usize) {
-        if let Some(mut blocks) = self.blocks.take() {
+        if let Some(blocks) = &mut self.blocks {
             blocks.collect_ranks(k, self.list);
         }
+        self.become_list();
         let last = self.list.kth_rank(Key::Logit, k);
         self.list.keep_through(Key::Logit, last);
     }
@@ -50,7 +51,7 @@ impl Row<'_> {
     /// As [`Self::keep_ranks`], straight after a call that listed the first ranks.
     pub(in super::super) fn keep_listed_ranks(&mut self, k: usize) {
         if k <= self.list.len() {
-            self.blocks = None;
+            self.become_list();
         }
         self.keep_ranks(k);
     }
@@ -73,7 +74,7 @@ impl Row<'_> {
         let (max, moments) = (self.max(), self.moments());
         let key = Key::Closeness { max, mean_depth: moments.mean_depth as f32 };
         let target = nucleus::target(mass, moments.mass);
-        match self.blocks.take() {
+        match &self.blocks {
             None => drop(self.list.weigh(self.level, max)),
             // Widens a band around the mean until the cut is inside it.
             Some(blocks) => {
@@ -91,6 +92,7 @@ impl Row<'_> {
                 }
             }
         }
+        self.become_list();
         let mut last = self.list.prefix_reaching(key, 0.0, target).0;
         if min_keep > 1 {
             last = last.min(self.list.kth_rank(key, min_keep));
@@ -122,7 +124,7 @@ impl Row<'_> {
         if min_keep > 1 && self.list.count_through(Key::Logit, last) < min_keep {
             return self.keep_ranks(min_keep);
         }
-        self.blocks = None;
+        self.become_list();
         self.list.keep_through(Key::Logit, last);
     }
 

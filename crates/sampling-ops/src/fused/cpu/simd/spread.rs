@@ -12,9 +12,9 @@ pub(in super::super) struct Spread {
     pub(in super::super) squares: f64,
 }
 
-pub(in super::super) fn survivors(level: Level, block: &Block) -> usize {
-    dispatch!(level, _ => block.iter().map(|&z| u32::from(z > f32::NEG_INFINITY)).sum::<u32>())
-        as usize
+/// How many logits are at least `floor`.
+pub(in super::super) fn reaching(level: Level, block: &Block, floor: f32) -> usize {
+    dispatch!(level, _ => block.iter().map(|&z| u32::from(z >= floor)).sum::<u32>()) as usize
 }
 
 /// The block has a survivor. `centre` is a guess at its mean, and is corrected if it is too far off.
@@ -80,7 +80,7 @@ mod tests {
             let exact = in_f64(&block);
             for level in levels() {
                 let spread = of(level, &block, &mut 0.0);
-                assert_eq!((spread.count, survivors(level, &block)), (232.0, 232));
+                assert_eq!((spread.count, reaching(level, &block, f32::MIN)), (232.0, 232));
                 assert_relative_eq!(spread.mean, exact.mean, max_relative = 1e-7);
                 assert_relative_eq!(spread.squares, exact.squares, max_relative = 1e-6);
             }

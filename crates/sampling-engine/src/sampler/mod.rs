@@ -1,16 +1,23 @@
-//! Running a batch of sequences against their logits.
+//! The sampler, and its calls that take one row of logits for each sequence.
 
-use std::sync::Arc;
+mod batched;
+mod builder;
+mod tasks;
 
 use candle_core::Tensor;
-use sampling_ops::backend::{Backend, Drawn, Fused, TensorOps, logits_matrix};
+use sampling_ops::backend::{Backend, Fused, Rows, TensorOps, as_matrix};
 use sampling_params::{ParamsError, SamplingParams};
 
+use crate::policy::Policy;
 use crate::processors::{BatchProcessor, Processors};
-use crate::vocabulary::lexicon::Lexicon;
+use crate::request::Setup;
 use crate::{
-    Distribution, Error, RowEdits, RowError, Sample, Sequence, Vocabulary, batch, filters,
+    Distribution, Error, Group, Logits, RowEdits, RowError, Sample, Sequence, Snapshot,
+    SnapshotError, filters,
 };
+pub(crate) use batched::Reading;
+pub use builder::SamplerBuilder;
+use tasks::Task;
 
 /// How a [`Sampler`] computes. The paths give the same tokens, except where rounding decides a near-tie.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -28,46 +35,9 @@ pub enum SamplingPath {
 /// Draws tokens for one vocabulary. It holds no state, so threads can share it.
 #[derive(Clone, Debug)]
 pub struct Sampler {
-    vocab_size: usize,
+    setup: Setup,
     path: SamplingPath,
-    lexicon: Option<Arc<Lexicon>>,
     processors: Processors<BatchProcessor>,
-}
-
-/// Builds a [`Sampler`] that differs from the default.
-#[derive(Clone, Debug)]
-#[must_use]
-pub struct SamplerBuilder(Sampler);
-
-impl SamplerBuilder {
-    /// Chooses the path; the default is [`SamplingPath::Fused`].
-    pub fn path(mut self, path: SamplingPath) -> Self {
-        self.0.path = path;
-        self
-    }
-
-    /// Lets requests use `bad_words` and `dry_sequence_breakers`. This reads every token once.
-    pub fn vocabulary(mut self, vocabulary: impl Vocabulary + 'static) -> Self {
-        self.0.lexicon = Some(Arc::new(Lexicon::new(Box::new(vocabulary), self.0.vocab_size)));
-        self
-    }
-
-    /// Runs `processor` on every batch, before anything else and in the order added.
-    ///
-    /// It gets the logits as `[batch, vocab]` in f32, on their device, and a sequence for each row.
-    /// It returns new logits of that shape. Its error fails the whole call.
-    pub fn batch_processor(
-        mut self,
-        processor: impl Fn(&Tensor, &[&Sequence]) -> candle_core::Result<Tensor> + Send + Sync + 'static,
-    ) -> Self {
-        self.0.processors.push(Arc::new(processor));
-        self
-    }
-
-    /// The sampler.
-    pub fn build(self) -> Sampler {
-        self.0
-    }
 }
 
 impl Sampler {
@@ -77,9 +47,8 @@ impl Sampler {
     /// The size must be from 1 to 2²⁴, which [`sequence`](Self::sequence) checks.
     pub fn new(vocab_size: usize) -> Self {
         Self {
-            vocab_size,
+            setup: Setup { vocab_size, lexicon: None, policy: Policy::default() },
             path: SamplingPath::default(),
-            lexicon: None,
             processors: Processors::new(),
         }
     }
@@ -91,7 +60,7 @@ impl Sampler {
 
     /// The number of real tokens.
     pub fn vocab_size(&self) -> usize {
-        self.vocab_size
+        self.setup.vocab_size
     }
 
     /// The path that this sampler takes.
@@ -100,15 +69,29 @@ impl Sampler {
     }
 
     /// Validates and compiles a request. The prompt may be empty, and may hold ids past the vocabulary.
+    ///
+    /// A request with `n`, `best_of` or `beam_width` above 1 needs [`group`](Self::group).
     pub fn sequence(
         &self,
         params: &SamplingParams,
         prompt: &[u32],
     ) -> Result<Sequence, ParamsError> {
-        Sequence::new(params, prompt, self.vocab_size, self.lexicon.as_deref())
+        params.check_single()?;
+        Sequence::new(&self.setup, params, prompt)
+    }
+
+    /// As [`sequence`](Self::sequence), for any request.
+    pub fn group(&self, params: &SamplingParams, prompt: &[u32]) -> Result<Group, ParamsError> {
+        Group::new(Sequence::new(&self.setup, params, prompt)?)
+    }
+
+    /// The sequence that a snapshot was taken of. This sampler's limits apply to it.
+    pub fn restore(&self, snapshot: &Snapshot) -> Result<Sequence, SnapshotError> {
+        snapshot.open(&self.setup)
     }
 
     /// Draws each sequence's next token from its row of `logits`, and changes nothing.
+    /// [`Sequence::commit`] takes the samples that you keep.
     ///
     /// `logits` is `[vocab]`, `[batch, vocab]` or `[batch, 1, vocab]`, in f32, bf16 or f16. The outer
     /// error is for a wrong shape or dtype, or a device fault. A row's result never depends on the
@@ -124,20 +107,21 @@ impl Sampler {
         self.sample_with(logits, sequences, &[])
     }
 
-    /// As [`sample`](Self::sample), with the caller's own edits: one for each sequence, or none.
-    pub fn sample_with<'a>(
+    /// As [`sample`](Self::sample), for any form of [`Logits`], and with the caller's own edits:
+    /// one for each sequence, or none.
+    pub fn sample_with<'a, 'l>(
         &self,
-        logits: &Tensor,
+        logits: impl Into<Logits<'l>>,
         sequences: impl IntoIterator<Item = &'a Sequence>,
         edits: &[RowEdits<'_>],
     ) -> Result<Vec<Result<Sample, RowError>>, Error> {
-        let sequences: Vec<&Sequence> = sequences.into_iter().collect();
-        let rows = self.draw(logits, &sequences, edits)?.into_iter().zip(sequences);
-        let samples = rows.map(|(drawn, sequence)| {
-            let token = drawn?.token;
-            Ok(Sample { token, finish_reason: sequence.finish_reason_after(token) })
-        });
-        Ok(samples.collect())
+        let (rows, tasks) = self.one_row_each(logits.into(), sequences, edits)?;
+        let (draws, _) = self.draw(&rows, &tasks, &[])?;
+        Ok(draws
+            .into_iter()
+            .zip(tasks)
+            .map(|(drawn, task)| task.sequence.sample_of(drawn?))
+            .collect())
     }
 
     /// As [`sample`](Self::sample), and then appends each token to its sequence.
@@ -150,22 +134,20 @@ impl Sampler {
         self.step_with(logits, sequences, &[])
     }
 
-    /// As [`step`](Self::step), with the caller's own edits: one for each sequence, or none.
-    pub fn step_with<'a>(
+    /// As [`sample_with`](Self::sample_with), and then appends each token to its sequence.
+    pub fn step_with<'a, 'l>(
         &self,
-        logits: &Tensor,
+        logits: impl Into<Logits<'l>>,
         sequences: impl IntoIterator<Item = &'a mut Sequence>,
         edits: &[RowEdits<'_>],
     ) -> Result<Vec<Result<Sample, RowError>>, Error> {
         let sequences: Vec<&mut Sequence> = sequences.into_iter().collect();
-        let shared: Vec<&Sequence> = sequences.iter().map(|sequence| &**sequence).collect();
-        let rows = self.draw(logits, &shared, edits)?.into_iter().zip(sequences);
-        let samples = rows.map(|(drawn, sequence)| {
-            let drawn = drawn?;
-            sequence.commit(drawn)?;
-            Ok(Sample { token: drawn.token, finish_reason: sequence.finish_reason().cloned() })
-        });
-        Ok(samples.collect())
+        let samples =
+            self.sample_with(logits, sequences.iter().map(|sequence| &**sequence), edits)?;
+        for (sequence, sample) in sequences.into_iter().zip(&samples) {
+            sample.iter().for_each(|sample| sequence.apply(sample));
+        }
+        Ok(samples)
     }
 
     /// What [`sample_with`](Self::sample_with) would draw from, as tensors for the whole batch.
@@ -178,8 +160,9 @@ impl Sampler {
         sequences: impl IntoIterator<Item = &'a Sequence>,
         edits: &[RowEdits<'_>],
     ) -> Result<Distribution, Error> {
-        let rows = self.filter(logits, &sequences.into_iter().collect::<Vec<_>>(), edits)?;
-        let removed = Tensor::full(f32::NEG_INFINITY, self.vocab_size, logits.device())?;
+        let (rows, tasks) = self.one_row_each(logits.into(), sequences, edits)?;
+        let rows = self.filter(&rows, &tasks)?;
+        let removed = Tensor::full(f32::NEG_INFINITY, self.vocab_size(), logits.device())?;
         let filtered: Vec<&Tensor> =
             rows.iter().map(|row| row.as_ref().unwrap_or(&removed)).collect();
         let logits = match filtered.as_slice() {
@@ -196,43 +179,61 @@ impl Sampler {
         logits: &Tensor,
         sequences: impl IntoIterator<Item = &'a Sequence>,
     ) -> Result<Vec<Result<Tensor, RowError>>, Error> {
-        self.filter(logits, &sequences.into_iter().collect::<Vec<_>>(), &[])
+        let (rows, tasks) = self.one_row_each(logits.into(), sequences, &[])?;
+        self.filter(&rows, &tasks)
     }
 
-    fn backend(&self) -> &dyn Backend {
+    /// The `[rows, vocab_size]` logits of `[rows, width]` hidden states: their product with a
+    /// `[columns, width]` embedding, plus a `[columns]` bias. The padding is never computed.
+    pub fn project(
+        &self,
+        hidden: &Tensor,
+        embedding: &Tensor,
+        bias: Option<&Tensor>,
+    ) -> Result<Tensor, Error> {
+        let (hidden, vocab_size) = (as_matrix("hidden", hidden)?, self.vocab_size());
+        let (rows, width) = hidden.dims2()?;
+        if !matches!(*embedding.dims(), [columns, found] if columns >= vocab_size && found == width)
+        {
+            let expected = format!("[at least {vocab_size}, {width}]");
+            return Err(Error::shape("embedding", embedding.dims(), expected));
+        }
+        if let Some(bias) =
+            bias.filter(|bias| !matches!(*bias.dims(), [columns] if columns >= vocab_size))
+        {
+            return Err(Error::shape("bias", bias.dims(), format!("[at least {vocab_size}]")));
+        }
+        if rows == 0 {
+            return Ok(Tensor::zeros((0, vocab_size), hidden.dtype(), hidden.device())?);
+        }
+        let logits = hidden.contiguous()?.matmul(&embedding.narrow(0, 0, vocab_size)?.t()?)?;
+        Ok(match bias {
+            Some(bias) => logits.broadcast_add(&bias.narrow(0, 0, vocab_size)?)?,
+            None => logits,
+        })
+    }
+
+    pub(crate) fn backend(&self) -> &dyn Backend {
         match self.path {
             SamplingPath::Fused => &Fused,
             SamplingPath::Tensor => &TensorOps,
         }
     }
 
-    fn matrix(&self, logits: &Tensor, sequences: &[&Sequence]) -> Result<Tensor, Error> {
-        self.processors.run(logits_matrix(logits, sequences.len(), self.vocab_size)?, sequences)
-    }
-
-    fn draw(
+    fn one_row_each<'a: 't, 'l, 't>(
         &self,
-        logits: &Tensor,
-        sequences: &[&Sequence],
-        edits: &[RowEdits<'_>],
-    ) -> Result<Vec<Result<Drawn, RowError>>, Error> {
-        let logits = self.matrix(logits, sequences)?;
-        batch::run(&logits, sequences, edits, |logits, jobs| self.backend().draw(logits, jobs))
-    }
-
-    fn filter(
-        &self,
-        logits: &Tensor,
-        sequences: &[&Sequence],
-        edits: &[RowEdits<'_>],
-    ) -> Result<Vec<Result<Tensor, RowError>>, Error> {
-        batch::run(&self.matrix(logits, sequences)?, sequences, edits, |logits, jobs| {
-            let (filtered, faults) = self.backend().filter(logits, jobs)?;
-            let rows = faults.into_iter().enumerate();
-            rows.map(|(row, fault)| {
-                fault.map_or_else(|| filtered.get(row).map(Ok), |fault| Ok(Err(fault)))
-            })
-            .collect()
-        })
+        logits: Logits<'l>,
+        sequences: impl IntoIterator<Item = &'a Sequence>,
+        edits: &[RowEdits<'t>],
+    ) -> Result<(Rows<'l>, Vec<Task<'t>>), Error> {
+        let task = |(row, sequence): (usize, &'a Sequence)| Task {
+            sequence,
+            row,
+            edits: edits.get(row).copied().unwrap_or_default(),
+        };
+        let tasks: Vec<Task<'t>> = sequences.into_iter().enumerate().map(task).collect();
+        let rows = Rows::new(logits, self.vocab_size())?.one_for_each(tasks.len())?;
+        RowEdits::check_count(edits, tasks.len())?;
+        Ok((rows, tasks))
     }
 }

@@ -1,0 +1,179 @@
+//! Beam search, by the rules of Hugging Face transformers.
+
+use sampling_ops::backend::{Job, Rows};
+
+use super::{Completion, Group, GroupStep};
+use crate::sampler::Reading;
+use crate::{EarlyStopping, Error, Logprobs, ParamsError, RowError, Sample, Sampler, Sequence};
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Search {
+    width: usize,
+    candidates: usize,
+    length_penalty: f64,
+    stops_at_once: bool,
+    /// The length at which running beams are judged, if it is not their own.
+    horizon: Option<usize>,
+}
+
+/// A beam with one more token.
+pub(super) struct Extension {
+    parent: usize,
+    sum: f64,
+    sample: Sample,
+}
+
+#[derive(Clone, Copy)]
+struct Candidate {
+    parent: usize,
+    row: usize,
+    token: u32,
+    sum: f64,
+}
+
+impl Search {
+    pub(super) fn new(first: &Sequence) -> Result<Option<Self>, ParamsError> {
+        let params = first.params();
+        let Some((width, candidates)) = params.beams().zip(first.request.beam_candidates()) else {
+            return Ok(None);
+        };
+        let length_penalty = f64::from(params.length_penalty.unwrap_or(1.0));
+        let mut horizon = None;
+        if params.early_stopping == Some(EarlyStopping::Never) && length_penalty > 0.0 {
+            let expected = r#"set, or a search with early_stopping "never" would not end"#;
+            let longest = first.request.stops.longest_output(first.prompt().len());
+            horizon = Some(
+                longest.ok_or_else(|| ParamsError::invalid("max_tokens", "not set", expected))?,
+            );
+        }
+        let stops_at_once = params.early_stopping == Some(EarlyStopping::Immediate);
+        Ok(Some(Self { width, candidates, length_penalty, stops_at_once, horizon }))
+    }
+
+    /// The beams that finish or go on, best first.
+    pub(super) fn plan(
+        self,
+        sampler: &Sampler,
+        rows: &Rows<'_>,
+        group: &Group,
+        readings: Vec<Reading>,
+    ) -> Result<Result<Vec<Extension>, RowError>, Error> {
+        let chosen =
+            match self.best_candidates(group, readings).and_then(|best| self.choose(group, best)) {
+                Ok(chosen) => chosen,
+                Err(error) => return Ok(Err(error)),
+            };
+        let parent = |candidate: &Candidate| &group.running[candidate.parent].sequence;
+
+        // A beam's job lists its candidates, so logprobs take a second look at the chosen rows.
+        let wants = group.running[0].sequence.request.wants();
+        let mut scores = Vec::new().into_iter();
+        if wants.listing.is_some() && !chosen.is_empty() {
+            let job = |(candidate, _): &(Candidate, Sample)| {
+                Job::scoring(candidate.row, candidate.token, wants)
+            };
+            scores = sampler
+                .backend()
+                .draw(rows, &chosen.iter().map(job).collect::<Vec<_>>())?
+                .into_iter();
+        }
+        let extension = |(candidate, mut sample): (Candidate, Sample)| {
+            if let Some(drawn) = scores.next().transpose().map_err(RowError::from_fault)? {
+                sample = parent(&candidate).preview(candidate.token, Some(drawn.raw_logprob))?;
+                sample.logprobs = drawn.scores.map(|scores| Logprobs::new(candidate.token, scores));
+            }
+            Ok(Extension { parent: candidate.parent, sum: candidate.sum, sample })
+        };
+        Ok(chosen.into_iter().map(extension).collect())
+    }
+
+    fn best_candidates(
+        self,
+        group: &Group,
+        readings: Vec<Reading>,
+    ) -> Result<Vec<Candidate>, RowError> {
+        let mut candidates = Vec::new();
+        for (parent, (beam, mut reading)) in group.running.iter().zip(readings).enumerate() {
+            let (row, draw) =
+                reading.row.zip(reading.draws.pop()).ok_or(RowError::BeamsOutOfStep)?;
+            let top = match draw {
+                // A dead end for one beam leaves the others.
+                Err(RowError::NoToken) => continue,
+                draw => draw?.scores.unwrap_or_default().top,
+            };
+            let sum = |value: f32| beam.score.unwrap_or(0.0) + f64::from(value);
+            candidates.extend(top.into_iter().map(|(token, value)| Candidate {
+                parent,
+                row,
+                token,
+                sum: sum(value),
+            }));
+        }
+        if candidates.is_empty() && group.finished.is_empty() {
+            return Err(RowError::NoToken);
+        }
+        candidates.sort_unstable_by(|a, b| {
+            b.sum.total_cmp(&a.sum).then((a.parent, a.token).cmp(&(b.parent, b.token)))
+        });
+        candidates.truncate(self.candidates);
+        Ok(candidates)
+    }
+
+    /// Only the first `width` candidates may finish, and the best `width` of the others go on.
+    fn choose(
+        self,
+        group: &Group,
+        best: Vec<Candidate>,
+    ) -> Result<Vec<(Candidate, Sample)>, RowError> {
+        let (mut chosen, mut going_on) = (Vec::new(), 0);
+        for (place, candidate) in best.into_iter().enumerate() {
+            if going_on == self.width {
+                break;
+            }
+            let sample = group.running[candidate.parent].sequence.preview(candidate.token, None)?;
+            going_on += usize::from(sample.finish_reason.is_none());
+            if sample.finish_reason.is_none() || place < self.width {
+                chosen.push((candidate, sample));
+            }
+        }
+        Ok(chosen)
+    }
+
+    pub(super) fn extend(self, group: &mut Group, extensions: Vec<Extension>) -> GroupStep {
+        let (before, mut step) = (std::mem::take(&mut group.running), GroupStep::default());
+        for Extension { parent, sum, sample } in extensions {
+            let mut beam = Completion { score: Some(sum), ..before[parent].clone() };
+            beam.apply(&sample);
+            if beam.is_finished() {
+                beam.score = Some(self.score(sum, beam.sequence.output().len()));
+                let place = group.finished.partition_point(|other| other.score >= beam.score);
+                group.finished.insert(place, beam);
+            } else {
+                step.parents.push(parent);
+                group.running.push(beam);
+            }
+        }
+        group.finished.truncate(self.width);
+        if self.is_over(group) {
+            group.running.clear();
+            step.parents.clear();
+        }
+        step
+    }
+
+    fn is_over(self, group: &Group) -> bool {
+        let (Some(worst), Some(leader)) =
+            (group.finished.get(self.width - 1), group.running.first())
+        else {
+            return false;
+        };
+        let length = self.horizon.unwrap_or(leader.sequence.output().len());
+        self.stops_at_once || leader.score.map(|sum| self.score(sum, length)) <= worst.score
+    }
+
+    /// Finite, however extreme the penalty.
+    fn score(self, sum: f64, length: usize) -> f64 {
+        let divisor = (length as f64).powf(self.length_penalty).max(f64::MIN_POSITIVE);
+        (sum / divisor).clamp(f64::MIN, f64::MAX)
+    }
+}

@@ -1,0 +1,236 @@
+//! One sample's tokens and state: what it shows, and its noise.
+//!
+//! [`job`] describes its next draw to a back end, [`advance`] adds a token, [`revise`] changes what
+//! is already there, and [`snapshot`] stores it.
+
+mod advance;
+mod job;
+mod revise;
+mod snapshot;
+
+use std::borrow::Cow;
+use std::sync::Arc;
+
+use sampling_ops::backend::{Choice, DrawKey};
+use sampling_params::{ParamsError, SamplingParams, Seed, Warning};
+
+use crate::counts::WindowCounts;
+use crate::history::History;
+use crate::processors::{Processors, RowProcessor};
+use crate::request::{Request, Setup};
+use crate::selector::Memory;
+use crate::{BoxError, FinishReason, Generator, Stopper};
+use advance::Entry;
+pub(crate) use advance::Receipt;
+pub(crate) use job::PendingJob;
+pub use snapshot::{Snapshot, SnapshotError};
+
+/// A prompt, its settings, and the output so far. Made by [`Sampler::sequence`](crate::Sampler::sequence).
+///
+/// The caller owns it: put it at any row of any batch, and drop it to cancel it. A clone has the
+/// same seed and stream, so it draws the same tokens; [`fork`](Self::fork) it for a different sample.
+#[derive(Clone, Debug)]
+pub struct Sequence {
+    pub(crate) request: Arc<Request>,
+    pub(crate) history: History,
+    /// An entry for each output token.
+    journal: Vec<Entry>,
+    /// What the selector knew before the first of them.
+    opening_memory: Memory,
+    counts: WindowCounts,
+    /// The output's bytes, if there is a vocabulary.
+    bytes: Vec<u8>,
+    /// Banned at the next position alone.
+    vetoed: Vec<u32>,
+    processors: Processors<RowProcessor>,
+    stoppers: Processors<dyn Stopper>,
+    key: DrawKey,
+    finish_reason: Option<FinishReason>,
+}
+
+fn resolve_seed(seed: Option<Seed>) -> u64 {
+    match seed {
+        Some(Seed::Fixed(seed)) => seed,
+        _ => rand::random(),
+    }
+}
+
+impl Sequence {
+    pub(crate) fn new(
+        setup: &Setup,
+        params: &SamplingParams,
+        prompt: &[u32],
+    ) -> Result<Self, ParamsError> {
+        let (request, history) = (Request::new(setup, params, prompt.len())?, History::new(prompt));
+        Ok(Self {
+            counts: WindowCounts::of(&request.plan, &history),
+            request,
+            history,
+            journal: Vec::new(),
+            opening_memory: Memory::Blank,
+            bytes: Vec::new(),
+            vetoed: Vec::new(),
+            processors: Processors::new(),
+            stoppers: Processors::new(),
+            key: DrawKey::new(resolve_seed(params.seed), prompt.len() as u32),
+            finish_reason: None,
+        })
+    }
+
+    /// The prompt, then the output. As forks share the prompt, this is as a rule a copy.
+    pub fn tokens(&self) -> Cow<'_, [u32]> {
+        self.history.since(0)
+    }
+
+    /// The tokens from position `start` on, such as those that a model has yet to read.
+    /// They are copied only if they span the prompt and the output.
+    pub fn tokens_from(&self, start: usize) -> Cow<'_, [u32]> {
+        self.history.since(start)
+    }
+
+    /// The position of the next token: the length of the prompt and output together.
+    pub fn position(&self) -> usize {
+        self.history.len()
+    }
+
+    /// The tokens before the output.
+    pub fn prompt(&self) -> &[u32] {
+        &self.history.prompt
+    }
+
+    /// The tokens drawn or pushed since, with the stop token if there was one.
+    pub fn output(&self) -> &[u32] {
+        &self.history.output
+    }
+
+    /// The output's text as far as it is safe to send; empty if the sampler has no vocabulary.
+    ///
+    /// Until the sequence ends, a possible start of a stop string and an unfinished character are
+    /// held back. The stop token is left out, and so is the stop string unless the request includes
+    /// it. Bytes that are not UTF-8 become U+FFFD.
+    pub fn text(&self) -> Cow<'_, str> {
+        String::from_utf8_lossy(&self.bytes[..self.released()])
+    }
+
+    /// Why the sequence ended, once it has.
+    pub fn finish_reason(&self) -> Option<&FinishReason> {
+        self.finish_reason.as_ref()
+    }
+
+    /// The sum of the output's raw logprobs, whatever the `logprobs_mode`.
+    ///
+    /// They are computed for requests with logprobs, or with `best_of` above `n`. This is `None` if
+    /// any token has none, as a pushed one does.
+    pub fn cumulative_logprob(&self) -> Option<f64> {
+        self.journal.iter().map(|entry| entry.evidence.raw_logprob.map(f64::from)).sum()
+    }
+
+    /// The settings in force, with the sampler's own defaults applied.
+    pub fn params(&self) -> &SamplingParams {
+        &self.request.params
+    }
+
+    /// Settings that this sampler cannot honour, beyond those that parsing warns about.
+    pub fn warnings(&self) -> &[Warning] {
+        &self.request.warnings
+    }
+
+    /// Mirostat's current limit on the surprise, in bits, if it is on.
+    pub fn mirostat_mu(&self) -> Option<f32> {
+        match self.memory().choice(self.request.plan.selector) {
+            Choice::Mirostat { mu, .. } => Some(mu),
+            _ => None,
+        }
+    }
+
+    /// Runs `processor` at every step, with the prompt, the output and a copy of this row's logits.
+    ///
+    /// Processors run in the order added, on the calling thread, and before the masks and bias, so
+    /// none can undo a ban. An error or a panic fails this row alone. Clones share them.
+    ///
+    /// ```
+    /// # use sampling_engine::{Sampler, SamplingParams};
+    /// let mut sequence = Sampler::new(4).sequence(&SamplingParams::default(), &[1])?;
+    /// sequence.add_processor(|_prompt, output, logits| {
+    ///     logits[2] += 0.1 * output.len() as f32;
+    ///     Ok(())
+    /// });
+    /// # Ok::<(), sampling_engine::ParamsError>(())
+    /// ```
+    pub fn add_processor(
+        &mut self,
+        processor: impl Fn(&[u32], &[u32], &mut [f32]) -> Result<(), BoxError> + Send + Sync + 'static,
+    ) {
+        self.processors.push(Arc::new(processor));
+    }
+
+    /// Asks `stopper` about every new token, after the request's own stops. Clones share it.
+    pub fn add_stopper(&mut self, stopper: impl Stopper + 'static) {
+        self.stoppers.push(Arc::new(stopper));
+    }
+
+    /// The request's seed, or the random one that it was given. Using it again repeats the draws.
+    pub fn seed(&self) -> u64 {
+        self.key.seed
+    }
+
+    /// Which of its request's samples this is. It starts at 0.
+    pub fn stream(&self) -> u32 {
+        self.key.stream
+    }
+
+    /// Draws from another stream from now on. Streams of one seed are independent.
+    pub fn set_stream(&mut self, stream: u32) {
+        self.key.stream = stream;
+    }
+
+    /// A copy that draws from `stream`, and shares the prompt and the compiled settings.
+    #[must_use]
+    pub fn fork(&self, stream: u32) -> Self {
+        let mut fork = self.clone();
+        fork.set_stream(stream);
+        fork
+    }
+
+    /// The attempt that the next draw uses. It returns to 0 with each new token.
+    pub fn attempt(&self) -> u32 {
+        self.key.attempt()
+    }
+
+    /// Chooses other noise for the next draw. `attempt` is below 2²⁴.
+    pub fn set_attempt(&mut self, attempt: u32) -> Result<(), ParamsError> {
+        self.key.set_attempt(attempt)
+    }
+
+    /// Rejects a token that was sampled and not committed: it is banned at this position, and the
+    /// next draw takes the next attempt. Banning it with the same noise would bias that draw.
+    pub fn veto(&mut self, token: u32) -> Result<(), ParamsError> {
+        self.set_attempt(self.attempt() + 1)?;
+        self.vetoed.push(token);
+        Ok(())
+    }
+
+    /// Noise of your own for the next token, from this seed, stream, position and attempt.
+    /// Use a `purpose` of [`Generator::FIRST_FREE_PURPOSE`] or more.
+    pub fn generator(&self, purpose: u8) -> Generator {
+        self.key.generator(purpose)
+    }
+
+    /// The sum of the raw logprobs that were computed.
+    pub(crate) fn known_logprob(&self) -> f64 {
+        self.journal.iter().filter_map(|entry| entry.evidence.raw_logprob).map(f64::from).sum()
+    }
+
+    /// Each output token's probability before truncation, where it is known.
+    pub(crate) fn probabilities(&self) -> impl DoubleEndedIterator<Item = Option<f32>> {
+        self.journal.iter().map(|entry| entry.evidence.probability)
+    }
+
+    fn memory(&self) -> Memory {
+        self.journal.last().map_or(self.opening_memory, |entry| entry.evidence.memory)
+    }
+
+    fn released(&self) -> usize {
+        self.journal.last().map_or(0, |entry| entry.released)
+    }
+}

@@ -1,0 +1,163 @@
+//! Version 1 of a snapshot's state. Stored data depends on every name here: add only fields that
+//! may be absent. Floats are held as their bits, which keeps them exact, −∞ included.
+
+use serde::{Deserialize, Serialize};
+
+use super::{SnapshotError, corrupt};
+use crate::counts::WindowCounts;
+use crate::request::Setup;
+use crate::selector::Memory;
+use crate::sequence::advance::{Entry, Evidence};
+use crate::{FinishReason, SamplingParams, Sequence};
+
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct State {
+    vocab_size: usize,
+    params: SamplingParams,
+    seed: u64,
+    stream: u32,
+    attempt: u32,
+    vetoed: Vec<u32>,
+    prompt: Vec<u32>,
+    opening_memory: StoredMemory,
+    output: Vec<StoredToken>,
+    /// Of the output's bytes, if the sampler had a vocabulary.
+    text_crc32: Option<u32>,
+    /// Length limits are not stored, as they follow from the rest.
+    stop: Option<Stop>,
+}
+
+/// The id, the selector's memory, the raw logprob, the probability, and the bytes released.
+#[derive(Serialize, Deserialize)]
+struct StoredToken(u32, StoredMemory, Option<u32>, Option<u32>, usize);
+
+/// Nothing, mirostat's μ, or adaptive-p's sum and weight.
+#[derive(Serialize, Deserialize)]
+struct StoredMemory(Vec<u32>);
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Stop {
+    Token(u32),
+    String(String),
+    Loop,
+    Custom(String),
+}
+
+impl State {
+    pub(super) fn of(sequence: &Sequence) -> Self {
+        let stored = |(&token, entry): (&u32, &Entry)| {
+            let Evidence { memory, raw_logprob, probability } = entry.evidence;
+            let (raw_logprob, probability) =
+                (raw_logprob.map(f32::to_bits), probability.map(f32::to_bits));
+            StoredToken(token, StoredMemory::of(memory), raw_logprob, probability, entry.released)
+        };
+        let has_text = sequence.request.setup.lexicon.is_some();
+        Self {
+            vocab_size: sequence.request.plan.vocab_size,
+            params: sequence.params().clone(),
+            seed: sequence.seed(),
+            stream: sequence.stream(),
+            attempt: sequence.attempt(),
+            vetoed: sequence.vetoed.clone(),
+            prompt: sequence.prompt().to_vec(),
+            opening_memory: StoredMemory::of(sequence.opening_memory),
+            output: sequence.output().iter().zip(&sequence.journal).map(stored).collect(),
+            text_crc32: has_text.then(|| crc32fast::hash(&sequence.bytes)),
+            stop: sequence.finish_reason.clone().and_then(Stop::of),
+        }
+    }
+
+    pub(super) fn open(self, setup: &Setup) -> Result<Sequence, SnapshotError> {
+        if self.vocab_size != setup.vocab_size {
+            let message =
+                format!("it has {} tokens, and the sampler {}", self.vocab_size, setup.vocab_size);
+            return Err(SnapshotError::OtherVocabulary { message });
+        }
+        let mut sequence = Sequence::new(setup, &self.params, &self.prompt)?;
+        sequence.opening_memory = self.opening_memory.open()?;
+        self.fill_output(&mut sequence)?;
+        sequence.counts = WindowCounts::of(&sequence.request.plan, &sequence.history);
+        sequence.start_position();
+        (sequence.key.seed, sequence.key.stream) = (self.seed, self.stream);
+        sequence.key.set_attempt(self.attempt).map_err(corrupt)?;
+        sequence.vetoed = self.vetoed;
+        sequence.finish_reason = self.stop.map(Stop::open);
+        sequence.settle_limits();
+        Ok(sequence)
+    }
+
+    fn fill_output(&self, sequence: &mut Sequence) -> Result<(), SnapshotError> {
+        let has_text = sequence.request.setup.lexicon.is_some();
+        for (count, StoredToken(token, memory, raw_logprob, probability, released)) in
+            (1..).zip(&self.output)
+        {
+            if count < self.output.len() || !matches!(self.stop, Some(Stop::Token(_))) {
+                sequence.bytes.extend_from_slice(sequence.request.bytes_of(*token));
+            }
+            let evidence = Evidence {
+                memory: memory.open()?,
+                raw_logprob: raw_logprob.map(f32::from_bits),
+                probability: probability.map(f32::from_bits),
+            };
+            let released = if has_text { *released } else { 0 };
+            sequence.history.output.push(*token);
+            sequence.journal.push(Entry { evidence, byte_len: sequence.bytes.len(), released });
+        }
+        if has_text
+            && self.text_crc32.is_some_and(|crc32| crc32 != crc32fast::hash(&sequence.bytes))
+        {
+            let message = "its output has other text here".to_owned();
+            return Err(SnapshotError::OtherVocabulary { message });
+        }
+        if sequence.journal.iter().any(|entry| entry.released > entry.byte_len) {
+            return Err(corrupt("it has sent more text than its output has"));
+        }
+        Ok(())
+    }
+}
+
+impl StoredMemory {
+    fn of(memory: Memory) -> Self {
+        Self(match memory {
+            Memory::Blank => Vec::new(),
+            Memory::Mirostat { mu } => vec![mu.to_bits()],
+            Memory::Adaptive { sum, weight } => vec![sum.to_bits(), weight.to_bits()],
+        })
+    }
+
+    fn open(&self) -> Result<Memory, SnapshotError> {
+        match self.0.iter().copied().map(f32::from_bits).collect::<Vec<_>>()[..] {
+            [] => Ok(Memory::Blank),
+            [mu] if mu.is_finite() => Ok(Memory::Mirostat { mu }),
+            [sum, weight @ 1.0..=f32::MAX] if sum.is_finite() => {
+                Ok(Memory::Adaptive { sum, weight })
+            }
+            _ => Err(corrupt("a selector's state is out of range")),
+        }
+    }
+}
+
+impl Stop {
+    fn of(reason: FinishReason) -> Option<Self> {
+        match reason {
+            FinishReason::StopToken(token) => Some(Self::Token(token)),
+            FinishReason::StopString(text) => Some(Self::String(text)),
+            FinishReason::Loop => Some(Self::Loop),
+            FinishReason::Custom(reason) => Some(Self::Custom(reason)),
+            FinishReason::MaxTokens
+            | FinishReason::MaxTotalTokens
+            | FinishReason::ContextLength => None,
+        }
+    }
+
+    fn open(self) -> FinishReason {
+        match self {
+            Self::Token(token) => FinishReason::StopToken(token),
+            Self::String(text) => FinishReason::StopString(text),
+            Self::Loop => FinishReason::Loop,
+            Self::Custom(reason) => FinishReason::Custom(reason),
+        }
+    }
+}

@@ -1,0 +1,51 @@
+//! Stop strings, and how much of the output's text is safe to send.
+
+use std::cmp::Reverse;
+
+use memchr::memmem;
+use sampling_params::{ParamsError, SamplingParams};
+
+#[derive(Debug)]
+pub(crate) struct StopStrings {
+    /// Ascending, and none is empty.
+    texts: Vec<String>,
+    are_included: bool,
+}
+
+impl StopStrings {
+    pub(crate) fn new(params: &SamplingParams, has_vocabulary: bool) -> Result<Self, ParamsError> {
+        let mut texts = params.stop.clone().unwrap_or_default();
+        if !texts.is_empty() && !has_vocabulary {
+            return Err(ParamsError::no_vocabulary("stop"));
+        }
+        texts.sort_unstable();
+        texts.dedup();
+        Ok(Self { texts, are_included: params.include_stop_str_in_output.unwrap_or(false) })
+    }
+
+    /// The stop string that ends in the last `new` bytes of `unsent`, and how many bytes come out.
+    ///
+    /// The one that ends first wins, and then the longest, so token borders make no difference.
+    pub(crate) fn find(&self, unsent: &[u8], new: usize) -> Option<(&str, usize)> {
+        let ends = self.texts.iter().filter_map(|text| {
+            let from = (unsent.len() - new).saturating_sub(text.len() - 1);
+            Some((from + memmem::find(&unsent[from..], text.as_bytes())? + text.len(), text))
+        });
+        let (end, text) = ends.min_by_key(|&(end, text)| (end, Reverse(text.len())))?;
+        Some((text, if self.are_included { end } else { end - text.len() }))
+    }
+
+    /// How many bytes come before any possible start of a stop string, and any unfinished character.
+    pub(crate) fn safe_len(&self, unsent: &[u8]) -> usize {
+        let last_fault = unsent.utf8_chunks().last().map_or(&[][..], |chunk| chunk.invalid());
+        let is_unfinished =
+            str::from_utf8(last_fault).is_err_and(|error| error.error_len().is_none());
+        let whole = unsent.len() - if is_unfinished { last_fault.len() } else { 0 };
+        (0..whole).find(|&start| self.could_grow_from(&unsent[start..])).unwrap_or(whole)
+    }
+
+    fn could_grow_from(&self, start: &[u8]) -> bool {
+        let next = self.texts.partition_point(|text| text.as_bytes() <= start);
+        self.texts.get(next).is_some_and(|text| text.as_bytes().starts_with(start))
+    }
+}

@@ -1,0 +1,94 @@
+//! A small continuous-batching runner: OpenAI-style requests in, results out, one JSON line each.
+//!
+//! ```text
+//! cargo run --release --example batch -- examples/batch/requests.jsonl
+//! ```
+
+mod request;
+#[cfg(test)]
+mod tests;
+
+use std::io::{self, Write};
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::{Context, Result};
+use clap::Parser;
+use indicatif::{ProgressBar, ProgressStyle};
+use runner::model::{Model, ModelFlags};
+use runner::serving::Engine;
+use serde_json::Value;
+
+use request::Accepted;
+
+/// One request should not be able to take the machine.
+const MOST_SEQUENCES: usize = 32;
+const MOST_LOGPROBS: usize = 100;
+
+/// Runs a file of requests, which join the batch as others leave it. Results go to stdout as they
+/// finish. docs/examples.md describes both formats.
+#[derive(Debug, Parser)]
+struct Flags {
+    /// One chat or completion request on each line
+    #[arg(value_name = "FILE.jsonl")]
+    file: PathBuf,
+    /// The most requests that run at once
+    #[arg(long, value_name = "N", default_value = "8")]
+    max_running: NonZeroUsize,
+    /// The most tokens of one prompt that a step reads
+    #[arg(long, value_name = "N", default_value = "64")]
+    chunk: NonZeroUsize,
+    #[command(flatten)]
+    model: ModelFlags,
+}
+
+fn main() -> ExitCode {
+    runner::report::exit_code(run(&Flags::parse(), &mut io::stdout().lock()))
+}
+
+fn run(flags: &Flags, out: &mut impl Write) -> Result<()> {
+    // As bytes, so that a line that is not UTF-8 fails alone.
+    let file = std::fs::read(&flags.file)
+        .with_context(|| format!("cannot read {}", flags.file.display()))?;
+    let lines =
+        file.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&file).split(|&byte| byte == b'\n');
+    let lines: Vec<(&[u8], usize)> =
+        lines.zip(1..).filter(|(line, _)| !line.trim_ascii().is_empty()).collect();
+
+    let model = Model::load(&flags.model)?;
+    let limits = model.sampler().max_n(MOST_SEQUENCES).max_best_of(MOST_SEQUENCES);
+    let sampler = limits.max_beam_width(MOST_SEQUENCES).max_logprobs(MOST_LOGPROBS).build();
+    let mut engine = Engine::new(&model, &sampler, flags.chunk.get());
+
+    let style = ProgressStyle::with_template("{wide_bar} {pos}/{len} requests, {msg}")?;
+    let progress = ProgressBar::new(lines.len() as u64).with_style(style);
+    let mut failures = 0;
+    let mut finish = |result: Value| {
+        failures += usize::from(result.get("error").is_some());
+        progress.inc(1);
+        progress.suspend(|| writeln!(out, "{result}").and_then(|()| out.flush()))
+    };
+
+    let (mut waiting, mut running) = (lines.iter(), Vec::<Accepted>::new());
+    while waiting.len() > 0 || !running.is_empty() {
+        while running.len() < flags.max_running.get()
+            && let Some(&(line, number)) = waiting.next()
+        {
+            match Accepted::read(line, number, &model, &sampler) {
+                Ok(accepted) => running.push(accepted),
+                Err(refusal) => finish(refusal)?,
+            }
+        }
+        engine.step(running.iter_mut().map(|accepted| &mut accepted.request))?;
+        for accepted in running.extract_if(.., |accepted| !accepted.request.is_running()) {
+            finish(accepted.result())?;
+        }
+        progress.set_message(format!("{} running, {} tokens", running.len(), engine.timing.tokens));
+    }
+
+    progress.finish_and_clear();
+    eprintln!("{} request(s), of which {failures} failed", lines.len());
+    engine.timing.report();
+    Ok(())
+}

@@ -1,0 +1,67 @@
+//! A request's result as JSON.
+
+use sampling_engine::{Completion, FinishReason, Logprobs, Sequence};
+use serde_json::{Value, json};
+
+use crate::serving::Request;
+
+/// The prompt, the completions, and whatever logprobs were asked for. A request that failed has
+/// an `error`, and its sequences as far as they got.
+pub fn to_json(request: &Request) -> Value {
+    let finished = request.group.completions().iter().map(completion);
+    let choices: Vec<Value> = finished.chain(request.group.running().map(choice)).collect();
+    let mut line = json!({"prompt": request.prompt, "choices": choices});
+    if let Some(scored) = &request.prompt_logprobs {
+        add_prompt_logprobs(&mut line, scored);
+    }
+    if let Some(error) = &request.error {
+        line["error"] = json!(error.to_string());
+    }
+    line
+}
+
+fn add_prompt_logprobs(line: &mut Value, scored: &[Logprobs]) {
+    // Nothing predicts the first token.
+    let per_token = |key: &str| {
+        [Value::Null]
+            .into_iter()
+            .chain(scored.iter().map(|logprobs| json!(logprobs)[key].take()))
+            .collect()
+    };
+    line["prompt_logprobs"] = per_token("logprob");
+    if scored.iter().any(|logprobs| !logprobs.top.is_empty()) {
+        line["prompt_top_logprobs"] = per_token("top");
+    }
+    if scored.iter().any(|logprobs| !logprobs.named.is_empty()) {
+        line["prompt_named_logprobs"] = per_token("named");
+    }
+}
+
+fn completion(completion: &Completion) -> Value {
+    let mut choice = choice(completion.sequence());
+    if let Some(score) = completion.score() {
+        choice["score"] = json!(score);
+    }
+    if completion.logprobs().len() > 0 {
+        choice["logprobs"] = completion.logprobs().map(|logprobs| json!(logprobs)).collect();
+    }
+    choice
+}
+
+fn choice(sequence: &Sequence) -> Value {
+    let mut choice = json!({
+        "tokens": sequence.output(),
+        "text": sequence.text(),
+        "finish_reason": sequence.finish_reason().map(FinishReason::as_str),
+    });
+    match sequence.finish_reason() {
+        Some(FinishReason::StopString(text)) => choice["stop_reason"] = json!(text),
+        Some(FinishReason::Loop) => choice["stop_reason"] = json!("loop"),
+        _ => {}
+    }
+    if let Some(sum) = sequence.cumulative_logprob().filter(|_| !sequence.output().is_empty()) {
+        // JSON has no −∞.
+        choice["cumulative_logprob"] = json!(if sum.is_finite() { sum } else { -9999.0 });
+    }
+    choice
+}

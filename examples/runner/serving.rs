@@ -1,0 +1,151 @@
+//! The serving loop's step: one forward pass, then one call to the sampler.
+
+use std::borrow::Cow;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use sampling_engine::{Batch, Group, GroupStep, Logprobs, RowError, Sampler, SamplingParams};
+
+use crate::llama::KvCache;
+use crate::model::Model;
+
+/// One request, from its prompt to its completions.
+pub struct Request {
+    /// Its sequences.
+    pub group: Group,
+    /// Its prompt.
+    pub prompt: Vec<u32>,
+    /// Its seed.
+    pub seed: u64,
+    /// Those of each prompt token after the first, if it asked for them.
+    pub prompt_logprobs: Option<Vec<Logprobs>>,
+    /// The first completion's text so far, if the group can stream.
+    pub streamed: String,
+    /// Why it stopped short.
+    pub error: Option<RowError>,
+    /// One for each running sequence.
+    caches: Vec<KvCache>,
+}
+
+impl Request {
+    /// Checks the settings against the sampler.
+    pub fn new(sampler: &Sampler, params: &SamplingParams, prompt: Vec<u32>) -> Result<Self> {
+        let group = sampler.group(params, &prompt)?;
+        let seed = group.running().map(|first| first.seed()).next().unwrap_or_default();
+        Ok(Self {
+            group,
+            prompt,
+            seed,
+            prompt_logprobs: params.prompt_logprobs.map(|_| Vec::new()),
+            streamed: String::new(),
+            error: None,
+            caches: vec![KvCache::default()],
+        })
+    }
+
+    /// Whether it needs another step.
+    pub fn is_running(&self) -> bool {
+        self.error.is_none() && !self.group.is_finished()
+    }
+
+    fn record(&mut self, step: GroupStep) {
+        self.caches = step.parents.iter().map(|&parent| self.caches[parent].clone()).collect();
+        if let Some(scored) = &mut self.prompt_logprobs {
+            scored.extend(step.prompt_logprobs.into_iter().map(|(_, logprobs)| logprobs));
+        }
+        if self.group.can_stream() {
+            let first = step.samples.into_iter().filter(|(index, _)| *index == 0);
+            self.streamed.extend(first.map(|(_, sample)| sample.text));
+        }
+    }
+}
+
+/// Where the time went.
+#[derive(Default)]
+pub struct Timing {
+    /// The tokens generated, counting every sample and beam.
+    pub tokens: usize,
+    /// In the model.
+    pub model: Duration,
+    /// In the sampler.
+    pub sampler: Duration,
+}
+
+impl Timing {
+    /// Prints the speed and the sampler's share on stderr.
+    pub fn report(&self) {
+        let (sampler, total) =
+            (self.sampler.as_secs_f64(), (self.model + self.sampler).as_secs_f64());
+        if self.tokens > 0 {
+            eprintln!(
+                "{} tokens in {total:.2} s, prompts included: {:.1} tokens/s; the sampler took {:.3}% ({:.0} µs per token)",
+                self.tokens,
+                self.tokens as f64 / total,
+                100.0 * sampler / total,
+                1e6 * sampler / self.tokens as f64,
+            );
+        }
+    }
+}
+
+/// A model and its sampler, with what they keep from step to step.
+pub struct Engine<'a> {
+    model: &'a Model,
+    sampler: &'a Sampler,
+    /// The most tokens of one prompt in a step.
+    chunk: usize,
+    batch: Batch,
+    /// The totals so far.
+    pub timing: Timing,
+}
+
+impl<'a> Engine<'a> {
+    /// `chunk` is at least 1.
+    pub fn new(model: &'a Model, sampler: &'a Sampler, chunk: usize) -> Self {
+        Self { model, sampler, chunk, batch: Batch::new(), timing: Timing::default() }
+    }
+
+    /// Gives each running request a chunk of its prompt, or one more token.
+    pub fn step<'r>(&mut self, requests: impl IntoIterator<Item = &'r mut Request>) -> Result<()> {
+        let mut running: Vec<&mut Request> =
+            requests.into_iter().filter(|request| request.is_running()).collect();
+        if running.is_empty() {
+            return Ok(());
+        }
+
+        let started = Instant::now();
+        self.batch.clear();
+        let mut unread: Vec<(Cow<'_, [u32]>, &mut KvCache)> = Vec::new();
+        for Request { group, caches, .. } in running.iter_mut().map(|request| &mut **request) {
+            for (sequence, cache) in group.running().zip(caches) {
+                let end = sequence.position().min(cache.tokens().saturating_add(self.chunk));
+                self.batch.push(sequence, cache.tokens()..end)?;
+                self.timing.tokens += usize::from(end == sequence.position());
+                unread.push((sequence.tokens_from(cache.tokens()), cache));
+            }
+        }
+        let mut chunks: Vec<(&[u32], &mut KvCache)> = unread
+            .iter_mut()
+            .map(|(tokens, cache)| (&tokens[..tokens.len().min(self.chunk)], &mut **cache))
+            .collect();
+        let hidden = self.model.llama.forward(&mut chunks)?;
+        let logits =
+            self.sampler.project(&self.batch.select(&hidden)?, self.model.llama.head(), None)?;
+        // Otherwise a GPU's unfinished work would count as the sampler's.
+        logits.device().synchronize()?;
+        self.timing.model += started.elapsed();
+
+        let started = Instant::now();
+        let groups = running.iter_mut().map(|request| &mut request.group);
+        let steps = self.sampler.step_groups(&logits, &self.batch, groups, &[])?;
+        self.timing.sampler += started.elapsed();
+
+        for (request, step) in running.into_iter().zip(steps) {
+            match step {
+                Ok(step) => request.record(step),
+                Err(error) => request.error = Some(error),
+            }
+        }
+        Ok(())
+    }
+}

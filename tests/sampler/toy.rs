@@ -1,0 +1,72 @@
+//! A model and a vocabulary that cost nothing, and loops that run them.
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+
+use rand::rngs::StdRng;
+use rand::{Rng, SeedableRng};
+use sampling_engine::{
+    Batch, BoxError, Group, Logits, Sample, Sampler, SamplerBuilder, Sequence, Vocabulary,
+};
+
+/// Logits that depend on every token before them.
+pub fn logits(history: &[u32], width: usize) -> Vec<f32> {
+    let mut hasher = DefaultHasher::new();
+    history.hash(&mut hasher);
+    let mut rng = StdRng::seed_from_u64(hasher.finish());
+    // Low ids are likelier, so that outputs repeat themselves and meet their stops.
+    (0..width).map(|id| rng.random_range(-2.0..2.0) - 2.0 * (1.0 + id as f32).ln()).collect()
+}
+
+pub fn log_softmax(logits: &[f32]) -> Vec<f64> {
+    let max = f64::from(logits.iter().copied().fold(f32::MIN, f32::max));
+    let total: f64 = logits.iter().map(|&z| (f64::from(z) - max).exp()).sum();
+    logits.iter().map(|&z| f64::from(z) - max - total.max(1.0).ln()).collect()
+}
+
+/// Token `id` is piece `id`, counting round and round.
+pub struct Pieces(pub &'static [&'static [u8]]);
+
+impl Vocabulary for Pieces {
+    fn token_bytes(&self, id: u32) -> Option<&[u8]> {
+        Some(self.0[id as usize % self.0.len()])
+    }
+
+    fn encode(&self, _: &str) -> Result<Vec<u32>, BoxError> {
+        Err("not needed".into())
+    }
+}
+
+pub fn sampler(width: usize) -> SamplerBuilder {
+    Sampler::builder(width).vocabulary(Pieces(&[b"a", b"b", b"ab", b"\xc3", b"\xa9", b" c", b"ca"]))
+}
+
+pub fn step(sampler: &Sampler, sequence: &mut Sequence) -> Sample {
+    let row = logits(&sequence.tokens(), sampler.vocab_size());
+    sampler.step_with(Logits::f32(&row, row.len()), [sequence], &[]).unwrap().remove(0).unwrap()
+}
+
+/// The samples until the sequence ends.
+pub fn finish(sampler: &Sampler, sequence: &mut Sequence) -> Vec<Sample> {
+    std::iter::from_fn(|| sequence.finish_reason().is_none().then(|| step(sampler, sequence)))
+        .collect()
+}
+
+/// Runs a group as a runner would, with a "cache" of the tokens read that follows the parents.
+pub fn run_group(sampler: &Sampler, group: &mut Group, model: impl Fn(&[u32]) -> Vec<f32>) {
+    let (mut caches, mut batch) = (vec![Vec::new()], Batch::new());
+    while !group.is_finished() {
+        batch.clear();
+        let mut rows = Vec::new();
+        assert_eq!(caches.len(), group.running().len());
+        for (sequence, cache) in group.running().zip(&mut caches) {
+            batch.push(sequence, cache.len()..sequence.position()).unwrap();
+            cache.extend_from_slice(&sequence.tokens_from(cache.len()));
+            assert_eq!(*cache, *sequence.tokens());
+            rows.extend(model(cache));
+        }
+        let logits = Logits::f32(&rows, sampler.vocab_size());
+        let step =
+            sampler.step_groups(logits, &batch, [&mut *group], &[]).unwrap().remove(0).unwrap();
+        caches = step.parents.iter().map(|&parent| caches[parent].clone()).collect();
+    }
+}
