@@ -2,10 +2,11 @@
 //!
 //! ```text
 //! cargo bench --bench sampling            # every table
-//! cargo bench --bench sampling -- stages  # or peers, or repeats
+//! cargo bench --bench sampling -- stages  # or peers, logprobs or repeats
 //! ```
 
 mod contestants;
+mod logprobs;
 mod peers;
 mod read;
 mod repeats;
@@ -20,7 +21,7 @@ use anyhow::{Result, bail};
 use candle_core::{DType, Tensor};
 
 const FILES: [&str; 2] = ["xlmr", "smollm2"];
-const TABLES: [&str; 3] = ["peers", "stages", "repeats"];
+const TABLES: [&str; 4] = ["peers", "stages", "logprobs", "repeats"];
 /// candle sizes its thread pools from these.
 const THREAD_VARIABLES: [&str; 2] = ["CANDLE_NUM_THREADS", "RAYON_NUM_THREADS"];
 
@@ -51,6 +52,9 @@ fn main() -> Result<ExitCode> {
     }
     if is_asked("stages") {
         stages::print_table(&logits)?;
+    }
+    if is_asked("logprobs") {
+        logprobs::print_table(&logits)?;
     }
     if is_asked("repeats") {
         repeats::print_table()?;

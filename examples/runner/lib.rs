@@ -14,5 +14,6 @@ pub mod serving;
 #[cfg(doctest)]
 #[doc = include_str!("../../README.md")]
 #[doc = include_str!("../../docs/embedding.md")]
+#[doc = include_str!("../../docs/logits-processor.md")]
 #[doc = include_str!("../../docs/serving.md")]
 struct Manual;

@@ -74,9 +74,13 @@ fn padding_counts_for_nothing() {
 
 #[test]
 fn wrong_logits_are_the_outer_error_and_name_both_sides() {
-    let shapes = "but must be [vocab], [batch, vocab] or [batch, 1, vocab]";
+    let shapes = "but must be [columns], [rows, columns] or [batch, time, columns]";
     for (dims, dtype, message) in [
-        (&[2, 3, 4][..], DType::F32, format!("logits has shape [2, 3, 4], {shapes}")),
+        (
+            &[2, 3, 4][..],
+            DType::F32,
+            "logits has 6 row(s), but there must be one for each of the 2 sequence(s)".into(),
+        ),
         (&[], DType::F32, format!("logits has shape [], {shapes}")),
         (
             &[3, 4],

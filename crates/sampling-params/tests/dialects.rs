@@ -63,12 +63,7 @@ fn openai() {
             "max_completion_tokens: 5\nmax_tokens: 9\nn: 2\nresponse_format: {type: json_object}\ntopk: 1",
         )],
         json!({"max_tokens": 5}),
-        &[
-            "max_tokens has no effect",
-            "n is not supported",
-            "response_format",
-            "topk is not a known",
-        ],
+        &["max_tokens has no effect", "response_format", "topk is not a known"],
     );
     check(
         &[(OpenAi, "stop_token_ids: [7]"), (Hf, "eos_token_id: 2")],
@@ -262,5 +257,102 @@ fn errors_name_the_key_as_it_was_written() {
     ] {
         let message = SamplingParams::parse(text, dialect).unwrap_err().to_string();
         assert!(message.starts_with(start), "{message}");
+    }
+}
+
+#[test]
+fn stop_strings_in_each_dialect() {
+    for (dialect, text) in [
+        (Native, "stop: [a, b]"),
+        (OpenAi, "stop: [a, '', b]"),
+        (Hf, "stop_strings: [a, b]"),
+        (LlamaCpp, "stop: [a, b]"),
+        (Ollama, "options: {stop: [a, b]}"),
+        (Textgen, r#"{"custom_stopping_strings": "\"a\"", "stopping_strings": ["b"]}"#),
+    ] {
+        check(&[(dialect, text)], json!({"stop": ["a", "b"]}), &[]);
+    }
+    check(&[(OpenAi, "stop: a")], json!({"stop": ["a"]}), &[]);
+    check(&[(Ollama, "FROM x"), (Native, "stop: a")], json!({"stop": ["a"]}), &[]);
+}
+
+#[test]
+fn logprobs_in_each_dialect() {
+    let below = (Native, "logprobs: 7");
+    for (dialect, text, alone, layered) in [
+        (OpenAi, "logprobs: true", json!(0), json!(7)),
+        (OpenAi, "logprobs: true\ntop_logprobs: 3", json!(3), json!(3)),
+        (OpenAi, "logprobs: false\ntop_logprobs: 0", json!(null), json!(null)),
+        (OpenAi, "logprobs: 0", json!(0), json!(0)),
+        (Aphrodite, "logprobs: -1", json!(-1), json!(-1)),
+        (LlamaCpp, "n_probs: 4", json!(4), json!(4)),
+        (LlamaCpp, "n_probs: 0", json!(null), json!(null)),
+        (Ollama, "logprobs: true\ntop_logprobs: 2", json!(2), json!(2)),
+    ] {
+        check(&[(dialect, text)], json!({"logprobs": alone}), &[]);
+        check(&[(dialect, text), below], json!({"logprobs": layered}), &[]);
+    }
+    check(&[below, (OpenAi, "logprobs: false")], json!({"logprobs": 7}), &[]);
+    check(
+        &[(OpenAi, "logprobs: false\ntop_logprobs: 3")],
+        json!({"logprobs": null}),
+        &["top_logprobs has no effect"],
+    );
+    check(
+        &[(LlamaCpp, "n_probs: 1\npost_sampling_probs: true")],
+        json!({"logprobs_mode": "processed_logprobs"}),
+        &[],
+    );
+    check(
+        &[(Native, "logprobs_mode: raw_logits\ntemp_scaled_logprobs: true")],
+        json!({}),
+        &["temp_scaled_logprobs has no effect"],
+    );
+}
+
+#[test]
+fn beams_in_each_dialect() {
+    let hf = "do_sample: true\nnum_beams: 4\nnum_return_sequences: 2\nearly_stopping: never\nlength_penalty: 2";
+    let fields = json!({"beam_width": 4, "n": 2, "early_stopping": "never", "length_penalty": 2.0, "top_k": null});
+    check(&[(Hf, hf)], fields, &[]);
+    check(
+        &[(Textgen, "num_beams: 3\ntop_p: 0.5")],
+        json!({"beam_width": 3}),
+        &["top_p has no effect: a beam search"],
+    );
+    check(&[(OpenAi, "use_beam_search: true\nn: 3")], json!({"beam_width": 3, "n": 3}), &[]);
+    check(
+        &[(OpenAi, "use_beam_search: true\nbest_of: 5")],
+        json!({"beam_width": 5, "best_of": null}),
+        &[],
+    );
+    check(
+        &[(OpenAi, "use_beam_search: true")],
+        json!({"beam_width": null}),
+        &["use_beam_search has no effect"],
+    );
+}
+
+#[test]
+fn a_request_for_several_sequences_must_add_up() {
+    for (dialect, text, message) in [
+        (Native, "n: 0", "n is 0, but must be a whole number, at least 1"),
+        (Hf, "num_return_sequences: -1", "num_return_sequences is -1"),
+        (Native, "n: 3\nbest_of: 2", "best_of is 2, but must be at least n, 3"),
+        (Native, "n: 3\nbeam_width: 2", "beam_width is 2, but must be at least n, 3"),
+        (Native, "best_of: 3\nbeam_width: 2", "best_of 3 and beam_width 2 cannot both be set"),
+        (Native, "mirostat: 2\nbeam_width: 2", "mirostat 2 and beam_width 2 cannot both be set"),
+        (
+            Native,
+            "logprobs: 1\nlogprobs_mode: processed_logits\nbeam_width: 2",
+            "logprobs_mode processed_logits and",
+        ),
+        (Native, "logprobs: -2", "logprobs is -2, but must be a whole number, at least 0, or -1"),
+        (Native, "logprobs_mode: raw", "logprobs_mode is \"raw\", but must be one of raw_logprobs"),
+        (Native, "early_stopping: 1", "early_stopping is 1, but must be true, false or \"never\""),
+        (Native, "stop: ''", "an entry in stop is \"\""),
+    ] {
+        let error = SamplingParams::parse(text, dialect).unwrap_err().to_string();
+        assert!(error.starts_with(message), "{error}");
     }
 }

@@ -67,7 +67,7 @@ fn only_a_modelfiles_own_parameter_lines_count() {
     );
 
     let stops = SamplingParams::parse("PARAMETER stop \"a\"\nPARAMETER stop b", Dialect::Ollama);
-    assert_eq!(stops.unwrap().warnings[0].to_string(), "stop is not supported and has no effect");
+    assert_eq!(stops.unwrap().params.stop.unwrap(), ["a", "b"]);
 }
 
 #[test]

@@ -1,6 +1,8 @@
 //! Stored parameters open whole. The files in `stored/` are what users hold: never edit them.
 
-use sampling_params::{Dialect, SamplingParams, Seed, Stage};
+use sampling_params::{
+    Dialect, EarlyStopping, LogprobsMode, SamplingParams, Seed, Stage, TopCount,
+};
 use serde::{Deserialize, Serialize};
 
 const EVERY_FIELD: &str = include_str!("stored/every-field.json");
@@ -64,6 +66,21 @@ fn every_mask_stage_and_selector_opens_whole_and_is_written_back() {
     );
     let toml = toml::to_string(&params).unwrap();
     assert_eq!(SamplingParams::parse(&toml, Dialect::Native).unwrap().params, params);
+}
+
+#[test]
+fn every_stop_logprob_and_group_setting_opens_whole_and_is_written_back() {
+    let stored: serde_json::Value =
+        serde_json::from_str(include_str!("stored/every-output.json")).unwrap();
+    #[rustfmt::skip]
+    let params = SamplingParams::builder()
+        .stop(["\n\n", "é"]).include_stop_str_in_output(true).early_stop_window(50).early_stop_threshold(0.95)
+        .logprobs(TopCount::All).prompt_logprobs(2).logprob_token_ids([4, 1])
+        .logprobs_mode(LogprobsMode::RawLogits).temp_scaled_logprobs(true).top_p_normalized_logprobs(false)
+        .n(2).best_of(1).beam_width(3).length_penalty(-0.5).early_stopping(EarlyStopping::Never)
+        .build().unwrap();
+    assert_eq!(SamplingParams::deserialize(&stored).unwrap(), params);
+    assert_eq!(serde_json::to_value(&params).unwrap(), stored);
 }
 
 #[test]
