@@ -4,7 +4,6 @@
 //! cargo run --release --example generate -- --prompt "Why is the sky blue?" --temperature 0.7 --seed 1
 //! ```
 
-mod output;
 #[cfg(test)]
 mod tests;
 
@@ -15,13 +14,9 @@ use anyhow::{Result, bail};
 use clap::Parser;
 use runner::flags::SamplingFlags;
 use runner::model::{Model, ModelFlags};
-use runner::serving::{Engine, Request};
+use runner::printer::TextPrinter;
+use runner::serving::{Engine, PROMPT_CHUNK, Request};
 use sampling_engine::Seed;
-
-use output::TextPrinter;
-
-/// This bounds the memory that attention and prompt logprobs take.
-const PROMPT_CHUNK: usize = 256;
 
 /// Generates text from a Llama model. Text goes to stdout; the seed and timings go to stderr.
 #[derive(Debug, Parser)]

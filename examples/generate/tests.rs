@@ -199,3 +199,54 @@ fn a_beams_score_is_the_mean_of_its_logprobs_read_afresh() {
     let text = generate(&search).unwrap();
     assert!(text.starts_with("--- completion 1, score -") && text.contains("  rank "), "{text}");
 }
+
+#[test]
+fn the_grammar_flags_decide_the_text() {
+    let text = |more: &[&str]| generate(&[&WARM[..], &["--prompt", "b"], more].concat());
+    assert_eq!(text(&["--regex", "a{2}z"]).unwrap(), "aaz\n");
+    assert!(
+        ["yes\n", "no\n"].contains(&text(&["--choice", "yes", "--choice", "no"]).unwrap().as_str())
+    );
+
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let with_schema = |schema: &str| {
+        std::fs::write(&file, schema).unwrap();
+        text(&["--json-schema", file.path().to_str().unwrap()])
+            .map_err(|error| format!("{error:#}"))
+    };
+    assert_eq!(with_schema("\u{feff}{\"type\": \"null\"}\r\n").unwrap(), "null\n");
+    assert!(with_schema("{").unwrap_err().contains("valid JSON"));
+    assert!(with_schema(r#"{"type": "nul"}"#).unwrap_err().contains("json_schema is invalid"));
+}
+
+#[test]
+#[ignore = "downloads SmolLM2-135M-Instruct"]
+fn hot_generations_of_a_real_model_fit_a_nested_schema() {
+    const SCHEMA: &str =
+        concat!(env!("CARGO_MANIFEST_DIR"), "/examples/generate/person.schema.json");
+    let mut schemas = boon::Schemas::new();
+    let schema = boon::Compiler::new().compile(SCHEMA, &mut schemas).unwrap();
+    assert!(
+        schemas
+            .validate(&json!({"name": "", "age": 1, "address": {}, "pets": []}), schema)
+            .is_err()
+    );
+
+    #[rustfmt::skip]
+    let flags = Flags::parse_from([
+        "generate", "--json", "--prompt", "Describe a person and their pets in JSON.", "--json-schema", SCHEMA,
+        "--temperature", "1.2", "--top-k", "0", "--seed", "1", "-n", "20", "--max-tokens", "150",
+    ]);
+    let mut out = Vec::new();
+    run(&flags, &mut out).unwrap();
+    let choices = serde_json::from_slice::<Value>(&out).unwrap()["choices"].take();
+    let (complete, cut): (Vec<&Value>, Vec<&Value>) =
+        choices.as_array().unwrap().iter().partition(|choice| choice["finish_reason"] == "stop");
+    for text in complete.iter().map(|choice| choice["text"].as_str().unwrap()) {
+        assert!(schemas.validate(&serde_json::from_str(text).unwrap(), schema).is_ok(), "{text}");
+    }
+    assert!(cut.iter().all(|choice| choice["finish_reason"] == "length"
+        && choice["tokens"].as_array().unwrap().len() == 150));
+    println!("{} are valid, and {} ended by max_tokens", complete.len(), cut.len());
+    assert!(complete.len() + cut.len() == 20 && complete.len() >= 10);
+}

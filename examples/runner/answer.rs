@@ -1,6 +1,6 @@
 //! A request's result as JSON.
 
-use sampling_engine::{Completion, FinishReason, Logprobs, Sequence};
+use sampling_engine::{Completion, FinishReason, Logprobs, RowError, Sequence};
 use serde_json::{Value, json};
 
 use crate::serving::Request;
@@ -9,12 +9,23 @@ use crate::serving::Request;
 /// an `error`, and its sequences as far as they got.
 pub fn to_json(request: &Request) -> Value {
     let finished = request.group.completions().iter().map(completion);
-    let choices: Vec<Value> = finished.chain(request.group.running().map(choice)).collect();
-    let mut line = json!({"prompt": request.prompt, "choices": choices});
-    if let Some(scored) = &request.prompt_logprobs {
+    let choices: Vec<Value> =
+        finished.chain(request.group.running().map(|sequence| choice(sequence, []))).collect();
+    line(&request.prompt, choices, request.prompt_logprobs.as_deref(), request.error.as_ref())
+}
+
+/// As [`to_json`], from the parts.
+pub fn line(
+    prompt: &[u32],
+    choices: Vec<Value>,
+    prompt_logprobs: Option<&[Logprobs]>,
+    error: Option<&RowError>,
+) -> Value {
+    let mut line = json!({"prompt": prompt, "choices": choices});
+    if let Some(scored) = prompt_logprobs {
         add_prompt_logprobs(&mut line, scored);
     }
-    if let Some(error) = &request.error {
+    if let Some(error) = error {
         line["error"] = json!(error.to_string());
     }
     line
@@ -38,17 +49,15 @@ fn add_prompt_logprobs(line: &mut Value, scored: &[Logprobs]) {
 }
 
 fn completion(completion: &Completion) -> Value {
-    let mut choice = choice(completion.sequence());
+    let mut choice = choice(completion.sequence(), completion.logprobs());
     if let Some(score) = completion.score() {
         choice["score"] = json!(score);
-    }
-    if completion.logprobs().len() > 0 {
-        choice["logprobs"] = completion.logprobs().map(|logprobs| json!(logprobs)).collect();
     }
     choice
 }
 
-fn choice(sequence: &Sequence) -> Value {
+/// One entry of `choices`.
+pub fn choice<'a>(sequence: &Sequence, logprobs: impl IntoIterator<Item = &'a Logprobs>) -> Value {
     let mut choice = json!({
         "tokens": sequence.output(),
         "text": sequence.text(),
@@ -58,6 +67,10 @@ fn choice(sequence: &Sequence) -> Value {
         Some(FinishReason::StopString(text)) => choice["stop_reason"] = json!(text),
         Some(FinishReason::Loop) => choice["stop_reason"] = json!("loop"),
         _ => {}
+    }
+    let logprobs: Vec<&Logprobs> = logprobs.into_iter().collect();
+    if !logprobs.is_empty() {
+        choice["logprobs"] = json!(logprobs);
     }
     if let Some(sum) = sequence.cumulative_logprob().filter(|_| !sequence.output().is_empty()) {
         // JSON has no −∞.

@@ -7,6 +7,7 @@ use candle_core::DType;
 use clap::{Args, ValueEnum};
 use sampling_engine::{Dialect, Layer};
 use serde::Serialize;
+use serde_json::json;
 
 use crate::files::read_text;
 
@@ -43,6 +44,12 @@ pub struct SamplingFlags {
     /// Whose names and defaults the file uses: native, hf, openai, aphrodite, llama.cpp, ollama or textgen
     #[arg(long, value_name = "NAME", default_value_t, requires = "params")]
     dialect: Dialect,
+    /// Write JSON that fits the JSON Schema in this file
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["grammar", "regex", "choice"])]
+    json_schema: Option<PathBuf>,
+    /// Follow the Lark grammar in this file
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["regex", "choice"])]
+    grammar: Option<PathBuf>,
     #[command(flatten)]
     overrides: Overrides,
 }
@@ -113,6 +120,18 @@ struct Overrides {
     /// The most tokens to generate [default: 256]
     #[arg(long, allow_negative_numbers = true)]
     max_tokens: Option<i64>,
+    /// Write only what matches this regular expression
+    #[arg(long, allow_hyphen_values = true)]
+    regex: Option<String>,
+    /// Write one of these texts. Repeat the flag for each
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    choice: Option<Vec<String>>,
+    /// Think freely until this text, and only then follow the grammar
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    reasoning_end: Option<String>,
+    /// Force that text after this many tokens
+    #[arg(long, allow_negative_numbers = true)]
+    thinking_budget: Option<i64>,
     /// End the output before this text. Repeat the flag for several
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     stop: Option<Vec<String>>,
@@ -147,7 +166,14 @@ fn finite(text: &str) -> Result<f64, &'static str> {
 impl SamplingFlags {
     /// The flags over the file.
     pub fn layer(&self) -> Result<Layer> {
-        let flags = Layer::parse(&serde_json::to_string(&self.overrides)?, Dialect::Native)?;
+        let mut flags = Layer::parse(&serde_json::to_string(&self.overrides)?, Dialect::Native)?;
+        for (key, path) in [("json_schema", &self.json_schema), ("grammar", &self.grammar)] {
+            if let Some(path) = path {
+                let grammar =
+                    Layer::parse(&json!({key: read_text(path)?}).to_string(), Dialect::Native);
+                flags = grammar.with_context(|| format!("in {}", path.display()))?.over(&flags);
+            }
+        }
         let Some(path) = &self.params else {
             return Ok(flags);
         };

@@ -7,6 +7,7 @@ pub mod flags;
 pub mod llama;
 pub mod logits_file;
 pub mod model;
+pub mod printer;
 pub mod report;
 pub mod serving;
 
@@ -15,5 +16,7 @@ pub mod serving;
 #[doc = include_str!("../../README.md")]
 #[doc = include_str!("../../docs/embedding.md")]
 #[doc = include_str!("../../docs/logits-processor.md")]
+#[doc = include_str!("../../docs/guided.md")]
 #[doc = include_str!("../../docs/serving.md")]
+#[doc = include_str!("../../docs/speculation.md")]
 struct Manual;

@@ -19,7 +19,7 @@ use crate::llama::{Config, Llama};
 const DEFAULT_MAX_TOKENS: usize = 256;
 
 /// Which model to run, and how.
-#[derive(Debug, Args)]
+#[derive(Clone, Debug, Args)]
 pub struct ModelFlags {
     /// A Llama-architecture safetensors model: a Hugging Face name, or a folder
     #[arg(long, value_name = "ID|DIR", default_value = "HuggingFaceTB/SmolLM2-135M-Instruct")]
@@ -36,6 +36,11 @@ pub struct ModelFlags {
 }
 
 impl ModelFlags {
+    /// The same flags for another model.
+    pub fn for_model(&self, model: &str) -> Self {
+        Self { model: model.to_owned(), ..self.clone() }
+    }
+
     fn device(&self) -> candle_core::Result<Device> {
         if self.cpu {
             Ok(Device::Cpu)

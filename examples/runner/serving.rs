@@ -4,10 +4,15 @@ use std::borrow::Cow;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use sampling_engine::{Batch, Group, GroupStep, Logprobs, RowError, Sampler, SamplingParams};
+use sampling_engine::{
+    Batch, Group, GroupStep, Logprobs, RowError, Sampler, SamplingParams, Sequence,
+};
 
 use crate::llama::KvCache;
 use crate::model::Model;
+
+/// A number of prompt tokens for one step that bounds the memory of attention and prompt logprobs.
+pub const PROMPT_CHUNK: usize = 256;
 
 /// One request, from its prompt to its completions.
 pub struct Request {
@@ -23,6 +28,7 @@ pub struct Request {
     pub streamed: String,
     /// Why it stopped short.
     pub error: Option<RowError>,
+    has_grammar: bool,
     /// One for each running sequence.
     caches: Vec<KvCache>,
 }
@@ -39,6 +45,10 @@ impl Request {
             prompt_logprobs: params.prompt_logprobs.map(|_| Vec::new()),
             streamed: String::new(),
             error: None,
+            has_grammar: params.json_schema.is_some()
+                || params.regex.is_some()
+                || params.choice.is_some()
+                || params.grammar.is_some(),
             caches: vec![KvCache::default()],
         })
     }
@@ -116,11 +126,15 @@ impl<'a> Engine<'a> {
         let started = Instant::now();
         self.batch.clear();
         let mut unread: Vec<(Cow<'_, [u32]>, &mut KvCache)> = Vec::new();
-        for Request { group, caches, .. } in running.iter_mut().map(|request| &mut **request) {
+        let mut guided: Vec<&Sequence> = Vec::new();
+        for Request { group, caches, has_grammar, .. } in
+            running.iter_mut().map(|request| &mut **request)
+        {
             for (sequence, cache) in group.running().zip(caches) {
                 let end = sequence.position().min(cache.tokens().saturating_add(self.chunk));
                 self.batch.push(sequence, cache.tokens()..end)?;
                 self.timing.tokens += usize::from(end == sequence.position());
+                guided.extend(has_grammar.then_some(sequence));
                 unread.push((sequence.tokens_from(cache.tokens()), cache));
             }
         }
@@ -128,7 +142,12 @@ impl<'a> Engine<'a> {
             .iter_mut()
             .map(|(tokens, cache)| (&tokens[..tokens.len().min(self.chunk)], &mut **cache))
             .collect();
-        let hidden = self.model.llama.forward(&mut chunks)?;
+        let hidden = std::thread::scope(|scope| {
+            if !guided.is_empty() {
+                scope.spawn(|| self.sampler.prepare_masks(guided));
+            }
+            self.model.llama.forward(&mut chunks)
+        })?;
         let logits =
             self.sampler.project(&self.batch.select(&hidden)?, self.model.llama.head(), None)?;
         // Otherwise a GPU's unfinished work would count as the sampler's.

@@ -19,12 +19,13 @@ impl BadWords {
         lexicon: Option<&Lexicon>,
     ) -> Result<Self, ParamsError> {
         const FIELD: &str = "bad_words";
+        const ENTRY: &str = "an entry in bad_words";
         let mut words = params.bad_words_ids.clone().unwrap_or_default();
         for text in params.bad_words.iter().flatten() {
             let lexicon = lexicon.ok_or_else(|| ParamsError::no_vocabulary(FIELD))?;
             let bare = text.strip_prefix(' ').filter(|bare| !bare.is_empty()).unwrap_or(text);
-            words.push(lexicon.encode(FIELD, bare)?);
-            words.push(lexicon.encode(FIELD, &format!(" {bare}"))?);
+            words.push(lexicon.encode(ENTRY, bare)?);
+            words.push(lexicon.encode(ENTRY, &format!(" {bare}"))?);
         }
         words.sort_unstable_by_key(|word| next_to_last(word));
         Ok(Self(words))

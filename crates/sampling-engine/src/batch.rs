@@ -5,6 +5,7 @@ use std::ops::Range;
 use candle_core::Tensor;
 use sampling_ops::backend::as_matrix;
 
+use crate::speculation::Draft;
 use crate::{Error, ParamsError, Sequence};
 
 /// The layout of one forward pass over prompts, prompt chunks and decodes, laid end to end.
@@ -48,6 +49,8 @@ pub(crate) struct Entry {
     /// The place that predicts the first of them.
     first_place: usize,
     pub(crate) draws_from: Option<usize>,
+    /// How many places after that one are for drafted tokens.
+    pub(crate) draft_len: usize,
 }
 
 impl Entry {
@@ -95,7 +98,31 @@ impl Batch {
         self.rows.extend((first_row..).take(scored.as_ref().map_or(0, Range::len)));
         let draws_from = (positions.end == position).then_some(self.rows.len());
         self.rows.extend(draws_from.map(|_| self.tokens - 1));
-        self.entries.push(Entry { position, scored, first_place, draws_from });
+        self.entries.push(Entry { position, scored, first_place, draws_from, draft_len: 0 });
+        Ok(())
+    }
+
+    /// As [`push`](Self::push), and then a row for each token of `draft`, for
+    /// [`Sampler::verify`](crate::Sampler::verify). Unless it is empty, `positions` reach the sequence's end.
+    pub fn push_draft(
+        &mut self,
+        sequence: &Sequence,
+        positions: Range<usize>,
+        draft: &Draft,
+    ) -> Result<(), Error> {
+        let draft_len = draft.tokens().len();
+        if draft_len > 0 && positions.end != sequence.position() {
+            let expected =
+                format!("a range that ends at {}, where the draft starts", sequence.position());
+            return Err(
+                ParamsError::invalid("positions", format!("{positions:?}"), expected).into()
+            );
+        }
+        let tokens = self.tokens_after(positions.len().saturating_add(draft_len))?;
+        self.push(sequence, positions)?;
+        self.rows.extend(self.tokens..tokens);
+        self.tokens = tokens;
+        self.entries.last_mut().into_iter().for_each(|entry| entry.draft_len = draft_len);
         Ok(())
     }
 
@@ -116,6 +143,7 @@ impl Batch {
         self.entries.push(Entry {
             position,
             scored: owner.scored.clone().filter(|_| is_scored),
+            draft_len: 0,
             ..*owner
         });
         Ok(())
@@ -123,15 +151,19 @@ impl Batch {
 
     /// The model's next `rows` rows are idle or padding. They are never read.
     pub fn skip(&mut self, rows: usize) -> Result<(), Error> {
+        self.tokens = self.tokens_after(rows)?;
+        Ok(())
+    }
+
+    fn tokens_after(&self, rows: usize) -> Result<u32, ParamsError> {
         let total = rows.saturating_add(self.tokens());
-        self.tokens = u32::try_from(total).map_err(|_| {
+        u32::try_from(total).map_err(|_| {
             ParamsError::invalid(
                 "the batch's number of rows",
                 total,
                 format!("at most {}", u32::MAX),
             )
-        })?;
-        Ok(())
+        })
     }
 
     /// How many rows the model has, idle ones included.

@@ -24,9 +24,10 @@
 //!
 //! A server also uses a [`Batch`], for chunked prompts and prompt logprobs, and a [`Group`] for
 //! each request that can ask for several samples or for beams. [`compat`] stands in for candle's
-//! own `LogitsProcessor`.
+//! own `LogitsProcessor`, and [`speculation`] drafts and verifies several tokens at a time.
 //!
 //! The `tokenizers` feature adds `TokenizerVocabulary`, for the parameters that hold text.
+//! The `guided` feature adds grammars.
 
 #![forbid(unsafe_code)]
 
@@ -37,16 +38,19 @@ pub mod compat;
 mod counts;
 mod edits;
 mod group;
+mod guide;
 mod history;
 mod logprobs;
 mod masks;
 mod outcome;
 mod policy;
 mod processors;
+mod reasoning;
 mod request;
 mod sampler;
 mod selector;
 mod sequence;
+pub mod speculation;
 pub mod stateless;
 mod stopping;
 mod vocabulary;
@@ -55,13 +59,14 @@ pub use batch::Batch;
 pub use candle_core;
 pub use edits::RowEdits;
 pub use group::{Completion, Group, GroupStep};
+pub use guide::Constraint;
 pub use half;
 pub use logprobs::{LogprobTensors, Logprobs};
 pub use outcome::{BatchRow, Distribution, RowError, Sample};
 pub use sampler::{Sampler, SamplerBuilder, SamplingPath};
 pub use sampling_ops::{Error, Generator, Logits, filters};
 pub use sampling_params::{
-    Dialect, EarlyStopping, Layer, LogprobsMode, ParamsBuilder, ParamsError, Parsed,
+    Dialect, EarlyStopping, JsonSchema, Layer, LogprobsMode, ParamsBuilder, ParamsError, Parsed,
     SamplingParams, Seed, Stage, TopCount, Warning,
 };
 pub use sequence::{Sequence, Snapshot, SnapshotError};

@@ -6,7 +6,6 @@ use sampling_ops::backend::{Masks, continuations, is_allowed};
 use sampling_params::plan::Plan;
 use sampling_params::{ParamsError, SamplingParams};
 
-use crate::RowEdits;
 use crate::bad_words::BadWords;
 use crate::history::History;
 use crate::stopping::StopRules;
@@ -19,6 +18,8 @@ pub(crate) struct MaskRules {
     begin_banned: Vec<u32>,
     forced_first: Option<Forced>,
     forced_last: Option<Forced>,
+    /// The tokens that end the thinking.
+    marker: Vec<Forced>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -28,10 +29,26 @@ struct Forced {
     is_forbidden: bool,
 }
 
+/// What one step's masks depend on besides the request and the history. All of it is valid.
+pub(crate) struct Extras<'a> {
+    /// The caller's and the grammars' together.
+    pub(crate) bitmask: Option<Cow<'a, [u32]>>,
+    pub(crate) bias: &'a [(u32, f32)],
+    pub(crate) vetoed: &'a [u32],
+    /// Which token of the end of thinking is forced.
+    pub(crate) marker_place: Option<usize>,
+    /// Whether a grammar is asleep, so that stopping now would skip it.
+    pub(crate) awaits_grammar: bool,
+}
+
 /// One step's masks, which a job borrows.
 pub(crate) enum StepMasks<'a> {
     Forced(Option<u32>),
-    Edits { allowed: Option<&'a [u32]>, bitmask: Option<&'a [u32]>, bias: Cow<'a, [(u32, f32)]> },
+    Edits {
+        allowed: Option<&'a [u32]>,
+        bitmask: Option<Cow<'a, [u32]>>,
+        bias: Cow<'a, [(u32, f32)]>,
+    },
 }
 
 impl StepMasks<'_> {
@@ -39,7 +56,7 @@ impl StepMasks<'_> {
         match self {
             Self::Forced(token) => Masks::Forced(*token),
             Self::Edits { allowed, bitmask, bias } => {
-                Masks::Edits { allowed: *allowed, bitmask: *bitmask, bias }
+                Masks::Edits { allowed: *allowed, bitmask: bitmask.as_deref(), bias }
             }
         }
     }
@@ -49,6 +66,7 @@ impl MaskRules {
     pub(crate) fn new(
         params: &SamplingParams,
         lexicon: Option<&Lexicon>,
+        marker: &[u32],
     ) -> Result<Self, ParamsError> {
         let forced = |token: u32| Forced {
             token,
@@ -61,28 +79,30 @@ impl MaskRules {
             begin_banned: params.begin_banned_token_ids.clone().unwrap_or_default(),
             forced_first: params.forced_first_token_id.map(forced),
             forced_last: params.forced_last_token_id.map(forced),
+            marker: marker.iter().copied().map(forced).collect(),
         })
     }
 
-    /// The masks for the token after `history`. `edits` has been validated.
+    /// The masks for the token after `history`.
     pub(crate) fn at<'a>(
         &self,
         plan: &'a Plan,
         stops: &StopRules,
         history: &History,
-        vetoed: &[u32],
-        edits: RowEdits<'a>,
+        extras: Extras<'a>,
     ) -> StepMasks<'a> {
+        let Extras { bitmask, bias, vetoed, marker_place, awaits_grammar } = extras;
         let output_len = history.output.len();
         let begin_banned = if output_len == 0 { self.begin_banned.as_slice() } else { &[] };
 
         let is_last = stops.limit_reached(output_len + 1, history.len() + 1).is_some();
-        let forced =
-            self.forced_last.filter(|_| is_last).or(self.forced_first.filter(|_| output_len == 0));
+        let forced = (self.forced_last.filter(|_| is_last))
+            .or(marker_place.map(|place| self.marker[place]))
+            .or(self.forced_first.filter(|_| output_len == 0));
         if let Some(Forced { token, is_forbidden }) = forced {
             let is_masked = begin_banned.contains(&token)
                 || vetoed.contains(&token)
-                || !is_allowed(edits.bitmask, token);
+                || !is_allowed(bitmask.as_deref(), token);
             return StepMasks::Forced((!is_forbidden && !is_masked).then_some(token));
         }
 
@@ -94,13 +114,14 @@ impl MaskRules {
         // A finished grammar leaves nothing else to draw, so it wins over the minimum length.
         let must_stop =
             |words: &[u32]| set_bits(words, plan.vocab_size).all(|id| stops.is_stop_token(id));
-        if stops.is_too_short(output_len, history.len()) && !edits.bitmask.is_some_and(must_stop) {
+        let is_early = awaits_grammar || stops.is_too_short(output_len, history.len());
+        if is_early && !bitmask.as_deref().is_some_and(must_stop) {
             bans.extend(stops.tokens());
         }
         StepMasks::Edits {
             allowed: plan.allowed.as_deref(),
-            bitmask: edits.bitmask,
-            bias: merge(&plan.bias, edits.bias, &bans),
+            bitmask,
+            bias: merge(&plan.bias, bias, &bans),
         }
     }
 

@@ -69,6 +69,17 @@ pub enum RowError {
         /// Its error, with the causes.
         message: String,
     },
+    /// The grammar is invalid or too complex, it refused a token, or the caller's own
+    /// [`Constraint`](crate::Constraint) failed.
+    #[error("the grammar failed: {message}")]
+    #[non_exhaustive]
+    Constraint {
+        /// What went wrong.
+        message: String,
+    },
+    /// The sequence's [`Draft`](crate::speculation::Draft) does not fit the batch or the vocabulary.
+    #[error(transparent)]
+    InvalidDraft(ParamsError),
     /// One of the sequence's own [stoppers](crate::Stopper) panicked.
     #[error("a stopper failed: {message}")]
     #[non_exhaustive]

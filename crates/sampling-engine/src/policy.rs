@@ -11,6 +11,8 @@ pub(crate) struct Policy {
     pub(crate) max_top_k: usize,
     pub(crate) max_list_len: usize,
     pub(crate) max_stop_bytes: usize,
+    pub(crate) max_grammar_bytes: usize,
+    pub(crate) grammar_cache: usize,
     pub(crate) context_length: usize,
     pub(crate) logprobs_mode: LogprobsMode,
     pub(crate) forces_greedy: bool,
@@ -26,6 +28,8 @@ impl Default for Policy {
             max_top_k: usize::MAX,
             max_list_len: 1 << 20,
             max_stop_bytes: 1 << 14,
+            max_grammar_bytes: 1 << 20,
+            grammar_cache: 64,
             context_length: usize::MAX,
             logprobs_mode: LogprobsMode::default(),
             forces_greedy: false,
@@ -102,6 +106,15 @@ impl Policy {
         ] {
             check(field, count, self.max_list_len)?;
         }
+        for grammar in params.grammars() {
+            let field = format!("the number of bytes in {}", grammar.field());
+            check(&field, Some(grammar.bytes()), self.max_grammar_bytes)?;
+        }
+        check(
+            "the number of bytes in reasoning_end",
+            params.reasoning_end.as_ref().map(String::len),
+            self.max_stop_bytes,
+        )?;
         check("the number of bytes in stop", bytes(&params.stop), self.max_stop_bytes)
     }
 }

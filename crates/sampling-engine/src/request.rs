@@ -4,11 +4,13 @@ use std::sync::Arc;
 
 use sampling_ops::backend::{Listing, View, Wants};
 use sampling_params::plan::Plan;
-use sampling_params::{LogprobsMode, ParamsError, SamplingParams, TopCount, Warning};
+use sampling_params::{Grammar, LogprobsMode, ParamsError, SamplingParams, TopCount, Warning};
 
 use crate::breakers::Breakers;
+use crate::guide::{Compiler, Origin};
 use crate::masks::MaskRules;
 use crate::policy::Policy;
+use crate::reasoning::Reasoning;
 use crate::stopping::{LoopStopper, StopRules, StopStrings};
 use crate::vocabulary::lexicon::Lexicon;
 
@@ -17,6 +19,8 @@ use crate::vocabulary::lexicon::Lexicon;
 pub(crate) struct Setup {
     pub(crate) vocab_size: usize,
     pub(crate) lexicon: Option<Arc<Lexicon>>,
+    /// There is one with every lexicon.
+    pub(crate) compiler: Option<Arc<Compiler>>,
     pub(crate) policy: Policy,
 }
 
@@ -27,6 +31,8 @@ pub(crate) struct Request {
     pub(crate) params: SamplingParams,
     pub(crate) plan: Plan,
     pub(crate) masks: MaskRules,
+    pub(crate) grammar: Option<Arc<dyn Origin>>,
+    pub(crate) reasoning: Reasoning,
     pub(crate) breakers: Breakers,
     pub(crate) stops: StopRules,
     pub(crate) stop_strings: StopStrings,
@@ -45,12 +51,21 @@ impl Request {
         let plan = Plan::compile(&params, setup.vocab_size)?;
         let stops = StopRules::new(&params, setup.policy.context_length);
         stops.check_prompt(prompt_len)?;
+        let reasoning = Reasoning::new(&params, lexicon)?;
+        let compile = |grammar: Grammar| {
+            let compiler =
+                setup.compiler.as_ref().ok_or(ParamsError::no_vocabulary(grammar.field()))?;
+            compiler.origin(grammar, stops.ending_tokens(), setup.policy.grammar_cache)
+        };
+        let grammar = params.grammars().next().map(compile).transpose()?;
         Ok(Arc::new(Self {
             setup: setup.clone(),
-            masks: MaskRules::new(&params, lexicon)?,
+            masks: MaskRules::new(&params, lexicon, reasoning.marker())?,
             breakers: Breakers::new(&params, &plan, lexicon, &mut warnings),
             stop_strings: StopStrings::new(&params, lexicon.is_some())?,
             loop_stopper: LoopStopper::new(&params),
+            grammar,
+            reasoning,
             params,
             plan,
             stops,

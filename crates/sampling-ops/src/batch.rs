@@ -80,6 +80,8 @@ pub struct Job<'a> {
     pub choice: Choice,
     /// Where the noise comes from.
     pub key: DrawKey,
+    /// A token in the vocabulary to report on, in place of drawing one. It need not survive.
+    pub given: Option<u32>,
     /// What to find out besides the token.
     pub wants: Wants<'a>,
 }
@@ -96,6 +98,7 @@ impl<'a> Job<'a> {
             repeats: &[],
             choice: Choice::Plain,
             key,
+            given: None,
             wants: Wants::default(),
         }
     }
@@ -129,7 +132,8 @@ pub enum RowFault {
 pub struct Drawn {
     /// Its id.
     pub token: u32,
-    /// The logarithm of the probability that the job's selector learns from.
+    /// The logarithm of the probability that the job's selector learns from. For a given token that
+    /// did not survive, it means nothing.
     pub log_probability: f32,
     /// Its logprob in the model's own distribution.
     pub raw_logprob: f32,

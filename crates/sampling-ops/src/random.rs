@@ -67,7 +67,7 @@ impl Generator {
     /// Words `4 * group` to `4 * group + 3`.
     #[inline(always)]
     pub(crate) fn four_words(&self, group: u32) -> [u32; 4] {
-        let DrawKey { seed, stream, position, attempt } = self.key;
+        let DrawKey { seed, stream, position, attempt, .. } = self.key;
         let counter = [group, u32::from(self.purpose) | attempt << 8, position, stream];
         philox(counter, [seed as u32, (seed >> 32) as u32])
     }
@@ -82,12 +82,14 @@ pub struct DrawKey {
     pub stream: u32,
     position: u32,
     attempt: u32,
+    /// The purpose of the race between blocks. That between tokens has the next.
+    race_purpose: u8,
 }
 
 impl DrawKey {
     /// The first attempt of stream 0.
     pub fn new(seed: u64, position: u32) -> Self {
-        Self { seed, stream: 0, position, attempt: 0 }
+        Self { seed, stream: 0, position, attempt: 0, race_purpose: 0 }
     }
 
     /// How many draws at this position were discarded.
@@ -117,12 +119,23 @@ impl DrawKey {
 
     /// The noise of the race between blocks, indexed by block.
     pub(crate) fn block_noise(self) -> Generator {
-        self.generator(0)
+        self.generator(self.race_purpose)
     }
 
     /// The noise of the race inside the winning block, indexed by place in the block.
     pub(crate) fn token_noise(self) -> Generator {
-        self.generator(1)
+        self.generator(self.race_purpose + 1)
+    }
+
+    /// The u of rejection sampling.
+    pub fn acceptance_uniform(self) -> f64 {
+        self.generator(3).uniform(0)
+    }
+
+    /// The key of rejection sampling's own draws, whose noise a drafter has not seen.
+    #[must_use]
+    pub fn for_residual(self) -> Self {
+        Self { race_purpose: 4, ..self }
     }
 
     /// Whether XTC runs for this draw.

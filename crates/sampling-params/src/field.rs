@@ -89,6 +89,9 @@ impl Field for String {
     fn read(name: &str, value: &Value) -> Result<Self, ParamsError> {
         match value {
             Value::Text(text) => Ok(text.clone()),
+            _ if ["grammar", "reasoning_end", "regex"].contains(&name) => {
+                Err(ParamsError::invalid(name, value, "text in quotes"))
+            }
             _ => Err(ParamsError::invalid(&format!("an entry in {name}"), value, "text in quotes")),
         }
     }

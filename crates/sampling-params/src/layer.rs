@@ -68,9 +68,10 @@ impl Layer {
     #[must_use]
     pub fn over(mut self, defaults: &Self) -> Self {
         self.warnings.extend_from_slice(&defaults.warnings);
+        let below = defaults.stated.clone().giving_way_to(&self.stated);
         Self {
             deferred: self.deferred.over(&defaults.deferred, &self.stated),
-            stated: self.stated.or(defaults.stated.clone()),
+            stated: self.stated.or(below),
             implied: self.implied.or(defaults.implied.clone()),
             warnings: self.warnings,
         }

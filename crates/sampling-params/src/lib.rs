@@ -18,6 +18,7 @@ mod dialect;
 mod document;
 mod error;
 mod field;
+mod grammar;
 mod layer;
 mod modes;
 mod order;
@@ -37,6 +38,9 @@ pub mod range;
 
 pub use dialect::Dialect;
 pub use error::ParamsError;
+#[doc(hidden)]
+pub use grammar::Grammar;
+pub use grammar::JsonSchema;
 pub use layer::{Layer, Parsed};
 pub use modes::{EarlyStopping, LogprobsMode, TopCount};
 pub use params::{ParamsBuilder, SamplingParams, Seed};

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use crate::field::{Field, read_nullable};
 use crate::value::Value;
-use crate::{EarlyStopping, LogprobsMode, ParamsError, Stage, TopCount};
+use crate::{EarlyStopping, JsonSchema, LogprobsMode, ParamsError, Stage, TopCount};
 
 /// Where a request's randomness comes from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -101,6 +101,23 @@ parameters! {
     forced_first_token_id: u32,
     /// The token at the last position that `max_tokens` and `max_total_tokens` allow.
     forced_last_token_id: u32,
+
+    /// The output is JSON that fits this schema; `{}` allows any JSON. This and the other grammars
+    /// need a vocabulary and the engine's `guided` feature.
+    json_schema: JsonSchema = impl Into<JsonSchema> => Into::into,
+    /// The whole output matches this regular expression.
+    regex: String = impl Into<String> => Into::into,
+    /// The output is one of these texts.
+    choice: Vec<String> = impl IntoIterator<Item = impl Into<String>> => texts,
+    /// The output follows this grammar, in llguidance's form of Lark.
+    grammar: String = impl Into<String> => Into::into,
+    /// The output starts with free thinking, which these tokens in a row end. The grammar applies
+    /// to what follows them.
+    reasoning_end_token_ids: Vec<u32> = impl IntoIterator<Item = u32> => Vec::from_iter,
+    /// As `reasoning_end_token_ids`, with the tokens of this text. Needs a vocabulary.
+    reasoning_end: String = impl Into<String> => Into::into,
+    /// After this many tokens of thinking, its end is forced.
+    thinking_budget: usize,
 
     /// Divides the positive logits and multiplies the negative logits of tokens in the prompt or
     /// output. Above 0; 1 is off.

@@ -76,6 +76,7 @@ impl SamplingParams {
     pub(crate) fn validate_each(&self) -> Result<(), ParamsError> {
         self.validate_numbers()?;
         self.validate_counts()?;
+        self.validate_grammar()?;
         self.validate_lists()
     }
 
@@ -149,6 +150,7 @@ impl SamplingParams {
             ("an entry in bad_words", &self.bad_words),
             ("an entry in dry_sequence_breakers", &self.dry_sequence_breakers),
             ("an entry in stop", &self.stop),
+            ("an entry in choice", &self.choice),
         ] {
             if texts.iter().flatten().any(String::is_empty) {
                 return Err(ParamsError::invalid(field, "\"\"", "at least one character"));
@@ -179,6 +181,7 @@ impl SamplingParams {
             ("begin_banned_token_ids", &self.begin_banned_token_ids),
             ("dry_breaker_ids", &self.dry_breaker_ids),
             ("logprob_token_ids", &self.logprob_token_ids),
+            ("reasoning_end_token_ids", &self.reasoning_end_token_ids),
             ("stop_token_ids", &self.stop_token_ids),
         ] {
             check(field, ids.as_deref().unwrap_or_default())?;

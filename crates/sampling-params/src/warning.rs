@@ -81,6 +81,10 @@ impl SamplingParams {
         if self.adaptive_target.is_some() && !self.stages().into_iter().any(truncates) {
             warnings.push(Warning::AdaptiveWithoutTruncation);
         }
+        if self.thinking_budget.is_some() && !self.has_reasoning_end() {
+            let reason = "neither reasoning_end nor reasoning_end_token_ids is set";
+            warnings.push(Warning::no_effect("thinking_budget", reason));
+        }
         warnings.extend(self.unused_by_beams());
         warnings.extend(self.unused_rescalings());
         warnings

@@ -60,10 +60,10 @@ fn openai() {
     check(
         &[(
             OpenAi,
-            "max_completion_tokens: 5\nmax_tokens: 9\nn: 2\nresponse_format: {type: json_object}\ntopk: 1",
+            "max_completion_tokens: 5\nmax_tokens: 9\nn: 2\nlogits_processors: [x]\ntopk: 1",
         )],
         json!({"max_tokens": 5}),
-        &["max_tokens has no effect", "response_format", "topk is not a known"],
+        &["max_tokens has no effect", "logits_processors", "topk is not a known"],
     );
     check(
         &[(OpenAi, "stop_token_ids: [7]"), (Hf, "eos_token_id: 2")],
@@ -354,5 +354,65 @@ fn a_request_for_several_sequences_must_add_up() {
     ] {
         let error = SamplingParams::parse(text, dialect).unwrap_err().to_string();
         assert!(error.starts_with(message), "{error}");
+    }
+}
+
+#[test]
+fn grammars_in_each_dialect() {
+    let (ordered, object) = (
+        json!({"json_schema": r#"{"z":1,"a":2}"#}),
+        json!({"json_schema": r#"{"type": "object"}"#}),
+    );
+    for (dialect, text, fields) in [
+        (Native, "json_schema: {z: 1, a: 2}", &ordered),
+        (
+            OpenAi,
+            "response_format: {type: json_schema, json_schema: {name: x, schema: {z: 1, a: 2}}}",
+            &ordered,
+        ),
+        (OpenAi, "response_format: {type: json_object}", &object),
+        (
+            OpenAi,
+            "structured_outputs: {json: {z: 1, a: 2}, regex: null, disable_fallback: false}",
+            &ordered,
+        ),
+        (OpenAi, "structured_outputs: {json_object: true}", &object),
+        (OpenAi, "structured_outputs: {choice: [a]}", &json!({"choice": ["a"]})),
+        (OpenAi, "structured_outputs: {grammar: g}", &json!({"grammar": "g"})),
+        (Aphrodite, "guided_regex: a+", &json!({"regex": "a+"})),
+        (LlamaCpp, "json_schema: {}", &json!({"json_schema": "{}"})),
+        (LlamaCpp, "response_format: {type: json_object, schema: {z: 1, a: 2}}", &ordered),
+        (Ollama, "format: json", &object),
+        (Ollama, "format: {z: 1, a: 2}", &ordered),
+        (Textgen, "json_schema: {}", &json!({"json_schema": null})),
+    ] {
+        check(&[(dialect, text)], fields.clone(), &[]);
+    }
+    check(
+        &[(Native, "regex: a"), (Native, "choice: [b]")],
+        json!({"regex": "a", "choice": null}),
+        &[],
+    );
+    check(
+        &[(LlamaCpp, "grammar: 'root ::= x'")],
+        json!({"grammar": null}),
+        &["grammar is not supported"],
+    );
+    check(
+        &[(OpenAi, "thinking_token_budget: 3")],
+        json!({"thinking_budget": 3}),
+        &["thinking_budget has no effect"],
+    );
+
+    for (text, message) in [
+        ("regex: a\nchoice: [b]", "choice"),
+        ("regex: a\nresponse_format: {type: json_object}", "only one grammar"),
+        ("response_format: {type: json}", "response_format.type is \"json\""),
+        ("response_format: {type: json_schema}", "schema is missing"),
+        ("guided_json: '{'", "guided_json is \"{\", but must be valid JSON"),
+        ("structured_outputs: {choice: []}", "structured_outputs.choice is empty"),
+    ] {
+        let error = SamplingParams::parse(text, OpenAi).unwrap_err().to_string();
+        assert!(error.contains(message), "{error}");
     }
 }

@@ -84,6 +84,24 @@ fn every_stop_logprob_and_group_setting_opens_whole_and_is_written_back() {
 }
 
 #[test]
+fn every_grammar_opens_whole_and_is_written_back() {
+    let all = [
+        SamplingParams::builder()
+            .json_schema(r#"{"type": "null"}"#)
+            .reasoning_end("</think>")
+            .thinking_budget(100),
+        SamplingParams::builder().regex(r"\d+").reasoning_end_token_ids([4, 5]),
+        SamplingParams::builder().choice(["yes", "no"]),
+        SamplingParams::builder().grammar("start: \"a\"\n"),
+    ];
+    for (line, params) in include_str!("stored/every-grammar.jsonl").lines().zip(all) {
+        let params = params.build().unwrap();
+        assert_eq!(serde_json::from_str::<SamplingParams>(line).unwrap(), params);
+        assert_eq!(serde_json::to_string(&params).unwrap(), line);
+    }
+}
+
+#[test]
 fn json_is_written_as_it_is_stored() {
     let stored: serde_json::Value = serde_json::from_str(EVERY_FIELD).unwrap();
     assert_eq!(serde_json::to_value(every_field()).unwrap(), stored);

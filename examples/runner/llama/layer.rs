@@ -10,6 +10,13 @@ use super::rope::Rotation;
 #[derive(Clone)]
 pub(super) struct KeysAndValues(Tensor, Tensor);
 
+impl KeysAndValues {
+    pub(super) fn truncate(&mut self, tokens: usize) -> Result<()> {
+        *self = Self(self.0.narrow(1, 0, tokens)?, self.1.narrow(1, 0, tokens)?);
+        Ok(())
+    }
+}
+
 /// One sequence's share of a forward pass.
 pub(super) struct Span<'a> {
     pub(super) tokens: usize,
@@ -98,8 +105,8 @@ impl Layer {
             let mut seen = KeysAndValues(by_head(&keys)?, by_head(&values)?);
             if let Some(past) = &span.past[self.index] {
                 seen = KeysAndValues(
-                    Tensor::cat(&[&past.0, &seen.0], 1)?,
-                    Tensor::cat(&[&past.1, &seen.1], 1)?,
+                    Tensor::cat(&[&past.0.contiguous()?, &seen.0], 1)?,
+                    Tensor::cat(&[&past.1.contiguous()?, &seen.1], 1)?,
                 );
             }
             attended.push(attend(&by_head(&queries)?, &seen, span.causal_mask.as_ref())?);

@@ -33,6 +33,12 @@ impl KvCache {
     pub fn tokens(&self) -> usize {
         self.tokens
     }
+
+    /// Forgets all but the first `tokens` tokens.
+    pub fn truncate(&mut self, tokens: usize) -> Result<()> {
+        self.tokens = self.tokens.min(tokens);
+        self.layers.iter_mut().flatten().try_for_each(|layer| layer.truncate(self.tokens))
+    }
 }
 
 /// The network.

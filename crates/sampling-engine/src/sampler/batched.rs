@@ -3,7 +3,7 @@
 use sampling_ops::backend::{Drawn, Job, Outcome, Rows};
 
 use super::Sampler;
-use super::tasks::{Results, Task};
+use super::tasks::{Pick, Results, Task};
 use crate::batch::Entry;
 use crate::{Batch, BatchRow, Error, Logits, Logprobs, ParamsError, RowEdits, RowError, Sequence};
 
@@ -64,6 +64,27 @@ impl Sampler {
         readers: &[(&Sequence, &[Sequence])],
         edits: &[RowEdits<'_>],
     ) -> Result<Results<Reading>, Error> {
+        if let Some(entry) = batch.entries.iter().find(|entry| entry.draft_len > 0) {
+            let expected = "0 here; Sampler::verify takes drafts";
+            return Err(ParamsError::invalid(
+                "the length of a draft in the batch",
+                entry.draft_len,
+                expected,
+            )
+            .into());
+        }
+        self.read_where(rows, batch, readers, edits, true)
+    }
+
+    /// As [`read`](Self::read), with only the prompt logprobs unless it `draws`.
+    pub(crate) fn read_where(
+        &self,
+        rows: &Rows<'_>,
+        batch: &Batch,
+        readers: &[(&Sequence, &[Sequence])],
+        edits: &[RowEdits<'_>],
+        draws: bool,
+    ) -> Result<Results<Reading>, Error> {
         if readers.len() != batch.entries.len() {
             let expected = format!("{}, as were pushed to the batch", batch.entries.len());
             return Err(
@@ -72,6 +93,7 @@ impl Sampler {
         }
         RowEdits::check_count(edits, readers.len())?;
         let row_of = batch.row_finder(rows.count())?;
+        let drawn_row = |entry: &Entry| entry.draws_from.filter(|_| draws).map(&row_of);
         let entries = || batch.entries.iter().zip(readers);
 
         let (mut tasks, mut scoring) = (Vec::new(), Vec::new());
@@ -85,12 +107,13 @@ impl Sampler {
                 let wants = sequence.request.prompt_wants().unwrap_or_default();
                 scoring.push(Job::scoring(row_of(place), token, wants));
             }
-            if let Some(row) = entry.draws_from.map(&row_of) {
+            if let Some(row) = drawn_row(entry) {
                 let edits = edits.get(index).copied().unwrap_or_default();
                 tasks.extend([sequence].into_iter().chain(forks).map(|sequence| Task {
                     sequence,
                     row,
                     edits,
+                    pick: Pick::Draw,
                 }));
             }
         }
@@ -99,7 +122,7 @@ impl Sampler {
         let (mut draws, mut scores) = (draws.into_iter(), scores.into_iter());
         let readings = entries().map(|(entry, &(sequence, forks))| {
             self.check_entry(entry, sequence)?;
-            let row = entry.draws_from.map(&row_of);
+            let row = drawn_row(entry);
             let draws = draws.by_ref().take(row.map_or(0, |_| 1 + forks.len())).collect();
             let scores: Vec<(usize, Outcome)> =
                 entry.scored().map(|(position, _)| position).zip(&mut scores).collect();

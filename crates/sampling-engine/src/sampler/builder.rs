@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use candle_core::Tensor;
 
+use crate::guide::Compiler;
 use crate::vocabulary::lexicon::Lexicon;
 use crate::{LogprobsMode, Sampler, SamplingPath, Sequence, Vocabulary};
 
@@ -22,11 +23,12 @@ impl SamplerBuilder {
         self
     }
 
-    /// Lets requests use `stop`, `bad_words` and `dry_sequence_breakers`, and gives samples their
-    /// text. This reads every token once.
+    /// Lets requests use grammars and the other parameters that hold text, and gives samples
+    /// their text. This reads every token once.
     pub fn vocabulary(mut self, vocabulary: impl Vocabulary + 'static) -> Self {
-        self.0.setup.lexicon =
-            Some(Arc::new(Lexicon::new(Box::new(vocabulary), self.0.vocab_size())));
+        let lexicon = Arc::new(Lexicon::new(Box::new(vocabulary), self.0.vocab_size()));
+        self.0.setup.compiler = Some(Arc::new(Compiler::new(lexicon.clone(), self.0.vocab_size())));
+        self.0.setup.lexicon = Some(lexicon);
         self
     }
 
@@ -100,9 +102,22 @@ impl SamplerBuilder {
         self
     }
 
-    /// Limits the bytes of a request's stop strings together. The default is 16,384.
+    /// Limits the bytes of a request's stop strings together, and of its `reasoning_end`.
+    /// The default is 16,384.
     pub fn max_stop_bytes(mut self, limit: usize) -> Self {
         self.0.setup.policy.max_stop_bytes = limit;
+        self
+    }
+
+    /// Limits the bytes of a schema, regex, grammar or list of choices. The default is 2²⁰.
+    pub fn max_grammar_bytes(mut self, limit: usize) -> Self {
+        self.0.setup.policy.max_grammar_bytes = limit;
+        self
+    }
+
+    /// How many compiled grammars to keep for later requests. The default is 64.
+    pub fn grammar_cache(mut self, grammars: usize) -> Self {
+        self.0.setup.policy.grammar_cache = grammars;
         self
     }
 

@@ -5,6 +5,7 @@ mod builder;
 mod tasks;
 
 use candle_core::Tensor;
+use rayon::prelude::*;
 use sampling_ops::backend::{Backend, Fused, Rows, TensorOps, as_matrix};
 use sampling_params::{ParamsError, SamplingParams};
 
@@ -17,7 +18,7 @@ use crate::{
 };
 pub(crate) use batched::Reading;
 pub use builder::SamplerBuilder;
-use tasks::Task;
+pub(crate) use tasks::{Pick, Task};
 
 /// How a [`Sampler`] computes. The paths give the same tokens, except where rounding decides a near-tie.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -47,7 +48,7 @@ impl Sampler {
     /// The size must be from 1 to 2²⁴, which [`sequence`](Self::sequence) checks.
     pub fn new(vocab_size: usize) -> Self {
         Self {
-            setup: Setup { vocab_size, lexicon: None, policy: Policy::default() },
+            setup: Setup { vocab_size, lexicon: None, compiler: None, policy: Policy::default() },
             path: SamplingPath::default(),
             processors: Processors::new(),
         }
@@ -183,6 +184,14 @@ impl Sampler {
         self.filter(&rows, &tasks)
     }
 
+    /// Makes the next masks of `sequences` on rayon's threads, so that a step finds them ready.
+    /// Call it on another thread while the model runs. The step reports any error.
+    pub fn prepare_masks<'a>(&self, sequences: impl IntoIterator<Item = &'a Sequence>) {
+        let is_due = |sequence: &&Sequence| sequence.is_guided() && sequence.is_ready();
+        let guided: Vec<&Sequence> = sequences.into_iter().filter(is_due).collect();
+        guided.into_par_iter().for_each(|sequence| drop(sequence.constraint_mask()));
+    }
+
     /// The `[rows, vocab_size]` logits of `[rows, width]` hidden states: their product with a
     /// `[columns, width]` embedding, plus a `[columns]` bias. The padding is never computed.
     pub fn project(
@@ -230,6 +239,7 @@ impl Sampler {
             sequence,
             row,
             edits: edits.get(row).copied().unwrap_or_default(),
+            pick: Pick::Draw,
         };
         let tasks: Vec<Task<'t>> = sequences.into_iter().enumerate().map(task).collect();
         let rows = Rows::new(logits, self.vocab_size())?.one_for_each(tasks.len())?;

@@ -13,6 +13,28 @@ pub(crate) struct Task<'a> {
     pub(crate) sequence: &'a Sequence,
     pub(crate) row: usize,
     pub(crate) edits: RowEdits<'a>,
+    pub(crate) pick: Pick,
+}
+
+/// How a task comes by its token.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Pick {
+    Draw,
+    /// A draw with rejection sampling's own noise.
+    Residual,
+    /// This one, which is in the vocabulary.
+    Given(u32),
+}
+
+impl Task<'_> {
+    fn job<'j>(&self, pending: &'j PendingJob<'_>, row: usize) -> Job<'j> {
+        let job = pending.job(row);
+        match self.pick {
+            Pick::Draw => job,
+            Pick::Residual => Job { key: job.key.for_residual(), ..job },
+            Pick::Given(token) => Job { given: Some(token), ..job },
+        }
+    }
 }
 
 /// A result for each task.
@@ -100,11 +122,13 @@ impl Sampler {
             (Vec::new(), Vec::new(), Vec::new());
         for (task, ready) in tasks.iter().zip(&prepared) {
             match ready {
-                Ok(Ready { pending, processed: None }) => plain_jobs.push(pending.job(task.row)),
+                Ok(Ready { pending, processed: None }) => {
+                    plain_jobs.push(task.job(pending, task.row))
+                }
                 Ok(Ready { pending, processed: Some(row) }) => {
                     processed_jobs.push(Job {
                         starts_normalized: false,
-                        ..pending.job(processed_rows.len())
+                        ..task.job(pending, processed_rows.len())
                     });
                     processed_rows.push(row.clone());
                 }
@@ -141,7 +165,7 @@ impl Sampler {
         !self.processors.is_empty() || task.sequence.has_processors()
     }
 
-    /// Runs the callers' closures, which must not be run on the thread pool.
+    /// Runs the callers' closures, which must not be run on candle's thread pool.
     fn prepare<'a>(
         &self,
         rows: &Rows<'_>,
@@ -152,6 +176,9 @@ impl Sampler {
             let row = rows.gather(&[task.row])?;
             if task.sequence.request.is_beam() { log_softmax(&row) } else { Ok(row) }
         };
+        if tasks.iter().filter(|task| task.sequence.is_guided()).nth(1).is_some() {
+            self.prepare_masks(tasks.iter().map(|task| task.sequence));
+        }
         let mut batch = None;
         if !self.processors.is_empty() && !tasks.is_empty() {
             let copies: Vec<Tensor> = tasks.iter().map(copy_of).collect::<Result<_, _>>()?;

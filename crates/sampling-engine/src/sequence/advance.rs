@@ -40,7 +40,9 @@ impl Sequence {
     /// Appends a token chosen elsewhere, counting it and checking the stops as a step does.
     ///
     /// An id past the vocabulary takes its place in the history, and is never penalised.
-    /// Mirostat and adaptive-p learn nothing from it. A finished sequence refuses it.
+    /// Mirostat and adaptive-p learn nothing from it. A finished sequence refuses it, and so
+    /// does a grammar that does not allow it. This never waits for a grammar: one that is still
+    /// compiling judges the token at the next step.
     pub fn push(&mut self, token: u32) -> Result<(), RowError> {
         let sample = self.preview(token, None)?;
         self.apply(&sample);
@@ -78,6 +80,13 @@ impl Sequence {
         Ok(Sample { logprobs, ..self.consequences(drawn.token, evidence)? })
     }
 
+    /// As [`sample_of`](Self::sample_of), for a token that the selector could not have drawn.
+    pub(crate) fn sample_without_learning(&self, drawn: Drawn) -> Result<Sample, RowError> {
+        let mut sample = self.sample_of(drawn)?;
+        sample.receipt.entry.evidence.memory = self.memory();
+        Ok(sample)
+    }
+
     /// `sample` was made by this sequence as it now stands.
     pub(crate) fn apply(&mut self, sample: &Sample) {
         let Receipt { token, entry, .. } = sample.receipt;
@@ -86,6 +95,9 @@ impl Sequence {
         }
         self.history.output.push(token);
         self.journal.push(entry);
+        if self.answer_start.is_none() && self.request.reasoning.ends(self.output()) {
+            self.answer_start = Some(self.output().len());
+        }
         self.counts.slide(&self.request.plan, &self.history);
         self.finish_reason.clone_from(&sample.finish_reason);
         self.start_position();
@@ -103,6 +115,7 @@ impl Sequence {
         let (output_len, total_len) = (self.output().len(), self.position());
         let is_stop_token = stops.ends_with(token);
         let new = if is_stop_token { &[] } else { self.request.bytes_of(token) };
+        let completes_guide = self.completes_guide(token)?;
         let unsent = [&self.bytes[self.released()..], new].concat();
 
         let stop_string = stop_strings
@@ -111,6 +124,7 @@ impl Sequence {
         let (finish_reason, sent) = match stop_string {
             _ if is_stop_token => (Some(FinishReason::StopToken(token)), unsent.len()),
             Some((text, sent)) => (Some(FinishReason::StopString(text.to_owned())), sent),
+            None if completes_guide => (Some(FinishReason::Grammar), unsent.len()),
             None => match self
                 .ask_stoppers(token, evidence.probability)?
                 .or_else(|| stops.limit_reached(output_len + 1, total_len + 1))

@@ -1,9 +1,12 @@
 //! A sequence's next draw, as a back end sees it.
 
+use std::borrow::Cow;
+
 use sampling_ops::backend::{Job, Listing, View, Wants};
 
-use super::Sequence;
-use crate::masks::StepMasks;
+use super::guidance::intersect;
+use super::{Role, Sequence};
+use crate::masks::{Extras, StepMasks};
 use crate::request::Request;
 use crate::{RowEdits, RowError, Stopper};
 
@@ -26,6 +29,7 @@ impl PendingJob<'_> {
             repeats: &self.repeats,
             choice: self.sequence.memory().choice(request.plan.selector),
             key: *key,
+            given: None,
             wants: self.sequence.wants(),
         }
     }
@@ -40,10 +44,22 @@ impl Sequence {
         self.check_unfinished()?;
         self.check_vocab_size(vocab_size)?;
         edits.validate(vocab_size).map_err(RowError::InvalidEdits)?;
-        let Request { plan, masks, breakers, stops, .. } = &*self.request;
+        let Request { plan, masks, breakers, stops, reasoning, .. } = &*self.request;
+        let mut guided = self.constraint_mask()?;
+        if let Some((words, own)) = guided.as_mut().zip(edits.bitmask) {
+            intersect(words, own);
+        }
+        let thinking = self.answer_start.is_none().then(|| self.output());
+        let extras = Extras {
+            bitmask: guided.map(Cow::Owned).or(edits.bitmask.map(Cow::Borrowed)),
+            bias: edits.bias,
+            vetoed: &self.vetoed,
+            marker_place: thinking.and_then(|thinking| reasoning.forced_place(thinking)),
+            awaits_grammar: thinking.is_some() && self.is_guided(),
+        };
         Ok(PendingJob {
             sequence: self,
-            masks: masks.at(plan, stops, &self.history, &self.vetoed, edits),
+            masks: masks.at(plan, stops, &self.history, extras),
             repeats: breakers.repeats(plan, &self.history),
         })
     }
@@ -56,6 +72,15 @@ impl Sequence {
             return Wants { listing: Some(listing), ..Wants::default() };
         }
         let mut wants = self.request.wants();
+        if let Role::Draft { logprobs } = self.role {
+            let listing = |top: usize| Listing {
+                view: View::Processed,
+                is_normalized: true,
+                top: top.min(self.request.plan.vocab_size),
+                named: &[],
+            };
+            (wants.raw_logprob, wants.listing) = (false, logprobs.map(listing));
+        }
         wants.untruncated_logprob |= self.stoppers.iter().any(Stopper::reads_probabilities);
         wants
     }

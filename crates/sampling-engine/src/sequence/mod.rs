@@ -1,9 +1,10 @@
 //! One sample's tokens and state: what it shows, and its noise.
 //!
 //! [`job`] describes its next draw to a back end, [`advance`] adds a token, [`revise`] changes what
-//! is already there, and [`snapshot`] stores it.
+//! is already there, [`guidance`] holds it to a grammar, and [`snapshot`] stores it.
 
 mod advance;
+mod guidance;
 mod job;
 mod revise;
 mod snapshot;
@@ -15,6 +16,7 @@ use sampling_ops::backend::{Choice, DrawKey};
 use sampling_params::{ParamsError, SamplingParams, Seed, Warning};
 
 use crate::counts::WindowCounts;
+use crate::guide::Guide;
 use crate::history::History;
 use crate::processors::{Processors, RowProcessor};
 use crate::request::{Request, Setup};
@@ -23,6 +25,7 @@ use crate::{BoxError, FinishReason, Generator, Stopper};
 use advance::Entry;
 pub(crate) use advance::Receipt;
 pub(crate) use job::PendingJob;
+pub(crate) use revise::Checkpoint;
 pub use snapshot::{Snapshot, SnapshotError};
 
 /// A prompt, its settings, and the output so far. Made by [`Sampler::sequence`](crate::Sampler::sequence).
@@ -44,8 +47,25 @@ pub struct Sequence {
     vetoed: Vec<u32>,
     processors: Processors<RowProcessor>,
     stoppers: Processors<dyn Stopper>,
-    key: DrawKey,
+    /// From the settings.
+    grammar: Option<Guide>,
+    /// The caller's own.
+    constraint: Option<Guide>,
+    /// Where the thinking ends in the output, once it has.
+    answer_start: Option<usize>,
+    pub(crate) role: Role,
+    pub(crate) key: DrawKey,
     finish_reason: Option<FinishReason>,
+}
+
+/// What a sequence's tokens are for.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Role {
+    Output,
+    /// A throwaway copy, which lists this many logprobs in place of the request's.
+    Draft {
+        logprobs: Option<usize>,
+    },
 }
 
 fn resolve_seed(seed: Option<Seed>) -> u64 {
@@ -64,6 +84,10 @@ impl Sequence {
         let (request, history) = (Request::new(setup, params, prompt.len())?, History::new(prompt));
         Ok(Self {
             counts: WindowCounts::of(&request.plan, &history),
+            grammar: request.grammar.clone().map(|origin| Guide::new(origin, 0)),
+            constraint: None,
+            answer_start: request.reasoning.answer_start(&[]),
+            role: Role::Output,
             request,
             history,
             journal: Vec::new(),

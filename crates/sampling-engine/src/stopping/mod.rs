@@ -19,6 +19,8 @@ pub enum FinishReason {
     StopToken(u32),
     /// This one of `stop`.
     StopString(String),
+    /// The grammar, or a [`Constraint`](crate::Constraint), is complete and allows nothing more.
+    Grammar,
     /// The last `early_stop_window` tokens were all near-certain.
     Loop,
     /// A [`Stopper`]'s own reason.
@@ -48,6 +50,7 @@ impl fmt::Display for FinishReason {
         match self {
             Self::StopToken(token) => write!(f, "stop token {token}"),
             Self::StopString(text) => write!(f, "stop string {text:?}"),
+            Self::Grammar => f.write_str("the grammar is complete"),
             Self::Loop => f.write_str("a loop of near-certain tokens"),
             Self::Custom(reason) => f.write_str(reason),
             Self::ContextLength => f.write_str("the context is full"),
@@ -108,6 +111,11 @@ impl StopRules {
 
     pub(crate) fn tokens(&self) -> &[u32] {
         &self.tokens
+    }
+
+    /// The stop tokens, unless they are ignored.
+    pub(crate) fn ending_tokens(&self) -> &[u32] {
+        if self.ignores_tokens { &[] } else { &self.tokens }
     }
 
     pub(crate) fn is_stop_token(&self, token: u32) -> bool {

@@ -34,6 +34,11 @@ impl Lexicon {
         start.zip(self.ends.get(id as usize)).map_or(&[], |(&start, &end)| &self.bytes[start..end])
     }
 
+    #[cfg(feature = "guided")]
+    pub(crate) fn is_special(&self, id: u32) -> bool {
+        self.vocabulary.is_special(id)
+    }
+
     /// Visits each token whose bytes contain `text`, which is not empty.
     pub(crate) fn for_each_containing(&self, text: &str, mut visit: impl FnMut(u32)) {
         let finder = Finder::new(text);
@@ -48,7 +53,7 @@ impl Lexicon {
         }
     }
 
-    /// The tokens of an entry in the parameter `field`: at least one.
+    /// The tokens of the text that `field` names: at least one.
     pub(crate) fn encode(&self, field: &str, text: &str) -> Result<Vec<u32>, ParamsError> {
         let problem = match self.vocabulary.encode(text) {
             Ok(ids) if !ids.is_empty() => return Ok(ids),
@@ -56,7 +61,7 @@ impl Lexicon {
             Err(error) => error.to_string(),
         };
         let expected = format!("text that the vocabulary can encode ({problem})");
-        Err(ParamsError::invalid(&format!("an entry in {field}"), format!("{text:?}"), expected))
+        Err(ParamsError::invalid(field, format!("{text:?}"), expected))
     }
 }
 

@@ -19,6 +19,11 @@ pub trait Vocabulary: Send + Sync {
     /// The tokens of `text` as it would stand in the middle of a text: with no special tokens
     /// around it, and no space put before it.
     fn encode(&self, text: &str) -> Result<Vec<u32>, BoxError>;
+
+    /// Whether it is a control token, such as `<|im_start|>`, which a grammar never takes for text.
+    fn is_special(&self, _id: u32) -> bool {
+        false
+    }
 }
 
 impl<V: Vocabulary + ?Sized> Vocabulary for Arc<V> {
@@ -28,5 +33,9 @@ impl<V: Vocabulary + ?Sized> Vocabulary for Arc<V> {
 
     fn encode(&self, text: &str) -> Result<Vec<u32>, BoxError> {
         (**self).encode(text)
+    }
+
+    fn is_special(&self, id: u32) -> bool {
+        (**self).is_special(id)
     }
 }

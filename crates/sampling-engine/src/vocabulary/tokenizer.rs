@@ -1,6 +1,6 @@
 //! The vocabulary of a `tokenizer.json`.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::fmt;
 use std::path::Path;
 
@@ -15,6 +15,7 @@ use crate::{BoxError, Vocabulary};
 pub struct TokenizerVocabulary {
     tokenizer: Tokenizer,
     bytes: Vec<Option<Vec<u8>>>,
+    special: HashSet<u32>,
 }
 
 /// A tokenizer that cannot be read.
@@ -58,7 +59,8 @@ impl TokenizerVocabulary {
                 _ => piece.into(),
             });
         }
-        Ok(Self { tokenizer, bytes })
+        let special = added.iter().filter(|(_, token)| token.special).map(|(&id, _)| id).collect();
+        Ok(Self { tokenizer, bytes, special })
     }
 
     fn encode_as_is(&self, text: &str) -> Result<Vec<u32>, BoxError> {
@@ -91,6 +93,10 @@ impl Vocabulary for TokenizerVocabulary {
         }
         // The tokenizer changes the text, for instance to lower case.
         self.encode_as_is(text)
+    }
+
+    fn is_special(&self, id: u32) -> bool {
+        self.special.contains(&id)
     }
 }
 

@@ -8,7 +8,17 @@ use crate::filters::rows::{first_argmax, in_blocks, times, weights};
 use crate::random::{DrawKey, exponential};
 
 /// Each row's token, as an f32 column. Every row has a survivor, and no NaN.
-pub(super) fn race(logits: &Tensor, jobs: &[Job<'_>]) -> Result<Tensor> {
+pub(super) fn tokens(logits: &Tensor, jobs: &[Job<'_>]) -> Result<Tensor> {
+    let drawn = race(logits, jobs)?;
+    if jobs.iter().all(|job| job.given.is_none()) {
+        return Ok(drawn);
+    }
+    let given = jobs.iter().map(|job| job.given.map_or(-1.0, |token| token as f32));
+    let given = Tensor::from_iter(given, logits.device())?.unsqueeze(1)?;
+    given.ge(0f32)?.where_cond(&given, &drawn)
+}
+
+fn race(logits: &Tensor, jobs: &[Job<'_>]) -> Result<Tensor> {
     let device = logits.device();
     let weights = in_blocks(&weights(logits)?)?;
     let (rows, blocks, _) = weights.dims3()?;

@@ -27,7 +27,7 @@ impl Backend for TensorOps {
         let mut rows = Filtered::new(logits, jobs)?;
         // A bad row goes on as zeros, so that no index is out of range on the device.
         rows.last = where_or(&rows.is_good()?, &rows.last, 0.0)?;
-        let tokens = draw::race(&rows.last, jobs)?;
+        let tokens = draw::tokens(&rows.last, jobs)?;
         let learnt = selectors::log_probabilities(&rows.staged, &rows.last, &tokens, jobs)?;
         packed::read(&report::records(&rows, &tokens, &learnt, jobs)?, jobs)
     }

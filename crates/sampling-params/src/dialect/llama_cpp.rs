@@ -2,7 +2,7 @@
 
 use super::deferred::{Adaptive, Dynatemp};
 use super::reader::{Reader, Setting, UNLIMITED, Unsupported, list_items};
-use super::{bias, outputs};
+use super::{bias, formats, outputs};
 use crate::Stage::{self, *};
 use crate::value::Value;
 use crate::{Layer, LogprobsMode, ParamsError, Seed, Warning, range};
@@ -41,9 +41,7 @@ const UNRELATED: &[&str] = &[
 
 pub(super) const UNSUPPORTED: &Unsupported = &[
     ("grammar", &[]),
-    ("json_schema", &[]),
     ("n_indent", &[0.0]),
-    ("response_format", &[]),
     ("t_max_predict_ms", &[0.0, -1.0]),
     ("tfs_z", &[1.0]),
 ];
@@ -118,6 +116,8 @@ fn read_outputs(reader: &mut Reader) -> Result<(), ParamsError> {
     reader.rename("n", &["n_cmpl", "n"])?;
     outputs::stop_strings(reader, "stop")?;
     outputs::logprobs(reader)?;
+    formats::plain(reader, "json_schema", "json_schema")?;
+    formats::response_format(reader)?;
     let count: Option<usize> = reader.read(&["n_probs"])?;
     let is_processed: Option<bool> = reader.read(&["post_sampling_probs"])?;
     let Layer { stated, deferred, .. } = &mut reader.layer;

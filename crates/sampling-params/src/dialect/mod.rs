@@ -3,6 +3,7 @@
 mod aphrodite;
 mod bias;
 pub(crate) mod deferred;
+mod formats;
 mod hf;
 mod llama_cpp;
 pub(crate) mod native;

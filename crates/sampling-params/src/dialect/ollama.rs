@@ -1,7 +1,6 @@
 //! Ollama's requests, and the parameters of its Modelfiles.
 
-use super::llama_cpp;
-use super::reader::Unsupported;
+use super::{formats, llama_cpp};
 use crate::value::Value;
 use crate::{Layer, ParamsError};
 
@@ -13,12 +12,11 @@ const UNRELATED: &[&str] = &[
     "use_mlock", "use_mmap", "vocab_only",
 ];
 
-const UNSUPPORTED: &Unsupported = &[("format", &[])];
-
 pub(super) fn read(settings: Vec<(String, Value)>) -> Result<Layer, ParamsError> {
     let mut reader = llama_cpp::read_shared_keys(with_options_lifted(settings)?, "num_predict")?;
     (reader.layer.implied.top_p, reader.layer.implied.min_p) = (Some(0.9), Some(0.0));
-    Ok(reader.finish(UNRELATED, &[llama_cpp::UNSUPPORTED, UNSUPPORTED].concat()))
+    formats::ollama_format(&mut reader)?;
+    Ok(reader.finish(UNRELATED, llama_cpp::UNSUPPORTED))
 }
 
 /// A request keeps its settings under `options`; a model's stored parameters have them at the top.

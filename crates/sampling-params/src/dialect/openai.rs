@@ -1,7 +1,7 @@
 //! OpenAI's requests, with vLLM's extensions and the native names.
 
-use super::outputs;
 use super::reader::{Reader, Unsupported};
+use super::{formats, outputs};
 use crate::Stage::{self, *};
 use crate::value::Value;
 use crate::{Layer, ParamsError, SamplingParams};
@@ -28,15 +28,7 @@ pub(super) const UNRELATED: &[&str] = &[
     "truncate_prompt_tokens", "user", "verbosity", "web_search_options",
 ];
 
-pub(super) const UNSUPPORTED: &Unsupported = &[
-    ("guided_choice", &[]),
-    ("guided_grammar", &[]),
-    ("guided_json", &[]),
-    ("guided_regex", &[]),
-    ("logits_processors", &[]),
-    ("response_format", &[]),
-    ("structured_outputs", &[]),
-];
+pub(super) const UNSUPPORTED: &Unsupported = &[("logits_processors", &[]), ("structural_tag", &[])];
 
 pub(super) fn read(settings: Vec<(String, Value)>) -> Result<Layer, ParamsError> {
     let mut reader = Reader::new(settings, &ORDER);
@@ -53,7 +45,10 @@ pub(super) fn read_shared_keys(reader: &mut Reader) -> Result<(), ParamsError> {
     reader.layer.deferred.use_beam_search = reader.read(&["use_beam_search"])?;
     outputs::stop_strings(reader, "stop")?;
     outputs::logprobs(reader)?;
+    reader.rename("thinking_budget", &["thinking_token_budget", "thinking_budget"])?;
     reader.copy(SamplingParams::NAMES)?;
+    formats::response_format(reader)?;
+    formats::structured_outputs(reader)?;
     let biases = reader.layer.stated.logit_bias.iter_mut().flat_map(|biases| biases.values_mut());
     biases.filter(|bias| **bias <= BANNING_BIAS).for_each(|bias| *bias = f32::NEG_INFINITY);
     reader.layer.take_switches_from_values();

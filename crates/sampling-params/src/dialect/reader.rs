@@ -180,11 +180,8 @@ impl Reader {
 }
 
 fn is_off(value: &Value, off_values: &[f32]) -> bool {
-    // This is how a response format asks for no constraint.
-    let is_plain_text = matches!(value.get("type"), Some(Value::Text(kind)) if kind == "text");
     *value == Value::Bool(false)
         || value.is_empty()
-        || is_plain_text
         || f32::read("", value).is_ok_and(|number| off_values.contains(&number))
 }
 

@@ -30,7 +30,6 @@ const UNSUPPORTED: &Unsupported = &[
     ("encoder_repetition_penalty", &[1.0]),
     ("grammar_string", &[]),
     ("guidance_scale", &[1.0]),
-    ("json_schema", &[]),
     ("penalty_alpha", &[0.0]),
     ("rep_pen_decay", &[0.0]),
     ("rep_pen_size", &[0.0]),
@@ -161,7 +160,7 @@ fn read_masks(reader: &mut Reader) -> Result<(), ParamsError> {
 }
 
 fn read_outputs(reader: &mut Reader) -> Result<(), ParamsError> {
-    reader.copy(&["early_stopping", "length_penalty", "n"])?;
+    reader.copy(&["early_stopping", "json_schema", "length_penalty", "n"])?;
     reader.rename("beam_width", &["num_beams"])?;
     if let Some(setting) = reader.take("custom_stopping_strings") {
         reader.state("stop", &Setting { key: setting.key, value: texts(&setting)? })?;

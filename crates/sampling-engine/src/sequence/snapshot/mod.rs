@@ -85,11 +85,12 @@ fn corrupt(message: impl ToString) -> SnapshotError {
 
 impl Sequence {
     /// All that it takes to go on elsewhere with the same tokens.
-    /// A sequence with processors or stoppers of its own has none, and nor has a beam.
+    /// A sequence with processors, stoppers or a constraint of its own has none, and nor has a beam.
     pub fn snapshot(&self) -> Result<Snapshot, SnapshotError> {
         for (is_obstacle, reason) in [
             (!self.processors.is_empty(), "holds a processor closure"),
             (!self.stoppers.is_empty(), "holds a stopper of the caller's"),
+            (self.constraint.is_some(), "holds a constraint of the caller's"),
             (self.request.is_beam(), "is one beam of a search"),
         ] {
             if is_obstacle {

@@ -26,6 +26,9 @@ pub(super) struct State {
     text_crc32: Option<u32>,
     /// Length limits are not stored, as they follow from the rest.
     stop: Option<Stop>,
+    /// The first output token that the grammar applies to, if it is not the very first.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    grammar_start: Option<usize>,
 }
 
 /// The id, the selector's memory, the raw logprob, the probability, and the bytes released.
@@ -41,6 +44,7 @@ struct StoredMemory(Vec<u32>);
 enum Stop {
     Token(u32),
     String(String),
+    Grammar,
     Loop,
     Custom(String),
 }
@@ -66,6 +70,11 @@ impl State {
             output: sequence.output().iter().zip(&sequence.journal).map(stored).collect(),
             text_crc32: has_text.then(|| crc32fast::hash(&sequence.bytes)),
             stop: sequence.finish_reason.clone().and_then(Stop::of),
+            grammar_start: sequence
+                .grammar
+                .as_ref()
+                .map(|guide| guide.start)
+                .filter(|&start| start > 0),
         }
     }
 
@@ -84,6 +93,8 @@ impl State {
         sequence.key.set_attempt(self.attempt).map_err(corrupt)?;
         sequence.vetoed = self.vetoed;
         sequence.finish_reason = self.stop.map(Stop::open);
+        sequence.grammar.iter_mut().for_each(|guide| guide.start = self.grammar_start.unwrap_or(0));
+        sequence.settle_guides();
         sequence.settle_limits();
         Ok(sequence)
     }
@@ -144,6 +155,7 @@ impl Stop {
         match reason {
             FinishReason::StopToken(token) => Some(Self::Token(token)),
             FinishReason::StopString(text) => Some(Self::String(text)),
+            FinishReason::Grammar => Some(Self::Grammar),
             FinishReason::Loop => Some(Self::Loop),
             FinishReason::Custom(reason) => Some(Self::Custom(reason)),
             FinishReason::MaxTokens
@@ -156,6 +168,7 @@ impl Stop {
         match self {
             Self::Token(token) => FinishReason::StopToken(token),
             Self::String(text) => FinishReason::StopString(text),
+            Self::Grammar => FinishReason::Grammar,
             Self::Loop => FinishReason::Loop,
             Self::Custom(reason) => FinishReason::Custom(reason),
         }

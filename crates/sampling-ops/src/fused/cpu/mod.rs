@@ -45,14 +45,14 @@ pub(super) fn draw(source: Source<'_>, job: &Job<'_>, record: &mut [f32]) -> Out
         run(&mut row, job, steps.unwrap_or(job.steps).iter().copied())?;
         if steps.is_some() {
             if let Some(listing) = processed.take() {
-                let token = row.leader();
+                let token = job.given.unwrap_or_else(|| row.leader());
                 report::write_listing(&mut row, token, listing, record);
             }
             stages::apply(&mut row, Step::Greedy, job);
         }
 
         let lesson = selectors::apply(&mut row, job);
-        let token = row.draw(job.key);
+        let token = job.given.unwrap_or_else(|| row.draw(job.key));
         let mut drawn = lesson.about(token, &row);
         if let Some(listing) = processed {
             report::write_listing(&mut row, token, listing, record);

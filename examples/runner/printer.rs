@@ -1,10 +1,11 @@
-//! What `generate` prints for people.
+//! Answers as text for people.
 
 use std::io::{self, Write};
 
-use runner::model::Model;
-use runner::serving::Request;
 use sampling_engine::{Logprobs, Vocabulary};
+
+use crate::model::Model;
+use crate::serving::Request;
 
 /// Streams one answer at a time. The others go on meanwhile, and catch up when their turn comes.
 pub struct TextPrinter<'a> {
@@ -16,10 +17,12 @@ pub struct TextPrinter<'a> {
 }
 
 impl<'a> TextPrinter<'a> {
+    /// There is a request for each of `prompts`.
     pub fn new(prompts: &'a [String], model: &'a Model) -> Self {
         Self { prompts, model, current: 0, printed: None }
     }
 
+    /// Prints what has come since the last call.
     pub fn print_new_text(&mut self, requests: &[Request], out: &mut impl Write) -> io::Result<()> {
         while let Some(request) = requests.get(self.current) {
             if self.printed.is_none() && self.prompts.len() > 1 {
@@ -49,32 +52,35 @@ impl<'a> TextPrinter<'a> {
                 writeln!(out, "--- completion {number}{}", score.unwrap_or_default())?;
                 writeln!(out, "{}", completion.sequence().text())?;
             }
-            completion.logprobs().try_for_each(|logprobs| self.print_logprobs(logprobs, out))?;
+            completion
+                .logprobs()
+                .try_for_each(|logprobs| print_logprobs(self.model, logprobs, out))?;
         }
         if let Some(scored) = &request.prompt_logprobs {
             writeln!(out, "--- prompt")?;
-            scored.iter().try_for_each(|logprobs| self.print_logprobs(logprobs, out))?;
+            scored.iter().try_for_each(|logprobs| print_logprobs(self.model, logprobs, out))?;
         }
         Ok(())
     }
+}
 
-    fn print_logprobs(&self, logprobs: &Logprobs, out: &mut impl Write) -> io::Result<()> {
-        let quoted = |id: u32| {
-            format!(
-                "{:?}",
-                String::from_utf8_lossy(self.model.vocabulary.token_bytes(id).unwrap_or_default())
-            )
-        };
-        write!(
-            out,
-            "{:<16} {:>8.3}  rank {:<5}",
-            quoted(logprobs.token),
-            logprobs.logprob,
-            logprobs.rank
-        )?;
-        for &(id, value) in logprobs.top.iter().chain(&logprobs.named) {
-            write!(out, "  {} {value:.3}", quoted(id))?;
-        }
-        writeln!(out)
+/// One token's line.
+pub fn print_logprobs(model: &Model, logprobs: &Logprobs, out: &mut impl Write) -> io::Result<()> {
+    let quoted = |id: u32| {
+        format!(
+            "{:?}",
+            String::from_utf8_lossy(model.vocabulary.token_bytes(id).unwrap_or_default())
+        )
+    };
+    write!(
+        out,
+        "{:<16} {:>8.3}  rank {:<5}",
+        quoted(logprobs.token),
+        logprobs.logprob,
+        logprobs.rank
+    )?;
+    for &(id, value) in logprobs.top.iter().chain(&logprobs.named) {
+        write!(out, "  {} {value:.3}", quoted(id))?;
     }
+    writeln!(out)
 }

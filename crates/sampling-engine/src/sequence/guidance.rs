@@ -1,0 +1,109 @@
+//! A sequence's grammar and constraint.
+
+use sampling_ops::backend::is_allowed;
+
+use super::Sequence;
+use crate::guide::Guide;
+use crate::{Constraint, FinishReason, RowError};
+
+impl Sequence {
+    /// Constrains the output from the next token on, beside any grammar in the settings. It replaces
+    /// the constraint attached before. Clones and forks get their own copies.
+    pub fn attach_constraint(&mut self, constraint: impl Constraint + 'static) {
+        self.detach_constraint();
+        self.constraint = Some(Guide::attached(Box::new(constraint), self.output().len()));
+    }
+
+    /// Removes the attached constraint. If completing it ended the sequence, that runs again.
+    /// To remove a grammar in the settings, use [`set_params`](Self::set_params).
+    pub fn detach_constraint(&mut self) {
+        if self.constraint.take().is_some() {
+            self.reopen_after_grammar();
+        }
+    }
+
+    /// Whether a step would not have to wait for the grammar to compile. A scheduler can leave the
+    /// sequence out until then.
+    pub fn is_ready(&self) -> bool {
+        self.guides().all(|(guide, tokens)| tokens.is_none() || guide.is_ready())
+    }
+
+    /// Waits for the grammar to compile, and fails if it is invalid. A step would do both.
+    pub fn wait_for_grammar(&self) -> Result<(), RowError> {
+        self.grammar.iter().try_for_each(Guide::check)
+    }
+
+    pub(crate) fn is_guided(&self) -> bool {
+        self.guides().next().is_some()
+    }
+
+    /// The tokens that every guide that is awake allows next.
+    pub(crate) fn constraint_mask(&self) -> Result<Option<Vec<u32>>, RowError> {
+        let mut all: Option<Vec<u32>> = None;
+        for (guide, tokens) in self.guides() {
+            match (tokens, &mut all) {
+                // An invalid grammar need not wait for the end of the thinking to be reported.
+                (None, _) if guide.is_ready() => guide.check()?,
+                (None, _) => {}
+                (Some(tokens), None) => all = Some(self.mask_of(guide, tokens)?),
+                (Some(tokens), Some(words)) => intersect(words, &self.mask_of(guide, tokens)?),
+            }
+        }
+        Ok(all)
+    }
+
+    /// Whether `token` completes a guide. One that is still compiling will see the token later.
+    pub(super) fn completes_guide(&self, token: u32) -> Result<bool, RowError> {
+        let mut is_complete = false;
+        for (guide, tokens) in self.guides().filter(|(guide, _)| guide.is_ready()) {
+            match tokens {
+                None => {}
+                Some(tokens) if !self.request.stops.ends_with(token) => {
+                    is_complete |= guide.is_finished_by(tokens, token)?
+                }
+                Some(tokens) if is_allowed(Some(&self.mask_of(guide, tokens)?), token) => {}
+                Some(_) => {
+                    let message =
+                        format!("stop token {token} is refused: the output is not complete");
+                    return Err(RowError::Constraint { message });
+                }
+            }
+        }
+        Ok(is_complete)
+    }
+
+    /// Ends a stop by a grammar that is gone, unless one that remains is complete too.
+    pub(super) fn reopen_after_grammar(&mut self) {
+        let is_complete = |(guide, tokens): (&Guide, Option<&[u32]>)| {
+            let last = tokens.and_then(<[u32]>::split_last);
+            last.is_some_and(|(&last, before)| guide.is_finished_by(before, last) == Ok(true))
+        };
+        if self.finish_reason == Some(FinishReason::Grammar) && !self.guides().any(is_complete) {
+            self.finish_reason = None;
+            self.settle_limits();
+        }
+    }
+
+    /// Finds the answer anew, and brings back any guide that starts past the output's end.
+    pub(super) fn settle_guides(&mut self) {
+        self.answer_start = self.request.reasoning.answer_start(self.output());
+        for guide in self.grammar.iter_mut().chain(&mut self.constraint) {
+            guide.start = guide.start.min(self.history.output.len());
+        }
+    }
+
+    /// Each guide with the tokens that it governs, or `None` while the sequence is thinking.
+    fn guides(&self) -> impl Iterator<Item = (&Guide, Option<&[u32]>)> {
+        let governed =
+            |guide: &Guide| self.answer_start.map(|start| &self.output()[start.max(guide.start)..]);
+        self.grammar.iter().chain(&self.constraint).map(move |guide| (guide, governed(guide)))
+    }
+
+    fn mask_of(&self, guide: &Guide, tokens: &[u32]) -> Result<Vec<u32>, RowError> {
+        guide.mask(tokens, self.request.plan.vocab_size, self.request.stops.ending_tokens())
+    }
+}
+
+pub(super) fn intersect(words: &mut [u32], others: &[u32]) {
+    words.iter_mut().zip(others).for_each(|(word, other)| *word &= other);
+}

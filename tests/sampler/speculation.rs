@@ -1,0 +1,307 @@
+//! Drafting and verifying.
+
+use std::cell::Cell;
+
+use proptest::prelude::*;
+use proptest::sample::select;
+use rand::rngs::StdRng;
+use rand::{Rng, SeedableRng};
+use sampling_engine::speculation::{Acceptance, Draft, Drafter, Relaxed, Verdict};
+use sampling_engine::{Batch, FinishReason, Logits, RowError, Sample, Sampler, Sequence};
+
+use crate::draws::p_value;
+use crate::properties::check;
+use crate::strategies::requests;
+use crate::{GONE, PATHS, params, samplers, tensor, toy};
+
+/// One step, in which `model` gives the row after each prefix of the draft.
+fn verify(
+    sampler: &Sampler,
+    sequence: &mut Sequence,
+    draft: Draft,
+    model: impl Fn(&[u32]) -> Vec<f32>,
+) -> Result<Verdict, RowError> {
+    let (position, mut batch) = (sequence.position(), Batch::new());
+    batch.push_draft(sequence, position - 1..position, &draft).unwrap();
+    let tokens = [&sequence.tokens(), draft.tokens()].concat();
+    let rows: Vec<f32> = (position..=tokens.len()).flat_map(|end| model(&tokens[..end])).collect();
+    sampler
+        .verify(Logits::f32(&rows, sampler.vocab_size()), &batch, [sequence], &[draft])
+        .unwrap()
+        .rows
+        .remove(0)
+}
+
+#[test]
+fn matching_gives_plain_decodings_samples_and_state_for_any_drafts() {
+    const WIDTH: usize = 21;
+    let grammars = select(vec![None, None, Some("(a|b|é)*c"), Some("[abc ]{9}"), Some("(ab|ca)+")]);
+    let extras = (grammars, any::<[bool; 3]>(), 0..6usize, any::<u64>());
+    let (accepted, guided) = (Cell::new(0), Cell::new(0));
+    let samplers = PATHS.map(|path| toy::sampler(WIDTH).path(path).build());
+    check(
+        700,
+        (requests(&tensor(toy::logits(&[], WIDTH))), extras),
+        |(mut request, (regex, flags, budget, seed))| {
+            let p = &mut request.params;
+            (p.max_tokens, p.logprobs, p.regex) =
+                (Some(16), Some(2.into()), regex.map(String::from));
+            p.stop = flags[0].then(|| vec!["bab".into(), "aé".into()]);
+            (p.early_stop_window, p.early_stop_threshold) = (flags[1].then_some(3), Some(0.5));
+            (p.reasoning_end_token_ids, p.thinking_budget) =
+                (flags[2].then(|| vec![1, 0]), Some(budget));
+            let (sampler, mut rng) =
+                (&samplers[usize::from(seed % 8 == 0)], StdRng::seed_from_u64(seed));
+            let model = |history: &[u32]| toy::logits(history, WIDTH);
+
+            let mut plain =
+                sampler.sequence(&request.params, &[&[1], &request.prompt[..]].concat())?;
+            let (mut speculative, mut wanted) = (plain.clone(), Vec::new());
+            let last_error = loop {
+                match sampler.step(&tensor(model(&plain.tokens())), [&mut plain])?.remove(0) {
+                    Ok(sample) => wanted.push(sample),
+                    Err(error) => break error,
+                }
+            };
+
+            let mut got: Vec<Sample> = Vec::new();
+            let error = loop {
+                let mut guess = |at: usize| match plain.output().get(at) {
+                    Some(&token) if rng.random_bool(0.8) => token,
+                    _ => rng.random_range(0..WIDTH as u32 + 2),
+                };
+                let tokens: Vec<u32> = (got.len()..got.len() + 5).map(&mut guess).collect();
+                let tokens = &tokens[..rng.random_range(0..=5)];
+                let right = tokens
+                    .iter()
+                    .zip(&plain.output()[got.len()..])
+                    .take_while(|(a, b)| a == b)
+                    .count();
+                match verify(sampler, &mut speculative, Draft::new(tokens.to_vec()), model) {
+                    Ok(verdict) => {
+                        prop_assert_eq!(verdict.accepted, right);
+                        accepted.update(|count| count + right);
+                        got.extend(verdict.samples);
+                    }
+                    Err(error) => break error,
+                }
+            };
+            guided.update(|count| {
+                count + usize::from(plain.finish_reason() == Some(&FinishReason::Grammar))
+            });
+            prop_assert_eq!(
+                (got, error, speculative.snapshot()),
+                (wanted, last_error, plain.snapshot())
+            );
+            Ok(())
+        },
+    );
+    assert!(accepted.get() > 2000 && guided.get() > 20, "{accepted:?} {guided:?}");
+}
+
+/// Four tokens in two blocks.
+const IDS: [u32; 4] = [0, 1, 256, 257];
+const FIRST: [f64; 4] = [0.4, 0.1, 0.3, 0.2];
+
+fn row_of(probabilities: [f64; 4]) -> Vec<f32> {
+    let mut row = vec![GONE; 258];
+    IDS.iter().zip(probabilities).for_each(|(&id, p)| row[id as usize] = p.ln() as f32);
+    row
+}
+
+fn index_of(token: u32) -> usize {
+    IDS.iter().position(|&id| id == token).unwrap()
+}
+
+/// The distribution turns with the last token.
+fn turned(mut probabilities: [f64; 4], history: &[u32]) -> [f64; 4] {
+    probabilities.rotate_left(index_of(history[history.len() - 1]));
+    probabilities
+}
+
+#[test]
+fn rejection_sampling_gives_the_models_distribution_for_any_draft() {
+    let (good, bad) = ([0.35, 0.15, 0.25, 0.25], [0.0, 0.8, 0.05, 0.15]);
+    let joint: Vec<f64> = (0..4)
+        .flat_map(|first| turned(FIRST, &[IDS[first]]).map(|second| FIRST[first] * second))
+        .collect();
+    for (sampler, draws) in samplers(258).into_iter().zip([10_000, 500]) {
+        let first = sampler.sequence(&params("seed: 1\nmax_tokens: 2"), &[0]).unwrap();
+        let fit = |acceptance: Acceptance,
+                   length: usize,
+                   drafted: Option<[f64; 4]>,
+                   stream_offset: u32| {
+            let mut counts = [0; 16];
+            for mut sequence in (0..draws).map(|stream| first.fork(stream)) {
+                while sequence.finish_reason().is_none() {
+                    let mut draft = Draft::new(vec![1; length]);
+                    if let Some(drafted) = drafted {
+                        let mut drafter =
+                            Drafter::new(&sequence.fork(sequence.stream() + stream_offset))
+                                .with_probabilities();
+                        for _ in 0..length {
+                            let row = row_of(turned(drafted, &drafter.sequence().tokens()));
+                            sampler.draft(&tensor(row), [&mut drafter]).unwrap();
+                        }
+                        draft = drafter.into_draft();
+                    }
+                    verify(&sampler, &mut sequence, draft.acceptance(acceptance), |history| {
+                        row_of(turned(FIRST, history))
+                    })
+                    .unwrap();
+                }
+                counts[4 * index_of(sequence.output()[0]) + index_of(sequence.output()[1])] += 1;
+            }
+            p_value(&counts, &joint)
+        };
+        // An offset of 0 shares the model's noise.
+        for (length, drafted, offset) in [
+            (2, Some(good), 0),
+            (1, Some(bad), 0),
+            (2, Some(bad), 1 << 20),
+            (1, Some(FIRST), 0),
+            (2, None, 0),
+        ] {
+            let chance = fit(Acceptance::Rejection, length, drafted, offset);
+            assert!(chance > 1e-3, "{length} from {drafted:?}: {chance}");
+        }
+        assert!(fit(Acceptance::All, 1, Some(bad), 0) < 1e-6);
+    }
+}
+
+#[test]
+fn an_accepted_token_teaches_the_selector_and_has_its_logprobs() {
+    for sampler in samplers(21) {
+        for selector in ["mirostat: 2", "adaptive_target: 0.3\nmin_p: 0.01", "temperature: 0"] {
+            let settings = format!(
+                "seed: 2\n{selector}\nlogprobs: 2\nlogprobs_mode: processed_logprobs\nmax_tokens: 6"
+            );
+            let mut plain = sampler.sequence(&params(&settings), &[1]).unwrap();
+            let (mut drafter, start) =
+                (Drafter::new(&plain).with_probabilities().with_logprobs(2), plain.clone());
+            for wanted in toy::finish(&sampler, &mut plain) {
+                let drafted = sampler
+                    .draft(&tensor(toy::logits(&drafter.sequence().tokens(), 21)), [&mut drafter]);
+                assert_eq!(drafted.unwrap().remove(0).unwrap().logprobs, wanted.logprobs);
+            }
+            for acceptance in [Acceptance::Rejection, Acceptance::All] {
+                let (mut sequence, draft) =
+                    (start.clone(), drafter.clone().into_draft().acceptance(acceptance));
+                let verdict =
+                    verify(&sampler, &mut sequence, draft, |history| toy::logits(history, 21))
+                        .unwrap();
+                assert_eq!((verdict.accepted, sequence.snapshot()), (6, plain.snapshot()));
+            }
+        }
+    }
+}
+
+/// The accepted count and the output, where token i has rank i + 1 in every row.
+fn ranked(settings: &str, acceptance: Acceptance, draft: &[u32]) -> (usize, Vec<u32>) {
+    let results = PATHS.map(|path| {
+        let sampler = toy::sampler(5).path(path).build();
+        let mut sequence =
+            sampler.sequence(&params(&format!("seed: 1\n{settings}")), &[0]).unwrap();
+        let draft = Draft::new(draft.to_vec()).acceptance(acceptance);
+        let verdict =
+            verify(&sampler, &mut sequence, draft, |_| vec![0.0, -20.0, -21.0, -22.0, -23.0])
+                .unwrap();
+        assert!(verdict.samples.iter().map(|sample| &sample.token).eq(sequence.output()));
+        assert!(sequence.mirostat_mu().is_none_or(|mu| mu > 0.0));
+        (verdict.accepted, sequence.output().to_vec())
+    });
+    assert_eq!(results[0], results[1]);
+    results[0].clone()
+}
+
+#[test]
+fn the_relaxed_rule_takes_candidates_and_a_second_rank_that_is_borne_out() {
+    let relaxed =
+        |candidates, window| Acceptance::Relaxed(Relaxed::new(candidates, window).unwrap());
+    assert_eq!(ranked("", relaxed(3, 2), &[2, 1, 3, 0]), (2, vec![2, 1, 0]));
+    // Rank 1 alone reaches this top_p, which the order keeps from removing the others.
+    assert_eq!(ranked("top_p: 0.9\norder: []", relaxed(3, 2), &[0, 2, 0, 0]), (1, vec![0, 0]));
+    assert_eq!(ranked("", relaxed(1, 2), &[0, 1, 0, 0, 0]), (4, vec![0, 1, 0, 0, 0]));
+    assert_eq!(ranked("", relaxed(1, 0), &[1, 0]), (1, vec![1, 0]));
+    for (settings, draft) in [
+        ("", &[0, 1, 0, 2][..]),
+        ("", &[0, 1, 0]),
+        ("stop: ba", &[0, 1, 0, 0]),
+        ("top_k: 1", &[0, 1, 0, 0]),
+    ] {
+        assert_eq!(ranked(settings, relaxed(1, 2), draft), (1, vec![0, 0]), "{settings} {draft:?}");
+    }
+}
+
+#[test]
+fn the_benchmark_rules_ignore_the_model_but_not_the_grammar() {
+    assert_eq!(ranked("mirostat: 2", Acceptance::All, &[4, 3, 9, 1]), (2, vec![4, 3, 0]));
+    assert_eq!(ranked("regex: '[ab]+'", Acceptance::All, &[1, 4, 1]), (1, vec![1, 0]));
+    assert_eq!(ranked("", Acceptance::Never, &[0, 0]), (0, vec![0]));
+}
+
+#[test]
+fn a_stop_inside_an_accepted_run_cuts_it() {
+    for acceptance in [
+        Acceptance::Match,
+        Acceptance::Rejection,
+        Acceptance::Relaxed(Relaxed::default()),
+        Acceptance::All,
+    ] {
+        for stop in ["stop: aa", "max_tokens: 2", "regex: aa", "early_stop_window: 2"] {
+            assert_eq!(ranked(stop, acceptance, &[0; 4]), (2, vec![0, 0]), "{stop}");
+        }
+        assert_eq!(ranked("stop_token_ids: [0]", acceptance, &[0; 4]), (1, vec![0]));
+    }
+}
+
+#[test]
+fn ragged_drafts_share_a_batch_with_prompts_and_bad_rows() {
+    for sampler in samplers(3) {
+        let sequence = |more: &str| {
+            sampler.sequence(&params(&format!("temperature: 0\n{more}")), &[1, 1]).unwrap()
+        };
+        let mut sequences = ["", "", "", "prompt_logprobs: 0", "", "", ""].map(sequence);
+        let rejection = Draft::new([0, 0]).acceptance(Acceptance::Rejection);
+        let unsound =
+            rejection.with_probabilities([tensor(&[1f32, 0.0, 0.0]), tensor(&[3f32, 0.0, 0.0])]);
+        let drafts = [
+            Draft::new([0, 0, 1]),
+            Draft::default(),
+            Draft::default(),
+            Draft::new([0]),
+            Draft::new([0]),
+            Draft::new([0]),
+            unsound,
+        ];
+        let mut batch = Batch::new();
+        for ((sequence, draft), positions) in
+            sequences.iter().zip(&drafts).zip([1..2, 1..2, 0..1, 0..2, 1..2, 1..2, 1..2])
+        {
+            batch.push_draft(sequence, positions, draft).unwrap();
+        }
+        let mut rows = vec![[1f32, 0.0, 0.0]; batch.tokens()];
+        // Past a rejection, in a prompt chunk, in a first row, and in a later one.
+        [3, 5, 9, 12].into_iter().for_each(|row| rows[row][2] = f32::NAN);
+        let logits = Logits::f32(rows.as_flattened(), 3);
+        assert!(
+            sampler
+                .sample_batch(logits, &batch, &sequences, &[])
+                .unwrap_err()
+                .to_string()
+                .contains("Sampler::verify")
+        );
+
+        let verified = sampler.verify(logits, &batch, &mut sequences, &drafts).unwrap();
+        let accepted: Vec<_> =
+            verified.rows.iter().map(|row| row.as_ref().ok().map(|row| row.accepted)).collect();
+        assert_eq!(accepted, [Some(2), Some(0), Some(0), Some(1), None, Some(1), None]);
+        assert_eq!(
+            (verified.offsets(), verified.tokens()),
+            (vec![0, 3, 4, 4, 6, 6, 7, 7], vec![0; 7])
+        );
+        assert_eq!(sequences.map(|sequence| sequence.output().len()), [3, 1, 0, 2, 0, 1, 0]);
+        assert_eq!(verified.rows[3].as_ref().unwrap().prompt_logprobs.len(), 1);
+        assert!(verified.rows[6].as_ref().unwrap_err().to_string().contains("adding up to 3"));
+    }
+}
