@@ -61,7 +61,7 @@ fn listed_logits(sampler: &Sampler, logits: &Tensor, request: &Request) -> Vec<f
 
 fn is_close(got: f32, wanted: f64) -> bool {
     let error = (f64::from(got) - wanted).abs();
-    f64::from(got) == wanted || (wanted.is_finite() && error <= 3e-6 + 5e-7 * wanted.abs())
+    f64::from(got) == wanted || (wanted.is_finite() && error <= 1e-5 + 5e-7 * wanted.abs())
 }
 
 pub fn compare(got: &Logprobs, row: &[f32], is_normalized: bool, top: usize) -> TestCaseResult {

@@ -1,11 +1,15 @@
 //! Sums over a row's survivors, taken a block at a time in f32 and added up in f64.
 
 use super::row::Row;
+use super::simd::tail::{self, TailWeights};
 use super::simd::{self, exp};
 use crate::packed::Normalizer;
 
 /// This far below the maximum, the largest vocabulary weighs less than the rounding of the total.
 pub(super) const NEGLIGIBLE_DEPTH: f32 = 36.0;
+
+/// How far a logprob can be off, beyond its own rounding. No draw depends on it.
+const LOGPROB_ERROR: f64 = 1e-5;
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Moments {
@@ -36,8 +40,29 @@ impl Row<'_> {
     pub(super) fn normalizer(&self) -> Normalizer {
         match self.max() {
             f32::NEG_INFINITY => Normalizer::default(),
-            max => Normalizer { max, log_mass: self.mass().ln() as f32 },
+            max => Normalizer {
+                max,
+                log_mass: self.quick_mass(max).unwrap_or_else(|| self.mass()).ln() as f32,
+            },
         }
+    }
+
+    /// The mass, if summing the low blocks roughly leaves it within [`LOGPROB_ERROR`].
+    fn quick_mass(&self, max: f32) -> Option<f64> {
+        const EXACT_DEPTH: f32 = 6.0;
+        let (blocks, tail_weights) = (self.blocks()?, TailWeights::new(max)?);
+        // All that lies deeper weighs less than a tenth of the error.
+        let depth = (10.0 * self.vocab_size as f32 / LOGPROB_ERROR as f32).ln();
+        let (mut head, mut tail) = (0.0, 0.0);
+        blocks.visit_from(max - depth, |block, logits| {
+            if blocks.maxima()[block] >= max - EXACT_DEPTH {
+                head += f64::from(exp::mass(self.level, logits, max));
+            } else {
+                tail += tail_weights.mass(self.level, logits);
+            }
+            true
+        });
+        (tail * tail::RELATIVE_ERROR <= 0.9 * LOGPROB_ERROR * (head + tail)).then_some(head + tail)
     }
 
     /// How many tokens, removed ones included, have at least this logit.

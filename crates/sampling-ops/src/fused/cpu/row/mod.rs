@@ -60,6 +60,11 @@ impl<'a> Row<'a> {
         self.blocks.iter_mut().for_each(Blocks::restart);
     }
 
+    /// The row, unless it is a list.
+    pub(super) fn blocks(&self) -> Option<&Blocks<'a>> {
+        self.blocks.as_ref()
+    }
+
     /// From now on, the list is the row.
     fn become_list(&mut self) {
         self.set_aside = self.blocks.take().or(self.set_aside.take());

@@ -5,6 +5,7 @@
 pub(super) mod exp;
 pub(super) mod scan;
 pub(super) mod spread;
+pub(super) mod tail;
 
 use fearless_simd::prelude::*;
 use fearless_simd::{Level, dispatch};
