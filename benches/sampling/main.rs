@@ -2,11 +2,14 @@
 //!
 //! ```text
 //! cargo bench --bench sampling            # every table
-//! cargo bench --bench sampling -- stages  # or peers, logprobs or repeats
+//! cargo bench --bench sampling -- stages  # or peers, logprobs, repeats, gpu or passes
 //! ```
 
 mod contestants;
+mod gpu;
 mod logprobs;
+#[cfg(feature = "emulator")]
+mod passes;
 mod peers;
 mod read;
 mod repeats;
@@ -21,7 +24,7 @@ use anyhow::{Result, bail};
 use candle_core::{DType, Tensor};
 
 const FILES: [&str; 2] = ["xlmr", "smollm2"];
-const TABLES: [&str; 4] = ["peers", "stages", "logprobs", "repeats"];
+const TABLES: [&str; 6] = ["peers", "stages", "logprobs", "repeats", "gpu", "passes"];
 /// candle sizes its thread pools from these.
 const THREAD_VARIABLES: [&str; 2] = ["CANDLE_NUM_THREADS", "RAYON_NUM_THREADS"];
 
@@ -58,6 +61,17 @@ fn main() -> Result<ExitCode> {
     }
     if is_asked("repeats") {
         repeats::print_table()?;
+    }
+    if is_asked("gpu") {
+        gpu::print_table(&logits[0])?;
+    }
+    if is_asked("passes") {
+        #[cfg(feature = "emulator")]
+        passes::print_table(&logits)?;
+        #[cfg(not(feature = "emulator"))]
+        println!(
+            "\nThe table of the GPU kernel's passes is skipped: it needs --features emulator."
+        );
     }
     Ok(ExitCode::SUCCESS)
 }

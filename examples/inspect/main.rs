@@ -43,12 +43,17 @@ struct Flags {
     /// Send requests of equal width and vocabulary through one call
     #[arg(long)]
     batch: bool,
+    /// Run on the CPU even if this was built for a GPU
+    #[arg(long)]
+    cpu: bool,
 }
 
 #[derive(Clone, Copy, Debug, ValueEnum)]
 enum PathName {
     Fused,
     Tensor,
+    /// The GPU kernel on the CPU. It needs the `emulator` feature
+    Emulated,
 }
 
 fn main() -> ExitCode {
@@ -59,9 +64,16 @@ fn run(flags: &Flags, out: &mut impl Write) -> Result<()> {
     let path = match flags.path {
         PathName::Fused => SamplingPath::Fused,
         PathName::Tensor => SamplingPath::Tensor,
+        #[cfg(feature = "emulator")]
+        PathName::Emulated => SamplingPath::Emulated,
+        #[cfg(not(feature = "emulator"))]
+        PathName::Emulated => {
+            anyhow::bail!("--path emulated needs a build with --features emulator")
+        }
     };
     let folder = flags.file.parent().unwrap_or(Path::new(""));
-    let mut loader = Loader::new(folder, path, flags.dtype.map(Into::into));
+    let device = runner::model::device(flags.cpu || matches!(flags.path, PathName::Emulated));
+    let mut loader = Loader::new(folder, path, flags.dtype.map(Into::into), device);
     let text = read_text(&flags.file)?;
     let lines = text.lines().zip(1..).filter(|(line, _)| !line.trim().is_empty());
     let (ids, requests): (Vec<Value>, Vec<Result<Request>>) =

@@ -68,12 +68,13 @@ pub struct Loader {
     folder: PathBuf,
     path: SamplingPath,
     dtype: Option<DType>,
+    device: Device,
     stored_logits: HashMap<PathBuf, Tensor>,
 }
 
 impl Loader {
-    pub fn new(folder: &Path, path: SamplingPath, dtype: Option<DType>) -> Self {
-        Self { folder: folder.to_owned(), path, dtype, stored_logits: HashMap::new() }
+    pub fn new(folder: &Path, path: SamplingPath, dtype: Option<DType>, device: Device) -> Self {
+        Self { folder: folder.to_owned(), path, dtype, device, stored_logits: HashMap::new() }
     }
 
     /// The line's id, which is there even if the rest is wrong, and its request.
@@ -110,6 +111,7 @@ impl Loader {
         let logits = self.logits(line.logits)?;
         let logits = logits.to_dtype(self.dtype.unwrap_or(logits.dtype()))?;
         let vocab_size = line.vocab_size.unwrap_or(logits.elem_count());
+        let logits = logits.to_device(&self.device)?;
         // A wrong width or dtype would otherwise fail the whole call, and not this request alone.
         filters::drop_padding(&logits, vocab_size)?;
 

@@ -40,16 +40,19 @@ impl ModelFlags {
     pub fn for_model(&self, model: &str) -> Self {
         Self { model: model.to_owned(), ..self.clone() }
     }
+}
 
-    fn device(&self) -> candle_core::Result<Device> {
-        if self.cpu {
-            Ok(Device::Cpu)
-        } else if candle_core::utils::cuda_is_available() {
-            Device::new_cuda(0)
-        } else {
-            Device::metal_if_available(0)
-        }
-    }
+/// The GPU that the build is for, unless it is missing or the CPU is asked for.
+pub fn device(is_cpu_forced: bool) -> Device {
+    let opened = match is_cpu_forced {
+        true => Ok(Device::Cpu),
+        false if candle_core::utils::cuda_is_available() => Device::new_cuda(0),
+        false => Device::metal_if_available(0),
+    };
+    opened.unwrap_or_else(|error| {
+        eprintln!("warning: running on the CPU, as the GPU cannot be opened: {error}");
+        Device::Cpu
+    })
 }
 
 /// Everything needed to go from text to logits and back.
@@ -70,7 +73,7 @@ pub struct Model {
 impl Model {
     /// Loads the model, checking its architecture before fetching any weights.
     pub fn load(flags: &ModelFlags) -> Result<Self> {
-        let (device, dtype) = (flags.device()?, DType::from(flags.dtype));
+        let (device, dtype) = (device(flags.cpu), DType::from(flags.dtype));
         ensure!(
             !(device.is_cpu() && dtype == DType::BF16),
             "--dtype is bf16, but must be f32 or f16 on the CPU, where candle cannot multiply bf16 matrices"

@@ -84,11 +84,9 @@ fn scored_in_chunks(
         let positions = start..prompt.len().min(start + chunk);
         batch.clear();
         batch.push(&sequence, positions.clone()).unwrap();
-        let rows: Vec<f32> = positions.flat_map(|at| toy::logits(&prompt[..=at], 300)).collect();
-        let row = sampler
-            .step_batch(Logits::f32(&rows, 300), &batch, [&mut sequence], &[])
-            .unwrap()
-            .remove(0);
+        let rows: Vec<_> = positions.map(|at| toy::logits(&prompt[..=at], 300)).collect();
+        let row =
+            sampler.step_batch(&tensor(rows), &batch, [&mut sequence], &[]).unwrap().remove(0);
         scored.extend(row.unwrap().prompt_logprobs);
     }
     // A prompt that is read again after a preemption is not scored again.

@@ -1,4 +1,4 @@
-//! The sampler through its public surface, on both paths.
+//! The sampler through its public surface, on both paths, and on a GPU if the build has one.
 
 mod batches;
 mod beams;
@@ -10,6 +10,7 @@ mod filters;
 mod groups;
 mod guided;
 mod judge;
+mod kernels;
 mod limits;
 mod logprobs;
 mod masks;
@@ -26,10 +27,16 @@ mod strategies;
 mod text;
 mod toy;
 
-use candle_core::{Device, Tensor};
+use candle_core::Tensor;
 use sampling_engine::{Dialect, Sampler, SamplingParams, SamplingPath};
+use sampling_ops::test_device;
 
-const PATHS: [SamplingPath; 2] = [SamplingPath::Fused, SamplingPath::Tensor];
+/// With the `emulator` feature, the GPU kernel takes the CPU kernel's place in every test.
+#[cfg(feature = "emulator")]
+const FUSED: SamplingPath = SamplingPath::Emulated;
+#[cfg(not(feature = "emulator"))]
+const FUSED: SamplingPath = SamplingPath::Fused;
+const PATHS: [SamplingPath; 2] = [FUSED, SamplingPath::Tensor];
 const GONE: f32 = f32::NEG_INFINITY;
 
 fn samplers(vocab_size: usize) -> [Sampler; 2] {
@@ -41,10 +48,10 @@ fn params(yaml: &str) -> SamplingParams {
 }
 
 fn tensor(values: impl candle_core::NdArray) -> Tensor {
-    Tensor::new(values, &Device::Cpu).unwrap()
+    Tensor::new(values, &test_device()).unwrap()
 }
 
 fn real_logits(name: &str) -> Tensor {
     let path = format!("{}/tests/data/logits/{name}.safetensors", env!("CARGO_MANIFEST_DIR"));
-    runner::logits_file::read(path.as_ref()).unwrap()
+    runner::logits_file::read(path.as_ref()).unwrap().to_device(&test_device()).unwrap()
 }

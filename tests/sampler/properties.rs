@@ -38,7 +38,7 @@ fn matches_the_reference(path: SamplingPath, count: u32) {
 
 #[test]
 fn the_fused_path_matches_the_reference() {
-    matches_the_reference(SamplingPath::Fused, 8000);
+    matches_the_reference(crate::FUSED, 8000);
 }
 
 #[test]

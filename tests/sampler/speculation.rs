@@ -24,12 +24,8 @@ fn verify(
     let (position, mut batch) = (sequence.position(), Batch::new());
     batch.push_draft(sequence, position - 1..position, &draft).unwrap();
     let tokens = [&sequence.tokens(), draft.tokens()].concat();
-    let rows: Vec<f32> = (position..=tokens.len()).flat_map(|end| model(&tokens[..end])).collect();
-    sampler
-        .verify(Logits::f32(&rows, sampler.vocab_size()), &batch, [sequence], &[draft])
-        .unwrap()
-        .rows
-        .remove(0)
+    let rows: Vec<_> = (position..=tokens.len()).map(|end| model(&tokens[..end])).collect();
+    sampler.verify(&tensor(rows), &batch, [sequence], &[draft]).unwrap().rows.remove(0)
 }
 
 #[test]

@@ -5,8 +5,10 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 use sampling_engine::{
-    Batch, BoxError, Group, Logits, Sample, Sampler, SamplerBuilder, Sequence, Vocabulary,
+    Batch, BoxError, Group, Sample, Sampler, SamplerBuilder, Sequence, Vocabulary,
 };
+
+use crate::tensor;
 
 /// Logits that depend on every token before them.
 pub fn logits(history: &[u32], width: usize) -> Vec<f32> {
@@ -37,12 +39,14 @@ impl Vocabulary for Pieces {
 }
 
 pub fn sampler(width: usize) -> SamplerBuilder {
-    Sampler::builder(width).vocabulary(Pieces(&[b"a", b"b", b"ab", b"\xc3", b"\xa9", b" c", b"ca"]))
+    Sampler::builder(width)
+        .path(crate::FUSED)
+        .vocabulary(Pieces(&[b"a", b"b", b"ab", b"\xc3", b"\xa9", b" c", b"ca"]))
 }
 
 pub fn step(sampler: &Sampler, sequence: &mut Sequence) -> Sample {
     let row = logits(&sequence.tokens(), sampler.vocab_size());
-    sampler.step_with(Logits::f32(&row, row.len()), [sequence], &[]).unwrap().remove(0).unwrap()
+    sampler.step(&tensor(row), [sequence]).unwrap().remove(0).unwrap()
 }
 
 /// The samples until the sequence ends.
@@ -62,9 +66,9 @@ pub fn run_group(sampler: &Sampler, group: &mut Group, model: impl Fn(&[u32]) ->
             batch.push(sequence, cache.len()..sequence.position()).unwrap();
             cache.extend_from_slice(&sequence.tokens_from(cache.len()));
             assert_eq!(*cache, *sequence.tokens());
-            rows.extend(model(cache));
+            rows.push(model(cache));
         }
-        let logits = Logits::f32(&rows, sampler.vocab_size());
+        let logits = &tensor(rows);
         let step =
             sampler.step_groups(logits, &batch, [&mut *group], &[]).unwrap().remove(0).unwrap();
         caches = step.parents.iter().map(|&parent| caches[parent].clone()).collect();

@@ -27,7 +27,7 @@
 //! own `LogitsProcessor`, and [`speculation`] drafts and verifies several tokens at a time.
 //!
 //! The `tokenizers` feature adds `TokenizerVocabulary`, for the parameters that hold text.
-//! The `guided` feature adds grammars.
+//! The `guided` feature adds grammars, and `cuda` and `metal` add the GPU kernel.
 
 #![forbid(unsafe_code)]
 
@@ -63,7 +63,7 @@ pub use guide::Constraint;
 pub use half;
 pub use logprobs::{LogprobTensors, Logprobs};
 pub use outcome::{BatchRow, Distribution, RowError, Sample};
-pub use sampler::{Sampler, SamplerBuilder, SamplingPath};
+pub use sampler::{Pending, RowCounts, Sampler, SamplerBuilder, SamplingPath};
 pub use sampling_ops::{Error, Generator, Logits, filters};
 pub use sampling_params::{
     Dialect, EarlyStopping, JsonSchema, Layer, LogprobsMode, ParamsBuilder, ParamsError, Parsed,

@@ -70,7 +70,8 @@ pub(crate) fn draw(
         Job::plain(row, &plan.steps, key)
     };
     let jobs: Vec<Job<'_>> = (0..rows.count()).map(job).collect();
-    let outcomes = if jobs.is_empty() { Vec::new() } else { Fused.draw(&rows, &jobs)? };
+    let outcomes =
+        if jobs.is_empty() { Vec::new() } else { Fused::default().draw(&rows, &jobs)? };
     Ok(outcomes
         .into_iter()
         .map(|row| row.map(|drawn| drawn.token).map_err(RowError::from_fault))

@@ -7,6 +7,7 @@ use crate::Error;
 use crate::logits::Rows;
 use crate::random::DrawKey;
 use crate::report::{Scores, Wants};
+use crate::submitted::Submitted;
 
 /// Token ids form blocks of this many, for the draw and for long sums.
 pub(crate) const BLOCK: usize = 256;
@@ -112,6 +113,16 @@ impl<'a> Job<'a> {
         }
     }
 
+    /// Whether all that it names is in the vocabulary. A GPU kernel checks no bounds of its own.
+    pub(crate) fn is_within(&self, vocab_size: usize) -> bool {
+        let bias = if let Masks::Edits { bias, .. } = self.masks { bias } else { &[] };
+        let named = self.wants.listing.iter().flat_map(|listing| listing.named).copied();
+        let edited = (bias.iter().map(|edit| edit.0))
+            .chain(self.counts.iter().map(|count| count.id))
+            .chain(self.repeats.iter().map(|repeat| repeat.0));
+        edited.chain(named).chain(self.given).all(|id| (id as usize) < vocab_size)
+    }
+
     /// The steps before a greedy choice, if there is one.
     pub(crate) fn steps_before_greedy(&self) -> Option<&'a [Step]> {
         self.steps.strip_suffix(&[Step::Greedy])
@@ -150,6 +161,11 @@ pub type Outcome = Result<Drawn, RowFault>;
 pub trait Backend {
     /// Each job's token.
     fn draw(&self, logits: &Rows<'_>, jobs: &[Job<'_>]) -> candle_core::Result<Vec<Outcome>>;
+
+    /// As [`draw`](Self::draw), without waiting for the device if that is possible.
+    fn submit(&self, logits: &Rows<'_>, jobs: &[Job<'_>]) -> candle_core::Result<Submitted> {
+        Submitted::done(self.draw(logits, jobs)?, logits.device())
+    }
 
     /// The f32 logits that each job draws from, as `[jobs, vocab]`, with −∞ for removed tokens,
     /// and each job's fault. A job with a fault has no survivor.

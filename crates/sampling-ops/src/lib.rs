@@ -14,11 +14,15 @@ mod philox;
 mod random;
 mod repeats;
 mod report;
+mod submitted;
 mod tensor;
+mod testing;
 
 pub use error::Error;
 pub use logits::Logits;
 pub use random::Generator;
+#[doc(hidden)]
+pub use testing::test_device;
 
 /// For `sampling-engine` only, and outside the stability promise.
 #[doc(hidden)]
@@ -27,10 +31,13 @@ pub mod backend {
         Backend, Choice, Drawn, Job, Masks, Outcome, RowFault, TokenCount, is_allowed,
     };
     pub use crate::filters::softmax::log_softmax;
-    pub use crate::fused::Fused;
+    #[cfg(feature = "emulator")]
+    pub use crate::fused::take_emulated_loads;
+    pub use crate::fused::{CUDA_OPTIONS, CUDA_SOURCE, Fused, Host, METAL_SOURCE, Route};
     pub use crate::logits::{Rows, as_matrix};
     pub use crate::random::DrawKey;
     pub use crate::repeats::{continuations, unbroken_continuations};
     pub use crate::report::{Listing, Scores, View, Wants};
+    pub use crate::submitted::{Submitted, merge_tokens};
     pub use crate::tensor::TensorOps;
 }

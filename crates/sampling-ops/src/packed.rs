@@ -17,6 +17,8 @@ pub(crate) const LISTING_HEADER: usize = 4;
 pub(crate) const DRAWN: f32 = 0.0;
 pub(crate) const NAN: f32 = 1.0;
 pub(crate) const NO_TOKEN: f32 = 2.0;
+/// A GPU kernel hands the job back.
+pub(crate) const NEEDS_HOST: f32 = 3.0;
 
 /// Turns logits into logprobs. The default leaves them as they are.
 #[derive(Clone, Copy, Debug, Default)]
@@ -34,9 +36,8 @@ impl Normalizer {
     }
 }
 
-pub(crate) fn record_len(job: &Job<'_>) -> usize {
-    let len = |listing: Listing<'_>| LISTING_HEADER + listing.named.len() + 2 * listing.top;
-    HEADER + job.wants.listing.map_or(0, len)
+pub(crate) fn record_len(listing: Option<Listing<'_>>) -> usize {
+    HEADER + listing.map_or(0, |listing| LISTING_HEADER + listing.named.len() + 2 * listing.top)
 }
 
 pub(crate) fn header(outcome: &Outcome) -> [f32; HEADER] {
@@ -51,7 +52,10 @@ pub(crate) fn header(outcome: &Outcome) -> [f32; HEADER] {
 
 /// Reads back the records of `jobs`.
 pub(crate) fn read(records: &Tensor, jobs: &[Job<'_>]) -> Result<Vec<Outcome>> {
-    Ok(unpack(&records.flatten_all()?.to_vec1()?, jobs))
+    let records: Vec<f32> = records.flatten_all()?.to_vec1()?;
+    Ok(split(&records, jobs.iter().map(|job| job.wants.listing))
+        .map(|(record, listing)| unpack(record, listing))
+        .collect())
 }
 
 /// Reads back `[jobs, HEADER]` headers, of which only the faults mean anything.
@@ -59,23 +63,26 @@ pub(crate) fn read_faults(headers: &Tensor) -> Result<Vec<Option<RowFault>>> {
     Ok(headers.to_vec2::<f32>()?.iter().map(|header| fault(header)).collect())
 }
 
-pub(crate) fn unpack(mut records: &[f32], jobs: &[Job<'_>]) -> Vec<Outcome> {
-    let outcome = |job: &Job<'_>| {
-        let record;
-        (record, records) = records.split_at(record_len(job));
-        fault(record).map_or(Ok(()), Err)?;
-        Ok(Drawn {
-            token: record[1] as u32,
-            log_probability: record[2],
-            raw_logprob: record[3],
-            untruncated_logprob: record[4],
-            scores: job.wants.listing.map(|listing| scores(&record[HEADER..], listing)),
-        })
-    };
-    jobs.iter().map(outcome).collect()
+/// The record of each job with one of these listings.
+pub(crate) fn split<'r, 'l>(
+    mut records: &'r [f32],
+    listings: impl Iterator<Item = Option<Listing<'l>>>,
+) -> impl Iterator<Item = (&'r [f32], Option<Listing<'l>>)> {
+    listings.filter_map(move |listing| Some((records.split_off(..record_len(listing))?, listing)))
 }
 
-fn fault(header: &[f32]) -> Option<RowFault> {
+pub(crate) fn unpack(record: &[f32], listing: Option<Listing<'_>>) -> Outcome {
+    fault(record).map_or(Ok(()), Err)?;
+    Ok(Drawn {
+        token: record[1] as u32,
+        log_probability: record[2],
+        raw_logprob: record[3],
+        untruncated_logprob: record[4],
+        scores: listing.map(|listing| scores(&record[HEADER..], listing)),
+    })
+}
+
+pub(crate) fn fault(header: &[f32]) -> Option<RowFault> {
     match header[0] {
         DRAWN => None,
         NAN => Some(RowFault::NaN(header[1] as u32)),

@@ -127,6 +127,12 @@ impl DrawKey {
         self.generator(self.race_purpose + 1)
     }
 
+    /// What a GPU kernel needs to make the races' noise: Philox's key, and its counter's last three words.
+    pub(crate) fn race_words(self) -> [u32; 5] {
+        let purpose = u32::from(self.race_purpose) | self.attempt << 8;
+        [self.seed as u32, (self.seed >> 32) as u32, purpose, self.position, self.stream]
+    }
+
     /// The u of rejection sampling.
     pub fn acceptance_uniform(self) -> f64 {
         self.generator(3).uniform(0)

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use candle_core::Tensor;
+use sampling_ops::backend::{Fused, Route};
 
 use crate::guide::Compiler;
 use crate::vocabulary::lexicon::Lexicon;
@@ -20,6 +21,12 @@ impl SamplerBuilder {
     /// Chooses the path; the default is [`SamplingPath::Fused`].
     pub fn path(mut self, path: SamplingPath) -> Self {
         self.0.path = path;
+        self.0.fused = Arc::new(Fused::new(match path {
+            SamplingPath::Fused | SamplingPath::Tensor => Route::Device,
+            SamplingPath::Host => Route::Host,
+            #[cfg(feature = "emulator")]
+            SamplingPath::Emulated => Route::Emulator,
+        }));
         self
     }
 

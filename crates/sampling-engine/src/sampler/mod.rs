@@ -2,7 +2,11 @@
 
 mod batched;
 mod builder;
+mod pending;
 mod tasks;
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use candle_core::Tensor;
 use rayon::prelude::*;
@@ -18,26 +22,44 @@ use crate::{
 };
 pub(crate) use batched::Reading;
 pub use builder::SamplerBuilder;
+pub use pending::Pending;
 pub(crate) use tasks::{Pick, Task};
 
 /// How a [`Sampler`] computes. The paths give the same tokens, except where rounding decides a near-tie.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum SamplingPath {
-    /// One fused kernel that reads the logits in place on the CPU. Logits on another device are
-    /// copied to the CPU first.
+    /// One fused kernel that reads the logits in place: the CPU's, or with the `cuda` or `metal`
+    /// feature that of the logits' device. Where that is missing or fails its first-use check, this
+    /// warns once and is [`Host`](Self::Host).
     #[default]
     Fused,
     /// The [`filters`](crate::filters), on the logits' own device. Far slower; it is the readable
     /// definition.
     Tensor,
+    /// The CPU kernel, on a copy of the rows that are needed from another device.
+    Host,
+    /// The GPU kernel's source, run on the CPU with its threads in a shuffled order. For tests.
+    #[cfg(feature = "emulator")]
+    Emulated,
 }
 
-/// Draws tokens for one vocabulary. It holds no state, so threads can share it.
+/// How many rows each fused kernel has run for a [`Sampler`] and its clones.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct RowCounts {
+    /// The GPU kernel.
+    pub gpu: u64,
+    /// The CPU kernel. With logits on a GPU, these are the rows that had to be copied.
+    pub cpu: u64,
+}
+
+/// Draws tokens for one vocabulary. It holds nothing of any request, so threads can share it.
 #[derive(Clone, Debug)]
 pub struct Sampler {
     setup: Setup,
     path: SamplingPath,
+    fused: Arc<Fused>,
     processors: Processors<BatchProcessor>,
 }
 
@@ -50,6 +72,7 @@ impl Sampler {
         Self {
             setup: Setup { vocab_size, lexicon: None, compiler: None, policy: Policy::default() },
             path: SamplingPath::default(),
+            fused: Arc::default(),
             processors: Processors::new(),
         }
     }
@@ -67,6 +90,14 @@ impl Sampler {
     /// The path that this sampler takes.
     pub fn path(&self) -> SamplingPath {
         self.path
+    }
+
+    /// Which kernels have really run. The tensor path counts nothing.
+    pub fn row_counts(&self) -> RowCounts {
+        RowCounts {
+            gpu: self.fused.kernel_jobs.load(Relaxed),
+            cpu: self.fused.host_jobs.load(Relaxed),
+        }
     }
 
     /// Validates and compiles a request. The prompt may be empty, and may hold ids past the vocabulary.
@@ -224,8 +255,8 @@ impl Sampler {
 
     pub(crate) fn backend(&self) -> &dyn Backend {
         match self.path {
-            SamplingPath::Fused => &Fused,
             SamplingPath::Tensor => &TensorOps,
+            _ => &*self.fused,
         }
     }
 

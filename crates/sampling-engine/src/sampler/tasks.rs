@@ -161,7 +161,7 @@ impl Sampler {
         Ok((of_tasks, of_scoring.collect()))
     }
 
-    fn is_processed(&self, task: &Task<'_>) -> bool {
+    pub(super) fn is_processed(&self, task: &Task<'_>) -> bool {
         !self.processors.is_empty() || task.sequence.has_processors()
     }
 

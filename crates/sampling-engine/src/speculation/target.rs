@@ -1,7 +1,7 @@
 //! The model's distribution at one position, on the host, for the rules that weigh a drafted token.
 
 use candle_core::{DType, Tensor};
-use sampling_ops::backend::{Backend, DrawKey, Fused, Job, Rows};
+use sampling_ops::backend::{Backend, DrawKey, Host, Job, Rows};
 
 use crate::{Error, Logits, ParamsError};
 
@@ -70,7 +70,7 @@ impl Target {
         };
         let logits: Vec<f32> = (0..).zip(&self.logits).map(left).collect();
         let rows = Rows::new(Logits::f32(&logits, logits.len()), logits.len())?;
-        let outcome = Fused.draw(&rows, &[Job::plain(0, &[], key.for_residual())])?.remove(0);
+        let outcome = Host.draw(&rows, &[Job::plain(0, &[], key.for_residual())])?.remove(0);
         Ok(outcome.ok().map(|drawn| drawn.token))
     }
 }

@@ -54,8 +54,12 @@ mod tests {
 
     #[test]
     fn a_bias_adds_bans_and_saturates() {
-        let bias = TokenBias::new(&[[(0, 0.5), (1, GONE), (2, 100.0), (3, 3e38)]], 4, &Device::Cpu)
-            .unwrap();
+        let bias = TokenBias::new(
+            &[[(0, 0.5), (1, GONE), (2, 100.0), (3, 3e38)]],
+            4,
+            &crate::test_device(),
+        )
+        .unwrap();
         let logits = tensor(&[[1.0, f32::INFINITY, GONE, 3e38]]);
         assert_eq!(values(logit_bias(&logits, &bias)), [[1.5, GONE, GONE, f32::MAX]]);
     }

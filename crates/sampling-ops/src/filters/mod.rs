@@ -88,7 +88,7 @@ pub(crate) const LEADING_RANKS: usize = 100;
 /// Helpers for each filter's worked example.
 #[cfg(test)]
 mod worked {
-    use candle_core::{Device, Tensor};
+    use candle_core::Tensor;
 
     use super::{PerRow, kind::Kind};
 
@@ -100,11 +100,11 @@ mod worked {
     }
 
     pub(super) fn tensor<const N: usize>(rows: &[[f32; N]]) -> Tensor {
-        Tensor::from_slice(rows.as_flattened(), (rows.len(), N), &Device::Cpu).unwrap()
+        Tensor::from_slice(rows.as_flattened(), (rows.len(), N), &crate::test_device()).unwrap()
     }
 
     pub(super) fn per_row<K: Kind>(values: &[K::Value]) -> PerRow<K> {
-        PerRow::new(values, &Device::Cpu).unwrap()
+        PerRow::new(values, &crate::test_device()).unwrap()
     }
 
     pub(super) fn values(logits: Result<Tensor, crate::Error>) -> Vec<Vec<f32>> {

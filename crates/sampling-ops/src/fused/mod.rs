@@ -1,22 +1,83 @@
-//! The whole pipeline as one candle custom op.
+//! The whole pipeline as one kernel, on the CPU or on a GPU.
 
 mod cpu;
+mod gpu;
+mod host;
 mod parallel;
 
-use candle_core::{CpuStorage, CustomOp1, Device, Layout, Result, Shape, Storage, Tensor};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use crate::batch::{Backend, Drawn, Job, Outcome, RowFault};
-use crate::logits::{Rows, Store};
+use candle_core::{Result, Tensor};
+
+use crate::batch::{Backend, Job, Outcome, RowFault};
+use crate::logits::Rows;
 use crate::packed;
+use crate::submitted::Submitted;
 pub(crate) use cpu::Source;
+use gpu::Gpu;
+#[cfg(feature = "emulator")]
+pub use gpu::emulator::take_emulated_loads;
+pub use gpu::source::{CUDA_OPTIONS, CUDA_SOURCE, METAL_SOURCE};
+pub use host::Host;
 
-/// The fused kernel. It runs on the CPU; rows on another device are copied over first.
-#[derive(Clone, Copy, Debug)]
-pub struct Fused;
+/// The kernel of the logits' device, or the CPU's if that has none that works.
+#[derive(Debug, Default)]
+pub struct Fused {
+    route: Route,
+    /// How many jobs a GPU kernel has answered.
+    pub kernel_jobs: AtomicU64,
+    /// How many the CPU kernel has.
+    pub host_jobs: AtomicU64,
+}
+
+/// Which kernel to prefer.
+#[derive(Clone, Copy, Debug, Default)]
+pub enum Route {
+    /// That of the logits' device.
+    #[default]
+    Device,
+    /// The CPU's.
+    Host,
+    /// The GPU's, run on the CPU.
+    #[cfg(feature = "emulator")]
+    Emulator,
+}
+
+impl Fused {
+    /// With counts of 0.
+    pub fn new(route: Route) -> Self {
+        Self { route, ..Self::default() }
+    }
+
+    fn gpu(&self, logits: &Rows<'_>) -> Option<Gpu<'_>> {
+        match self.route {
+            Route::Device => Gpu::of(logits, self),
+            Route::Host => None,
+            #[cfg(feature = "emulator")]
+            Route::Emulator => Some(Gpu::emulated(self)),
+        }
+    }
+
+    /// The CPU kernel, for this many jobs.
+    fn host(&self, jobs: usize) -> Host {
+        self.host_jobs.fetch_add(jobs as u64, Relaxed);
+        Host
+    }
+}
 
 impl Backend for Fused {
     fn draw(&self, logits: &Rows<'_>, jobs: &[Job<'_>]) -> Result<Vec<Outcome>> {
-        packed::read(&FusedOp { work: Work::Draw, jobs }.on_rows(logits)?, jobs)
+        match self.gpu(logits) {
+            Some(gpu) => gpu.draw(logits, jobs),
+            None => self.host(jobs.len()).draw(logits, jobs),
+        }
+    }
+
+    fn submit(&self, logits: &Rows<'_>, jobs: &[Job<'_>]) -> Result<Submitted> {
+        match self.gpu(logits) {
+            Some(gpu) => gpu.submit(logits, jobs),
+            None => self.host(jobs.len()).submit(logits, jobs),
+        }
     }
 
     fn filter(
@@ -24,103 +85,27 @@ impl Backend for Fused {
         logits: &Rows<'_>,
         jobs: &[Job<'_>],
     ) -> Result<(Tensor, Vec<Option<RowFault>>)> {
-        let output =
-            FusedOp { work: Work::Filter, jobs }.on_rows(logits)?.reshape((jobs.len(), ()))?;
-        let columns = logits.vocab_size();
-        let filtered = output.narrow(1, 0, columns)?.contiguous()?.to_device(logits.device())?;
-        Ok((filtered, packed::read_faults(&output.narrow(1, columns, packed::HEADER)?)?))
-    }
-}
-
-#[derive(Clone, Copy)]
-enum Work {
-    /// Each job's packed record.
-    Draw,
-    /// Each job's final logits and then its header, as a custom op has one output.
-    Filter,
-}
-
-struct FusedOp<'a> {
-    work: Work,
-    jobs: &'a [Job<'a>],
-}
-
-impl FusedOp<'_> {
-    fn on_rows(&self, logits: &Rows<'_>) -> Result<Tensor> {
-        let (columns, is_host) = (logits.vocab_size(), logits.device().is_cpu());
-        let is_in_place = |rows: &Tensor| is_host && rows.stride().last() == Some(&1);
-        let output = match &logits.store {
-            Store::Matrix(matrix) if is_in_place(matrix) => return matrix.apply_op1_no_bwd(self),
-            Store::Slice { values, stride } => {
-                self.run(columns, |row| values.slice(row * stride..row * stride + columns))
-            }
-            Store::List(rows) if rows.iter().all(is_in_place) => {
-                let borrowed: Vec<_> = rows.iter().map(Tensor::storage_and_layout).collect();
-                let sources = borrowed.iter().map(|(storage, layout)| match &**storage {
-                    Storage::Cpu(storage) => Ok(elements(storage, layout)?.slice(0..columns)),
-                    _ => candle_core::bail!("a listed row of logits is not on the CPU"),
-                });
-                let sources: Vec<Source<'_>> = sources.collect::<Result<_>>()?;
-                self.run(columns, |row| sources[row])
-            }
-            _ => return self.on_copy(logits),
-        };
-        Tensor::new(output, &Device::Cpu)
-    }
-
-    /// Copies only the rows that the jobs read, once each.
-    fn on_copy(&self, logits: &Rows<'_>) -> Result<Tensor> {
-        let mut rows: Vec<usize> = self.jobs.iter().map(|job| job.row).collect();
-        rows.sort_unstable();
-        rows.dedup();
-        let moved = |job: &Job<'_>| rows.partition_point(|&row| row < job.row);
-        let jobs: Vec<Job<'_>> =
-            self.jobs.iter().map(|job| Job { row: moved(job), ..*job }).collect();
-        let copy = logits.gather(&rows)?.to_device(&Device::Cpu)?;
-        copy.apply_op1_no_bwd(&FusedOp { work: self.work, jobs: &jobs })
-    }
-
-    fn run<'a>(&self, columns: usize, row: impl Fn(usize) -> Source<'a> + Sync) -> Vec<f32> {
-        match self.work {
-            Work::Draw => {
-                parallel::map_jobs(self.jobs, columns, packed::record_len, |job, record| {
-                    let (header, listing) = record.split_at_mut(packed::HEADER);
-                    header.copy_from_slice(&packed::header(&cpu::draw(row(job.row), job, listing)));
-                })
-            }
-            Work::Filter => {
-                let width = |_: &Job<'_>| columns + packed::HEADER;
-                parallel::map_jobs(self.jobs, columns, width, |job, record| {
-                    let (logits, header) = record.split_at_mut(columns);
-                    let written = cpu::write_survivors(row(job.row), job, logits);
-                    header.copy_from_slice(&packed::header(&written.map(|()| Drawn::default())));
-                })
-            }
+        match self.gpu(logits) {
+            Some(gpu) => gpu.filter(logits, jobs),
+            None => self.host(jobs.len()).filter(logits, jobs),
         }
     }
 }
 
-impl CustomOp1 for FusedOp<'_> {
-    fn name(&self) -> &'static str {
-        "fused-sampling"
-    }
-
-    fn cpu_fwd(&self, storage: &CpuStorage, layout: &Layout) -> Result<(CpuStorage, Shape)> {
-        let values = elements(storage, layout)?;
-        let (stride, columns) = (layout.stride()[0], layout.shape().dims2()?.1);
-        let output = self.run(columns, |row| values.slice(row * stride..row * stride + columns));
-        let shape = output.len().into();
-        Ok((CpuStorage::F32(output), shape))
-    }
+/// What follows the header in each job's record.
+#[derive(Clone, Copy)]
+enum Work {
+    /// The answer to its listing.
+    Draw,
+    /// Its final logits.
+    Filter,
 }
 
-/// A tensor's storage, from its first element on.
-fn elements<'a>(storage: &'a CpuStorage, layout: &Layout) -> Result<Source<'a>> {
-    let start = layout.start_offset();
-    Ok(match storage {
-        CpuStorage::F32(values) => Source::F32(&values[start..]),
-        CpuStorage::BF16(values) => Source::Bf16(&values[start..]),
-        CpuStorage::F16(values) => Source::F16(&values[start..]),
-        _ => candle_core::bail!("the fused sampler reads only f32, bf16 and f16"),
-    })
+impl Work {
+    fn record_len(self, job: &Job<'_>, vocab_size: usize) -> usize {
+        match self {
+            Self::Draw => packed::record_len(job.wants.listing),
+            Self::Filter => packed::HEADER + vocab_size,
+        }
+    }
 }

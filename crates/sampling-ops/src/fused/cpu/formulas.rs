@@ -29,19 +29,21 @@ pub(super) fn penalize(logit: f32, counted: u32, penalties: &Penalties) -> f32 {
     } else {
         logit * penalties.repetition
     });
-    if counted == 0 {
-        return repeated;
-    }
-    saturate(repeated - (penalties.frequency * counted as f32 + penalties.presence))
+    saturate(repeated - count_penalty(counted, penalties))
+}
+
+pub(in crate::fused) fn count_penalty(counted: u32, penalties: &Penalties) -> f32 {
+    if counted == 0 { 0.0 } else { penalties.frequency * counted as f32 + penalties.presence }
 }
 
 /// Penalises a token that would extend a repeat of `length` tokens, at least the allowed length.
 pub(super) fn penalize_repeat(logit: f32, length: u32, dry: &Dry) -> f32 {
-    if logit == f32::NEG_INFINITY {
-        return logit;
-    }
+    if logit == f32::NEG_INFINITY { logit } else { saturate(logit - repeat_penalty(length, dry)) }
+}
+
+pub(in crate::fused) fn repeat_penalty(length: u32, dry: &Dry) -> f32 {
     let growth = saturate(dry.base.powf((length as usize - dry.allowed_length) as f32));
-    saturate(logit - saturate(dry.multiplier * growth))
+    saturate(dry.multiplier * growth)
 }
 
 #[inline(always)]

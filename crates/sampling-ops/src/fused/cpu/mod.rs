@@ -7,7 +7,7 @@
 
 mod blocks;
 mod candidates;
-mod formulas;
+pub(super) mod formulas;
 mod nucleus;
 mod race;
 mod rank;

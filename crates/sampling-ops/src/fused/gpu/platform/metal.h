@@ -1,0 +1,37 @@
+// Metal. It must be compiled without fast maths, which assumes that nothing is infinite.
+
+#include <metal_stdlib>
+
+typedef uchar u8;
+typedef ushort u16;
+typedef uint u32;
+typedef ulong u64;
+typedef metal::atomic_uint Counter;
+
+#define FN inline
+#define OUTLINED inline
+#define ROLLED
+#define METHOD
+#define GLOBAL device
+#define SHARED threadgroup
+#define THREAD thread
+#define BARRIER() metal::threadgroup_barrier(metal::mem_flags::mem_threadgroup | metal::mem_flags::mem_device)
+#define COUNT_LOAD() (void)0
+
+FN u32 bits_of(float x) { return as_type<u32>(x); }
+FN float float_from_bits(u32 bits) { return as_type<float>(bits); }
+FN float float_from_half(u16 bits) { return (float)as_type<half>(bits); }
+
+FN float exp_of(float x) { return metal::precise::exp(x); }
+FN float log_of(float x) { return metal::precise::log(x); }
+FN float root_of(float x) { return metal::precise::sqrt(x); }
+FN float power_of(float x, float y) { return metal::precise::pow(x, y); }
+
+FN float shuffle_xor(float x, u32 step) { return metal::simd_shuffle_xor(x, (u16)step); }
+FN u32 add_to_counter(SHARED Counter *counter, u32 amount) {
+    return metal::atomic_fetch_add_explicit(counter, amount, metal::memory_order_relaxed);
+}
+FN u32 read_counter(SHARED Counter *counter) { return metal::atomic_load_explicit(counter, metal::memory_order_relaxed); }
+FN void write_counter(SHARED Counter *counter, u32 value) {
+    metal::atomic_store_explicit(counter, value, metal::memory_order_relaxed);
+}

@@ -1,0 +1,97 @@
+//! Which kernel runs a row, and sampling in two halves.
+
+use sampling_engine::{RowError, Sampler, SamplingPath, Sequence};
+use sampling_ops::test_device;
+
+use crate::{FUSED, params, samplers, tensor, toy};
+
+const WIDTH: usize = 3000;
+
+/// One of each kind of row: plain, with logprobs, NaN, finished, processed, and tail-free.
+fn mixed(sampler: &Sampler) -> (candle_core::Tensor, Vec<Sequence>) {
+    let settings = [
+        "",
+        "logprobs: 2\nlogprob_token_ids: [9]",
+        "",
+        "max_tokens: 1",
+        "",
+        "tfs: 0.9",
+        "min_p: 0.01\ntfs: 0.9",
+        "top_k: 9\ntfs: 0.9",
+    ];
+    let sequence = |yaml| {
+        sampler.sequence(&params(&format!("seed: 3\ntemperature: 2\n{yaml}")), &[1]).unwrap()
+    };
+    let mut sequences = Vec::from(settings.map(sequence));
+    sequences[3].push(1).unwrap();
+    sequences[4].add_processor(|_, _, logits| {
+        logits[77] = 99.0;
+        Ok(())
+    });
+    let mut rows: Vec<_> = (0..8).map(|row| toy::logits(&[row], WIDTH)).collect();
+    rows[2][5] = f32::NAN;
+    (tensor(rows), sequences)
+}
+
+#[test]
+fn submitting_and_waiting_is_sampling_with_the_tokens_early() {
+    for sampler in samplers(WIDTH) {
+        let (logits, mut sequences) = mixed(&sampler);
+        drop(sampler.submit(&logits, &sequences, &[]).unwrap());
+        for rows in [0..8, 0..2, 3..6, 5..6, 0..0] {
+            let (logits, sequences) =
+                (logits.narrow(0, rows.start, rows.len()).unwrap(), &sequences[rows]);
+            let (wanted, pending) = (
+                sampler.sample(&logits, sequences).unwrap(),
+                sampler.submit(&logits, sequences, &[]).unwrap(),
+            );
+            let tokens: Vec<u32> =
+                wanted.iter().map(|row| row.as_ref().map_or(0, |sample| sample.token)).collect();
+            assert_eq!(pending.tokens().to_vec1::<u32>().unwrap(), tokens);
+            assert_eq!(pending.wait(sequences).unwrap(), wanted);
+        }
+
+        let pending = sampler.submit(&logits, &sequences, &[]).unwrap();
+        sequences[0].push(1).unwrap();
+        sequences[1].set_params(&params("")).unwrap();
+        let rows = pending.wait(&sequences).unwrap();
+        assert!(matches!(
+            rows[..5],
+            [
+                Err(RowError::StaleSample),
+                Err(RowError::StaleSample),
+                Err(RowError::NaN { .. }),
+                Err(RowError::Finished(_)),
+                Ok(_)
+            ]
+        ));
+    }
+}
+
+#[test]
+fn only_a_row_that_cannot_fit_leaves_the_gpu_kernel_and_it_is_counted() {
+    let run = |path| {
+        let sampler = Sampler::builder(WIDTH).path(path).build();
+        let (logits, sequences) = mixed(&sampler);
+        let rows = sampler.sample(&logits, &sequences).unwrap().into_iter();
+        let counts = sampler.row_counts();
+        (
+            rows.map(|row| row.map(|sample| sample.token)).collect::<Vec<_>>(),
+            (counts.gpu, counts.cpu),
+        )
+    };
+    let ((tokens, counts), on_host) = (run(FUSED), run(SamplingPath::Host));
+    assert_eq!((tokens, (0, 7)), on_host);
+    let has_kernel = cfg!(feature = "emulator") || !test_device().is_cpu();
+    assert_eq!(counts, if has_kernel { (6, 1) } else { (0, 7) });
+}
+
+#[test]
+fn more_rows_than_groups_of_threads_each_get_their_own_token() {
+    let sampler = Sampler::builder(700).path(FUSED).build();
+    let rows: Vec<Vec<f32>> =
+        (0..700).map(|row| (0..700).map(|id| f32::from(id == row)).collect()).collect();
+    let sequence = sampler.sequence(&params("temperature: 0\nlogit_bias: {0: 0.5}"), &[]).unwrap();
+    let samples = sampler.sample(&tensor(rows), vec![&sequence; 700]).unwrap();
+    assert!(samples.into_iter().map(|sample| sample.unwrap().token).eq(0..700));
+}
