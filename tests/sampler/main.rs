@@ -31,12 +31,12 @@ use candle_core::Tensor;
 use sampling_engine::{Dialect, Sampler, SamplingParams, SamplingPath};
 use sampling_ops::test_device;
 
-/// With the `emulator` feature, the GPU kernel takes the CPU kernel's place in every test.
+/// With the `emulator` feature, every test runs on the GPU kernel and then the CPU's.
 #[cfg(feature = "emulator")]
-const FUSED: SamplingPath = SamplingPath::Emulated;
+const PATHS: [SamplingPath; 2] = [SamplingPath::Emulated, SamplingPath::Host];
 #[cfg(not(feature = "emulator"))]
-const FUSED: SamplingPath = SamplingPath::Fused;
-const PATHS: [SamplingPath; 2] = [FUSED, SamplingPath::Tensor];
+const PATHS: [SamplingPath; 2] = [SamplingPath::Fused, SamplingPath::Tensor];
+const FUSED: SamplingPath = PATHS[0];
 const GONE: f32 = f32::NEG_INFINITY;
 
 fn samplers(vocab_size: usize) -> [Sampler; 2] {

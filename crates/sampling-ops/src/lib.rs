@@ -33,7 +33,7 @@ pub mod backend {
     pub use crate::filters::softmax::log_softmax;
     #[cfg(feature = "emulator")]
     pub use crate::fused::take_emulated_loads;
-    pub use crate::fused::{CUDA_OPTIONS, CUDA_SOURCE, Fused, Host, METAL_SOURCE, Route};
+    pub use crate::fused::{Fused, Host, Route};
     pub use crate::logits::{Rows, as_matrix};
     pub use crate::random::DrawKey;
     pub use crate::repeats::{continuations, unbroken_continuations};

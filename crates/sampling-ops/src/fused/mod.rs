@@ -17,7 +17,6 @@ pub(crate) use cpu::Source;
 use gpu::Gpu;
 #[cfg(feature = "emulator")]
 pub use gpu::emulator::take_emulated_loads;
-pub use gpu::source::{CUDA_OPTIONS, CUDA_SOURCE, METAL_SOURCE};
 pub use host::Host;
 
 /// The kernel of the logits' device, or the CPU's if that has none that works.

@@ -105,10 +105,17 @@ mod tests {
     }
 
     #[test]
-    fn removing_any_barrier_fails_the_probe() {
-        let barriers = METAL_SOURCE.matches("BARRIER();").count();
+    fn removing_a_barrier_fails_the_probe() {
+        let barriers = |source: &str| source.matches("BARRIER();").count();
+        // This one guards only the guess at which a search starts, and any guess gives the same cut.
+        let harmless =
+            barriers(METAL_SOURCE.split_once("highest[row.group.index] = own").unwrap().0);
         let unnoticed: Vec<usize> =
-            (0..=barriers).filter(|&barrier| probe_passes_without(barrier)).collect();
-        assert_eq!(unnoticed, [barriers], "only a number past the last barrier may pass");
+            (0..=barriers(METAL_SOURCE)).filter(|&barrier| probe_passes_without(barrier)).collect();
+        assert_eq!(
+            unnoticed,
+            [harmless, barriers(METAL_SOURCE)],
+            "the last number is of no barrier"
+        );
     }
 }

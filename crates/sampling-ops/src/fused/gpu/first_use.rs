@@ -84,9 +84,11 @@ fn probe(kernel: Arc<dyn Kernel>, device: &Device) -> Result<Arc<dyn Kernel>> {
         window: 9,
         counts_prompt: true,
     };
-    let plans: [&[Step]; 6] = [
+    let plans: [&[Step]; 8] = [
         &[Step::Greedy],
         &[Step::Temperature(0.8)],
+        &[Step::TopK(700), Step::Temperature(4.0)],
+        &[Step::Temperature(9.0), Step::TopK(300)],
         &[Step::Penalties(penalties), Step::TopK(40), cut(Rule::TopP, 0.91), cut(Rule::Tfs, 0.95)],
         &[cut(Rule::MinP, 0.001), cut(Rule::TypicalP, 0.6123)],
         &[

@@ -12,7 +12,8 @@ mod launch;
 #[cfg(feature = "metal")]
 mod metal;
 mod program;
-pub(super) mod source;
+#[cfg(any(feature = "cuda", feature = "metal", all(test, feature = "emulator")))]
+mod source;
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;

@@ -1,4 +1,4 @@
-//! The kernel's source, as each platform compiles it at run time.
+//! The kernel's source, as each platform compiles it at run time. `.ci/gpu` reads this file.
 
 macro_rules! source {
     ($platform:literal) => {
@@ -18,10 +18,13 @@ macro_rules! source {
 }
 
 /// For NVRTC.
-pub const CUDA_SOURCE: &str = source!("cuda");
+#[cfg(feature = "cuda")]
+pub(super) const CUDA_SOURCE: &str = source!("cuda");
 
 /// Fusing a product into a sum would round otherwise than the CPU kernel does.
-pub const CUDA_OPTIONS: [&str; 2] = ["--std=c++14", "--fmad=false"];
+#[cfg(feature = "cuda")]
+pub(super) const CUDA_OPTIONS: [&str; 2] = ["--std=c++14", "--fmad=false"];
 
 /// For Metal's compiler.
-pub const METAL_SOURCE: &str = source!("metal");
+#[cfg(any(feature = "metal", all(test, feature = "emulator")))]
+pub(super) const METAL_SOURCE: &str = source!("metal");

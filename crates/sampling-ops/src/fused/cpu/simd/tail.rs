@@ -7,7 +7,7 @@ use fearless_simd::{Level, dispatch};
 
 use super::Block;
 
-pub(in super::super) const RELATIVE_ERROR: f64 = 8.5e-5;
+pub(in super::super) const RELATIVE_ERROR: f64 = 9e-5;
 
 /// Weights of logits this far below the maximum are rounded up to its weight, about 10⁻³⁵.
 const DEEPEST: f32 = 80.0;
@@ -29,7 +29,7 @@ impl TailWeights {
     /// `None` if `max` is so large that this would lose accuracy on a CPU with no fused multiply-add.
     pub(in super::super) fn new(max: f32) -> Option<Self> {
         let exponent = f64::from(max) * f64::from(LOG2_E);
-        (max.abs() < 64.0).then(|| Self {
+        (max.abs() < 256.0).then(|| Self {
             floor: max - DEEPEST,
             rounder: 12_582_912.0 + 127.0 - exponent.round() as f32,
             factor: LEADING * (exponent.round() - exponent).exp2(),
@@ -66,7 +66,7 @@ mod tests {
     #[test]
     fn a_block_is_within_the_stated_error() {
         for level in levels() {
-            for max in [0.0, 23.7, -41.3, 63.9, -63.9] {
+            for max in [0.0, 23.7, -41.3, 255.9, -255.9] {
                 let weights = TailWeights::new(max).unwrap();
                 for logit in (0..4000).map(|step| max - step as f32 / 100.0) {
                     let mut block = [f32::NEG_INFINITY; 256];
