@@ -10,7 +10,7 @@ mod tests;
 use std::io::{self, Write};
 use std::process::ExitCode;
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 use clap::Parser;
 use runner::flags::SamplingFlags;
 use runner::model::{Model, ModelFlags};
@@ -67,12 +67,5 @@ fn run(flags: &Flags, out: &mut impl Write) -> Result<()> {
             .try_for_each(|request| writeln!(out, "{}", runner::answer::to_json(request)))?;
     }
     engine.timing.report();
-
-    let errors = requests.iter().zip(1..).filter_map(|(request, number)| {
-        request.error.as_ref().map(|error| format!("prompt {number} failed: {error}"))
-    });
-    match errors.collect::<Vec<String>>().as_slice() {
-        [] => Ok(()),
-        errors => bail!(errors.join("; ")),
-    }
+    runner::serving::check_all(&requests)
 }

@@ -18,5 +18,6 @@ pub mod serving;
 #[doc = include_str!("../../docs/logits-processor.md")]
 #[doc = include_str!("../../docs/guided.md")]
 #[doc = include_str!("../../docs/serving.md")]
+#[doc = include_str!("../../docs/sharding.md")]
 #[doc = include_str!("../../docs/speculation.md")]
 struct Manual;

@@ -3,9 +3,10 @@
 use std::borrow::Cow;
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
+use candle_core::Tensor;
 use sampling_engine::{
-    Batch, Group, GroupStep, Logprobs, RowError, Sampler, SamplingParams, Sequence,
+    Batch, Error, Group, GroupStep, Logprobs, RowError, Sampler, SamplingParams, Sequence,
 };
 
 use crate::llama::KvCache;
@@ -36,9 +37,13 @@ pub struct Request {
 impl Request {
     /// Checks the settings against the sampler.
     pub fn new(sampler: &Sampler, params: &SamplingParams, prompt: Vec<u32>) -> Result<Self> {
-        let group = sampler.group(params, &prompt)?;
+        Ok(Self::of(sampler.group(params, &prompt)?, params, prompt))
+    }
+
+    /// `group` has just been made from `params` and `prompt`.
+    pub fn of(group: Group, params: &SamplingParams, prompt: Vec<u32>) -> Self {
         let seed = group.running().map(|first| first.seed()).next().unwrap_or_default();
-        Ok(Self {
+        Self {
             group,
             prompt,
             seed,
@@ -50,7 +55,7 @@ impl Request {
                 || params.choice.is_some()
                 || params.grammar.is_some(),
             caches: vec![KvCache::default()],
-        })
+        }
     }
 
     /// Whether it needs another step.
@@ -68,6 +73,16 @@ impl Request {
             self.streamed.extend(first.map(|(_, sample)| sample.text));
         }
     }
+}
+
+/// Fails with the error of each request that has one.
+pub fn check_all(requests: &[Request]) -> Result<()> {
+    let errors = requests.iter().zip(1..).filter_map(|(request, number)| {
+        Some(format!("prompt {number} failed: {}", request.error.as_ref()?))
+    });
+    let errors: Vec<String> = errors.collect();
+    ensure!(errors.is_empty(), errors.join("; "));
+    Ok(())
 }
 
 /// Where the time went.
@@ -117,6 +132,25 @@ impl<'a> Engine<'a> {
 
     /// Gives each running request a chunk of its prompt, or one more token.
     pub fn step<'r>(&mut self, requests: impl IntoIterator<Item = &'r mut Request>) -> Result<()> {
+        let (sampler, head) = (self.sampler, self.model.llama.head());
+        self.step_with(
+            requests,
+            |hidden| Ok(sampler.project(hidden, head, None)?),
+            |logits, batch, groups| sampler.step_groups(logits, batch, groups, &[]),
+        )
+    }
+
+    /// As [`step`](Self::step), with another LM head and another sampler's call.
+    pub fn step_with<'r>(
+        &mut self,
+        requests: impl IntoIterator<Item = &'r mut Request>,
+        head: impl FnOnce(&Tensor) -> Result<Tensor>,
+        step_groups: impl FnOnce(
+            &Tensor,
+            &Batch,
+            Vec<&mut Group>,
+        ) -> Result<Vec<Result<GroupStep, RowError>>, Error>,
+    ) -> Result<()> {
         let mut running: Vec<&mut Request> =
             requests.into_iter().filter(|request| request.is_running()).collect();
         if running.is_empty() {
@@ -148,15 +182,14 @@ impl<'a> Engine<'a> {
             }
             self.model.llama.forward(&mut chunks)
         })?;
-        let logits =
-            self.sampler.project(&self.batch.select(&hidden)?, self.model.llama.head(), None)?;
+        let logits = head(&self.batch.select(&hidden)?)?;
         // Otherwise a GPU's unfinished work would count as the sampler's.
         logits.device().synchronize()?;
         self.timing.model += started.elapsed();
 
         let started = Instant::now();
         let groups = running.iter_mut().map(|request| &mut request.group);
-        let steps = self.sampler.step_groups(&logits, &self.batch, groups, &[])?;
+        let steps = step_groups(&logits, &self.batch, groups.collect())?;
         self.timing.sampler += started.elapsed();
 
         for (request, step) in running.into_iter().zip(steps) {

@@ -17,6 +17,7 @@ mod masks;
 mod properties;
 mod reference;
 mod selectors;
+mod sharded;
 mod simulation;
 mod snapshots;
 mod speculation;

@@ -25,6 +25,7 @@
 //! A server also uses a [`Batch`], for chunked prompts and prompt logprobs, and a [`Group`] for
 //! each request that can ask for several samples or for beams. [`compat`] stands in for candle's
 //! own `LogitsProcessor`, and [`speculation`] drafts and verifies several tokens at a time.
+//! [`sharded`] samples from a vocabulary that is split between ranks.
 //!
 //! The `tokenizers` feature adds `TokenizerVocabulary`, for the parameters that hold text.
 //! The `guided` feature adds grammars, and `cuda` and `metal` add the GPU kernel.
@@ -50,6 +51,7 @@ mod request;
 mod sampler;
 mod selector;
 mod sequence;
+pub mod sharded;
 pub mod speculation;
 pub mod stateless;
 mod stopping;

@@ -104,6 +104,15 @@ pub enum RowError {
     /// Only some of a group's beams were read to their ends.
     #[error("the beams of a group must all reach their last token in the same batch")]
     BeamsOutOfStep,
+    /// The row failed on one rank of a [sharded sampler](crate::sharded), and so fails on all.
+    #[error("the row failed on rank {rank}: {message}")]
+    #[non_exhaustive]
+    OnRank {
+        /// The lowest such rank.
+        rank: usize,
+        /// The start of its error.
+        message: String,
+    },
     /// The sequence has already ended.
     #[error("the sequence has already finished: {0}")]
     Finished(FinishReason),

@@ -58,11 +58,9 @@ pub(crate) fn draw(
 ) -> Result<Vec<Result<u32, RowError>>, Error> {
     let vocab_size = logits.dims().last().copied().unwrap_or(0);
     let rows = Rows::of_tensor(logits, vocab_size)?;
-    let rows = rows.clone().one_for_each(if logits.rank() == 3 {
-        logits.dim(0)?
-    } else {
-        rows.count()
-    })?;
+    if let [batch, _, _] = *logits.dims() {
+        Error::check_row_count(rows.count(), batch)?;
+    }
     let plan = Plan::compile(&params.build()?, vocab_size)?;
     let job = |row: usize| {
         let mut key = DrawKey::new(seed, position);

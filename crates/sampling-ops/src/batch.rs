@@ -13,7 +13,7 @@ use crate::submitted::Submitted;
 pub(crate) const BLOCK: usize = 256;
 
 /// How often a token is in the penalty window.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct TokenCount {
     /// The token, which is in the vocabulary.
     pub id: u32,

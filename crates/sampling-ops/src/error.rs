@@ -51,6 +51,16 @@ pub enum Error {
         /// The vocabulary size.
         vocab_size: usize,
     },
+    /// The collective of a sharded sampler failed.
+    #[error("the collective failed: {0}")]
+    Collective(Box<dyn std::error::Error + Send + Sync>),
+    /// The ranks of a sharded sampler were not given the same work, or another rank's call failed.
+    #[error("the ranks disagree: {message}")]
+    #[non_exhaustive]
+    RanksDisagree {
+        /// On what.
+        message: String,
+    },
     /// A value is out of range.
     #[error(transparent)]
     Params(#[from] ParamsError),
@@ -60,6 +70,16 @@ pub enum Error {
 }
 
 impl Error {
+    #[doc(hidden)]
+    pub fn check_row_count(rows: usize, sequences: usize) -> Result<(), Self> {
+        if rows == sequences { Ok(()) } else { Err(Self::RowCount { rows, sequences }) }
+    }
+
+    #[doc(hidden)]
+    pub fn ranks_disagree(message: String) -> Self {
+        Self::RanksDisagree { message }
+    }
+
     #[doc(hidden)]
     pub fn shape(name: &'static str, found: &[usize], expected: String) -> Self {
         Self::Shape { name, found: found.to_vec(), expected }

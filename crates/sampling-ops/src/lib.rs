@@ -14,6 +14,7 @@ mod philox;
 mod random;
 mod repeats;
 mod report;
+mod sharded;
 mod submitted;
 mod tensor;
 mod testing;
@@ -21,6 +22,11 @@ mod testing;
 pub use error::Error;
 pub use logits::Logits;
 pub use random::Generator;
+#[cfg(feature = "mpi")]
+pub use sharded::mpi::Mpi;
+#[cfg(feature = "nccl")]
+pub use sharded::nccl::Nccl;
+pub use sharded::wire::{Collective, Traffic};
 #[doc(hidden)]
 pub use testing::test_device;
 
@@ -38,6 +44,7 @@ pub mod backend {
     pub use crate::random::DrawKey;
     pub use crate::repeats::{continuations, unbroken_continuations};
     pub use crate::report::{Listing, Scores, View, Wants};
+    pub use crate::sharded::wire::{Round, Wire, Words};
     pub use crate::submitted::{Submitted, merge_tokens};
     pub use crate::tensor::TensorOps;
 }

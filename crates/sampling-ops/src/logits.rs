@@ -112,14 +112,6 @@ impl<'a> Rows<'a> {
         self.vocab_size
     }
 
-    /// Refuses any count of rows but one for each sequence.
-    pub fn one_for_each(self, sequences: usize) -> Result<Self, Error> {
-        if self.len != sequences {
-            return Err(Error::RowCount { rows: self.len, sequences });
-        }
-        Ok(self)
-    }
-
     /// Where the rows are.
     pub fn device(&self) -> &Device {
         match &self.store {

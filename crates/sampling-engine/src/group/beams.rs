@@ -1,10 +1,10 @@
 //! Beam search, by the rules of Hugging Face transformers.
 
-use sampling_ops::backend::{Job, Rows};
+use sampling_ops::backend::Job;
 
 use super::{Completion, Group, GroupStep};
-use crate::sampler::Reading;
-use crate::{EarlyStopping, Error, Logprobs, ParamsError, RowError, Sample, Sampler, Sequence};
+use crate::sampler::{Reading, RowReader};
+use crate::{EarlyStopping, Error, Logprobs, ParamsError, RowError, Sample, Sequence};
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Search {
@@ -21,6 +21,12 @@ pub(super) struct Extension {
     parent: usize,
     sum: f64,
     sample: Sample,
+}
+
+impl Extension {
+    pub(super) fn parent_and_token(&self) -> [u32; 2] {
+        [self.parent as u32, self.sample.token]
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -53,8 +59,7 @@ impl Search {
     /// The beams that finish or go on, best first.
     pub(super) fn plan(
         self,
-        sampler: &Sampler,
-        rows: &Rows<'_>,
+        reader: &mut dyn RowReader,
         group: &Group,
         readings: Vec<Reading>,
     ) -> Result<Result<Vec<Extension>, RowError>, Error> {
@@ -72,10 +77,7 @@ impl Search {
             let job = |(candidate, _): &(Candidate, Sample)| {
                 Job::scoring(candidate.row, candidate.token, wants)
             };
-            scores = sampler
-                .backend()
-                .draw(rows, &chosen.iter().map(job).collect::<Vec<_>>())?
-                .into_iter();
+            scores = reader.draw(&[], &chosen.iter().map(job).collect::<Vec<_>>())?.1.into_iter();
         }
         let extension = |(candidate, mut sample): (Candidate, Sample)| {
             if let Some(drawn) = scores.next().transpose().map_err(RowError::from_fault)? {

@@ -1,9 +1,9 @@
 //! The calls that take a [`Batch`].
 
-use sampling_ops::backend::{Drawn, Job, Outcome, Rows};
+use sampling_ops::backend::{Drawn, Job, Outcome};
 
-use super::Sampler;
 use super::tasks::{Pick, Results, Task};
+use super::{RowReader, Sampler, settled};
 use crate::batch::Entry;
 use crate::{Batch, BatchRow, Error, Logits, Logprobs, ParamsError, RowEdits, RowError, Sequence};
 
@@ -27,16 +27,27 @@ impl Sampler {
         sequences: impl IntoIterator<Item = &'a Sequence>,
         edits: &[RowEdits<'_>],
     ) -> Result<Vec<Result<BatchRow, RowError>>, Error> {
-        let rows = Rows::new(logits.into(), self.vocab_size())?;
+        self.sample_batch_from(&mut self.whole(logits.into())?, batch, sequences, edits)
+    }
+
+    pub(crate) fn sample_batch_from<'a>(
+        &self,
+        reader: &mut dyn RowReader,
+        batch: &Batch,
+        sequences: impl IntoIterator<Item = &'a Sequence>,
+        edits: &[RowEdits<'_>],
+    ) -> Result<Results<BatchRow>, Error> {
         let readers: Vec<(&Sequence, &[Sequence])> =
             sequences.into_iter().map(|sequence| (sequence, &[][..])).collect();
-        let readings = self.read(&rows, batch, &readers, edits)?.into_iter().zip(readers);
+        let readings = self.read(reader, batch, &readers, edits)?.into_iter().zip(readers);
         let batch_rows = readings.map(|(reading, (sequence, _))| {
             let Reading { prompt_logprobs, mut draws, .. } = reading?;
             let sample = draws.pop().map(|drawn| sequence.sample_of(drawn?)).transpose()?;
             Ok(BatchRow { prompt_logprobs, sample })
         });
-        Ok(batch_rows.collect())
+        settled(reader, batch_rows.collect(), |row| {
+            row.sample.iter().map(|sample| sample.token).collect()
+        })
     }
 
     /// As [`sample_batch`](Self::sample_batch), and then appends each token to its sequence.
@@ -59,7 +70,7 @@ impl Sampler {
     /// `readers` has each entry's sequence, with the forks of it that draw from the same row.
     pub(crate) fn read(
         &self,
-        rows: &Rows<'_>,
+        reader: &mut dyn RowReader,
         batch: &Batch,
         readers: &[(&Sequence, &[Sequence])],
         edits: &[RowEdits<'_>],
@@ -73,13 +84,13 @@ impl Sampler {
             )
             .into());
         }
-        self.read_where(rows, batch, readers, edits, true)
+        self.read_where(reader, batch, readers, edits, true)
     }
 
     /// As [`read`](Self::read), with only the prompt logprobs unless it `draws`.
     pub(crate) fn read_where(
         &self,
-        rows: &Rows<'_>,
+        reader: &mut dyn RowReader,
         batch: &Batch,
         readers: &[(&Sequence, &[Sequence])],
         edits: &[RowEdits<'_>],
@@ -92,7 +103,7 @@ impl Sampler {
             );
         }
         RowEdits::check_count(edits, readers.len())?;
-        let row_of = batch.row_finder(rows.count())?;
+        let row_of = batch.row_finder(reader.count())?;
         let drawn_row = |entry: &Entry| entry.draws_from.filter(|_| draws).map(&row_of);
         let entries = || batch.entries.iter().zip(readers);
 
@@ -118,7 +129,7 @@ impl Sampler {
             }
         }
 
-        let (draws, scores) = self.draw(rows, &tasks, &scoring)?;
+        let (draws, scores) = reader.draw(&tasks, &scoring)?;
         let (mut draws, mut scores) = (draws.into_iter(), scores.into_iter());
         let readings = entries().map(|(entry, &(sequence, forks))| {
             self.check_entry(entry, sequence)?;

@@ -3,6 +3,7 @@
 mod batched;
 mod builder;
 mod pending;
+mod reader;
 mod tasks;
 
 use std::sync::Arc;
@@ -23,7 +24,8 @@ use crate::{
 pub(crate) use batched::Reading;
 pub use builder::SamplerBuilder;
 pub use pending::Pending;
-pub(crate) use tasks::{Pick, Task};
+pub(crate) use reader::{RowReader, WholeRows, settled};
+pub(crate) use tasks::{Pick, Results, Task};
 
 /// How a [`Sampler`] computes. The paths give the same tokens, except where rounding decides a near-tie.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -147,13 +149,23 @@ impl Sampler {
         sequences: impl IntoIterator<Item = &'a Sequence>,
         edits: &[RowEdits<'_>],
     ) -> Result<Vec<Result<Sample, RowError>>, Error> {
-        let (rows, tasks) = self.one_row_each(logits.into(), sequences, edits)?;
-        let (draws, _) = self.draw(&rows, &tasks, &[])?;
-        Ok(draws
-            .into_iter()
-            .zip(tasks)
-            .map(|(drawn, task)| task.sequence.sample_of(drawn?))
-            .collect())
+        self.sample_from(&mut self.whole(logits.into())?, sequences, edits)
+    }
+
+    pub(crate) fn sample_from<'a>(
+        &self,
+        reader: &mut dyn RowReader,
+        sequences: impl IntoIterator<Item = &'a Sequence>,
+        edits: &[RowEdits<'_>],
+    ) -> Result<Results<Sample>, Error> {
+        let tasks = Task::one_for_each(reader.count(), sequences, edits)?;
+        let draws = reader.draw(&tasks, &[])?.0.into_iter().zip(tasks);
+        let samples = draws.map(|(drawn, task)| task.sequence.sample_of(drawn?));
+        settled(reader, samples.collect(), |sample| vec![sample.token])
+    }
+
+    pub(crate) fn whole<'r>(&'r self, logits: Logits<'r>) -> Result<WholeRows<'r>, Error> {
+        Ok(WholeRows(self, Rows::new(logits, self.vocab_size())?))
     }
 
     /// As [`sample`](Self::sample), and then appends each token to its sequence.
@@ -253,7 +265,7 @@ impl Sampler {
         })
     }
 
-    pub(crate) fn backend(&self) -> &dyn Backend {
+    fn backend(&self) -> &dyn Backend {
         match self.path {
             SamplingPath::Tensor => &TensorOps,
             _ => &*self.fused,
@@ -266,15 +278,8 @@ impl Sampler {
         sequences: impl IntoIterator<Item = &'a Sequence>,
         edits: &[RowEdits<'t>],
     ) -> Result<(Rows<'l>, Vec<Task<'t>>), Error> {
-        let task = |(row, sequence): (usize, &'a Sequence)| Task {
-            sequence,
-            row,
-            edits: edits.get(row).copied().unwrap_or_default(),
-            pick: Pick::Draw,
-        };
-        let tasks: Vec<Task<'t>> = sequences.into_iter().enumerate().map(task).collect();
-        let rows = Rows::new(logits, self.vocab_size())?.one_for_each(tasks.len())?;
-        RowEdits::check_count(edits, tasks.len())?;
+        let rows = Rows::new(logits, self.vocab_size())?;
+        let tasks = Task::one_for_each(rows.count(), sequences, edits)?;
         Ok((rows, tasks))
     }
 }

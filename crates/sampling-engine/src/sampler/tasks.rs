@@ -26,8 +26,26 @@ pub(crate) enum Pick {
     Given(u32),
 }
 
-impl Task<'_> {
-    fn job<'j>(&self, pending: &'j PendingJob<'_>, row: usize) -> Job<'j> {
+impl<'t> Task<'t> {
+    /// A plain draw for each sequence, from `rows` rows in their order.
+    pub(super) fn one_for_each<'a: 't>(
+        rows: usize,
+        sequences: impl IntoIterator<Item = &'a Sequence>,
+        edits: &[RowEdits<'t>],
+    ) -> Result<Vec<Self>, Error> {
+        let task = |(row, sequence): (usize, &'a Sequence)| Self {
+            sequence,
+            row,
+            edits: edits.get(row).copied().unwrap_or_default(),
+            pick: Pick::Draw,
+        };
+        let tasks: Vec<Self> = sequences.into_iter().enumerate().map(task).collect();
+        Error::check_row_count(rows, tasks.len())?;
+        RowEdits::check_count(edits, tasks.len())?;
+        Ok(tasks)
+    }
+
+    pub(crate) fn job<'j>(&self, pending: &'j PendingJob<'_>, row: usize) -> Job<'j> {
         let job = pending.job(row);
         match self.pick {
             Pick::Draw => job,
@@ -161,7 +179,7 @@ impl Sampler {
         Ok((of_tasks, of_scoring.collect()))
     }
 
-    pub(super) fn is_processed(&self, task: &Task<'_>) -> bool {
+    pub(crate) fn is_processed(&self, task: &Task<'_>) -> bool {
         !self.processors.is_empty() || task.sequence.has_processors()
     }
 

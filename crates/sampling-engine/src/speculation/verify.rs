@@ -6,7 +6,7 @@ use sampling_ops::backend::Rows;
 use super::check::{Check, Move};
 use super::target::Target;
 use super::{Draft, Verdict, Verified};
-use crate::sampler::{Pick, Task};
+use crate::sampler::{Pick, Task, WholeRows};
 use crate::sequence::Checkpoint;
 use crate::{Batch, Error, Logits, ParamsError, RowEdits, RowError, Sampler, Sequence};
 
@@ -31,7 +31,8 @@ impl Sampler {
         }
         let readers: Vec<(&Sequence, &[Sequence])> =
             sequences.iter().map(|sequence| (&**sequence, &[][..])).collect();
-        let readings = self.read_where(&rows, batch, &readers, &[], false)?;
+        let readings =
+            self.read_where(&mut WholeRows(self, rows.clone()), batch, &readers, &[], false)?;
         let starts: Vec<Checkpoint> =
             sequences.iter().map(|sequence| sequence.checkpoint()).collect();
 

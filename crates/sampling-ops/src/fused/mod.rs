@@ -14,6 +14,7 @@ use crate::logits::Rows;
 use crate::packed;
 use crate::submitted::Submitted;
 pub(crate) use cpu::Source;
+pub(crate) use cpu::piece::Piece;
 use gpu::Gpu;
 #[cfg(feature = "emulator")]
 pub use gpu::emulator::take_emulated_loads;

@@ -9,6 +9,7 @@ mod blocks;
 mod candidates;
 pub(super) mod formulas;
 mod nucleus;
+pub(super) mod piece;
 mod race;
 mod rank;
 mod report;
