@@ -31,7 +31,7 @@ fn under_mpi() {
 }
 
 #[test]
-#[ignore = "it takes a minute, and prints figures for the manual"]
+#[ignore = "it starts 64 threads, and prints figures for the manual"]
 fn with_many_ranks() {
     [8, 64]
         .into_iter()
