@@ -1,6 +1,6 @@
 //! Batch layouts, and the forms of logits.
 
-use candle_core::{DType, Device, Tensor};
+use candle_core::{DType, Tensor};
 use sampling_engine::half::{bf16, f16};
 use sampling_engine::{Batch, Logits, Logprobs, RowEdits, RowError, Sampler, Sequence};
 
@@ -124,11 +124,12 @@ fn prompt_logprobs_are_raw_and_the_same_for_any_chunking() {
 
 #[test]
 fn a_batch_can_be_empty_or_need_no_logits() {
-    let embedding = Tensor::ones((8, 2), DType::F32, &Device::Cpu).unwrap();
+    let embedding = Tensor::ones((8, 2), DType::F32, &crate::test_device()).unwrap();
     for sampler in samplers(5) {
         let (sequences, mut batch) = ([sequence(&sampler, "", &[1; 4])], Batch::new());
         for count in [0, 1] {
-            let hidden = Tensor::zeros((batch.tokens(), 2), DType::F32, &Device::Cpu).unwrap();
+            let hidden =
+                Tensor::zeros((batch.tokens(), 2), DType::F32, &crate::test_device()).unwrap();
             let logits =
                 sampler.project(&batch.select(&hidden).unwrap(), &embedding, None).unwrap();
             let rows = sampler.sample_batch(&logits, &batch, &sequences[..count], &[]).unwrap();

@@ -1,6 +1,6 @@
 //! Shapes, errors, stopping and the life of a sequence.
 
-use candle_core::{DType, Device, Tensor};
+use candle_core::{DType, Tensor};
 use sampling_engine::{
     Dialect, FinishReason, Generator, ParamsError, RowError, Sampler, SamplingParams, Sequence,
 };
@@ -43,7 +43,8 @@ fn every_accepted_shape_and_view_reads_the_right_logits() {
     let peak =
         |row: usize, step: usize| (0..300).map(move |id| f32::from(id == 100 * step + 7 * row));
     let values = (0..3).flat_map(|row| (0..3).flat_map(move |step| peak(row, step)));
-    let cube = Tensor::from_iter(values, &Device::Cpu).unwrap().reshape((3, 3, 300)).unwrap();
+    let cube =
+        Tensor::from_iter(values, &crate::test_device()).unwrap().reshape((3, 3, 300)).unwrap();
     for (sampler, dtype) in
         samplers(300).iter().flat_map(|s| [DType::F32, DType::BF16, DType::F16].map(|d| (s, d)))
     {
@@ -102,7 +103,7 @@ fn wrong_logits_are_the_outer_error_and_name_both_sides() {
     ] {
         for sampler in samplers(4) {
             let mut sequences = sequences(&sampler, &["", ""]);
-            let logits = Tensor::zeros(dims, dtype, &Device::Cpu).unwrap();
+            let logits = Tensor::zeros(dims, dtype, &crate::test_device()).unwrap();
             assert_eq!(sampler.step(&logits, &mut sequences).unwrap_err().to_string(), message);
             assert!(sequences.iter().all(|sequence| sequence.output().is_empty()));
         }
@@ -235,7 +236,7 @@ fn top_p_stops_exactly_on_a_boundary() {
         [(10, 0.8, 8), (10, 0.1, 1), (4, 0.5, 2), (1000, 0.9, 900), (131_072, 0.25, 32_768)]
     {
         for sampler in samplers(width) {
-            let logits = Tensor::ones(width, DType::BF16, &Device::Cpu).unwrap();
+            let logits = Tensor::ones(width, DType::BF16, &crate::test_device()).unwrap();
             let sequences = sequences(&sampler, &[&format!("top_p: {top_p}")]);
             let filtered = sampler.filtered_logits(&logits, &sequences).unwrap().remove(0).unwrap();
             assert!(

@@ -1,12 +1,12 @@
 //! What all the tensor filters have in common. Each one's formula is tested beside it.
 
-use candle_core::{DType, Device, Tensor};
+use candle_core::{DType, Tensor};
 use sampling_engine::Error;
 use sampling_engine::filters::{self, PerRow, TokenBias, kind};
 
 use crate::{GONE, tensor};
 
-const CPU: &Device = &Device::Cpu;
+const CPU: &Device = &crate::test_device();
 type Filter = Box<dyn Fn(&Tensor) -> Result<Tensor, Error>>;
 
 /// Every filter, on or off, for four tokens. Each keeps its parameter tensors between calls.

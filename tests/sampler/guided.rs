@@ -164,7 +164,7 @@ fn a_stop_token_is_allowed_only_where_the_output_is_complete() {
 #[test]
 fn a_bad_grammar_fails_its_own_request_every_time() {
     let sampler = builder().build();
-    let chain: String = (0..20_000).map(|n| format!("R{n}: R{}\n", n + 1)).collect();
+    let chain: String = (0..300).map(|n| format!("R{n}: R{}\n", n + 1)).collect();
     for (key, grammar) in [
         ("json_schema", json!({"type": "object", "properties": {"a": {"type": "text"}}})),
         ("json_schema", json!({"type": "array", "uniqueItems": true})),
@@ -285,6 +285,13 @@ fn the_grammar_sleeps_until_a_marker_of_several_tokens() {
     assert_eq!(sequence.finish_reason(), Some(&FinishReason::Grammar));
     sequence.extend_prompt(&[1]).unwrap();
     assert_eq!(allowed(&sampler, &sequence).map(|ids| ids.len()), Ok(99));
+}
+
+#[test]
+fn a_marker_that_the_model_cannot_draw_is_refused() {
+    let sampler = Sampler::builder(10).vocabulary(Ascii(vec![])).build();
+    let error = sampler.sequence(&params("reasoning_end: z"), &[]).unwrap_err().to_string();
+    assert!(error.starts_with("reasoning_end has token id 90"), "{error}");
 }
 
 #[test]

@@ -3,7 +3,7 @@
 use std::cell::Cell;
 use std::sync::{Arc, Mutex};
 
-use candle_core::{DType, Device, Tensor};
+use candle_core::{DType, Tensor};
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::select;
@@ -232,7 +232,7 @@ fn tensors_pad_each_part_of_a_row() {
         logprobs_of(&[1.0, 3.0, 2.0], &format!("logprobs_mode: raw_logits\n{more}"))[0].clone()
     };
     let rows = [of("top_k: 1\nlogprobs: 2"), of("allowed_token_ids: [0]\nlogprob_token_ids: [2]")];
-    let tensors = LogprobTensors::new(&rows, &Device::Cpu).unwrap();
+    let tensors = LogprobTensors::new(&rows, &crate::test_device()).unwrap();
     assert_eq!(tensors.ids.to_vec2::<i64>().unwrap(), [[1, 1, 2, -1], [0, -1, -1, 2]]);
     assert_eq!(
         tensors.values.to_vec2::<f32>().unwrap(),

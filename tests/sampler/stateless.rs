@@ -1,7 +1,7 @@
 //! The calls for simple loops, and the distribution without a draw.
 
 use approx::assert_relative_eq;
-use candle_core::{DType, Device, Tensor};
+use candle_core::{DType, Tensor};
 use sampling_engine::{RowError, Sampler, stateless};
 
 use crate::{GONE, params, real_logits, samplers, tensor};
@@ -66,7 +66,7 @@ fn the_distribution_has_a_row_for_each_sequence() {
             [[GONE, row[1], GONE, row[3]], [GONE; 4]]
         );
 
-        let none = Tensor::zeros((0, 4), DType::F16, &Device::Cpu).unwrap();
+        let none = Tensor::zeros((0, 4), DType::F16, &crate::test_device()).unwrap();
         assert_eq!(sampler.distribution(&none, [], &[]).unwrap().probabilities.dims(), [0, 4]);
     }
 }

@@ -1,6 +1,6 @@
 //! The thinking that can come before an answer, and its budget.
 
-use sampling_params::{ParamsError, SamplingParams};
+use sampling_params::{ParamsError, SamplingParams, range};
 
 use crate::vocabulary::lexicon::Lexicon;
 
@@ -18,6 +18,7 @@ impl Reasoning {
     pub(crate) fn new(
         params: &SamplingParams,
         lexicon: Option<&Lexicon>,
+        vocab_size: usize,
     ) -> Result<Self, ParamsError> {
         const FIELD: &str = "reasoning_end";
         let marker = match &params.reasoning_end {
@@ -26,6 +27,7 @@ impl Reasoning {
             }
             None => params.reasoning_end_token_ids.clone().unwrap_or_default(),
         };
+        marker.iter().try_for_each(|&id| range::check_token(FIELD, id, vocab_size))?;
         if marker.len() > LONGEST_MARKER {
             let expected = format!("at most {LONGEST_MARKER}");
             return Err(ParamsError::invalid(

@@ -51,7 +51,7 @@ impl Request {
         let plan = Plan::compile(&params, setup.vocab_size)?;
         let stops = StopRules::new(&params, setup.policy.context_length);
         stops.check_prompt(prompt_len)?;
-        let reasoning = Reasoning::new(&params, lexicon)?;
+        let reasoning = Reasoning::new(&params, lexicon, setup.vocab_size)?;
         let compile = |grammar: Grammar| {
             let compiler =
                 setup.compiler.as_ref().ok_or(ParamsError::no_vocabulary(grammar.field()))?;

@@ -156,7 +156,7 @@ fn ranks_that_disagree_get_an_error_and_can_go_on() {
             let logits = candle_core::Tensor::zeros(
                 (rows, width),
                 candle_core::DType::F32,
-                &candle_core::Device::Cpu,
+                &crate::test_device(),
             );
             let result = sharded.step(&logits.unwrap(), &mut sequences, &[]).map(drop);
             assert!(
