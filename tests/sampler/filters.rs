@@ -6,37 +6,52 @@ use sampling_engine::filters::{self, PerRow, TokenBias, kind};
 
 use crate::{GONE, tensor};
 
-const CPU: &Device = &crate::test_device();
 type Filter = Box<dyn Fn(&Tensor) -> Result<Tensor, Error>>;
 
 /// Every filter, on or off, for four tokens. Each keeps its parameter tensors between calls.
 fn every_filter(on: bool) -> Result<Vec<Filter>, Error> {
     let pick = |if_on: f32, if_off: f32| if on { if_on } else { if_off };
-    let allowed = filters::token_mask(&[if on { &[1][..] } else { &[0, 1, 2, 3] }], 4, CPU)?;
-    let banned = filters::token_mask(&[if on { &[0][..] } else { &[] }], 4, CPU)?;
-    let bias = TokenBias::new(&[[(0, pick(GONE, 0.0))]], 4, CPU)?;
-    let seen = filters::token_counts(&[[0, 1]], 4, CPU)?;
+    let allowed = filters::token_mask(
+        &[if on { &[1][..] } else { &[0, 1, 2, 3] }],
+        4,
+        &crate::test_device(),
+    )?;
+    let banned = filters::token_mask(&[if on { &[0][..] } else { &[] }], 4, &crate::test_device())?;
+    let bias = TokenBias::new(&[[(0, pick(GONE, 0.0))]], 4, &crate::test_device())?;
+    let seen = filters::token_counts(&[[0, 1]], 4, &crate::test_device())?;
     let counted = seen.clone();
-    let repetition = PerRow::scalar(pick(2.0, 1.0), CPU)?;
-    let (frequency, presence) =
-        (PerRow::scalar(pick(1.0, 0.0), CPU)?, PerRow::scalar(pick(1.0, 0.0), CPU)?);
-    let temperature = PerRow::scalar(pick(0.0, 1.0), CPU)?;
-    let k = PerRow::scalar(usize::from(on), CPU)?;
-    let (mass, ratio) =
-        (PerRow::scalar(pick(0.5, 1.0), CPU)?, PerRow::scalar(pick(0.5, 0.0), CPU)?);
-    let lengths = filters::repeat_lengths(&[[1, 1, 1, 1]], &[], 4, CPU)?;
-    let dry =
-        (PerRow::scalar(pick(1.0, 0.0), CPU)?, PerRow::scalar(2.0, CPU)?, PerRow::scalar(1, CPU)?);
-    let heat = (
-        PerRow::scalar(0.0, CPU)?,
-        PerRow::scalar(pick(9.0, 0.0), CPU)?,
-        PerRow::scalar(1.0, CPU)?,
+    let repetition = PerRow::scalar(pick(2.0, 1.0), &crate::test_device())?;
+    let (frequency, presence) = (
+        PerRow::scalar(pick(1.0, 0.0), &crate::test_device())?,
+        PerRow::scalar(pick(1.0, 0.0), &crate::test_device())?,
     );
-    let smoothing = (PerRow::scalar(pick(0.3, 0.0), CPU)?, PerRow::scalar(2.0, CPU)?);
+    let temperature = PerRow::scalar(pick(0.0, 1.0), &crate::test_device())?;
+    let k = PerRow::scalar(usize::from(on), &crate::test_device())?;
+    let (mass, ratio) = (
+        PerRow::scalar(pick(0.5, 1.0), &crate::test_device())?,
+        PerRow::scalar(pick(0.5, 0.0), &crate::test_device())?,
+    );
+    let lengths = filters::repeat_lengths(&[[1, 1, 1, 1]], &[], 4, &crate::test_device())?;
+    let dry = (
+        PerRow::scalar(pick(1.0, 0.0), &crate::test_device())?,
+        PerRow::scalar(2.0, &crate::test_device())?,
+        PerRow::scalar(1, &crate::test_device())?,
+    );
+    let heat = (
+        PerRow::scalar(0.0, &crate::test_device())?,
+        PerRow::scalar(pick(9.0, 0.0), &crate::test_device())?,
+        PerRow::scalar(1.0, &crate::test_device())?,
+    );
+    let smoothing = (
+        PerRow::scalar(pick(0.3, 0.0), &crate::test_device())?,
+        PerRow::scalar(2.0, &crate::test_device())?,
+    );
     macro_rules! cut {
         ($filter:ident, $on:literal, $off:literal) => {{
-            let (value, min_keep) =
-                (PerRow::scalar(pick($on, $off), CPU)?, PerRow::scalar(2, CPU)?);
+            let (value, min_keep) = (
+                PerRow::scalar(pick($on, $off), &crate::test_device())?,
+                PerRow::scalar(2, &crate::test_device())?,
+            );
             Box::new(move |z| filters::$filter(z, &value, Some(&min_keep)))
         }};
     }
@@ -65,7 +80,10 @@ fn every_filter(on: bool) -> Result<Vec<Filter>, Error> {
     ];
     // The selectors have no value for off.
     if on {
-        let (mu, target) = (PerRow::scalar(1.0, CPU)?, PerRow::scalar(0.2, CPU)?);
+        let (mu, target) = (
+            PerRow::scalar(1.0, &crate::test_device())?,
+            PerRow::scalar(0.2, &crate::test_device())?,
+        );
         let same_mu = mu.clone();
         filters.push(Box::new(move |z| filters::mirostat_v1(z, &mu)));
         filters.push(Box::new(move |z| filters::mirostat_v2(z, &same_mu)));
@@ -112,7 +130,9 @@ fn half_precision_views_and_empty_batches_come_back_as_f32() {
             assert_eq!(filter(&view(dtype)).unwrap().to_vec2::<f32>().unwrap(), expected);
         }
         assert_eq!(
-            filter(&Tensor::zeros((0, 4), DType::F16, CPU).unwrap()).unwrap().dims(),
+            filter(&Tensor::zeros((0, 4), DType::F16, &crate::test_device()).unwrap())
+                .unwrap()
+                .dims(),
             [0, 4]
         );
     }
@@ -126,15 +146,15 @@ fn bad_arguments_are_named() {
     let logits = tensor(&[[0f32; 4]; 3]);
     for (got, expected) in [
         (
-            message(PerRow::<kind::TopP>::new(&[0.5, 1.5], CPU)),
+            message(PerRow::<kind::TopP>::new(&[0.5, 1.5], &crate::test_device())),
             "top_p is 1.5, but must be from 0 to 1",
         ),
         (
-            message(PerRow::<kind::MinKeep>::scalar(0, CPU)),
+            message(PerRow::<kind::MinKeep>::scalar(0, &crate::test_device())),
             "min_keep is 0, but must be a whole number, at least 1",
         ),
         (
-            message(filters::top_k(&logits, &PerRow::new(&[1, 2], CPU).unwrap())),
+            message(filters::top_k(&logits, &PerRow::new(&[1, 2], &crate::test_device()).unwrap())),
             "top_k has shape [2], but must be [1] or [3], to fit the logits",
         ),
         (
@@ -143,11 +163,11 @@ fn bad_arguments_are_named() {
         ),
         (message(filters::ban_tokens(&logits, &logits)), "mask has dtype f32, but must be u8"),
         (
-            message(filters::token_mask(&[[4]], 4, CPU)),
+            message(filters::token_mask(&[[4]], 4, &crate::test_device())),
             "the mask has token id 4, but ids must be below the vocabulary size, 4",
         ),
         (
-            message(TokenBias::new(&[[(1, 1.0), (1, 2.0)]], 4, CPU)),
+            message(TokenBias::new(&[[(1, 1.0), (1, 2.0)]], 4, &crate::test_device())),
             "logit_bias has token id 1 more than once",
         ),
         (
