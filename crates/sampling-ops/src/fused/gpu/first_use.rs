@@ -87,7 +87,8 @@ fn probe(kernel: Arc<dyn Kernel>, device: &Device) -> Result<Arc<dyn Kernel>> {
     let plans: [&[Step]; 8] = [
         &[Step::Greedy],
         &[Step::Temperature(0.8)],
-        &[Step::TopK(700), Step::Temperature(4.0)],
+        // A long list whose blocks weigh very differently.
+        &[Step::TopK(700)],
         &[Step::Temperature(9.0), Step::TopK(300)],
         &[Step::Penalties(penalties), Step::TopK(40), cut(Rule::TopP, 0.91), cut(Rule::Tfs, 0.95)],
         &[cut(Rule::MinP, 0.001), cut(Rule::TypicalP, 0.6123)],
