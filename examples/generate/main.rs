@@ -12,7 +12,7 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::Parser;
-use runner::flags::SamplingFlags;
+use runner::flags::{PromptFlags, SamplingFlags};
 use runner::model::{Model, ModelFlags};
 use runner::printer::TextPrinter;
 use runner::serving::{Engine, PROMPT_CHUNK, Request};
@@ -21,12 +21,8 @@ use sampling_engine::Seed;
 /// Generates text from a Llama model. Text goes to stdout; the seed and timings go to stderr.
 #[derive(Debug, Parser)]
 struct Flags {
-    /// What to ask. Repeat it to run several prompts as one batch
-    #[arg(long, value_name = "TEXT", required = true, allow_hyphen_values = true)]
-    prompt: Vec<String>,
-    /// Print one JSON line for each prompt, in place of streamed text
-    #[arg(long)]
-    json: bool,
+    #[command(flatten)]
+    prompts: PromptFlags,
     #[command(flatten)]
     model: ModelFlags,
     #[command(flatten)]
@@ -45,7 +41,7 @@ fn run(flags: &Flags, out: &mut impl Write) -> Result<()> {
 
     let sampler = model.sampler().build();
     let mut requests = Vec::new();
-    for prompt in &flags.prompt {
+    for prompt in &flags.prompts.prompt {
         let request = Request::new(&sampler, &parsed.params, model.encode(prompt)?)?;
         // The prompts share the first one's seed, so that one number repeats the whole run.
         parsed.params.seed = Some(Seed::Fixed(request.seed));
@@ -54,14 +50,14 @@ fn run(flags: &Flags, out: &mut impl Write) -> Result<()> {
     runner::report::settings(&parsed, requests[0].seed);
 
     let mut engine = Engine::new(&model, &sampler, PROMPT_CHUNK);
-    let mut printer = TextPrinter::new(&flags.prompt, &model);
+    let mut printer = TextPrinter::new(&flags.prompts.prompt, &model);
     while requests.iter().any(Request::is_running) {
         engine.step(&mut requests)?;
-        if !flags.json {
+        if !flags.prompts.json {
             printer.print_new_text(&requests, out)?;
         }
     }
-    if flags.json {
+    if flags.prompts.json {
         requests
             .iter()
             .try_for_each(|request| writeln!(out, "{}", runner::answer::to_json(request)))?;

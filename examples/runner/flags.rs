@@ -32,6 +32,17 @@ impl From<FloatType> for DType {
     }
 }
 
+/// What to ask, and how to print the answers.
+#[derive(Debug, Args)]
+pub struct PromptFlags {
+    /// What to ask. Repeat it to run several prompts as one batch
+    #[arg(long, value_name = "TEXT", required = true, allow_hyphen_values = true)]
+    pub prompt: Vec<String>,
+    /// Print one JSON line for each prompt, in place of streamed text
+    #[arg(long)]
+    pub json: bool,
+}
+
 /// Sampling settings from a file and from flags.
 #[derive(Debug, Args)]
 #[command(

@@ -13,7 +13,7 @@ use candle_core::Tensor;
 use clap::Parser;
 use mpi::topology::SimpleCommunicator;
 use mpi::traits::{Communicator, CommunicatorCollectives};
-use runner::flags::SamplingFlags;
+use runner::flags::{PromptFlags, SamplingFlags};
 use runner::model::{Model, ModelFlags};
 use runner::printer::TextPrinter;
 use runner::serving::{Engine, PROMPT_CHUNK, Request};
@@ -24,12 +24,8 @@ use sampling_engine::sharded::{Mpi, ShardedSampler, Traffic};
 /// LM head. Rank 0 prints the text, and the bytes exchanged on stderr.
 #[derive(Debug, Parser)]
 struct Flags {
-    /// What to ask. Repeat it to run several prompts as one batch
-    #[arg(long, value_name = "TEXT", required = true, allow_hyphen_values = true)]
-    prompt: Vec<String>,
-    /// Print one JSON line for each prompt, in place of streamed text
-    #[arg(long)]
-    json: bool,
+    #[command(flatten)]
+    prompts: PromptFlags,
     #[command(flatten)]
     model: ModelFlags,
     #[command(flatten)]
@@ -70,7 +66,7 @@ fn run(flags: &Flags, world: SimpleCommunicator) -> Result<()> {
     let mut sharded = ShardedSampler::new(sampler.clone(), Mpi(world), columns)?;
 
     let mut requests = Vec::new();
-    for prompt in &flags.prompt {
+    for prompt in &flags.prompts.prompt {
         let prompt = model.encode(prompt)?;
         let request = Request::of(sharded.group(&parsed.params, &prompt)?, &parsed.params, prompt);
         parsed.params.seed = Some(Seed::Fixed(request.seed));
@@ -80,8 +76,10 @@ fn run(flags: &Flags, world: SimpleCommunicator) -> Result<()> {
         runner::report::settings(&parsed, requests[0].seed);
     }
 
-    let (mut engine, mut printer) =
-        (Engine::new(&model, &sampler, PROMPT_CHUNK), TextPrinter::new(&flags.prompt, &model));
+    let (mut engine, mut printer) = (
+        Engine::new(&model, &sampler, PROMPT_CHUNK),
+        TextPrinter::new(&flags.prompts.prompt, &model),
+    );
     let (mut out, before, mut steps, mut rows) = (io::stdout().lock(), sharded.traffic(), 0, 0);
     let own_logits = |hidden: &Tensor| match hidden.dim(0)? {
         0 => Ok(Tensor::zeros((0, head.dim(1)?), hidden.dtype(), hidden.device())?),
@@ -92,12 +90,12 @@ fn run(flags: &Flags, world: SimpleCommunicator) -> Result<()> {
             (steps, rows) = (steps + 1, rows + batch.rows().len());
             sharded.step_groups(logits, batch, groups, &[])
         })?;
-        if rank == 0 && !flags.json {
+        if rank == 0 && !flags.prompts.json {
             printer.print_new_text(&requests, &mut out)?;
         }
     }
     if rank == 0 {
-        for request in requests.iter().filter(|_| flags.json) {
+        for request in requests.iter().filter(|_| flags.prompts.json) {
             writeln!(out, "{}", runner::answer::to_json(request))?;
         }
         engine.timing.report();
