@@ -6,6 +6,8 @@ use anyhow::Result;
 use candle_core::{DType, Tensor};
 use sampling_engine::{Sampler, SamplingPath, Sequence};
 
+use crate::rivals::Candle;
+use crate::table::{Table, number, times};
 use crate::timing::{Contestant, race};
 use crate::workloads::{self, Workload};
 
@@ -20,27 +22,20 @@ pub fn print_table(real: &Tensor) -> Result<()> {
     }
     let real = real.narrow(1, 0, WIDTH)?.contiguous()?;
     let history = workloads::history(&real.get(0)?.to_vec1()?);
-    println!("\nMicroseconds per batch of {WIDTH} bf16 logits on {:?}\n", device.location());
-    println!(
-        "| workload                    | batch |  kernel |    copy | copies |     host |    candle | speed-up |"
-    );
-    println!(
-        "|-----------------------------|------:|--------:|--------:|-------:|---------:|----------:|---------:|"
+    let table = Table::start(
+        &format!("Microseconds per batch of {WIDTH} bf16 logits on {:?}", device.location()),
+        "workload",
+        &["batch", "kernel", "copy", "copies", "host", "candle", "speed-up"],
     );
     for workload in workloads::all()? {
         for batch in [1, 32, 256] {
-            let rows = Tensor::from_iter(
-                (0..batch).map(|row| (row % real.dims()[0]) as u32),
-                real.device(),
-            )?;
-            let logits = real.index_select(&rows, 0)?.to_dtype(DType::BF16)?.to_device(&device)?;
+            let logits =
+                workloads::batch_of(batch, &real)?.to_dtype(DType::BF16)?.to_device(&device)?;
             let [kernel, copy, host, candle] = time_batch(&workload, &logits, &history)?;
-            println!(
-                "| {:<27} | {batch:>5} | {kernel:>7.1} | {copy:>7.1} | {:>6.1} | {host:>8.1} | {candle:>9.1} | {:>7.1}× |",
-                workload.name,
-                kernel / copy,
-                candle / kernel
-            );
+            let mut cells = vec![batch.to_string()];
+            cells.extend([kernel, copy, kernel / copy, host, candle].map(|it| number(it, 1)));
+            cells.push(times(candle / kernel));
+            table.line(workload.name, &cells);
         }
     }
     Ok(())
@@ -65,7 +60,7 @@ fn time_batch(workload: &Workload, logits: &Tensor, history: &[u32]) -> Result<[
     };
     let copy: Contestant<'_> = Box::new(|| Ok(logits.copy().map(drop)?));
     let mut processors: Vec<Contestant<'_>> =
-        rows.iter().map(|row| workload.candle(row, history)).collect();
+        rows.iter().map(|row| Candle::new(&workload.params).contestant(row, history)).collect();
     let candle: Contestant<'_> =
         Box::new(move || processors.iter_mut().try_for_each(|processor| processor()));
 

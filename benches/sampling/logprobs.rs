@@ -2,11 +2,13 @@
 
 use anyhow::Result;
 use candle_core::Tensor;
-use sampling_engine::{Dialect, RowEdits, SamplingParams};
+use sampling_engine::SamplingParams;
 
 use crate::contestants::{fused, with_values};
 use crate::read;
+use crate::table::ReadsTable;
 use crate::timing::{mean_over_rows, race};
+use crate::workloads::parse;
 
 const MOST_ADDED_READS: f64 = 6.0;
 const TRUNCATED: &str = "temperature: 0.8\ntop_k: 40\ntop_p: 0.95";
@@ -22,17 +24,12 @@ const LINES: [(&str, &str, &str, bool); 6] = [
 ];
 
 pub fn print_table([wide, narrow]: &[Tensor; 2]) -> Result<()> {
-    println!("\nWhat logprobs add, at {} and {} tokens\n", wide.dim(1)?, narrow.dim(1)?);
-    println!(
-        "| settings                      |   wide |  reads | narrow |  reads | {MOST_ADDED_READS} reads |"
-    );
-    println!("|-------------------------------|-------:|-------:|-------:|-------:|---------|");
+    let title = format!("What logprobs add, at {} and {} tokens", wide.dim(1)?, narrow.dim(1)?);
+    let table = ReadsTable::start(&title, "settings", MOST_ADDED_READS);
     for (name, settings, added, is_held) in LINES {
-        let parse =
-            |text: &str| SamplingParams::parse(text, Dialect::Native).map(|parsed| parsed.params);
         let (without, with) = (parse(settings)?, parse(&format!("{settings}\n{added}"))?);
         let time_row = |row: &Tensor| {
-            let draw = |params: &SamplingParams| fused(params, row.clone(), &[], RowEdits::new());
+            let draw = |params: &SamplingParams| fused(params, row.clone(), &[]);
             with_values(row, |values| {
                 race([draw(&without)?, draw(&with)?, read::contestant(values)])
             })
@@ -41,16 +38,7 @@ pub fn print_table([wide, narrow]: &[Tensor; 2]) -> Result<()> {
             mean_over_rows(logits, time_row)
                 .map(|[without, with, read]| (with - without, (with - without) / read))
         };
-        let (wide, narrow) = (measure(wide)?, measure(narrow)?);
-        let verdict = match is_held {
-            true if wide.1.max(narrow.1) <= MOST_ADDED_READS => "met",
-            true => "MISSED",
-            false => "",
-        };
-        println!(
-            "| {name:<29} | {:>6.1} | {:>6.1} | {:>6.1} | {:>6.1} | {verdict:<7} |",
-            wide.0, wide.1, narrow.0, narrow.1
-        );
+        table.line(name, measure(wide)?, measure(narrow)?, is_held);
     }
     Ok(())
 }

@@ -1,79 +1,146 @@
-//! Time per row on real logits, beside one bare read of the row.
+//! Time per row on real logits, beside one bare read of the row and the other samplers.
 //!
 //! ```text
-//! cargo bench --bench sampling            # every table
-//! cargo bench --bench sampling -- stages  # or peers, logprobs, repeats, gpu or passes
+//! cargo bench --bench sampling -- --llama-cpp /path/to/libllama.so
+//! cargo bench --bench sampling -- --help
 //! ```
 
+mod chart;
 mod contestants;
 mod gpu;
+mod growth;
+mod llama_cpp;
 mod logprobs;
 #[cfg(feature = "emulator")]
 mod passes;
 mod peers;
 mod read;
-mod repeats;
+mod rivals;
+mod share;
 mod stages;
+mod table;
+mod threads;
 mod timing;
 mod workloads;
+mod worst;
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode};
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, ensure};
 use candle_core::{DType, Tensor};
+use clap::{Parser, ValueEnum};
+use runner::model::ModelFlags;
 
-const FILES: [&str; 2] = ["xlmr", "smollm2"];
-const TABLES: [&str; 6] = ["peers", "stages", "logprobs", "repeats", "gpu", "passes"];
-/// candle sizes its thread pools from these.
+use llama_cpp::LlamaCpp;
+
+/// candle sizes its thread pools from these, once for the process.
 const THREAD_VARIABLES: [&str; 2] = ["CANDLE_NUM_THREADS", "RAYON_NUM_THREADS"];
 
-fn main() -> Result<ExitCode> {
-    // cargo adds `--bench`.
-    let asked: Vec<String> =
-        std::env::args().skip(1).filter(|name| !name.starts_with('-')).collect();
-    if let Some(name) = asked.iter().find(|name| !TABLES.contains(&name.as_str())) {
-        bail!("the table is {name:?}, but must be one of {}", TABLES.join(", "));
-    }
-    if THREAD_VARIABLES.iter().any(|name| std::env::var(name).as_deref() != Ok("1")) {
-        // Changing this process's own environment would take `unsafe`.
-        let status = Command::new(std::env::current_exe()?)
-            .args(asked)
-            .envs(THREAD_VARIABLES.map(|name| (name, "1")))
-            .status()?;
-        return Ok(if status.success() { ExitCode::SUCCESS } else { ExitCode::FAILURE });
-    }
+/// Times the sampler, in microseconds per row on one thread unless a table says otherwise.
+#[derive(Debug, Parser)]
+struct Flags {
+    /// The tables to print [default: all but share]
+    tables: Vec<Part>,
+    /// llama.cpp's shared library, to time its sampler chain too
+    #[arg(long, value_name = "FILE")]
+    llama_cpp: Option<PathBuf>,
+    /// Draws the first table of peers into this SVG file
+    #[arg(long, value_name = "FILE", requires = "llama_cpp")]
+    chart: Option<PathBuf>,
+    /// The model of the share table
+    #[command(flatten)]
+    model: ModelFlags,
+    /// Prints this table in this process, whose thread pools are sized for it
+    #[arg(long, hide = true)]
+    here: Option<Part>,
+    /// cargo adds it
+    #[arg(long, hide = true)]
+    bench: bool,
+}
 
-    println!("Microseconds per row on one thread, averaged over each file's rows.");
-    let is_asked = |table: &str| asked.is_empty() || asked.iter().any(|name| name == table);
-    let logits = [load(FILES[0])?, load(FILES[1])?];
-    if is_asked("peers") {
-        FILES
-            .iter()
-            .zip(&logits)
-            .try_for_each(|(file, logits)| peers::print_table(file, logits))?;
+#[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
+enum Part {
+    /// Common settings, beside candle and llama.cpp
+    Peers,
+    /// The rows and settings that leave least to prune
+    Worst,
+    /// A mixed batch on one thread and on two
+    Threads,
+    /// Ten times the batch or the history
+    Growth,
+    /// Each stage alone
+    Stages,
+    /// What logprobs add
+    Logprobs,
+    /// Batches on a GPU
+    Gpu,
+    /// The GPU kernel's loads, counted in the emulator
+    Passes,
+    /// The sampler's share of a real model's token; it downloads the model
+    Share,
+}
+
+fn main() -> ExitCode {
+    let flags = Flags::parse();
+    runner::report::exit_code(match flags.here {
+        Some(part) => print(part, &flags),
+        None => print_each_in_a_process(&flags),
+    })
+}
+
+fn print_each_in_a_process(flags: &Flags) -> Result<()> {
+    let is_asked = |part: &Part| match flags.tables.as_slice() {
+        [] => *part != Part::Share,
+        tables => tables.contains(part),
+    };
+    ensure!(flags.chart.is_none() || is_asked(&Part::Peers), "--chart needs the peers table");
+    for part in Part::value_variants().iter().copied().filter(is_asked) {
+        let name = part.to_possible_value().context("every table has a name")?;
+        let mut command = Command::new(std::env::current_exe()?);
+        command.args(std::env::args_os().skip(1)).args(["--here", name.get_name()]);
+        match part {
+            Part::Share => &mut command,
+            Part::Threads => command.envs(THREAD_VARIABLES.map(|name| (name, "2"))),
+            _ => command.envs(THREAD_VARIABLES.map(|name| (name, "1"))),
+        };
+        ensure!(command.status()?.success(), "the {} table failed", name.get_name());
     }
-    if is_asked("stages") {
-        stages::print_table(&logits)?;
-    }
-    if is_asked("logprobs") {
-        logprobs::print_table(&logits)?;
-    }
-    if is_asked("repeats") {
-        repeats::print_table()?;
-    }
-    if is_asked("gpu") {
-        gpu::print_table(&logits[0])?;
-    }
-    if is_asked("passes") {
+    Ok(())
+}
+
+fn print(part: Part, flags: &Flags) -> Result<()> {
+    let library = flags.llama_cpp.as_deref().map(LlamaCpp::load).transpose()?;
+    let files = [load("xlmr")?, load("smollm2")?];
+    let [wide, narrow] = &files;
+    match part {
+        Part::Peers => {
+            let bars = peers::print_table(wide, library.as_ref())?;
+            peers::print_table(narrow, library.as_ref())?;
+            if library.is_none() {
+                println!("\nWithout --llama-cpp, the speed-ups are over candle alone.");
+            }
+            let Some(path) = &flags.chart else { return Ok(()) };
+            std::fs::write(path, chart::draw(wide.dim(1)?, &bars)?)
+                .with_context(|| format!("cannot write {path:?}"))
+        }
+        Part::Worst => worst::print_table(wide, library.as_ref()),
+        Part::Threads => threads::print_table(&files),
+        Part::Growth => growth::print_table(wide),
+        Part::Stages => stages::print_table(&files),
+        Part::Logprobs => logprobs::print_table(&files),
+        Part::Gpu => gpu::print_table(wide),
         #[cfg(feature = "emulator")]
-        passes::print_table(&logits)?;
+        Part::Passes => passes::print_table(&files),
         #[cfg(not(feature = "emulator"))]
-        println!(
-            "\nThe table of the GPU kernel's passes is skipped: it needs --features emulator."
-        );
+        Part::Passes => {
+            println!(
+                "\nThe table of the GPU kernel's passes is skipped: it needs --features emulator."
+            );
+            Ok(())
+        }
+        Part::Share => share::print_table(&flags.model),
     }
-    Ok(ExitCode::SUCCESS)
 }
 
 fn load(file: &str) -> Result<Tensor> {

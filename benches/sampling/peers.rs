@@ -1,56 +1,62 @@
-//! Common settings, beside candle's `LogitsProcessor`.
+//! Common settings, beside candle's `LogitsProcessor` and llama.cpp.
 
 use anyhow::Result;
 use candle_core::{DType, Tensor};
-use sampling_engine::RowEdits;
 
+use crate::chart::Bars;
 use crate::contestants::{fused, with_values};
-use crate::read;
+use crate::llama_cpp::LlamaCpp;
+use crate::table::{Table, number, times, verdict};
 use crate::timing::{mean_over_rows, race};
 use crate::workloads::{self, Workload};
+use crate::{read, rivals};
 
-/// The vocabulary size at which the speed targets are set.
-const TARGET_VOCAB_SIZE: usize = 250_002;
+/// The vocabulary size at which reads are limited.
+const WIDE: usize = 250_002;
 
-pub fn print_table(file: &str, logits: &Tensor) -> Result<()> {
+/// Returns the times, for the chart.
+pub fn print_table(logits: &Tensor, llama_cpp: Option<&LlamaCpp>) -> Result<Vec<Bars>> {
     let (rows, vocab_size) = logits.dims2()?;
-    println!("\n{file}: {rows} rows of {vocab_size} tokens\n");
-    println!(
-        "| workload                    |  fused |   read | reads |   candle | speed-up | target     |   bf16 |    f16 |"
-    );
-    println!(
-        "|-----------------------------|-------:|-------:|------:|---------:|---------:|------------|-------:|-------:|"
-    );
-    for workload in workloads::all()? {
-        let [fused, read, candle, bf16, f16] =
-            mean_over_rows(logits, |row| time_row(&workload, row))?;
-        let (reads, speed_up) = (fused / read, candle / fused);
-        let target = match workload.target_speed_up.filter(|_| vocab_size == TARGET_VOCAB_SIZE) {
-            Some(target) => {
-                format!("{target}× {}", if speed_up >= target { "met" } else { "MISSED" })
-            }
-            None => String::new(),
-        };
-        println!(
-            "| {:<27} | {fused:>6.1} | {read:>6.1} | {reads:>5.2} | {candle:>8.1} | {speed_up:>7.1}× \
-             | {target:<10} | {bf16:>6.1} | {f16:>6.1} |",
-            workload.name
+    #[rustfmt::skip]
+    let table = Table::start(&format!("{rows} rows of {vocab_size} tokens"), "workload", &[
+        "ours", "candle", "llama.cpp", "speed-up", "at least", "read", "reads", "at most",
+        "bf16", "f16", "targets",
+    ]);
+    let line = |workload: Workload| {
+        let [ours, read, bf16, f16, candle, llama] =
+            mean_over_rows(logits, |row| time_row(&workload, row, llama_cpp))?;
+        let (reads, speed_up) = (ours / read, candle.min(llama) / ours);
+        let most_reads = if vocab_size == WIDE { workload.most_reads } else { f64::NAN };
+        let is_missed =
+            speed_up < workload.least_speed_up || reads > most_reads || bf16.max(f16) > ours;
+        let is_decided = is_missed || llama_cpp.is_some();
+        table.line(
+            workload.name,
+            &[
+                number(ours, 1),
+                number(candle, 0),
+                number(llama, 0),
+                times(speed_up),
+                format!("{}×", workload.least_speed_up),
+                number(read, 1),
+                number(reads, 2),
+                number(most_reads, 1),
+                number(bf16, 1),
+                number(f16, 1),
+                if is_decided { verdict(!is_missed) } else { "unknown".to_owned() },
+            ],
         );
-    }
-    Ok(())
+        Ok(Bars { name: workload.name, times: [ours, llama, candle] })
+    };
+    workloads::all()?.into_iter().map(line).collect()
 }
 
-fn time_row(workload: &Workload, row: &Tensor) -> Result<[f64; 5]> {
+fn time_row(workload: &Workload, row: &Tensor, llama_cpp: Option<&LlamaCpp>) -> Result<[f64; 6]> {
     with_values(row, |values| {
         let history = workloads::history(values);
-        let in_dtype =
-            |dtype: DType| fused(&workload.params, row.to_dtype(dtype)?, &history, RowEdits::new());
-        race([
-            in_dtype(DType::F32)?,
-            read::contestant(values),
-            workload.candle(row, &history),
-            in_dtype(DType::BF16)?,
-            in_dtype(DType::F16)?,
-        ])
+        let ours = |dtype: DType| fused(&workload.params, row.to_dtype(dtype)?, &history).map(Some);
+        let [candle, llama] = rivals::both(llama_cpp, &workload.params, (row, values), &history)?;
+        let read = Some(read::contestant(values));
+        race([ours(DType::F32)?, read, ours(DType::BF16)?, ours(DType::F16)?, candle, llama])
     })
 }

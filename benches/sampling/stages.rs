@@ -2,9 +2,10 @@
 
 use anyhow::Result;
 use candle_core::Tensor;
-use sampling_engine::{Dialect, Generator, RowEdits, SamplingParams};
+use sampling_engine::{Generator, RowEdits, SamplingParams};
 
-use crate::contestants::{fused, with_values};
+use crate::contestants::{edited, with_values};
+use crate::table::ReadsTable;
 use crate::timing::{mean_over_rows, race};
 use crate::{read, workloads};
 
@@ -41,27 +42,15 @@ const LINES: [(&str, &str, bool); 25] = [
 ];
 
 pub fn print_table([wide, narrow]: &[Tensor; 2]) -> Result<()> {
-    println!("\nEach stage alone, at {} and {} tokens\n", wide.dim(1)?, narrow.dim(1)?);
-    println!(
-        "| stage                      |   wide |  reads | narrow |  reads | {MOST_READS} reads |"
-    );
-    println!("|----------------------------|-------:|-------:|-------:|-------:|----------|");
+    let title = format!("Each stage alone, at {} and {} tokens", wide.dim(1)?, narrow.dim(1)?);
+    let table = ReadsTable::start(&title, "stage", MOST_READS);
     for (name, settings, is_held) in LINES {
-        let params = SamplingParams::parse(settings, Dialect::Native)?.params;
+        let params = workloads::parse(settings)?;
         let measure = |logits: &Tensor| {
             let times = mean_over_rows(logits, |row| time_row(&params, row, name == BITMASK));
             times.map(|[time, read]| (time, time / read))
         };
-        let (wide, narrow) = (measure(wide)?, measure(narrow)?);
-        let verdict = match is_held {
-            true if wide.1.max(narrow.1) <= MOST_READS => "met",
-            true => "MISSED",
-            false => "exempt",
-        };
-        println!(
-            "| {name:<26} | {:>6.1} | {:>6.1} | {:>6.1} | {:>6.1} | {verdict:<8} |",
-            wide.0, wide.1, narrow.0, narrow.1
-        );
+        table.line(name, measure(wide)?, measure(narrow)?, is_held);
     }
     Ok(())
 }
@@ -74,7 +63,7 @@ fn time_row(params: &SamplingParams, row: &Tensor, is_masked: bool) -> Result<[f
         let noise = Generator::new(2, 0, 0, Generator::FIRST_FREE_PURPOSE);
         let words: Vec<u32> =
             (0..values.len().div_ceil(32) as u32).map(|at| noise.word(at)).collect();
-        let edits = if is_masked { RowEdits::new().bitmask(&words) } else { RowEdits::new() };
-        race([fused(params, row.clone(), &history, edits)?, read::contestant(values)])
+        let edits = is_masked.then(|| RowEdits::new().bitmask(&words));
+        race([edited(params, row.clone(), &history, edits)?, read::contestant(values)])
     })
 }

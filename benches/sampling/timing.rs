@@ -4,19 +4,34 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use candle_core::{Device, Tensor};
+use rayon::ThreadPool;
 
 const ROUNDS: usize = 15;
 const ROUND_TIME: Duration = Duration::from_millis(4);
 
-pub type Contestant<'a> = Box<dyn FnMut() -> Result<()> + 'a>;
+pub type Contestant<'a> = Box<dyn FnMut() -> Result<()> + Send + 'a>;
 
-/// Each contestant's median microseconds per call. They take turns, so that a slow spell of the
-/// machine falls on all of them.
-pub fn race<const N: usize>(mut contestants: [Contestant<'_>; N]) -> Result<[f64; N]> {
+/// Each contestant's median microseconds per call, or NaN if it is absent. They take turns, so
+/// that a slow spell of the machine falls on all of them.
+pub fn race<'a, const N: usize>(
+    contestants: [impl Into<Option<Contestant<'a>>>; N],
+) -> Result<[f64; N]> {
+    race_on(contestants.map(|contestant| (None, contestant)))
+}
+
+/// As [`race`], with each contestant's rounds run inside its rayon pool, if it has one.
+pub fn race_on<'a, const N: usize>(
+    contestants: [(Option<&ThreadPool>, impl Into<Option<Contestant<'a>>>); N],
+) -> Result<[f64; N]> {
+    let mut contestants = contestants.map(|(pool, contestant)| (pool, contestant.into()));
     let mut times: [Vec<f64>; N] = std::array::from_fn(|_| Vec::new());
     for _ in 0..ROUNDS {
         for (contestant, times) in contestants.iter_mut().zip(&mut times) {
-            times.push(time_round(contestant)?);
+            times.push(match contestant {
+                (_, None) => f64::NAN,
+                (None, Some(contestant)) => time_round(contestant)?,
+                (Some(pool), Some(contestant)) => pool.install(|| time_round(contestant))?,
+            });
         }
     }
     Ok(times.map(|mut times| *times.select_nth_unstable_by(ROUNDS / 2, f64::total_cmp).1))

@@ -5,8 +5,8 @@ use proptest::prelude::*;
 use proptest::sample::select;
 use sampling_engine::EarlyStopping::{self, *};
 use sampling_engine::{Batch, FinishReason, Logits, RowError, Sampler, SamplingParams};
+use sampling_reference::check;
 
-use crate::properties::check;
 use crate::{GONE, params, samplers, toy};
 
 const PROMPT: [u32; 2] = [1, 0];

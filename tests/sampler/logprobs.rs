@@ -13,10 +13,10 @@ use sampling_engine::{
     FinishReason, LogprobTensors, Logprobs, Progress, Sampler, SamplingParams, Stage, Stopper,
     TopCount,
 };
+use sampling_reference::strategies::{cases, dtypes, widths};
+use sampling_reference::{Request, check};
 use serde_json::json;
 
-use crate::properties::check;
-use crate::strategies::{Request, cases, dtypes, widths};
 use crate::toy::log_softmax;
 use crate::{GONE, params, real_logits, samplers, tensor};
 

@@ -1,29 +1,14 @@
-//! Seeded property tests. `PROPERTY_SEED` picks other cases, and `PROPERTY_SCALE` multiplies them.
+//! Seeded property tests.
 
 use candle_core::{DType, Tensor};
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::select;
-use proptest::test_runner::{Config, RngSeed, TestCaseResult, TestRunner};
 use sampling_engine::{RowError, Sampler, SamplingPath, Sequence, Stage};
+use sampling_reference::strategies::{cases, dtypes, requests, rows, widths};
+use sampling_reference::{Judge, Request, check};
 
-use crate::judge::Judge;
-use crate::strategies::{Request, cases, dtypes, requests, rows, widths};
 use crate::{GONE, PATHS, params, real_logits, samplers, tensor};
-
-pub fn check<S: Strategy>(cases: u32, strategy: S, test: impl Fn(S::Value) -> TestCaseResult) {
-    let setting = |name| std::env::var(name).map_or(1, |value| value.parse::<u32>().unwrap());
-    let config = Config {
-        cases: cases * setting("PROPERTY_SCALE"),
-        rng_seed: RngSeed::Fixed(setting("PROPERTY_SEED").into()),
-        failure_persistence: None,
-        max_shrink_iters: 600,
-        ..Config::default()
-    };
-    if let Err(failure) = TestRunner::new(config).run(&strategy, test) {
-        panic!("{failure}");
-    }
-}
 
 fn matches_the_reference(path: SamplingPath, count: u32) {
     let judge = Judge::default();

@@ -11,8 +11,8 @@ use sampling_engine::LogprobsMode::*;
 use sampling_engine::{
     Batch, Group, Logprobs, RowError, Sample, Sampler, SamplingParams, Snapshot,
 };
+use sampling_reference::strategies::requests;
 
-use crate::strategies::requests;
 use crate::{tensor, toy};
 
 const WIDTH: usize = 300;

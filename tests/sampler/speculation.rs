@@ -8,10 +8,10 @@ use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 use sampling_engine::speculation::{Acceptance, Draft, Drafter, Relaxed, Verdict};
 use sampling_engine::{Batch, FinishReason, Logits, RowError, Sample, Sampler, Sequence};
+use sampling_reference::check;
+use sampling_reference::strategies::requests;
 
 use crate::draws::p_value;
-use crate::properties::check;
-use crate::strategies::requests;
 use crate::{GONE, PATHS, params, samplers, tensor, toy};
 
 /// One step, in which `model` gives the row after each prefix of the draft.

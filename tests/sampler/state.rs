@@ -2,10 +2,10 @@
 
 use proptest::prelude::*;
 use sampling_engine::{FinishReason, Logits, RowError, Sampler, Sequence};
+use sampling_reference::check;
+use sampling_reference::strategies::requests;
 
 use crate::draws::p_value;
-use crate::properties::check;
-use crate::strategies::requests;
 use crate::{params, samplers, tensor, toy};
 
 const STATEFUL: &str = "seed: 1\nmirostat: 2\nfrequency_penalty: 0.4\npenalty_last_n: 5\ndry_multiplier: 1\nlogprobs: 1";

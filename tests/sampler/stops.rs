@@ -5,8 +5,8 @@ use proptest::prelude::*;
 use sampling_engine::{
     FinishReason, Progress, RowError, Sampler, SamplingParams, Sequence, Stopper,
 };
+use sampling_reference::check;
 
-use crate::properties::check;
 use crate::toy::Pieces;
 use crate::{GONE, params, samplers, tensor};
 

@@ -39,7 +39,7 @@ pub mod backend {
     pub use crate::filters::softmax::log_softmax;
     #[cfg(feature = "emulator")]
     pub use crate::fused::take_emulated_loads;
-    pub use crate::fused::{Fused, Host, Route};
+    pub use crate::fused::{Fused, Host, Route, set_thread_simd_level, simd_levels};
     pub use crate::logits::{Rows, as_matrix};
     pub use crate::random::DrawKey;
     pub use crate::repeats::{continuations, unbroken_continuations};

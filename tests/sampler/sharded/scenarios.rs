@@ -11,8 +11,9 @@ use rand::{Rng, SeedableRng};
 use sampling_engine::LogprobsMode::*;
 use sampling_engine::sharded::{Collective, ShardedSampler};
 use sampling_engine::{BoxError, Logprobs, RowEdits, RowError, Sample, Sampler, Sequence, Stage};
+use sampling_reference::Request;
+use sampling_reference::strategies::{requests, rows};
 
-use crate::strategies::{Request, requests, rows};
 use crate::{params, real_logits, tensor};
 
 /// Lets one collective serve several samplers in turn.

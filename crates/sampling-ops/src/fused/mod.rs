@@ -15,6 +15,7 @@ use crate::packed;
 use crate::submitted::Submitted;
 pub(crate) use cpu::Source;
 pub(crate) use cpu::piece::Piece;
+pub use cpu::{set_thread_simd_level, simd_levels};
 use gpu::Gpu;
 #[cfg(feature = "emulator")]
 pub use gpu::emulator::take_emulated_loads;

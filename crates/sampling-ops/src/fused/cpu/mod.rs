@@ -23,13 +23,12 @@ mod statistics;
 
 use std::cell::RefCell;
 
-use fearless_simd::Level;
-
 use sampling_params::plan::Step;
 
 use crate::batch::{Job, Masks, Outcome, RowFault};
 use crate::report::View;
 use row::{Row, Scratch};
+pub use simd::level::{set_thread_simd_level, simd_levels};
 pub(crate) use source::Source;
 
 thread_local! {
@@ -40,7 +39,7 @@ thread_local! {
 /// The job's outcome. The answer to its listing goes to `record`, which is full of −∞.
 pub(super) fn draw(source: Source<'_>, job: &Job<'_>, record: &mut [f32]) -> Outcome {
     SCRATCH.with_borrow_mut(|scratch| {
-        let mut row = Row::scan(Level::new(), source, scratch)?;
+        let mut row = Row::scan(simd::level::current(), source, scratch)?;
         let mut processed = job.wants.listing.filter(|listing| listing.view == View::Processed);
         let steps = job.steps_before_greedy();
         run(&mut row, job, steps.unwrap_or(job.steps).iter().copied())?;
@@ -79,7 +78,7 @@ pub(super) fn write_survivors(
     output: &mut [f32],
 ) -> Result<(), RowFault> {
     SCRATCH.with_borrow_mut(|scratch| {
-        let mut row = Row::scan(Level::new(), source, scratch)?;
+        let mut row = Row::scan(simd::level::current(), source, scratch)?;
         run(&mut row, job, job.steps.iter().copied())?;
         selectors::apply(&mut row, job);
         let list = row.list_all();

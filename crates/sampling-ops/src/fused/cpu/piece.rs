@@ -27,7 +27,7 @@ impl Piece {
         let mut logits =
             vec![f32::NEG_INFINITY; (start + own.len()).next_multiple_of(BLOCK) - first];
         logits[start - first..][..own.len()].copy_from_slice(own);
-        Self { level: Level::new(), first, logits, is_exact: true }
+        Self { level: simd::level::current(), first, logits, is_exact: true }
     }
 
     pub(crate) fn logit(&self, id: u32) -> f32 {

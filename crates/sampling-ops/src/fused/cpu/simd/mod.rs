@@ -3,6 +3,7 @@
 //! compiled with that level's instructions.
 
 pub(super) mod exp;
+pub(super) mod level;
 pub(super) mod scan;
 pub(super) mod spread;
 pub(super) mod tail;
@@ -134,16 +135,7 @@ pub(super) fn fill_words(level: Level, noise: Generator, count: usize, words: &m
 /// Every level that this machine can run.
 #[cfg(test)]
 fn levels() -> Vec<Level> {
-    let best = Level::new();
-    let mut levels = vec![Level::fallback(), best];
-    #[cfg(any(target_arch = "x86", target_arch = "x86_64"))]
-    {
-        levels.extend(best.as_sse2().map(Level::Sse2));
-        levels.extend(best.as_sse4_2().map(Level::Sse4_2));
-        levels.extend(best.as_avx2().map(Level::Avx2));
-    }
-    levels.dedup_by_key(|level| std::mem::discriminant(level));
-    levels
+    [vec![Level::fallback()], level::simd_levels()].concat()
 }
 
 #[cfg(test)]

@@ -7,10 +7,10 @@ use proptest::prelude::*;
 use proptest::sample::{select, subsequence};
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
-use sampling_engine::{Generator, RowEdits, Sampler, SamplingParams, Sequence, Stage};
+use sampling_engine::{SamplingParams, Stage};
 use serde_json::{Map, Value, json};
 
-use crate::{GONE, tensor};
+use crate::{Bitmask, GONE, Request};
 
 /// Mostly at the borders of SIMD lanes and blocks.
 pub fn widths() -> impl Strategy<Value = usize> {
@@ -23,6 +23,7 @@ pub fn widths() -> impl Strategy<Value = usize> {
     ]
 }
 
+/// Those that logits can have.
 pub fn dtypes() -> impl Strategy<Value = DType> {
     select(vec![DType::F32, DType::BF16, DType::F16])
 }
@@ -49,6 +50,7 @@ pub struct Row {
 }
 
 impl Row {
+    /// The logits, on the test device.
     pub fn tensor(&self, dtype: DType) -> Tensor {
         let mut rng = StdRng::seed_from_u64(self.seed);
         let mut logit = |id: usize| {
@@ -67,10 +69,11 @@ impl Row {
         for special in self.special.into_iter().cycle().take(3) {
             logits[rng.random_range(0..self.width)] = special;
         }
-        tensor(logits).to_dtype(dtype).unwrap()
+        Tensor::new(logits, &sampling_ops::test_device()).unwrap().to_dtype(dtype).unwrap()
     }
 }
 
+/// Rows of every shape.
 pub fn rows(width: usize) -> impl Strategy<Value = Row> {
     use Shape::*;
     let shapes =
@@ -85,54 +88,6 @@ pub fn rows(width: usize) -> impl Strategy<Value = Row> {
         special,
         seed,
     })
-}
-
-#[derive(Clone, Debug, Default)]
-pub struct Request {
-    pub params: SamplingParams,
-    pub prompt: Vec<u32>,
-    pub output: Vec<u32>,
-    pub seed: u64,
-    pub stream: u32,
-    pub attempt: u32,
-    /// The caller's own edits.
-    pub bitmask: Option<Bitmask>,
-    pub bias: Vec<(u32, f32)>,
-}
-
-#[derive(Clone)]
-pub struct Bitmask(pub Vec<u32>);
-
-impl std::fmt::Debug for Bitmask {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "{:x?}…", &self.0[..self.0.len().min(8)])
-    }
-}
-
-impl Request {
-    pub fn sequence(&self, sampler: &Sampler) -> Sequence {
-        let mut sequence = sampler.sequence(&self.params, &self.prompt).unwrap();
-        self.output.iter().for_each(|&token| sequence.push(token).unwrap());
-        sequence.set_stream(self.stream);
-        sequence.set_attempt(self.attempt).unwrap();
-        sequence
-    }
-
-    pub fn edits(&self) -> RowEdits<'_> {
-        let edits = RowEdits::new().bias(&self.bias);
-        self.bitmask.as_ref().map_or(edits, |words| edits.bitmask(&words.0))
-    }
-
-    pub fn history(&self) -> Vec<u32> {
-        [self.prompt.as_slice(), &self.output].concat()
-    }
-
-    pub fn noise(&self, purpose: u8) -> Generator {
-        let position = self.history().len() as u32;
-        Generator::new(self.seed, self.stream, position, purpose)
-            .with_attempt(self.attempt)
-            .unwrap()
-    }
 }
 
 /// Whole blocks are empty, full, sparse or half set.
@@ -241,8 +196,10 @@ fn stage_settings(
 pub fn requests(logits: &Tensor) -> impl Strategy<Value = Request> + use<> {
     let logits = logits.to_dtype(DType::F32).unwrap().to_vec1::<f32>().unwrap();
     let width = logits.len() as u32;
-    let leaders = runner::report::first_ranks(&logits, 12).into_iter().map(|(id, _)| id);
-    let leaders: Vec<u32> = leaders.chain([0, width - 1, 0]).collect();
+    let mut leaders: Vec<u32> = (0..width).filter(|&id| logits[id as usize] > GONE).collect();
+    leaders.sort_by(|&a, &b| logits[b as usize].partial_cmp(&logits[a as usize]).unwrap());
+    leaders.truncate(12);
+    leaders.extend([0, width - 1, 0]);
     // With so few tokens, histories repeat themselves.
     let common = select(leaders[..3].to_vec()).boxed();
     let ids = prop_oneof![select(leaders), 0..width].boxed();
@@ -281,6 +238,7 @@ pub fn requests(logits: &Tensor) -> impl Strategy<Value = Request> + use<> {
     )
 }
 
+/// A row, and a request that suits it.
 pub fn cases(width: usize, dtype: DType) -> impl Strategy<Value = (Row, Request)> {
     rows(width).prop_flat_map(move |row| (Just(row.clone()), requests(&row.tensor(dtype))))
 }

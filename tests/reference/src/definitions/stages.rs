@@ -3,7 +3,7 @@
 use sampling_engine::Stage::{self, *};
 
 use super::{NEAR_TIE, ROUNDING, Row, Token, uniform};
-use crate::strategies::Request;
+use crate::Request;
 
 #[rustfmt::skip]
 pub const DEFAULT_ORDER: [Stage; 15] = [

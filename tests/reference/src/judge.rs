@@ -8,9 +8,8 @@ use proptest::prelude::*;
 use proptest::test_runner::TestCaseResult;
 use sampling_engine::{RowError, Sampler, SamplingPath, Stage};
 
-use crate::GONE;
-use crate::reference::{self, Expected, Memory};
-use crate::strategies::Request;
+use crate::definitions::{self, Expected, Memory};
+use crate::{GONE, Request};
 
 /// Counts the differences that a near-tie excused, and the cases in which each stage mattered.
 #[derive(Default)]
@@ -40,7 +39,7 @@ impl Judge {
             let distribution = sampler.distribution(logits, [&sequence], &[request.edits()])?;
             let sample = sampler.step_with(logits, [&mut sequence], &[request.edits()])?.remove(0);
             prop_assert_eq!(distribution.errors[0].as_ref(), sample.as_ref().err());
-            let expected = match reference::sample(&values, &request, memory) {
+            let expected = match definitions::sample(&values, &request, memory) {
                 Ok(expected) => expected,
                 Err(message) => {
                     let fits = |error: RowError| error.to_string().starts_with(&message);
@@ -85,12 +84,14 @@ impl Judge {
         Ok(())
     }
 
+    /// Near-ties must not hide a fault.
     pub fn assert_excuses_are_rare(&self) {
         let (excused, compared) = (self.excused.get(), self.compared.get());
         println!("{excused} of {compared} steps differed at a near-tie");
         assert!(excused <= 1 + compared / 200);
     }
 
+    /// The cases must have tested every stage.
     pub fn assert_every_stage_had_effect(&self) {
         let effects = self.effects.borrow();
         for stage in Stage::DEFAULT_ORDER {

@@ -11,7 +11,7 @@ use std::collections::BTreeMap;
 
 use sampling_engine::{Generator, Stage};
 
-use crate::strategies::Request;
+use crate::Request;
 pub use selectors::Memory;
 
 /// The relative error of a few f32 operations.

@@ -1,7 +1,7 @@
 //! Masks and bias, decided token by token.
 
 use super::{ROUNDING, Token};
-use crate::strategies::Request;
+use crate::Request;
 
 fn has(ids: &Option<Vec<u32>>, id: u32) -> bool {
     ids.as_ref().is_some_and(|ids| ids.contains(&id))

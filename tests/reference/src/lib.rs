@@ -1,0 +1,36 @@
+//! What the sampler is held against, in its tests and its fuzz targets. It needs no C code, so
+//! it can be built for another architecture and run under an emulator.
+
+mod definitions;
+mod judge;
+mod request;
+pub mod strategies;
+
+use fearless_simd::Level;
+use proptest::strategy::Strategy;
+use proptest::test_runner::{Config, RngSeed, TestCaseResult, TestRunner};
+
+pub use judge::Judge;
+pub use request::{Bitmask, Request};
+
+const GONE: f32 = f32::NEG_INFINITY;
+
+/// The scalar fallback, and each SIMD level that this machine has.
+pub fn every_simd_level() -> Vec<Level> {
+    [vec![Level::fallback()], sampling_ops::backend::simd_levels()].concat()
+}
+
+/// Runs a seeded property test. `PROPERTY_SEED` picks other cases, and `PROPERTY_SCALE` multiplies them.
+pub fn check<S: Strategy>(cases: u32, strategy: S, test: impl Fn(S::Value) -> TestCaseResult) {
+    let setting = |name| std::env::var(name).map_or(1, |value| value.parse::<u32>().unwrap());
+    let config = Config {
+        cases: cases * setting("PROPERTY_SCALE"),
+        rng_seed: RngSeed::Fixed(setting("PROPERTY_SEED").into()),
+        failure_persistence: None,
+        max_shrink_iters: 600,
+        ..Config::default()
+    };
+    if let Err(failure) = TestRunner::new(config).run(&strategy, test) {
+        panic!("{failure}");
+    }
+}
