@@ -1,17 +1,17 @@
 //! Where top-p cuts a row that has not been truncated yet.
 //!
 //! The cut depends on the row's total weight, but seldom on its last digits. So blocks are weighed
-//! from the highest down, and the rest are bounded by their maxima. Once the cut is the same at both
-//! ends of that range, the remaining blocks need not be opened.
+//! from the highest down, the lower ones roughly, and the rest are bounded by their maxima. Once the
+//! cut is the same at both ends of that range, the remaining blocks need not be opened.
 
 use fearless_simd::Level;
 
 use super::blocks::Blocks;
+use super::blocks::rough::RoughTotal;
 use super::candidates::Candidates;
 use super::rank::{Key, Rank};
-use super::simd::exp;
+use super::simd::{self, exp, select};
 use super::statistics::NEGLIGIBLE_DEPTH;
-use crate::batch::BLOCK;
 
 /// How far below the maximum blocks are weighed, in turn.
 const WEIGHING_DEPTHS: [f32; 6] = [11.0, 14.0, 17.0, 20.0, 24.0, NEGLIGIBLE_DEPTH];
@@ -34,37 +34,37 @@ pub(super) fn last_rank(
 ) -> Rank {
     let max = blocks.max();
     exp::weights(level, blocks.maxima(), max, weights_of_maxima);
-    let mut buffer = [0.0; BLOCK];
-    let (mut known, mut weighed_from) = (0.0, f32::INFINITY);
+    let all_maxima = simd::sum(level, weights_of_maxima);
+    let mut total = RoughTotal::new(blocks, max);
     let (mut listed, mut listing_depths) = (0.0, LISTING_DEPTHS.into_iter());
-    let mut last = Rank::last_with(max);
+    let mut weighing_depths = WEIGHING_DEPTHS.into_iter();
+    let mut unknown = f64::INFINITY;
 
-    for depth in WEIGHING_DEPTHS {
-        let floor = max - depth;
-        let mut unknown = 0.0;
-        for (block, (&block_max, &weight)) in
-            blocks.maxima().iter().zip(weights_of_maxima.iter()).enumerate()
-        {
-            if block_max < floor {
-                unknown += f64::from(weight);
-            } else if block_max < weighed_from {
-                known += f64::from(exp::mass(level, blocks.open(block, &mut buffer), max));
-            }
+    loop {
+        // Each round narrows whichever part of the range is the wider.
+        if unknown <= total.error() {
+            total.refine();
+        } else if let Some(depth) = weighing_depths.next() {
+            let floor = max - depth;
+            total.extend_to(floor);
+            let weighed = select::weight_from(level, blocks.maxima(), weights_of_maxima, floor);
+            unknown = match depth {
+                NEGLIGIBLE_DEPTH => 0.0,
+                _ => exp::MASS_BOUND * (all_maxima - weighed).max(0.0),
+            };
         }
-        weighed_from = floor;
 
-        let least = target(mass, known);
+        let least = target(mass, total.estimate() - total.error());
         while (listed == 0.0 || listed < least)
             && let Some(depth) = listing_depths.next()
         {
             blocks.collect(max - depth, list);
             listed = list.weigh(level, max);
         }
-        let reached;
-        (last, reached) = list.prefix_reaching(Key::Logit, max, least.min(listed));
-        if unknown == 0.0 || reached >= target(mass, known + exp::MASS_BOUND * unknown) {
-            break;
+        let (last, reached) = list.prefix_reaching(level, Key::Logit, max, least.min(listed));
+        let doubt = total.error() + unknown;
+        if doubt == 0.0 || reached >= target(mass, total.estimate() + doubt) {
+            return last;
         }
     }
-    last
 }

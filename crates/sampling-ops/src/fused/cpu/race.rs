@@ -7,10 +7,13 @@ use fearless_simd::Level;
 
 use super::blocks::Blocks;
 use super::candidates::Candidates;
-use super::simd::{self, exp};
+use super::simd::{self, exp, search};
 use crate::Generator;
 use crate::batch::BLOCK;
 use crate::random::{DrawKey, exponential, uniform};
+
+/// From this many tokens of one block in a list, a search and a vector sum beat a plain loop.
+const LONG_RUN: usize = 16;
 
 /// The entrant with the largest weight in a row or block weighs more than 0, so there is a winner.
 #[derive(Default)]
@@ -37,36 +40,60 @@ impl Race {
     }
 }
 
+#[derive(Debug, Default)]
+pub(super) struct RaceScratch {
+    weights: Vec<f32>,
+    words: Vec<u32>,
+    ceilings: Vec<f32>,
+}
+
+impl RaceScratch {
+    /// The winner among entrants whose `weight_of` is at most `bound` times that in `weights`.
+    #[inline(always)]
+    fn run(
+        &mut self,
+        level: Level,
+        noise: Generator,
+        bound: f32,
+        mut weight_of: impl FnMut(usize, f32) -> f32,
+    ) -> usize {
+        let Self { weights, words, ceilings } = self;
+        simd::fill_words(level, noise, weights.len(), words);
+        simd::score_ceilings(level, weights, bound, words, ceilings);
+
+        // The likeliest winners go first, which rules out most of the others unopened.
+        const BAND: f32 = 8.0;
+        let mut race = Race::default();
+        let mut highest = simd::max(level, ceilings);
+        while highest > 0.0 && highest >= race.score as f32 {
+            let lowest = (highest / BAND).max(race.score as f32).max(f32::from_bits(1));
+            for index in search::within(level, ceilings, lowest, highest) {
+                if ceilings[index] >= race.score as f32 {
+                    race.enter(index, weight_of(index, weights[index]).into(), words[index]);
+                }
+            }
+            highest = lowest.next_down();
+        }
+        race.leader
+    }
+}
+
 pub(super) fn among_blocks(
     level: Level,
     blocks: &Blocks<'_>,
     key: DrawKey,
-    words: &mut Vec<u32>,
-    weights: &mut Vec<f32>,
+    scratch: &mut RaceScratch,
 ) -> u32 {
     let max = blocks.max();
     let mut buffer = [0.0; BLOCK];
-    simd::fill_words(level, key.block_noise(), blocks.maxima().len(), words);
-    exp::weights(level, blocks.maxima(), max, weights);
+    exp::weights(level, blocks.maxima(), max, &mut scratch.weights);
+    let block = scratch.run(level, key.block_noise(), exp::MASS_BOUND as f32, |block, _| {
+        exp::mass(level, blocks.open(block, &mut buffer), max)
+    });
 
-    // Starting from the likeliest winner rules out most of the others unopened.
-    let favourite = blocks.maxima().iter().position(|&block_max| block_max == max).unwrap_or(0);
-    let mut race = Race::default();
-    for block in (favourite..weights.len()).chain(0..favourite) {
-        if race.is_open_to(exp::MASS_BOUND * f64::from(weights[block]), words[block]) {
-            let mass = exp::mass(level, blocks.open(block, &mut buffer), max);
-            race.enter(block, mass.into(), words[block]);
-        }
-    }
-    let block = race.leader;
-
-    simd::fill_words(level, key.token_noise(), BLOCK, words);
-    exp::weights(level, blocks.open(block, &mut buffer), max, weights);
-    let mut race = Race::default();
-    for (index, (&weight, &word)) in weights.iter().zip(words.iter()).enumerate() {
-        race.enter(index, weight.into(), word);
-    }
-    (block * BLOCK + race.leader) as u32
+    exp::weights(level, blocks.open(block, &mut buffer), max, &mut scratch.weights);
+    let place = scratch.run(level, key.token_noise(), 1.0, |_, weight| weight);
+    (block * BLOCK + place) as u32
 }
 
 pub(super) fn among_candidates(level: Level, list: &mut Candidates, key: DrawKey) -> u32 {
@@ -75,27 +102,42 @@ pub(super) fn among_candidates(level: Level, list: &mut Candidates, key: DrawKey
     }
     list.weigh(level, simd::max(level, list.logits()));
     let (ids, weights) = (list.ids(), list.weights());
-    let block_of = |id: u32| id / BLOCK as u32;
 
     // Blocks enter under the list index of their first token, which orders them as their ids do.
     let mut race = Race::default();
     let mut words = SparseWords::new(key.block_noise());
     let mut start = 0;
-    for tokens in ids.chunk_by(|&a, &b| block_of(a) == block_of(b)) {
-        let mass = weights[start..start + tokens.len()].iter().copied().map(f64::from).sum();
-        race.enter(start, mass, words.get(block_of(tokens[0])));
-        start += tokens.len();
+    while let Some(&id) = ids.get(start) {
+        let weights = &weights[start..][..count_in_first_block(&ids[start..])];
+        let mass = match weights.len() {
+            ..LONG_RUN => weights.iter().copied().map(f64::from).sum(),
+            _ => simd::sum(level, weights),
+        };
+        race.enter(start, mass, words.get(block_of(id)));
+        start += weights.len();
     }
     let first = race.leader;
 
     let mut race = Race::default();
     let mut words = SparseWords::new(key.token_noise());
-    for index in
-        (first..ids.len()).take_while(|&index| block_of(ids[index]) == block_of(ids[first]))
-    {
+    for index in first..first + count_in_first_block(&ids[first..]) {
         race.enter(index, weights[index].into(), words.get(ids[index] % BLOCK as u32));
     }
     ids[race.leader]
+}
+
+fn block_of(id: u32) -> u32 {
+    id / BLOCK as u32
+}
+
+#[inline]
+fn count_in_first_block(ids: &[u32]) -> usize {
+    let is_in_it = |&id: &u32| block_of(id) == block_of(ids[0]);
+    if ids.get(LONG_RUN).is_some_and(is_in_it) {
+        ids[..ids.len().min(BLOCK)].partition_point(is_in_it)
+    } else {
+        ids.iter().take_while(|id| is_in_it(id)).count()
+    }
 }
 
 /// Makes only the words that are asked for, sharing the work between neighbours.

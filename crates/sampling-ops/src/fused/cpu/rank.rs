@@ -34,7 +34,7 @@ pub(super) struct Rank(u64);
 
 impl Rank {
     #[inline(always)]
-    fn new(id: u32, key: f32) -> Self {
+    pub(super) fn new(id: u32, key: f32) -> Self {
         // Adding zero makes −0 equal to +0.
         let bits = (key + 0.0).to_bits();
         let ordered = if bits >> 31 == 0 { bits | 1 << 31 } else { !bits };
@@ -48,5 +48,10 @@ impl Rank {
 
     pub(super) fn id(self) -> u32 {
         !(self.0 as u32)
+    }
+
+    pub(super) fn key(self) -> f32 {
+        let ordered = (self.0 >> 32) as u32;
+        f32::from_bits(if ordered >> 31 == 1 { ordered ^ 1 << 31 } else { !ordered })
     }
 }

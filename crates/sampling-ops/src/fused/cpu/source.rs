@@ -6,7 +6,22 @@ use fearless_simd::Level;
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 
-use super::simd::{self, Block, scan};
+use super::simd::element::{self, Element};
+use super::simd::search::{self, Hits};
+use super::simd::tail::TailWeights;
+use super::simd::{Block, scan};
+use crate::batch::BLOCK;
+
+/// Evaluates `$body` with `$values` as the slice, whatever its dtype.
+macro_rules! with_values {
+    ($source:expr, $values:ident => $body:expr) => {
+        match $source {
+            Source::F32($values) => $body,
+            Source::Bf16($values) => $body,
+            Source::F16($values) => $body,
+        }
+    };
+}
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Source<'a> {
@@ -16,14 +31,21 @@ pub(crate) enum Source<'a> {
 }
 
 impl<'a> Source<'a> {
-    /// The block that starts at `start`, if it is whole and needs no conversion.
-    pub(super) fn block_in_place(self, start: usize) -> Option<&'a Block> {
+    /// The last block may be short.
+    #[inline]
+    pub(super) fn block(self, block: usize) -> Self {
+        self.slice(block * BLOCK..self.len().min((block + 1) * BLOCK))
+    }
+
+    /// A block itself, if it is whole and needs no conversion.
+    pub(super) fn in_place(self) -> Option<&'a Block> {
         match self {
-            Self::F32(values) => values[start..].first_chunk(),
+            Self::F32(values) => values.first_chunk(),
             _ => None,
         }
     }
 
+    #[inline]
     pub(crate) fn slice(self, range: Range<usize>) -> Self {
         match self {
             Self::F32(values) => Self::F32(&values[range]),
@@ -32,41 +54,50 @@ impl<'a> Source<'a> {
         }
     }
 
+    #[inline]
     pub(crate) fn len(self) -> usize {
-        match self {
-            Self::F32(values) => values.len(),
-            Self::Bf16(values) => values.len(),
-            Self::F16(values) => values.len(),
-        }
+        with_values!(self, values => values.len())
     }
 
+    #[inline]
     pub(crate) fn get(self, id: u32) -> f32 {
-        match self {
-            Self::F32(values) => values[id as usize],
-            Self::Bf16(values) => values[id as usize].to_f32(),
-            Self::F16(values) => values[id as usize].to_f32(),
-        }
+        with_values!(self, values => values[id as usize].value())
+    }
+
+    /// Appends the logit of each token of `ids`.
+    pub(super) fn gather(self, ids: &[u32], output: &mut Vec<f32>) {
+        with_values!(self, values => {
+            output.extend(ids.iter().map(|&id| values[id as usize].value()));
+        });
     }
 
     /// Fills `output`, which has the same length.
     pub(super) fn copy_to(self, level: Level, output: &mut [f32]) {
-        match self {
-            Self::F32(values) => output.copy_from_slice(values),
-            Self::Bf16(values) => simd::widen_bf16(level, values.reinterpret_cast(), output),
-            Self::F16(values) => values.convert_to_f32_slice(output),
-        }
+        with_values!(self, values => element::widen(level, values, output));
+    }
+
+    /// Which logits of a block are at least `floor`.
+    #[inline]
+    pub(super) fn reaching(self, level: Level, floor: f32) -> Hits {
+        with_values!(self, values => search::reaching(level, values, floor))
+    }
+
+    /// The rough mass of a whole block.
+    #[inline]
+    pub(super) fn tail_mass(self, level: Level, weights: &TailWeights) -> f64 {
+        with_values!(self, values => weights.mass(level, values))
     }
 
     /// Sets `maxima` to the maximum of each block, or fails with the first token that is NaN.
     pub(super) fn block_maxima(self, level: Level, maxima: &mut Vec<f32>) -> Result<(), u32> {
-        let may_hold_nan = match self {
+        let has_nan = match self {
             Self::F32(values) => scan::f32_maxima(level, values, maxima),
             Self::Bf16(values) => {
                 scan::half_maxima::<bf16>(level, values.reinterpret_cast(), maxima)
             }
             Self::F16(values) => scan::half_maxima::<f16>(level, values.reinterpret_cast(), maxima),
         };
-        if !may_hold_nan {
+        if !has_nan {
             return Ok(());
         }
         (0..self.len() as u32).find(|&id| self.get(id).is_nan()).map_or(Ok(()), Err)

@@ -1,7 +1,7 @@
 //! Sums over a row's survivors, taken a block at a time in f32 and added up in f64.
 
+use super::blocks::rough::RoughTotal;
 use super::row::Row;
-use super::simd::tail::{self, TailWeights};
 use super::simd::{self, exp};
 use crate::packed::Normalizer;
 
@@ -40,29 +40,21 @@ impl Row<'_> {
     pub(super) fn normalizer(&self) -> Normalizer {
         match self.max() {
             f32::NEG_INFINITY => Normalizer::default(),
-            max => Normalizer {
-                max,
-                log_mass: self.quick_mass(max).unwrap_or_else(|| self.mass()).ln() as f32,
-            },
+            max => Normalizer { max, log_mass: self.quick_mass(max).ln() as f32 },
         }
     }
 
-    /// The mass, if summing the low blocks roughly leaves it within [`LOGPROB_ERROR`].
-    fn quick_mass(&self, max: f32) -> Option<f64> {
-        const EXACT_DEPTH: f32 = 6.0;
-        let (blocks, tail_weights) = (self.blocks()?, TailWeights::new(max)?);
+    /// The mass, to within [`LOGPROB_ERROR`].
+    fn quick_mass(&self, max: f32) -> f64 {
+        let Some(blocks) = self.blocks() else { return self.mass() };
         // All that lies deeper weighs less than a tenth of the error.
         let depth = (10.0 * self.vocab_size as f32 / LOGPROB_ERROR as f32).ln();
-        let (mut head, mut tail) = (0.0, 0.0);
-        blocks.visit_from(max - depth, |block, logits| {
-            if blocks.maxima()[block] >= max - EXACT_DEPTH {
-                head += f64::from(exp::mass(self.level, logits, max));
-            } else {
-                tail += tail_weights.mass(self.level, logits);
-            }
-            true
-        });
-        (tail * tail::RELATIVE_ERROR <= 0.9 * LOGPROB_ERROR * (head + tail)).then_some(head + tail)
+        let mut total = RoughTotal::new(blocks, max);
+        total.extend_to(max - depth);
+        if total.error() > 0.9 * LOGPROB_ERROR * total.estimate() {
+            total.refine();
+        }
+        total.estimate()
     }
 
     /// How many tokens, removed ones included, have at least this logit.

@@ -8,7 +8,7 @@ use fearless_simd::Level;
 use super::blocks::{BlockScratch, Blocks};
 use super::candidates::Candidates;
 use super::formulas::Scale;
-use super::race;
+use super::race::{self, RaceScratch};
 use super::rank::Key;
 use super::simd::{self, Block};
 use super::source::Source;
@@ -20,7 +20,8 @@ use crate::random::DrawKey;
 pub(super) struct Scratch {
     blocks: BlockScratch,
     list: Candidates,
-    words: Vec<u32>,
+    race: RaceScratch,
+    ids: Vec<u32>,
     floats: Vec<f32>,
 }
 
@@ -33,7 +34,8 @@ pub(super) struct Row<'a> {
     set_aside: Option<Blocks<'a>>,
     pub(super) vocab_size: usize,
     list: &'a mut Candidates,
-    words: &'a mut Vec<u32>,
+    race: &'a mut RaceScratch,
+    ids: &'a mut Vec<u32>,
     floats: &'a mut Vec<f32>,
 }
 
@@ -49,7 +51,8 @@ impl<'a> Row<'a> {
             set_aside: None,
             vocab_size: source.len(),
             list: &mut scratch.list,
-            words: &mut scratch.words,
+            race: &mut scratch.race,
+            ids: &mut scratch.ids,
             floats: &mut scratch.floats,
         })
     }
@@ -87,10 +90,10 @@ impl<'a> Row<'a> {
 
     /// The first `k` ranks, or all survivors, by ascending id; `k` is at least 1.
     pub(super) fn leaders(&mut self, k: usize) -> impl Iterator<Item = (u32, f32)> {
-        if let Some(blocks) = &mut self.blocks {
+        if let Some(blocks) = &self.blocks {
             blocks.collect_ranks(k, self.list);
         }
-        let last = self.list.kth_rank(Key::Logit, k);
+        let last = self.list.kth_rank(self.level, Key::Logit, k);
         let listed = self.list.ids().iter().copied().zip(self.list.logits().iter().copied());
         listed.filter(move |&(id, logit)| Key::Logit.rank(id, logit) >= last)
     }
@@ -107,11 +110,7 @@ impl<'a> Row<'a> {
     #[inline(always)]
     pub(super) fn for_each_block(&self, floor: f32, mut visit: impl FnMut(&Block)) {
         if let Some(blocks) = &self.blocks {
-            blocks.visit_from(floor, |_, logits| {
-                visit(logits);
-                true
-            });
-            return;
+            return blocks.visit_from(floor, |_, logits| visit(logits));
         }
         let (whole, rest) = self.list.logits().as_chunks::<BLOCK>();
         whole.iter().for_each(&mut visit);
@@ -163,7 +162,7 @@ impl<'a> Row<'a> {
     ) {
         match &mut self.blocks {
             Some(blocks) => blocks.edit(edits, change),
-            None => self.list.edit(edits, change),
+            None => self.list.edit(self.level, edits, change),
         }
     }
 
@@ -218,7 +217,7 @@ impl<'a> Row<'a> {
 
     pub(super) fn draw(&mut self, key: DrawKey) -> u32 {
         match &self.blocks {
-            Some(blocks) => race::among_blocks(self.level, blocks, key, self.words, self.floats),
+            Some(blocks) => race::among_blocks(self.level, blocks, key, self.race),
             None => race::among_candidates(self.level, self.list, key),
         }
     }

@@ -11,17 +11,17 @@ const LISTED_PER_BLOCK: usize = 8;
 impl Row<'_> {
     /// Keeps the first `k` ranks; `k` is at least 1.
     pub(in super::super) fn keep_ranks(&mut self, k: usize) {
-        if let Some(blocks) = &mut self.blocks {
+        if let Some(blocks) = &self.blocks {
             blocks.collect_ranks(k, self.list);
         }
         self.become_list();
-        let last = self.list.kth_rank(Key::Logit, k);
-        self.list.keep_through(Key::Logit, last);
+        let last = self.list.kth_rank(self.level, Key::Logit, k);
+        self.list.keep_through(self.level, Key::Logit, last);
     }
 
     /// The logits of the first `k` ranks, in order.
     pub(in super::super) fn first_ranks(&mut self, k: usize) -> &[f32] {
-        if let Some(blocks) = &mut self.blocks {
+        if let Some(blocks) = &self.blocks {
             blocks.collect_ranks(k, self.list);
         }
         self.sort_list(k)
@@ -63,7 +63,9 @@ impl Row<'_> {
             None => {
                 let max = self.max();
                 let total = self.list.weigh(self.level, max);
-                self.list.prefix_reaching(Key::Logit, max, nucleus::target(mass, total)).0
+                self.list
+                    .prefix_reaching(self.level, Key::Logit, max, nucleus::target(mass, total))
+                    .0
             }
         };
         self.keep_through(last, min_keep);
@@ -83,8 +85,8 @@ impl Row<'_> {
                     let depth = moments.mean_depth - f64::from(radius) - ROUNDING_MARGIN;
                     blocks.collect(at_least(max, depth), self.list);
                     self.list.weigh(self.level, max);
-                    let has_mass =
-                        radius == NEGLIGIBLE_DEPTH || self.list.weight_from(key, -radius) >= target;
+                    let has_mass = radius == NEGLIGIBLE_DEPTH
+                        || self.list.weight_from(self.level, key, -radius) >= target;
                     let count = || self.list.count_through(key, Rank::last_with(-radius));
                     if has_mass && (min_keep == 1 || count() >= min_keep) {
                         break;
@@ -93,11 +95,11 @@ impl Row<'_> {
             }
         }
         self.become_list();
-        let mut last = self.list.prefix_reaching(key, 0.0, target).0;
+        let mut last = self.list.prefix_reaching(self.level, key, 0.0, target).0;
         if min_keep > 1 {
-            last = last.min(self.list.kth_rank(key, min_keep));
+            last = last.min(self.list.kth_rank(self.level, key, min_keep));
         }
-        self.list.keep_through(key, last);
+        self.list.keep_through(self.level, key, last);
     }
 
     /// Keeps the logits that are at least the maximum plus `depth`, or else the first `min_keep`.
@@ -125,7 +127,7 @@ impl Row<'_> {
             return self.keep_ranks(min_keep);
         }
         self.become_list();
-        self.list.keep_through(Key::Logit, last);
+        self.list.keep_through(self.level, Key::Logit, last);
     }
 
     /// Of the logits that are at least the maximum plus `depth`, removes all but the last-ranked,
@@ -140,13 +142,13 @@ impl Row<'_> {
         }
         let leaders = || self.list.ranks(Key::Logit).filter(|&rank| rank >= Rank::last_with(floor));
         let spared = leaders().min();
-        let mut removed = std::mem::take(self.words);
+        let mut removed = std::mem::take(self.ids);
         removed.clear();
         removed.extend(leaders().filter(|&rank| Some(rank) != spared).map(Rank::id));
         if !removed.is_empty() && (min_keep == 1 || self.survivors() - removed.len() >= min_keep) {
             self.edit(removed.iter().map(|&id| (id, ())), |_, ()| f32::NEG_INFINITY);
         }
-        *self.words = removed;
+        *self.ids = removed;
     }
 }
 

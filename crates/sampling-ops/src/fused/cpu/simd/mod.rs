@@ -2,20 +2,22 @@
 //! one at run time, so a default build is fast. What it calls must be `inline(always)` to be
 //! compiled with that level's instructions.
 
+pub(super) mod element;
 pub(super) mod exp;
 pub(super) mod level;
 pub(super) mod scan;
+pub(super) mod search;
+pub(super) mod select;
 pub(super) mod spread;
 pub(super) mod tail;
 
 use fearless_simd::prelude::*;
 use fearless_simd::{Level, dispatch};
-use half::bf16;
 
 use super::formulas::Scale;
 use crate::Generator;
 use crate::batch::BLOCK;
-use scan::HalfFloat;
+use crate::random::uniform;
 
 /// The logits of one block, with −∞ past the end of the row.
 pub(super) type Block = [f32; BLOCK];
@@ -27,11 +29,13 @@ pub(super) fn max(level: Level, logits: &[f32]) -> f32 {
         // Independent chains hide the instruction's latency.
         const CHAINS: usize = 4;
         let groups = logits.chunks_exact(CHAINS * S::f32s::LEN);
-        let rest = groups
-            .remainder()
-            .iter()
-            .fold(f32::NEG_INFINITY, |max, &z| if z > max { z } else { max });
+        let chunks = groups.remainder().chunks_exact(S::f32s::LEN);
+        let rest = chunks.remainder().iter();
+        let rest = rest.fold(f32::NEG_INFINITY, |max, &z| if z > max { z } else { max });
         let mut highest = [S::f32s::splat(simd, rest); CHAINS];
+        for chunk in chunks {
+            highest[0] = highest[0].max(S::f32s::from_slice(simd, chunk));
+        }
         for group in groups {
             for (chain, chunk) in highest.iter_mut().zip(group.chunks_exact(S::f32s::LEN)) {
                 *chain = chain.max(S::f32s::from_slice(simd, chunk));
@@ -40,26 +44,6 @@ pub(super) fn max(level: Level, logits: &[f32]) -> f32 {
         highest[0].max(highest[1]).max(highest[2].max(highest[3])).reduce_max()
     }
     dispatch!(level, simd => kernel(simd, logits))
-}
-
-/// Calls `visit` with the index of each logit that is at least `floor`, in order.
-pub(super) fn for_each_reaching(level: Level, block: &Block, floor: f32, visit: impl FnMut(usize)) {
-    #[inline(always)]
-    fn kernel<S: Simd>(simd: S, block: &Block, floor: f32, mut visit: impl FnMut(usize)) {
-        // One mask for 64 logits, since a branch per vector would often be mispredicted.
-        for (group_index, group) in block.chunks_exact(64).enumerate() {
-            let mut hits = 0u64;
-            for (index, chunk) in group.chunks_exact(S::f32s::LEN).enumerate() {
-                hits |= S::f32s::from_slice(simd, chunk).simd_ge(floor).to_bitmask()
-                    << (index * S::f32s::LEN);
-            }
-            while hits != 0 {
-                visit(group_index * 64 + hits.trailing_zeros() as usize);
-                hits &= hits - 1;
-            }
-        }
-    }
-    dispatch!(level, simd => kernel(simd, block, floor, visit));
 }
 
 /// Removes the tokens whose bits are not set. Those past the end of `words` stay.
@@ -117,10 +101,24 @@ pub(super) fn sum(level: Level, values: &[f32]) -> f64 {
     sums.into_iter().chain(rest.iter().copied().map(f64::from)).sum()
 }
 
-pub(super) fn widen_bf16(level: Level, bits: &[u16], output: &mut [f32]) {
-    dispatch!(level, _ => for (logit, &bits) in output.iter_mut().zip(bits) {
-        *logit = bf16::value(bits);
-    });
+/// Sets `ceilings` to at least each weight times `factor`, over its word as a uniform number.
+pub(super) fn score_ceilings(
+    level: Level,
+    weights: &[f32],
+    factor: f32,
+    words: &[u32],
+    ceilings: &mut Vec<f32>,
+) {
+    #[inline(always)]
+    fn kernel(weights: &[f32], factor: f32, words: &[u32], ceilings: &mut [f32]) {
+        for ((ceiling, &weight), &word) in ceilings.iter_mut().zip(weights).zip(words) {
+            *ceiling = weight * factor / uniform(word) as f32;
+        }
+    }
+    // The margin covers the rounding here, and that of the score which a ceiling is compared with.
+    let factor = factor * (1.0 + 8.0 * f32::EPSILON);
+    ceilings.resize(weights.len(), 0.0);
+    dispatch!(level, _ => kernel(weights, factor, words, ceilings));
 }
 
 /// Sets `words` to at least the first `count` words of `noise`.
@@ -151,16 +149,6 @@ mod tests {
                 logits[at] = -1.0;
                 assert_eq!(max(level, &logits), -1.0);
             }
-        }
-    }
-
-    #[test]
-    fn logits_reaching_a_floor_are_visited_in_order() {
-        let block: [f32; BLOCK] = std::array::from_fn(|index| (index % 9) as f32);
-        for level in levels() {
-            let mut visited = Vec::new();
-            for_each_reaching(level, &block, 7.0, |index| visited.push(index));
-            assert_eq!(visited, (0..BLOCK).filter(|index| index % 9 >= 7).collect::<Vec<_>>());
         }
     }
 

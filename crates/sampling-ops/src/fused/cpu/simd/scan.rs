@@ -1,14 +1,25 @@
-//! The one pass over the whole row: each block's maximum, and whether there may be a NaN.
+//! The one pass over the whole row: each block's maximum, and whether there is a NaN.
+//!
+//! A block is first reduced to one vector. A group of as many blocks as a vector has lanes is then
+//! folded into one vector of maxima, which is much cheaper than reducing each across its lanes.
 
 use fearless_simd::prelude::*;
 use fearless_simd::{Level, dispatch};
 use half::{bf16, f16};
 
+use super::element::Element;
 use crate::batch::BLOCK;
 
-/// Returns false only if the row has no NaN. With one, the maxima mean nothing.
+/// The most blocks in a group: the 16-bit lanes of the widest vector.
+const LARGEST_GROUP: usize = 32;
+
+/// Returns whether the row has a NaN. With one, the maxima mean nothing.
 pub(in super::super) fn f32_maxima(level: Level, row: &[f32], maxima: &mut Vec<f32>) -> bool {
-    dispatch!(level, simd => scan_f32(simd, row, maxima))
+    with_whole_groups(
+        row.len(),
+        maxima,
+        |maxima| dispatch!(level, simd => scan_f32(simd, row, maxima)),
+    )
 }
 
 /// As [`f32_maxima`], for the bits of a 16-bit float.
@@ -17,68 +28,102 @@ pub(in super::super) fn half_maxima<H: HalfFloat>(
     row: &[u16],
     maxima: &mut Vec<f32>,
 ) -> bool {
-    dispatch!(level, simd => scan_half::<_, H>(simd, row, maxima))
+    with_whole_groups(
+        row.len(),
+        maxima,
+        |maxima| dispatch!(level, simd => scan_half::<_, H>(simd, row, maxima)),
+    )
 }
 
-#[inline(always)]
-fn for_each_block<T: Copy>(
-    row: &[T],
-    padding: T,
+fn with_whole_groups(
+    tokens: usize,
     maxima: &mut Vec<f32>,
-    mut block_max: impl FnMut(&[T; BLOCK]) -> f32,
-) {
-    maxima.resize(row.len().div_ceil(BLOCK), 0.0);
-    let (blocks, rest) = row.as_chunks::<BLOCK>();
-    for (max, block) in maxima.iter_mut().zip(blocks) {
-        *max = block_max(block);
+    scan: impl FnOnce(&mut [f32]) -> bool,
+) -> bool {
+    let blocks = tokens.div_ceil(BLOCK);
+    maxima.resize(blocks.next_multiple_of(LARGEST_GROUP), 0.0);
+    let has_nan = scan(maxima);
+    maxima.truncate(blocks);
+    has_nan
+}
+
+/// A vector whose lanes are the largest lanes of `reduce` for each block of `group`.
+#[inline(always)]
+fn fold_group<S: Simd, T: Copy, V: SimdBase<S>>(
+    group: &[T],
+    vectors: &mut [V; LARGEST_GROUP],
+    mut reduce: impl FnMut(&[T; BLOCK]) -> V,
+) -> V {
+    let (blocks, rest) = group.as_chunks::<BLOCK>();
+    for (vector, block) in vectors.iter_mut().zip(blocks) {
+        *vector = reduce(block);
     }
-    if !rest.is_empty() {
+    if let Some(&padding) = rest.first() {
         let mut last = [padding; BLOCK];
         last[..rest.len()].copy_from_slice(rest);
-        maxima[blocks.len()] = block_max(&last);
+        vectors[blocks.len()] = reduce(&last);
     }
+    for halving in 1..=V::LEN.ilog2() {
+        for pair in 0..V::LEN >> halving {
+            let (even, odd) = vectors[2 * pair].deinterleave(vectors[2 * pair + 1]);
+            vectors[pair] = even.max(odd);
+        }
+    }
+    vectors[0]
 }
 
-/// A running sum catches NaN for one addition per vector, which runs beside the comparisons.
-/// It also turns NaN when +∞ meets −∞, hence "may".
+/// A running sum of products catches NaN for one instruction per two vectors. Infinities can also
+/// turn it into NaN, so such a group is searched while it is still in the cache.
 #[inline(always)]
-fn scan_f32<S: Simd>(simd: S, row: &[f32], maxima: &mut Vec<f32>) -> bool {
+fn scan_f32<S: Simd>(simd: S, row: &[f32], maxima: &mut [f32]) -> bool {
     // Independent chains hide the instructions' latency.
     const CHAINS: usize = 4;
     let lanes = S::f32s::LEN;
-    let mut sums = [S::f32s::splat(simd, 0.0); CHAINS];
-    for_each_block(
-        row,
-        f32::NEG_INFINITY,
-        maxima,
-        #[inline(always)]
-        |block| {
-            let mut highest = [S::f32s::splat(simd, f32::NEG_INFINITY); CHAINS];
-            for group in block.chunks_exact(lanes * CHAINS) {
-                for chain in 0..CHAINS {
-                    let logits = S::f32s::from_slice(simd, &group[chain * lanes..][..lanes]);
-                    highest[chain] = highest[chain].max(logits);
-                    sums[chain] += logits;
+    let lowest = S::f32s::splat(simd, f32::NEG_INFINITY);
+    let mut vectors = [lowest; LARGEST_GROUP];
+    for (group, maxima) in row.chunks(lanes * BLOCK).zip(maxima.chunks_exact_mut(lanes)) {
+        let mut sums = [S::f32s::splat(simd, 1.0); CHAINS];
+        let folded = fold_group(
+            group,
+            &mut vectors,
+            #[inline(always)]
+            |block| {
+                let mut highest = [lowest; CHAINS];
+                for (step, pairs) in block.chunks_exact(2 * lanes * CHAINS).enumerate() {
+                    for (chain, pair) in pairs.chunks_exact(2 * lanes).enumerate() {
+                        let first = S::f32s::from_slice(simd, &pair[..lanes]);
+                        let second = S::f32s::from_slice(simd, &pair[lanes..]);
+                        let higher = first.max(second);
+                        highest[chain] =
+                            if step == 0 { higher } else { highest[chain].max(higher) };
+                        sums[chain] = first.mul_add(second, sums[chain]);
+                    }
                 }
-            }
-            highest[0].max(highest[1]).max(highest[2].max(highest[3])).reduce_max()
-        },
-    );
-    ((sums[0] + sums[1]) + (sums[2] + sums[3])).is_nan().any_true()
+                highest[0].max(highest[1]).max(highest[2].max(highest[3]))
+            },
+        );
+        folded.store_slice(maxima);
+        if ((sums[0] + sums[1]) + (sums[2] + sums[3])).is_nan().any_true()
+            && group.iter().fold(false, |found, logit| found | logit.is_nan())
+        {
+            return true;
+        }
+    }
+    false
 }
 
-pub(in super::super) trait HalfFloat {
+pub(in super::super) trait HalfFloat: Element {
     const INFINITY_BITS: u16;
 
-    fn value(bits: u16) -> f32;
+    fn with_bits(bits: u16) -> Self;
 }
 
 impl HalfFloat for bf16 {
     const INFINITY_BITS: u16 = Self::INFINITY.to_bits();
 
     #[inline(always)]
-    fn value(bits: u16) -> f32 {
-        f32::from_bits(u32::from(bits) << 16)
+    fn with_bits(bits: u16) -> Self {
+        Self::from_bits(bits)
     }
 }
 
@@ -86,8 +131,8 @@ impl HalfFloat for f16 {
     const INFINITY_BITS: u16 = Self::INFINITY.to_bits();
 
     #[inline(always)]
-    fn value(bits: u16) -> f32 {
-        Self::from_bits(bits).to_f32_const()
+    fn with_bits(bits: u16) -> Self {
+        Self::from_bits(bits)
     }
 }
 
@@ -95,30 +140,37 @@ impl HalfFloat for f16 {
 /// sign bit are in order and above the rest, and those with it are in reverse order. A NaN lies
 /// past the infinity of its sign.
 #[inline(always)]
-fn scan_half<S: Simd, H: HalfFloat>(simd: S, row: &[u16], maxima: &mut Vec<f32>) -> bool {
+fn scan_half<S: Simd, H: HalfFloat>(simd: S, row: &[u16], maxima: &mut [f32]) -> bool {
     const SIGN: u16 = 1 << 15;
+    let lanes = S::i16s::LEN;
     let mut most_negative = S::u16s::splat(simd, 0);
-    let mut most_positive = 0;
-    for_each_block(
-        row,
-        SIGN | H::INFINITY_BITS,
-        maxima,
-        #[inline(always)]
-        |block| {
-            let mut highest = S::i16s::splat(simd, i16::MIN);
-            let mut lowest = S::i16s::splat(simd, i16::MAX);
-            for chunk in block.chunks_exact(S::u16s::LEN) {
-                let bits = S::u16s::from_slice(simd, chunk);
-                most_negative = most_negative.max(bits);
-                highest = highest.max(bits.cast_signed());
-                lowest = lowest.min(bits.cast_signed());
-            }
-            let highest = highest.reduce_max();
-            most_positive = Ord::max(most_positive, highest);
-            H::value(if highest >= 0 { highest } else { lowest.reduce_min() }.cast_unsigned())
-        },
-    );
-    most_positive.cast_unsigned() > H::INFINITY_BITS
+    let mut most_positive = S::i16s::splat(simd, 0);
+    let mut vectors = [most_positive; LARGEST_GROUP];
+    for (group, maxima) in row.chunks(lanes * BLOCK).zip(maxima.chunks_exact_mut(lanes)) {
+        let folded = fold_group(
+            group,
+            &mut vectors,
+            #[inline(always)]
+            |block| {
+                let mut highest = S::i16s::splat(simd, i16::MIN);
+                let mut lowest = S::i16s::splat(simd, i16::MAX);
+                for chunk in block.chunks_exact(lanes) {
+                    let bits = S::u16s::from_slice(simd, chunk);
+                    most_negative = most_negative.max(bits);
+                    highest = highest.max(bits.cast_signed());
+                    lowest = lowest.min(bits.cast_signed());
+                }
+                // Flipping the magnitudes puts the negative floats in order.
+                highest.simd_ge(0).select(highest, lowest ^ i16::MAX)
+            },
+        );
+        most_positive = most_positive.max(folded);
+        let bits = folded.simd_ge(0).select(folded, folded ^ i16::MAX).cast_unsigned();
+        for (max, &bits) in maxima.iter_mut().zip(bits.as_slice()) {
+            *max = H::with_bits(bits).value();
+        }
+    }
+    most_positive.reduce_max().cast_unsigned() > H::INFINITY_BITS
         || most_negative.reduce_max() > SIGN | H::INFINITY_BITS
 }
 
@@ -143,7 +195,7 @@ mod tests {
     #[test]
     fn maxima_match_a_plain_loop() {
         let noise = Generator::new(1, 0, 0, 16);
-        for length in (1..40).chain([255, 256, 257, 511, 513, 1000]) {
+        for length in (1..40).chain([255, 256, 257, 511, 513, 1000, 4096, 4097, 8192, 17_000]) {
             for centre in [-30.0, 0.0, 30.0] {
                 let logit = |id| match noise.word(id) % 7 {
                     0 => f32::NEG_INFINITY,
@@ -174,6 +226,18 @@ mod tests {
                     assert_eq!(source.block_maxima(level, &mut Vec::new()), Err(at as u32));
                 });
             }
+        }
+    }
+
+    #[test]
+    fn a_nan_is_found_in_any_group_of_blocks() {
+        for at in (0..17_000).step_by(499) {
+            let mut row: Vec<f32> =
+                [f32::NEG_INFINITY, 0.0, 3.0].into_iter().cycle().take(17_000).collect();
+            row[at] = f32::NAN;
+            for_each_form(&row, |level, source| {
+                assert_eq!(source.block_maxima(level, &mut Vec::new()), Err(at as u32));
+            });
         }
     }
 

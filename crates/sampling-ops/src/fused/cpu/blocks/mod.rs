@@ -1,0 +1,147 @@
+//! A row that is too long to list: the caller's logits, the changes to them, and each block's maximum.
+//!
+//! As a rule nothing is copied. Edited tokens are kept in a side list, and the bitmask and the
+//! temperature are applied when a block is opened. Only other changes to the whole row rewrite it.
+
+mod change;
+mod collect;
+pub(super) mod rough;
+
+use fearless_simd::Level;
+
+use super::formulas::Scale;
+use super::simd::{self, Block, search};
+use super::source::Source;
+use crate::batch::{BLOCK, RowFault, is_allowed};
+
+/// An edited token, and its current logit.
+type Patch = (u32, f32);
+
+#[derive(Debug, Default)]
+pub(super) struct BlockScratch {
+    /// The exact maximum of each block's current logits.
+    maxima: Vec<f32>,
+    /// The maxima of the caller's own logits.
+    scanned_maxima: Vec<f32>,
+    /// By ascending id.
+    patches: Vec<Patch>,
+    earlier_patches: Vec<Patch>,
+    stale_blocks: Vec<usize>,
+    spare_maxima: Vec<f32>,
+    /// The row once it is rewritten. Blocks whose maximum is −∞ hold leftovers.
+    copy: Vec<f32>,
+    spare_copy: Vec<f32>,
+}
+
+pub(super) struct Blocks<'a> {
+    level: Level,
+    original: Source<'a>,
+    is_rewritten: bool,
+    bitmask: Option<&'a [u32]>,
+    scale: Option<Scale>,
+    scratch: &'a mut BlockScratch,
+}
+
+impl<'a> Blocks<'a> {
+    pub(super) fn scan(
+        level: Level,
+        source: Source<'a>,
+        scratch: &'a mut BlockScratch,
+    ) -> Result<Self, RowFault> {
+        source.block_maxima(level, &mut scratch.scanned_maxima).map_err(RowFault::NaN)?;
+        let mut blocks = Self {
+            level,
+            original: source,
+            is_rewritten: false,
+            bitmask: None,
+            scale: None,
+            scratch,
+        };
+        blocks.restart();
+        Ok(blocks)
+    }
+
+    /// Forgets every change since the scan.
+    pub(super) fn restart(&mut self) {
+        self.scratch.maxima.clone_from(&self.scratch.scanned_maxima);
+        self.scratch.patches.clear();
+        (self.is_rewritten, self.bitmask, self.scale) = (false, None, None);
+    }
+
+    fn source(&self) -> Source<'_> {
+        if self.is_rewritten { Source::F32(&self.scratch.copy) } else { self.original }
+    }
+
+    pub(super) fn maxima(&self) -> &[f32] {
+        &self.scratch.maxima
+    }
+
+    pub(super) fn max(&self) -> f32 {
+        simd::max(self.level, self.maxima())
+    }
+
+    pub(super) fn logit(&self, id: u32) -> f32 {
+        let patches = &self.scratch.patches;
+        let patch = patches.binary_search_by_key(&id, |&(id, _)| id);
+        patch.map_or_else(|_| self.unedited(id), |at| patches[at].1)
+    }
+
+    /// The logit of a token that has no patch.
+    #[inline]
+    pub(super) fn unedited(&self, id: u32) -> f32 {
+        if self.maxima()[id as usize / BLOCK] == f32::NEG_INFINITY || !is_allowed(self.bitmask, id)
+        {
+            return f32::NEG_INFINITY;
+        }
+        let logit = self.source().get(id);
+        self.scale.map_or(logit, |scale| scale.apply(logit))
+    }
+
+    #[inline]
+    fn patches_in(&self, block: usize) -> &[Patch] {
+        let patches = &self.scratch.patches;
+        let later = &patches[patches.partition_point(|&(id, _)| (id as usize) < block * BLOCK)..];
+        &later[..later.iter().take_while(|&&(id, _)| id as usize / BLOCK == block).count()]
+    }
+
+    /// The current logits of a block that has a survivor: in place if possible, else in `buffer`.
+    #[inline]
+    pub(super) fn open<'b>(&'b self, block: usize, buffer: &'b mut Block) -> &'b Block {
+        let (source, patches) = (self.source().block(block), self.patches_in(block));
+        if self.scale.is_none()
+            && self.bitmask.is_none()
+            && patches.is_empty()
+            && let Some(logits) = source.in_place()
+        {
+            return logits;
+        }
+
+        let (tokens, padding) = buffer.split_at_mut(source.len());
+        source.copy_to(self.level, tokens);
+        padding.fill(f32::NEG_INFINITY);
+        if let Some(scale) = self.scale {
+            simd::scale(self.level, tokens, scale);
+        }
+        if let Some(words) = self.bitmask {
+            simd::apply_bitmask(self.level, buffer, &words[block * BLOCK / 32..]);
+        }
+        for &(id, logit) in patches {
+            buffer[id as usize % BLOCK] = logit;
+        }
+        buffer
+    }
+
+    /// The blocks that have a survivor, and whose maximum is from `floor` to `ceiling`.
+    #[inline]
+    pub(super) fn within(&self, floor: f32, ceiling: f32) -> impl Iterator<Item = usize> {
+        search::within(self.level, self.maxima(), floor.max(f32::MIN), ceiling)
+    }
+
+    /// Visits each block whose maximum is at least `floor`.
+    #[inline(always)]
+    pub(super) fn visit_from(&self, floor: f32, mut visit: impl FnMut(usize, &Block)) {
+        let mut buffer = [0.0; BLOCK];
+        let blocks = self.within(floor, f32::INFINITY);
+        blocks.for_each(|block| visit(block, self.open(block, &mut buffer)));
+    }
+}

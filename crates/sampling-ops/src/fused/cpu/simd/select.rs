@@ -1,0 +1,222 @@
+//! Selection without moving anything: bisection on the value, with one vector pass for each step.
+//!
+//! A step halves the range of bit patterns, so there are at most 32. It also moves the end of the
+//! range to a key that is really there, so ties end the search early, and about ten steps are usual.
+
+use fearless_simd::prelude::*;
+use fearless_simd::{Level, dispatch};
+
+/// The highest key from which the keys add up to a target; −∞ if all of them together do not.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(in super::super) struct Threshold {
+    pub(in super::super) key: f32,
+    /// What the higher keys add up to.
+    pub(in super::super) above: f64,
+}
+
+/// The `k`-th largest key, from 1. No key is above `highest`.
+pub(in super::super) fn by_count(level: Level, keys: &[f32], highest: f32, k: usize) -> Threshold {
+    dispatch!(level, simd => bisect::<_, false>(simd, keys, keys, highest, k as f64))
+}
+
+/// As [`by_count`], where each key counts for its weight.
+pub(in super::super) fn by_weight(
+    level: Level,
+    keys: &[f32],
+    weights: &[f32],
+    highest: f32,
+    target: f64,
+) -> Threshold {
+    dispatch!(level, simd => bisect::<_, true>(simd, keys, weights, highest, target))
+}
+
+/// The weight of the keys that are at least `least`.
+pub(in super::super) fn weight_from(
+    level: Level,
+    keys: &[f32],
+    weights: &[f32],
+    least: f32,
+) -> f64 {
+    dispatch!(level, simd => Keys::new(simd, keys, weights).split::<true>(least).reaching)
+}
+
+#[inline(always)]
+fn bisect<S: Simd, const WEIGHTED: bool>(
+    simd: S,
+    keys: &[f32],
+    weights: &[f32],
+    highest: f32,
+    target: f64,
+) -> Threshold {
+    let keys = Keys::new(simd, keys, weights);
+    let (mut low, mut high, mut above) = (f32::NEG_INFINITY, highest, 0.0);
+    while low < high {
+        let split = keys.split::<WEIGHTED>(midpoint(low, high));
+        if split.reaching >= target {
+            low = split.next_above;
+        } else {
+            (high, above) = (split.next_below, split.reaching);
+        }
+    }
+    Threshold { key: high, above }
+}
+
+/// Halfway through the floats above `low`, up to `high`.
+#[inline(always)]
+pub(in super::super) fn midpoint(low: f32, high: f32) -> f32 {
+    let place = |value: f32| {
+        let magnitude = i64::from(value.abs().to_bits());
+        if value < 0.0 { -magnitude } else { magnitude }
+    };
+    let middle = (place(low) + place(high) + 1) >> 1;
+    let magnitude = f32::from_bits(middle.unsigned_abs() as u32);
+    if middle < 0 { -magnitude } else { magnitude }
+}
+
+/// The keys on either side of a pivot.
+struct Split {
+    reaching: f64,
+    next_above: f32,
+    next_below: f32,
+}
+
+/// Whole vectors, and the rest in one that is padded.
+struct Keys<'a, S: Simd> {
+    simd: S,
+    keys: &'a [f32],
+    weights: &'a [f32],
+    rest: (S::f32s, S::f32s),
+}
+
+impl<'a, S: Simd> Keys<'a, S> {
+    #[inline(always)]
+    fn new(simd: S, keys: &'a [f32], weights: &'a [f32]) -> Self {
+        let whole = keys.len() / S::f32s::LEN * S::f32s::LEN;
+        let mut rest = (S::f32s::splat(simd, f32::NEG_INFINITY), S::f32s::splat(simd, 0.0));
+        rest.0.as_mut_slice()[..keys.len() - whole].copy_from_slice(&keys[whole..]);
+        rest.1.as_mut_slice()[..keys.len() - whole].copy_from_slice(&weights[whole..]);
+        Self { simd, keys: &keys[..whole], weights: &weights[..whole], rest }
+    }
+
+    #[inline(always)]
+    fn split<const WEIGHTED: bool>(&self, pivot: f32) -> Split {
+        let (simd, lanes) = (self.simd, S::f32s::LEN);
+        let mut tally = Tally::<S, WEIGHTED>::new(simd);
+        tally.add(pivot, self.rest.0, self.rest.1);
+        for (keys, weights) in self.keys.chunks_exact(lanes).zip(self.weights.chunks_exact(lanes)) {
+            tally.add(pivot, S::f32s::from_slice(simd, keys), S::f32s::from_slice(simd, weights));
+        }
+        Split {
+            reaching: if WEIGHTED {
+                (tally.weights.0 + tally.weights.1).reduce_sum()
+            } else {
+                tally.counts.reduce_sum().into()
+            },
+            next_above: tally.next_above.reduce_min(),
+            next_below: tally.next_below.reduce_max(),
+        }
+    }
+}
+
+/// A [`Split`] for each lane.
+struct Tally<S: Simd, const WEIGHTED: bool> {
+    simd: S,
+    counts: S::u32s,
+    weights: (S::f64s, S::f64s),
+    next_above: S::f32s,
+    next_below: S::f32s,
+}
+
+impl<S: Simd, const WEIGHTED: bool> Tally<S, WEIGHTED> {
+    #[inline(always)]
+    fn new(simd: S) -> Self {
+        Self {
+            simd,
+            counts: S::u32s::splat(simd, 0),
+            weights: (S::f64s::splat(simd, 0.0), S::f64s::splat(simd, 0.0)),
+            next_above: S::f32s::splat(simd, f32::INFINITY),
+            next_below: S::f32s::splat(simd, f32::NEG_INFINITY),
+        }
+    }
+
+    #[inline(always)]
+    fn add(&mut self, pivot: f32, keys: S::f32s, weights: S::f32s) {
+        let infinity = S::f32s::splat(self.simd, f32::INFINITY);
+        let reaches = keys.simd_ge(pivot);
+        self.next_above = self.next_above.min(reaches.select(keys, infinity));
+        self.next_below = self.next_below.max(reaches.select(-infinity, keys));
+        if WEIGHTED {
+            let (first, second) = reaches.select(weights, S::f32s::splat(self.simd, 0.0)).widen();
+            self.weights = (self.weights.0 + first, self.weights.1 + second);
+        } else {
+            // A true lane is −1.
+            self.counts -= reaches.to_vector().cast_unsigned();
+        }
+    }
+}
+
+/// Moves to the front the tokens that rank no later than the one with `last_logit` and `last_id`.
+/// It stops after the last whole vector, and returns how many tokens it has kept and has seen.
+pub(in super::super) fn keep_through(
+    level: Level,
+    ids: &mut [u32],
+    logits: &mut [f32],
+    (last_id, last_logit): (u32, f32),
+) -> (usize, usize) {
+    #[inline(always)]
+    fn kernel<S: Simd>(
+        simd: S,
+        ids: &mut [u32],
+        logits: &mut [f32],
+        (last_id, last_logit): (u32, f32),
+    ) -> (usize, usize) {
+        let (lanes, mut kept, mut seen) = (S::f32s::LEN, 0, 0);
+        while seen + lanes <= ids.len() {
+            let id = S::u32s::from_slice(simd, &ids[seen..][..lanes]);
+            let logit = S::f32s::from_slice(simd, &logits[seen..][..lanes]);
+            let stays =
+                logit.simd_gt(last_logit) | (logit.simd_eq(last_logit) & id.simd_le(last_id));
+            id.compress(stays).store_slice(&mut ids[kept..][..lanes]);
+            logit.compress(stays).store_slice(&mut logits[kept..][..lanes]);
+            kept += stays.to_bitmask().count_ones() as usize;
+            seen += lanes;
+        }
+        (kept, seen)
+    }
+    dispatch!(level, simd => kernel(simd, ids, logits, (last_id, last_logit)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::levels;
+    use super::*;
+    use crate::Generator;
+
+    const LEAST: f32 = f32::from_bits(1);
+    const AWKWARD: [f32; 9] =
+        [f32::INFINITY, f32::MAX, 1.5, LEAST, 0.0, -0.0, -LEAST, f32::MIN, f32::NEG_INFINITY];
+
+    #[test]
+    fn thresholds_are_those_of_a_sort() {
+        let noise = Generator::new(3, 0, 0, 16);
+        let key = |index| match noise.word(index) as usize % 20 {
+            choice @ 0..9 => AWKWARD[choice],
+            _ => (noise.uniform(index) * 40.0).round() as f32 - 20.0,
+        };
+        for (level, length) in levels().into_iter().flat_map(|l| (1..70).map(move |n| (l, n))) {
+            let keys: Vec<f32> = (100 * length..101 * length).map(key).collect();
+            let mut sorted = keys.clone();
+            sorted.sort_by(|a, b| b.total_cmp(a));
+            let halves = vec![0.5; keys.len()];
+            for (k, &key) in (1..).zip(&sorted) {
+                let above = sorted.partition_point(|&other| other > key) as f64;
+                assert_eq!(by_count(level, &keys, sorted[0], k), Threshold { key, above });
+                assert_eq!(
+                    by_weight(level, &keys, &halves, f32::INFINITY, k as f64 / 2.0),
+                    Threshold { key, above: above / 2.0 }
+                );
+            }
+            assert_eq!(by_count(level, &keys, sorted[0], 99).key, f32::NEG_INFINITY);
+        }
+    }
+}
