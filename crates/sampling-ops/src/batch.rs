@@ -40,6 +40,7 @@ pub enum Masks<'a> {
 }
 
 /// Whether `id` passes a bitmask that covers it, if there is one.
+#[inline]
 pub fn is_allowed(bitmask: Option<&[u32]>, id: u32) -> bool {
     bitmask.is_none_or(|words| words[id as usize / 32] >> (id % 32) & 1 == 1)
 }

@@ -32,12 +32,13 @@ impl Candidates {
     #[inline(always)]
     pub(super) fn fill<T>(
         &mut self,
+        level: Level,
         source: Source<'_>,
         find: impl FnOnce(&mut Vec<u32>) -> T,
     ) -> T {
         self.clear();
         let result = find(&mut self.ids);
-        source.gather(&self.ids, &mut self.logits);
+        source.gather(level, &self.ids, &mut self.logits);
         result
     }
 

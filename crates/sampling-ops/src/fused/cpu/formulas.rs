@@ -21,6 +21,7 @@ pub(super) fn add_bias(logit: f32, bias: f32) -> f32 {
 }
 
 /// Penalises a token in the window, `counted` of whose occurrences count for frequency.
+#[inline]
 pub(super) fn penalize(logit: f32, counted: u32, penalties: &Penalties) -> f32 {
     if logit == f32::NEG_INFINITY {
         return logit;
@@ -33,6 +34,7 @@ pub(super) fn penalize(logit: f32, counted: u32, penalties: &Penalties) -> f32 {
     saturate(repeated - count_penalty(counted, penalties))
 }
 
+#[inline]
 pub(in crate::fused) fn count_penalty(counted: u32, penalties: &Penalties) -> f32 {
     if counted == 0 { 0.0 } else { penalties.frequency * counted as f32 + penalties.presence }
 }

@@ -65,10 +65,8 @@ impl<'a> Source<'a> {
     }
 
     /// Appends the logit of each token of `ids`.
-    pub(super) fn gather(self, ids: &[u32], output: &mut Vec<f32>) {
-        with_values!(self, values => {
-            output.extend(ids.iter().map(|&id| values[id as usize].value()));
-        });
+    pub(super) fn gather(self, level: Level, ids: &[u32], output: &mut Vec<f32>) {
+        with_values!(self, values => Element::gather(level, values, ids, output));
     }
 
     /// Fills `output`, which has the same length.

@@ -5,7 +5,7 @@ use std::mem::{replace, swap, take};
 use super::super::formulas::Scale;
 use super::super::simd;
 use super::{BlockScratch, Blocks};
-use crate::batch::BLOCK;
+use crate::batch::{BLOCK, is_allowed};
 
 impl<'a> Blocks<'a> {
     /// Removes the tokens whose bits are not set. This comes before any edit.
@@ -48,41 +48,51 @@ impl<'a> Blocks<'a> {
     /// Applies `change` to the tokens of `edits`, whose ids ascend.
     pub(in super::super) fn edit<E>(
         &mut self,
-        edits: impl Iterator<Item = (u32, E)>,
+        edits: impl Iterator<Item = (u32, E)> + Clone,
         change: impl Fn(f32, E) -> f32,
     ) {
-        swap(&mut self.scratch.patches, &mut self.scratch.earlier_patches);
-        self.scratch.patches.clear();
-        let mut merged = 0;
-        for (id, edit) in edits {
-            let mut patched = None;
-            while let Some(&patch) =
-                self.scratch.earlier_patches.get(merged).filter(|patch| patch.0 <= id)
-            {
-                merged += 1;
-                if patch.0 == id {
-                    patched = Some(patch.1);
-                } else {
-                    self.scratch.patches.push(patch);
+        if edits.clone().next().is_none() {
+            return;
+        }
+        // Reading all the logits first lets their cache misses overlap.
+        let mut unedited = take(&mut self.scratch.unedited);
+        unedited.fill(self.level, self.source(), |ids| ids.extend(edits.clone().map(|(id, _)| id)));
+        if let Some(scale) = self.scale {
+            simd::scale(self.level, unedited.logits_mut(), scale);
+        }
+
+        let BlockScratch { maxima, patches, earlier_patches, stale_blocks, .. } =
+            &mut *self.scratch;
+        swap(patches, earlier_patches);
+        let (maxima, bitmask) = (maxima.as_mut_slice(), self.bitmask);
+        patches.fill(maxima.len(), |patches| {
+            let mut earlier = earlier_patches.all();
+            for ((id, edit), &logit) in edits.zip(unedited.logits()) {
+                let block = id as usize / BLOCK;
+                let is_alive = maxima[block] > f32::NEG_INFINITY && is_allowed(bitmask, id);
+                let mut before = if is_alive { logit } else { f32::NEG_INFINITY };
+                while let [patch, later @ ..] = earlier
+                    && patch.0 <= id
+                {
+                    if patch.0 == id {
+                        before = patch.1;
+                    } else {
+                        patches.push(*patch);
+                    }
+                    earlier = later;
+                }
+                let after = change(before, edit);
+                patches.push((id, after));
+                if after >= maxima[block] {
+                    maxima[block] = after;
+                } else if before == maxima[block] && stale_blocks.last() != Some(&block) {
+                    stale_blocks.push(block);
                 }
             }
-            let before = patched.unwrap_or_else(|| self.unedited(id));
-            self.patch(id, before, change(before, edit));
-        }
-        self.scratch.patches.extend_from_slice(&self.scratch.earlier_patches[merged..]);
+            patches.extend_from_slice(earlier);
+        });
+        self.scratch.unedited = unedited;
         self.rescan_stale_blocks();
-    }
-
-    #[inline]
-    fn patch(&mut self, id: u32, before: f32, after: f32) {
-        let BlockScratch { maxima, patches, stale_blocks, .. } = &mut *self.scratch;
-        let block = id as usize / BLOCK;
-        patches.push((id, after));
-        if after >= maxima[block] {
-            maxima[block] = after;
-        } else if before == maxima[block] && stale_blocks.last() != Some(&block) {
-            stale_blocks.push(block);
-        }
     }
 
     fn rescan_stale_blocks(&mut self) {
@@ -97,8 +107,6 @@ impl<'a> Blocks<'a> {
         debug_assert!(self.scale.is_none());
         self.scale = Some(scale);
         simd::scale(self.level, &mut self.scratch.maxima, scale);
-        for (_, logit) in &mut self.scratch.patches {
-            *logit = scale.apply(*logit);
-        }
+        self.scratch.patches.scale(scale);
     }
 }

@@ -24,7 +24,7 @@ impl Blocks<'_> {
     ) -> bool {
         let floor = floor.max(f32::MIN);
         let source_floor = self.scale.map_or(floor, |scale| scale.least_reaching(floor));
-        let is_complete = list.fill(self.source(), |ids| {
+        let is_complete = list.fill(self.level, self.source(), |ids| {
             self.within(floor, f32::INFINITY).all(|block| {
                 append_ids(block, self.hits(block, floor, source_floor), ids);
                 ids.len() <= limit
@@ -33,7 +33,8 @@ impl Blocks<'_> {
         if let Some(scale) = self.scale {
             simd::scale(self.level, list.logits_mut(), scale);
         }
-        let listed_patches = self.scratch.patches.iter().filter(|&&(_, logit)| logit >= floor);
+        let listed_patches =
+            self.scratch.patches.all().iter().filter(|&&(_, logit)| logit >= floor);
         list.edit(self.level, listed_patches.copied(), |_, patched| patched);
         is_complete
     }
@@ -46,7 +47,7 @@ impl Blocks<'_> {
                 hits[index / 2] &= !(u64::from(!word) << (index % 2 * 32));
             }
         }
-        for &(id, logit) in self.patches_in(block) {
+        for &(id, logit) in self.scratch.patches.in_block(block) {
             let (word, bit) = (&mut hits[id as usize % BLOCK / WORD], id as usize % WORD);
             *word = *word & !(1 << bit) | u64::from(logit >= floor) << bit;
         }

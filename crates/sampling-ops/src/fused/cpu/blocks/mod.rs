@@ -5,17 +5,17 @@
 
 mod change;
 mod collect;
+mod patches;
 pub(super) mod rough;
 
 use fearless_simd::Level;
 
+use super::candidates::Candidates;
 use super::formulas::Scale;
 use super::simd::{self, Block, search};
 use super::source::Source;
 use crate::batch::{BLOCK, RowFault, is_allowed};
-
-/// An edited token, and its current logit.
-type Patch = (u32, f32);
+use patches::Patches;
 
 #[derive(Debug, Default)]
 pub(super) struct BlockScratch {
@@ -23,9 +23,10 @@ pub(super) struct BlockScratch {
     maxima: Vec<f32>,
     /// The maxima of the caller's own logits.
     scanned_maxima: Vec<f32>,
-    /// By ascending id.
-    patches: Vec<Patch>,
-    earlier_patches: Vec<Patch>,
+    patches: Patches,
+    earlier_patches: Patches,
+    /// The tokens that are being edited, as they were before any edit.
+    unedited: Candidates,
     stale_blocks: Vec<usize>,
     spare_maxima: Vec<f32>,
     /// The row once it is rewritten. Blocks whose maximum is −∞ hold leftovers.
@@ -81,9 +82,7 @@ impl<'a> Blocks<'a> {
     }
 
     pub(super) fn logit(&self, id: u32) -> f32 {
-        let patches = &self.scratch.patches;
-        let patch = patches.binary_search_by_key(&id, |&(id, _)| id);
-        patch.map_or_else(|_| self.unedited(id), |at| patches[at].1)
+        self.scratch.patches.logit(id).unwrap_or_else(|| self.unedited(id))
     }
 
     /// The logit of a token that has no patch.
@@ -97,17 +96,10 @@ impl<'a> Blocks<'a> {
         self.scale.map_or(logit, |scale| scale.apply(logit))
     }
 
-    #[inline]
-    fn patches_in(&self, block: usize) -> &[Patch] {
-        let patches = &self.scratch.patches;
-        let later = &patches[patches.partition_point(|&(id, _)| (id as usize) < block * BLOCK)..];
-        &later[..later.iter().take_while(|&&(id, _)| id as usize / BLOCK == block).count()]
-    }
-
     /// The current logits of a block that has a survivor: in place if possible, else in `buffer`.
     #[inline]
     pub(super) fn open<'b>(&'b self, block: usize, buffer: &'b mut Block) -> &'b Block {
-        let (source, patches) = (self.source().block(block), self.patches_in(block));
+        let (source, patches) = (self.source().block(block), self.scratch.patches.in_block(block));
         if self.scale.is_none()
             && self.bitmask.is_none()
             && patches.is_empty()

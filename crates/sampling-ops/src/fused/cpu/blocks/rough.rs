@@ -42,7 +42,8 @@ impl<'a> RoughTotal<'a> {
                 let source = blocks.source().block(block);
                 self.rough += match &self.of_source {
                     Some(weights)
-                        if source.len() == BLOCK && blocks.patches_in(block).is_empty() =>
+                        if source.len() == BLOCK
+                            && blocks.scratch.patches.in_block(block).is_empty() =>
                     {
                         source.tail_mass(level, weights)
                     }

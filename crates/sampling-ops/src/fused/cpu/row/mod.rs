@@ -157,7 +157,7 @@ impl<'a> Row<'a> {
     /// Applies `change` to the tokens of `edits`, whose ids ascend.
     pub(super) fn edit<E>(
         &mut self,
-        edits: impl Iterator<Item = (u32, E)>,
+        edits: impl Iterator<Item = (u32, E)> + Clone,
         change: impl Fn(f32, E) -> f32,
     ) {
         match &mut self.blocks {

@@ -13,6 +13,11 @@ pub(in super::super) trait Element: Copy {
     fn load<S: Simd>(simd: S, values: &[Self]) -> S::f32s {
         load_by_lane(simd, values)
     }
+
+    /// Appends the value of each token of `ids`.
+    fn gather(_level: Level, row: &[Self], ids: &[u32], output: &mut Vec<f32>) {
+        output.extend(ids.iter().map(|&id| row[id as usize].value()));
+    }
 }
 
 #[inline(always)]
@@ -68,6 +73,17 @@ impl Element for f16 {
             }
             Level::Avx2(token) => S::f32s::from_slice(simd, f16c::eight(token, bits).as_slice()),
             _ => load_by_lane(simd, values),
+        }
+    }
+
+    /// Widening one f16 is slow, so they are picked out first and widened together.
+    fn gather(level: Level, row: &[Self], ids: &[u32], output: &mut Vec<f32>) {
+        const BATCH: usize = 64;
+        let (mut picked, mut widened) = ([Self::ZERO; BATCH], [0.0; BATCH]);
+        for ids in ids.chunks(BATCH) {
+            picked.iter_mut().zip(ids).for_each(|(value, &id)| *value = row[id as usize]);
+            widen(level, &picked, &mut widened);
+            output.extend_from_slice(&widened[..ids.len()]);
         }
     }
 }

@@ -79,8 +79,8 @@ fn scan_f32<S: Simd>(simd: S, row: &[f32], maxima: &mut [f32]) -> bool {
     // Independent chains hide the instructions' latency.
     const CHAINS: usize = 4;
     let lanes = S::f32s::LEN;
-    let lowest = S::f32s::splat(simd, f32::NEG_INFINITY);
-    let mut vectors = [lowest; LARGEST_GROUP];
+    let misalignment = row.as_ptr().align_offset(size_of::<S::f32s>()) % lanes;
+    let mut vectors = [S::f32s::splat(simd, 0.0); LARGEST_GROUP];
     for (group, maxima) in row.chunks(lanes * BLOCK).zip(maxima.chunks_exact_mut(lanes)) {
         let mut sums = [S::f32s::splat(simd, 1.0); CHAINS];
         let folded = fold_group(
@@ -88,16 +88,25 @@ fn scan_f32<S: Simd>(simd: S, row: &[f32], maxima: &mut [f32]) -> bool {
             &mut vectors,
             #[inline(always)]
             |block| {
-                let mut highest = [lowest; CHAINS];
-                for (step, pairs) in block.chunks_exact(2 * lanes * CHAINS).enumerate() {
-                    for (chain, pair) in pairs.chunks_exact(2 * lanes).enumerate() {
-                        let first = S::f32s::from_slice(simd, &pair[..lanes]);
-                        let second = S::f32s::from_slice(simd, &pair[lanes..]);
-                        let higher = first.max(second);
-                        highest[chain] =
-                            if step == 0 { higher } else { highest[chain].max(higher) };
-                        sums[chain] = first.mul_add(second, sums[chain]);
-                    }
+                // A load across two cache lines costs double, so only the ends are unaligned.
+                // They overlap the rest, which does not change a maximum.
+                let aligned = &block[misalignment..][..BLOCK - lanes];
+                let (odd, pairs) = aligned.split_at(lanes);
+                let ends = (&block[..lanes], &block[BLOCK - lanes..]);
+                let odd = S::f32s::from_slice(simd, odd);
+                let mut highest = [odd; CHAINS];
+                sums[0] += odd;
+                for step in 0..BLOCK / (2 * lanes) {
+                    let (first, second) = match step {
+                        0 => ends,
+                        _ => pairs[(step - 1) * 2 * lanes..][..2 * lanes].split_at(lanes),
+                    };
+                    let first = S::f32s::from_slice(simd, first);
+                    let second = S::f32s::from_slice(simd, second);
+                    let (chain, higher) = (step % CHAINS, first.max(second));
+                    let is_new = (1..CHAINS).contains(&step);
+                    highest[chain] = if is_new { higher } else { highest[chain].max(higher) };
+                    sums[chain] = first.mul_add(second, sums[chain]);
                 }
                 highest[0].max(highest[1]).max(highest[2].max(highest[3]))
             },

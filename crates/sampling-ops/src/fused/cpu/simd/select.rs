@@ -2,9 +2,16 @@
 //!
 //! A step halves the range of bit patterns, so there are at most 32. It also moves the end of the
 //! range to a key that is really there, so ties end the search early, and about ten steps are usual.
+//! Of a long list, the last steps read only a copy of the few keys that are still in the range.
 
 use fearless_simd::prelude::*;
 use fearless_simd::{Level, dispatch};
+
+use super::search;
+
+/// From this length, the search moves to a copy once this share of the keys is left.
+const LONG_LIST: usize = 2048;
+const COPIED_SHARE: usize = 16;
 
 /// The highest key from which the keys add up to a target; −∞ if all of them together do not.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -16,7 +23,7 @@ pub(in super::super) struct Threshold {
 
 /// The `k`-th largest key, from 1. No key is above `highest`.
 pub(in super::super) fn by_count(level: Level, keys: &[f32], highest: f32, k: usize) -> Threshold {
-    dispatch!(level, simd => bisect::<_, false>(simd, keys, keys, highest, k as f64))
+    find::<false>(level, keys, keys, highest, k as f64)
 }
 
 /// As [`by_count`], where each key counts for its weight.
@@ -27,7 +34,7 @@ pub(in super::super) fn by_weight(
     highest: f32,
     target: f64,
 ) -> Threshold {
-    dispatch!(level, simd => bisect::<_, true>(simd, keys, weights, highest, target))
+    find::<true>(level, keys, weights, highest, target)
 }
 
 /// The weight of the keys that are at least `least`.
@@ -40,25 +47,60 @@ pub(in super::super) fn weight_from(
     dispatch!(level, simd => Keys::new(simd, keys, weights).split::<true>(least).reaching)
 }
 
-#[inline(always)]
-fn bisect<S: Simd, const WEIGHTED: bool>(
-    simd: S,
+fn find<const WEIGHTED: bool>(
+    level: Level,
     keys: &[f32],
     weights: &[f32],
     highest: f32,
     target: f64,
 ) -> Threshold {
-    let keys = Keys::new(simd, keys, weights);
-    let (mut low, mut high, mut above) = (f32::NEG_INFINITY, highest, 0.0);
-    while low < high {
-        let split = keys.split::<WEIGHTED>(midpoint(low, high));
-        if split.reaching >= target {
-            low = split.next_above;
-        } else {
-            (high, above) = (split.next_below, split.reaching);
+    let narrow = |range: &mut Range, keys: &[f32], weights: &[f32], enough: usize| {
+        dispatch!(level, simd => {
+            range.narrow::<_, WEIGHTED>(&Keys::new(simd, keys, weights), target, enough);
+        });
+    };
+    let mut range = Range { low: f32::NEG_INFINITY, high: highest, above: 0.0 };
+    let enough = if keys.len() < LONG_LIST { 0 } else { keys.len() / COPIED_SHARE };
+    narrow(&mut range, keys, weights, enough);
+    if range.low < range.high {
+        let left = search::within(level, keys, range.low, range.high);
+        let (keys, weights): (Vec<f32>, Vec<f32>) = left.map(|at| (keys[at], weights[at])).unzip();
+        narrow(&mut range, &keys, &weights, 0);
+    }
+    Threshold { key: range.high, above: range.above }
+}
+
+/// Where the threshold lies, both ends included.
+struct Range {
+    low: f32,
+    high: f32,
+    /// What the keys above `high` add up to.
+    above: f64,
+}
+
+impl Range {
+    /// Bisects until the ends meet or fewer than `enough` keys are in the range. `keys` has none
+    /// above it.
+    #[inline(always)]
+    fn narrow<S: Simd, const WEIGHTED: bool>(
+        &mut self,
+        keys: &Keys<'_, S>,
+        target: f64,
+        enough: usize,
+    ) {
+        let (left_out, mut count_above, mut count_from_low) = (self.above, 0, usize::MAX);
+        while self.low < self.high && count_from_low - count_above >= enough {
+            let split = keys.split::<WEIGHTED>(midpoint(self.low, self.high));
+            let reaching = left_out + split.reaching;
+            if reaching >= target {
+                (self.low, count_from_low) = (split.next_above, split.count);
+            } else {
+                // Summed in another order, a copy can fall just short of what the list reached.
+                self.high = split.next_below.max(self.low);
+                (self.above, count_above) = (reaching, split.count);
+            }
         }
     }
-    Threshold { key: high, above }
 }
 
 /// Halfway through the floats above `low`, up to `high`.
@@ -75,6 +117,7 @@ pub(in super::super) fn midpoint(low: f32, high: f32) -> f32 {
 
 /// The keys on either side of a pivot.
 struct Split {
+    count: usize,
     reaching: f64,
     next_above: f32,
     next_below: f32,
@@ -106,12 +149,11 @@ impl<'a, S: Simd> Keys<'a, S> {
         for (keys, weights) in self.keys.chunks_exact(lanes).zip(self.weights.chunks_exact(lanes)) {
             tally.add(pivot, S::f32s::from_slice(simd, keys), S::f32s::from_slice(simd, weights));
         }
+        let count = tally.counts.reduce_sum();
+        let (first, second) = tally.weights;
         Split {
-            reaching: if WEIGHTED {
-                (tally.weights.0 + tally.weights.1).reduce_sum()
-            } else {
-                tally.counts.reduce_sum().into()
-            },
+            count: count as usize,
+            reaching: if WEIGHTED { (first + second).reduce_sum() } else { count.into() },
             next_above: tally.next_above.reduce_min(),
             next_below: tally.next_below.reduce_max(),
         }
@@ -148,10 +190,9 @@ impl<S: Simd, const WEIGHTED: bool> Tally<S, WEIGHTED> {
         if WEIGHTED {
             let (first, second) = reaches.select(weights, S::f32s::splat(self.simd, 0.0)).widen();
             self.weights = (self.weights.0 + first, self.weights.1 + second);
-        } else {
-            // A true lane is −1.
-            self.counts -= reaches.to_vector().cast_unsigned();
         }
+        // A true lane is −1.
+        self.counts -= reaches.to_vector().cast_unsigned();
     }
 }
 
@@ -217,6 +258,25 @@ mod tests {
                 );
             }
             assert_eq!(by_count(level, &keys, sorted[0], 99).key, f32::NEG_INFINITY);
+        }
+    }
+
+    #[test]
+    fn a_long_list_is_searched_in_two_stages() {
+        // Each of 0 to 2,499 comes twice, scattered.
+        let keys: Vec<f32> = (0..5000).map(|index| (index * 7919 % 2500) as f32).collect();
+        let halves = vec![0.5; keys.len()];
+        for level in levels() {
+            for k in (1..=5000).step_by(37).chain([5000]) {
+                let higher = (k - 1) / 2;
+                let (key, above) = ((2499 - higher) as f32, higher as f64);
+                assert_eq!(
+                    by_count(level, &keys, 2499.0, k),
+                    Threshold { key, above: 2.0 * above }
+                );
+                let by_halves = by_weight(level, &keys, &halves, 2499.0, k as f64 / 2.0);
+                assert_eq!(by_halves, Threshold { key, above });
+            }
         }
     }
 }
