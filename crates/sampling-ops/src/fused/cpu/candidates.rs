@@ -58,6 +58,10 @@ impl Candidates {
         &mut self.logits
     }
 
+    pub(super) fn ids_and_logits_mut(&mut self) -> (&[u32], &mut [f32]) {
+        (&self.ids, &mut self.logits)
+    }
+
     pub(super) fn index_of(&self, id: u32) -> Option<usize> {
         self.ids.binary_search(&id).ok()
     }

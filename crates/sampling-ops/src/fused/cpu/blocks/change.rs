@@ -1,11 +1,12 @@
 //! Changes to a row of blocks. Each keeps the maxima exact.
 
-use std::mem::{replace, swap, take};
+use std::mem::{replace, take};
 
+use super::super::candidates::Candidates;
 use super::super::formulas::Scale;
 use super::super::simd;
 use super::{BlockScratch, Blocks};
-use crate::batch::{BLOCK, is_allowed};
+use crate::batch::BLOCK;
 
 impl<'a> Blocks<'a> {
     /// Removes the tokens whose bits are not set. This comes before any edit.
@@ -54,45 +55,41 @@ impl<'a> Blocks<'a> {
         if edits.clone().next().is_none() {
             return;
         }
-        // Reading all the logits first lets their cache misses overlap.
-        let mut unedited = take(&mut self.scratch.unedited);
-        unedited.fill(self.level, self.source(), |ids| ids.extend(edits.clone().map(|(id, _)| id)));
-        if let Some(scale) = self.scale {
-            simd::scale(self.level, unedited.logits_mut(), scale);
-        }
+        // Separate short loops run much faster than one that does it all.
+        let mut before = take(&mut self.scratch.before_edit);
+        before.fill(self.level, self.source(), |ids| ids.extend(edits.clone().map(|(id, _)| id)));
+        self.bring_up_to_date(&mut before);
 
-        let BlockScratch { maxima, patches, earlier_patches, stale_blocks, .. } =
-            &mut *self.scratch;
-        swap(patches, earlier_patches);
-        let (maxima, bitmask) = (maxima.as_mut_slice(), self.bitmask);
-        patches.fill(maxima.len(), |patches| {
-            let mut earlier = earlier_patches.all();
-            for ((id, edit), &logit) in edits.zip(unedited.logits()) {
+        let BlockScratch { maxima, patches, stale_blocks, .. } = &mut *self.scratch;
+        let maxima = maxima.as_mut_slice();
+        let edited = edits.zip(before.logits()).map(|((id, edit), &z)| (id, change(z, edit)));
+        patches.merge(maxima.len(), edited, |edited| {
+            for (&(id, after), &before) in edited.iter().zip(before.logits()) {
                 let block = id as usize / BLOCK;
-                let is_alive = maxima[block] > f32::NEG_INFINITY && is_allowed(bitmask, id);
-                let mut before = if is_alive { logit } else { f32::NEG_INFINITY };
-                while let [patch, later @ ..] = earlier
-                    && patch.0 <= id
-                {
-                    if patch.0 == id {
-                        before = patch.1;
-                    } else {
-                        patches.push(*patch);
-                    }
-                    earlier = later;
-                }
-                let after = change(before, edit);
-                patches.push((id, after));
                 if after >= maxima[block] {
                     maxima[block] = after;
                 } else if before == maxima[block] && stale_blocks.last() != Some(&block) {
                     stale_blocks.push(block);
                 }
             }
-            patches.extend_from_slice(earlier);
         });
-        self.scratch.unedited = unedited;
+        self.scratch.before_edit = before;
         self.rescan_stale_blocks();
+    }
+
+    /// Turns the source's logits of some tokens into their current ones.
+    fn bring_up_to_date(&self, tokens: &mut Candidates) {
+        let (ids, logits) = tokens.ids_and_logits_mut();
+        if let Some(scale) = self.scale {
+            simd::scale(self.level, logits, scale);
+        }
+        let patches = &self.scratch.patches;
+        if self.is_rewritten || self.bitmask.is_some() || !patches.all().is_empty() {
+            for (&id, logit) in ids.iter().zip(logits) {
+                let unedited = if self.is_masked(id) { f32::NEG_INFINITY } else { *logit };
+                *logit = patches.logit(id).unwrap_or(unedited);
+            }
+        }
     }
 
     fn rescan_stale_blocks(&mut self) {

@@ -24,9 +24,7 @@ pub(super) struct BlockScratch {
     /// The maxima of the caller's own logits.
     scanned_maxima: Vec<f32>,
     patches: Patches,
-    earlier_patches: Patches,
-    /// The tokens that are being edited, as they were before any edit.
-    unedited: Candidates,
+    before_edit: Candidates,
     stale_blocks: Vec<usize>,
     spare_maxima: Vec<f32>,
     /// The row once it is rewritten. Blocks whose maximum is −∞ hold leftovers.
@@ -88,12 +86,17 @@ impl<'a> Blocks<'a> {
     /// The logit of a token that has no patch.
     #[inline]
     pub(super) fn unedited(&self, id: u32) -> f32 {
-        if self.maxima()[id as usize / BLOCK] == f32::NEG_INFINITY || !is_allowed(self.bitmask, id)
-        {
+        if self.is_masked(id) {
             return f32::NEG_INFINITY;
         }
         let logit = self.source().get(id);
         self.scale.map_or(logit, |scale| scale.apply(logit))
+    }
+
+    /// Whether the token is removed, whatever the source holds for it.
+    #[inline]
+    fn is_masked(&self, id: u32) -> bool {
+        self.maxima()[id as usize / BLOCK] == f32::NEG_INFINITY || !is_allowed(self.bitmask, id)
     }
 
     /// The current logits of a block that has a survivor: in place if possible, else in `buffer`.

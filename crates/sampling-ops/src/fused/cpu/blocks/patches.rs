@@ -1,5 +1,7 @@
 //! The edited tokens of a row, with an index by block.
 
+use std::hint::select_unpredictable;
+
 use super::super::formulas::Scale;
 use crate::batch::BLOCK;
 
@@ -10,7 +12,7 @@ pub(super) type Patch = (u32, f32);
 pub(super) struct Patches {
     /// By ascending id.
     list: Vec<Patch>,
-    /// For each block, where its patches end and how many it has. Empty if the list is.
+    /// Where each block's patches start and end. Empty if the list is.
     spans: Vec<(u32, u32)>,
 }
 
@@ -20,15 +22,35 @@ impl Patches {
         self.spans.clear();
     }
 
-    /// Sets the patches to those that `write` appends, by ascending id.
+    /// Adds `newer`, whose ids ascend, in place of any for the same tokens. `inspect` sees them.
     #[inline(always)]
-    pub(super) fn fill(&mut self, blocks: usize, write: impl FnOnce(&mut Vec<Patch>)) {
-        self.clear();
-        write(&mut self.list);
+    pub(super) fn merge(
+        &mut self,
+        blocks: usize,
+        newer: impl Iterator<Item = Patch>,
+        inspect: impl FnOnce(&[Patch]),
+    ) {
+        let earlier = self.list.len();
+        self.list.extend(newer);
+        inspect(&self.list[earlier..]);
+        if earlier > 0 {
+            // With the newer ones first, a stable sort of the two runs is one merge.
+            self.list.rotate_left(earlier);
+            self.list.sort_by_key(|&(id, _)| id);
+            self.list.dedup_by_key(|&mut (id, _)| id);
+        }
+        self.index(blocks);
+    }
+
+    fn index(&mut self, blocks: usize) {
+        self.spans.clear();
         self.spans.resize(blocks, (0, 0));
-        for (&(id, _), end) in self.list.iter().zip(1..) {
-            let span = &mut self.spans[id as usize / BLOCK];
-            *span = (end, span.1 + 1);
+        let spans = self.spans.as_mut_slice();
+        let (mut current, mut start) = (0, 0);
+        for (&(id, _), at) in self.list.iter().zip(0..) {
+            let block = id as usize / BLOCK;
+            start = select_unpredictable(block == current, start, at);
+            (current, spans[block]) = (block, (start, at + 1));
         }
     }
 
@@ -38,8 +60,8 @@ impl Patches {
 
     #[inline]
     pub(super) fn in_block(&self, block: usize) -> &[Patch] {
-        let (end, count) = self.spans.get(block).copied().unwrap_or_default();
-        &self.list[(end - count) as usize..end as usize]
+        let (start, end) = self.spans.get(block).copied().unwrap_or_default();
+        &self.list[start as usize..end as usize]
     }
 
     pub(super) fn logit(&self, id: u32) -> Option<f32> {

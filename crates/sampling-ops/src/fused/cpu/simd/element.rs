@@ -5,6 +5,8 @@ use fearless_simd::{Level, dispatch};
 use half::{bf16, f16};
 
 pub(in super::super) trait Element: Copy {
+    const REMOVED: Self;
+
     /// Free of branches, so that loops over it are vectorised.
     fn value(self) -> f32;
 
@@ -31,6 +33,8 @@ fn load_by_lane<S: Simd, E: Element>(simd: S, values: &[E]) -> S::f32s {
 }
 
 impl Element for f32 {
+    const REMOVED: Self = Self::NEG_INFINITY;
+
     #[inline(always)]
     fn value(self) -> f32 {
         self
@@ -43,6 +47,8 @@ impl Element for f32 {
 }
 
 impl Element for bf16 {
+    const REMOVED: Self = Self::NEG_INFINITY;
+
     #[inline(always)]
     fn value(self) -> f32 {
         f32::from_bits(u32::from(self.to_bits()) << 16)
@@ -50,6 +56,8 @@ impl Element for bf16 {
 }
 
 impl Element for f16 {
+    const REMOVED: Self = Self::NEG_INFINITY;
+
     #[inline(always)]
     fn value(self) -> f32 {
         const EXPONENT_STEP: u32 = 1 << 23;

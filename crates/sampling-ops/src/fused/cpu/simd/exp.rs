@@ -39,15 +39,16 @@ pub(in super::super) fn mass_and_moment(level: Level, block: &Block, max: f32) -
 #[inline(always)]
 fn weigh<S: Simd>(simd: S, logits: &[f32], max: f32, weights: &mut [f32]) {
     let lanes = S::f32s::LEN;
-    for (logits, weights) in logits.chunks(lanes).zip(weights.chunks_mut(lanes)) {
-        if logits.len() == lanes {
-            let (power, rest) = exp(simd, depths(simd, logits, max));
-            (power * rest).store_slice(weights);
-        } else {
-            let padded = S::f32s::from_fn(simd, |lane| logits.get(lane).copied().unwrap_or(max));
-            let (power, rest) = exp(simd, depths(simd, padded.as_slice(), max));
-            weights.copy_from_slice(&(power * rest).as_slice()[..logits.len()]);
-        }
+    let (mut logits, mut weights) = (logits.chunks_exact(lanes), weights.chunks_exact_mut(lanes));
+    for (logits, weights) in (&mut logits).zip(&mut weights) {
+        let (power, rest) = exp(simd, depths(simd, logits, max));
+        (power * rest).store_slice(weights);
+    }
+    let (logits, mut padded) = (logits.remainder(), S::f32s::splat(simd, max));
+    if !logits.is_empty() {
+        padded.as_mut_slice()[..logits.len()].copy_from_slice(logits);
+        let (power, rest) = exp(simd, depths(simd, padded.as_slice(), max));
+        weights.into_remainder().copy_from_slice(&(power * rest).as_slice()[..logits.len()]);
     }
 }
 

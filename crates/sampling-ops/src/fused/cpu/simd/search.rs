@@ -14,17 +14,28 @@ pub(in super::super) const WORD: usize = u64::BITS as usize;
 /// A bit for each token of a block.
 pub(in super::super) type Hits = [u64; BLOCK / WORD];
 
-/// Which values of a block, which may be short, are at least `floor`.
+/// Which values of a block, which may be short, are at least `floor`, which is above −∞.
 pub(in super::super) fn reaching<E: Element>(level: Level, block: &[E], floor: f32) -> Hits {
     #[inline(always)]
-    fn kernel<S: Simd, E: Element>(simd: S, block: &[E], floor: f32) -> Hits {
+    fn kernel<S: Simd, E: Element>(simd: S, block: &[E; BLOCK], floor: f32) -> Hits {
         let mut hits = Hits::default();
-        for (word, values) in hits.iter_mut().zip(block.chunks(WORD)) {
-            *word = word_of::<S, E, false>(simd, values, floor, f32::INFINITY);
+        for (word, values) in hits.iter_mut().zip(block.as_chunks().0) {
+            *word = word_of(
+                simd,
+                values,
+                #[inline(always)]
+                |logits| logits.simd_ge(floor),
+            );
         }
         hits
     }
-    dispatch!(level, simd => kernel(simd, block, floor))
+    let whole = |block: &[E; BLOCK]| dispatch!(level, simd => kernel(simd, block, floor));
+    if let Some(block) = block.first_chunk() {
+        return whole(block);
+    }
+    let mut padded = [E::REMOVED; BLOCK];
+    padded[..block.len()].copy_from_slice(block);
+    whole(&padded)
 }
 
 /// The indices of the values from `floor` to `ceiling`, both included, in order.
@@ -36,9 +47,29 @@ pub(in super::super) fn within(
     ceiling: f32,
 ) -> impl Iterator<Item = usize> {
     values.chunks(WORD).enumerate().flat_map(move |(index, values)| {
-        let word = dispatch!(level, simd => word_of::<_, _, true>(simd, values, floor, ceiling));
-        set_bits(word).map(move |bit| index * WORD + bit)
+        set_bits(word_within(level, values, floor, ceiling)).map(move |bit| index * WORD + bit)
     })
+}
+
+fn word_within(level: Level, values: &[f32], floor: f32, ceiling: f32) -> u64 {
+    #[inline(always)]
+    fn kernel<S: Simd>(simd: S, values: &[f32; WORD], floor: f32, ceiling: f32) -> u64 {
+        word_of(
+            simd,
+            values,
+            #[inline(always)]
+            |logits| logits.simd_ge(floor) & logits.simd_le(ceiling),
+        )
+    }
+    let whole =
+        |values: &[f32; WORD]| dispatch!(level, simd => kernel(simd, values, floor, ceiling));
+    if let Some(values) = values.first_chunk() {
+        return whole(values);
+    }
+    // NaN is in no range.
+    let mut padded = [f32::NAN; WORD];
+    padded[..values.len()].copy_from_slice(values);
+    whole(&padded)
 }
 
 #[inline(always)]
@@ -51,35 +82,14 @@ pub(in super::super) fn set_bits(mut word: u64) -> impl Iterator<Item = usize> {
 }
 
 #[inline(always)]
-fn word_of<S: Simd, E: Element, const HAS_CEILING: bool>(
+fn word_of<S: Simd, E: Element>(
     simd: S,
-    values: &[E],
-    floor: f32,
-    ceiling: f32,
+    values: &[E; WORD],
+    test: impl Fn(S::f32s) -> S::mask32s,
 ) -> u64 {
-    #[inline(always)]
-    fn of_vectors<S: Simd, E: Element, const HAS_CEILING: bool>(
-        simd: S,
-        values: &[E],
-        (floor, ceiling): (f32, f32),
-    ) -> u64 {
-        let mut word = 0;
-        for (index, chunk) in values.chunks_exact(S::f32s::LEN).enumerate() {
-            let vector = E::load(simd, chunk);
-            let reaches = vector.simd_ge(floor);
-            let hits = if HAS_CEILING { reaches & vector.simd_le(ceiling) } else { reaches };
-            word |= hits.to_bitmask() << (index * S::f32s::LEN);
-        }
-        word
-    }
-    // With its length known, the loop is unrolled.
-    if let Some(whole) = values.first_chunk::<WORD>() {
-        return of_vectors::<S, E, HAS_CEILING>(simd, whole, (floor, ceiling));
-    }
-    let mut word = of_vectors::<S, E, HAS_CEILING>(simd, values, (floor, ceiling));
-    for index in values.len() / S::f32s::LEN * S::f32s::LEN..values.len() {
-        let value = values[index].value();
-        word |= u64::from((value >= floor) & (value <= ceiling)) << index;
+    let mut word = 0;
+    for (index, chunk) in values.chunks_exact(S::f32s::LEN).enumerate() {
+        word |= test(E::load(simd, chunk)).to_bitmask() << (index * S::f32s::LEN);
     }
     word
 }
