@@ -14,6 +14,7 @@ pub mod serving;
 /// Compiles and runs the Rust in the README and the manual.
 #[cfg(doctest)]
 #[doc = include_str!("../../README.md")]
+#[doc = include_str!("../../crates/sampling-engine/README.md")]
 #[doc = include_str!("../../docs/embedding.md")]
 #[doc = include_str!("../../docs/logits-processor.md")]
 #[doc = include_str!("../../docs/guided.md")]

@@ -53,9 +53,10 @@ pub(crate) fn header(outcome: &Outcome) -> [f32; HEADER] {
 /// Reads back the records of `jobs`.
 pub(crate) fn read(records: &Tensor, jobs: &[Job<'_>]) -> Result<Vec<Outcome>> {
     let records: Vec<f32> = records.flatten_all()?.to_vec1()?;
-    Ok(split(&records, jobs.iter().map(|job| job.wants.listing))
-        .map(|(record, listing)| unpack(record, listing))
-        .collect())
+    let records = split(&records, jobs.iter().map(|job| job.wants.listing));
+    let mut outcomes = Vec::with_capacity(jobs.len());
+    outcomes.extend(records.map(|(record, listing)| unpack(record, listing)));
+    Ok(outcomes)
 }
 
 /// Reads back `[jobs, HEADER]` headers, of which only the faults mean anything.

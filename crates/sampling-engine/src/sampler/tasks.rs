@@ -136,8 +136,8 @@ impl Sampler {
         work: impl Fn(&Rows<'_>, &[Job<'_>]) -> candle_core::Result<Outcomes<T>>,
     ) -> Result<(Results<T>, Outcomes<T>), Error> {
         let prepared = self.prepare(rows, tasks)?;
-        let (mut plain_jobs, mut processed_jobs, mut processed_rows) =
-            (Vec::new(), Vec::new(), Vec::new());
+        let mut plain_jobs = Vec::with_capacity(tasks.len() + scoring.len());
+        let (mut processed_jobs, mut processed_rows) = (Vec::new(), Vec::new());
         for (task, ready) in tasks.iter().zip(&prepared) {
             match ready {
                 Ok(Ready { pending, processed: None }) => {
@@ -174,7 +174,8 @@ impl Sampler {
             ),
             Err(error) => Some(Err(error)),
         };
-        let of_tasks = prepared.into_iter().filter_map(result_of).collect();
+        let mut of_tasks = Vec::with_capacity(tasks.len());
+        of_tasks.extend(prepared.into_iter().filter_map(result_of));
         let [of_scoring, _] = results;
         Ok((of_tasks, of_scoring.collect()))
     }
@@ -223,6 +224,10 @@ impl Sampler {
                 }
                 Ok(Ok(Ready { pending, processed }))
             };
-        tasks.iter().enumerate().map(ready).collect()
+        let mut prepared = Vec::with_capacity(tasks.len());
+        for task in tasks.iter().enumerate() {
+            prepared.push(ready(task)?);
+        }
+        Ok(prepared)
     }
 }
