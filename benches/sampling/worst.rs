@@ -43,6 +43,11 @@ pub fn print_table(real: &Tensor, llama_cpp: Option<&LlamaCpp>) -> Result<()> {
             line(&format!("{shape}: {name}"), &workload.params, &logits)?;
         }
     }
+    // With −∞ in a row, the scan must look twice to rule out NaN.
+    let removed = Tensor::full(f32::NEG_INFINITY, real.shape(), &Device::Cpu)?;
+    let is_high = real.broadcast_gt(&real.mean_keepdim(1)?)?;
+    let greedy = workloads::parse("temperature: 0")?;
+    line("real, lower half −∞: greedy", &greedy, &is_high.where_cond(real, &removed)?)?;
     line("real: T 5, top-p 0.99", &workloads::parse("temperature: 5\ntop_p: 0.99")?, real)?;
     line("real: top-k 20,000", &workloads::parse("temperature: 0.8\ntop_k: 20000")?, real)
 }

@@ -95,3 +95,23 @@ fn more_rows_than_groups_of_threads_each_get_their_own_token() {
     let samples = sampler.sample(&tensor(rows), vec![&sequence; 700]).unwrap();
     assert!(samples.into_iter().map(|sample| sample.unwrap().token).eq(0..700));
 }
+
+/// The CPU kernel first sums the far blocks to about 10⁻⁴, which cannot settle these cuts.
+#[test]
+fn a_top_p_cut_that_the_tail_decides_by_a_hair_is_exact() {
+    const WIDTH: usize = 20_000;
+    let sampler = Sampler::builder(WIDTH).path(SamplingPath::Host).build();
+    // The rough sum's error changes sign along these depths.
+    for tail in (0..12).map(|step| -6.0 - step as f32 / 16.0) {
+        let mut row = vec![tail; WIDTH];
+        row[..4].fill(0.0);
+        let total = 4.0 + (WIDTH - 4) as f64 * f64::from(tail / 0.8).exp();
+        for (nudge, kept) in [(-1e-5, 2), (1e-5, 3)] {
+            let settings = format!("temperature: 0.8\ntop_p: {}", 2.0 / total * (1.0 + nudge));
+            let sequence = sampler.sequence(&params(&settings), &[]).unwrap();
+            let filtered = sampler.filtered_logits(&tensor(row.as_slice()), [&sequence]).unwrap();
+            let logits: Vec<f32> = filtered[0].as_ref().unwrap().to_vec1().unwrap();
+            assert_eq!(logits.iter().filter(|logit| logit.is_finite()).count(), kept, "{tail}");
+        }
+    }
+}
