@@ -54,10 +54,11 @@ fn weigh<S: Simd>(simd: S, logits: &[f32], max: f32, weights: &mut [f32]) {
 
 #[inline(always)]
 fn sum_weights<S: Simd, const MOMENT: bool>(simd: S, block: &Block, max: f32) -> (f32, f32) {
-    const CHAINS: usize = 2;
-    let zeros = [S::f32s::splat(simd, 0.0); CHAINS];
+    // A sum that holds the maximum's weight absorbs tiny ones, so each has few terms at every level.
+    const SUMS: usize = 32;
+    let zeros = [S::f32s::splat(simd, 0.0); SUMS / 4];
     let (mut masses, mut moments) = (zeros, zeros);
-    for group in block.chunks_exact(CHAINS * S::f32s::LEN) {
+    for group in block.chunks_exact(SUMS) {
         for (chain, chunk) in group.chunks_exact(S::f32s::LEN).enumerate() {
             let depths = depths(simd, chunk, max);
             let (power, rest) = exp(simd, depths);
@@ -67,7 +68,10 @@ fn sum_weights<S: Simd, const MOMENT: bool>(simd: S, block: &Block, max: f32) ->
             }
         }
     }
-    ((masses[0] + masses[1]).reduce_sum(), (moments[0] + moments[1]).reduce_sum())
+    for chain in 1..SUMS / S::f32s::LEN {
+        (masses[0], moments[0]) = (masses[0] + masses[chain], moments[0] + moments[chain]);
+    }
+    (masses[0].reduce_sum(), moments[0].reduce_sum())
 }
 
 #[inline(always)]
@@ -117,6 +121,17 @@ mod tests {
                     max_relative = RELATIVE_ERROR * f64::from(1.0 - logit)
                 );
             }
+        }
+    }
+
+    /// Dynamic temperature on a peaked row depends on these digits.
+    #[test]
+    fn weights_too_small_to_change_one_are_not_lost_beside_it() {
+        let mut block = [5.9e-8f32.ln(); BLOCK];
+        block[0] = 0.0;
+        for level in levels() {
+            let rest = f64::from(mass(level, &block, 0.0)) - 1.0;
+            assert_relative_eq!(rest, 255.0 * 5.9e-8, epsilon = 7e-7);
         }
     }
 
