@@ -18,6 +18,9 @@ const WEIGHING_DEPTHS: [f32; 6] = [11.0, 14.0, 17.0, 20.0, 24.0, NEGLIGIBLE_DEPT
 /// How far below the maximum tokens are listed, in turn.
 const LISTING_DEPTHS: [f32; 6] = [4.0, 7.0, 10.0, 13.0, 18.0, NEGLIGIBLE_DEPTH];
 
+/// Searching a list this long costs more than weighing further blocks, so that goes first.
+const LONG_LIST: usize = 4096;
+
 /// The weight that a nucleus must reach.
 pub(super) fn target(mass: f32, total: f64) -> f64 {
     // Rounded as `mass` was, so that 0.8 of ten equal tokens is eight and not a hair more.
@@ -39,6 +42,8 @@ pub(super) fn last_rank(
     let (mut listed, mut listing_depths) = (0.0, LISTING_DEPTHS.into_iter());
     let mut weighing_depths = WEIGHING_DEPTHS.into_iter();
     let mut unknown = f64::INFINITY;
+    // A search is in vain while the target can move by more than the weight of a token at the cut.
+    let mut tolerance: f64 = 1.0;
 
     loop {
         // Each round narrows whichever part of the range is the wider.
@@ -54,17 +59,24 @@ pub(super) fn last_rank(
             };
         }
 
+        let doubt = total.error() + unknown;
         let least = target(mass, total.estimate() - total.error());
         while (listed == 0.0 || listed < least)
             && let Some(depth) = listing_depths.next()
         {
             blocks.collect(max - depth, list);
             listed = list.weigh(level, max);
+            if list.len() >= LONG_LIST {
+                tolerance = tolerance.min(f64::from(-depth).exp() / 4.0);
+            }
+        }
+        if f64::from(mass) * doubt > tolerance {
+            continue;
         }
         let (last, reached) = list.prefix_reaching(level, Key::Logit, max, least.min(listed));
-        let doubt = total.error() + unknown;
         if doubt == 0.0 || reached >= target(mass, total.estimate() + doubt) {
             return last;
         }
+        tolerance = tolerance.min(f64::from(last.key() - max).exp());
     }
 }

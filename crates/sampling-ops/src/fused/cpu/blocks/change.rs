@@ -11,6 +11,7 @@ use crate::batch::BLOCK;
 impl<'a> Blocks<'a> {
     /// Removes the tokens whose bits are not set. This comes before any edit.
     pub(in super::super) fn mask(&mut self, bitmask: &'a [u32]) {
+        self.save_for_restart();
         self.bitmask = Some(bitmask);
         for (block, words) in bitmask.chunks(BLOCK / 32).take(self.maxima().len()).enumerate() {
             if words.iter().all(|&word| word == 0) {
@@ -24,6 +25,7 @@ impl<'a> Blocks<'a> {
 
     /// Applies `change` to every survivor of the blocks that reach `floor`, and removes the rest.
     pub(in super::super) fn rewrite(&mut self, floor: f32, change: impl Fn(f32) -> f32 + Copy) {
+        self.save_for_restart();
         let BlockScratch { copy, spare_copy, spare_maxima, .. } = &mut *self.scratch;
         let mut output = take(if self.is_rewritten { spare_copy } else { copy });
         let mut maxima = take(spare_maxima);
@@ -55,6 +57,7 @@ impl<'a> Blocks<'a> {
         if edits.clone().next().is_none() {
             return;
         }
+        self.save_for_restart();
         // Separate short loops run much faster than one that does it all.
         let mut before = take(&mut self.scratch.before_edit);
         before.fill(self.level, self.source(), |ids| ids.extend(edits.clone().map(|(id, _)| id)));
@@ -102,6 +105,7 @@ impl<'a> Blocks<'a> {
     /// A plan has one temperature at most, so one pending scale is enough.
     pub(in super::super) fn scale(&mut self, scale: Scale) {
         debug_assert!(self.scale.is_none());
+        self.save_for_restart();
         self.scale = Some(scale);
         simd::scale(self.level, &mut self.scratch.maxima, scale);
         self.scratch.patches.scale(scale);

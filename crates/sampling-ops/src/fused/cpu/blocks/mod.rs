@@ -8,6 +8,8 @@ mod collect;
 mod patches;
 pub(super) mod rough;
 
+use std::mem::swap;
+
 use fearless_simd::Level;
 
 use super::candidates::Candidates;
@@ -21,7 +23,7 @@ use patches::Patches;
 pub(super) struct BlockScratch {
     /// The exact maximum of each block's current logits.
     maxima: Vec<f32>,
-    /// The maxima of the caller's own logits.
+    /// The maxima of the caller's own logits, once they have changed. Until then it is empty.
     scanned_maxima: Vec<f32>,
     patches: Patches,
     before_edit: Candidates,
@@ -47,24 +49,36 @@ impl<'a> Blocks<'a> {
         source: Source<'a>,
         scratch: &'a mut BlockScratch,
     ) -> Result<Self, RowFault> {
-        source.block_maxima(level, &mut scratch.scanned_maxima).map_err(RowFault::NaN)?;
-        let mut blocks = Self {
+        source.block_maxima(level, &mut scratch.maxima).map_err(RowFault::NaN)?;
+        scratch.scanned_maxima.clear();
+        scratch.patches.clear();
+        Ok(Self {
             level,
             original: source,
             is_rewritten: false,
             bitmask: None,
             scale: None,
             scratch,
-        };
-        blocks.restart();
-        Ok(blocks)
+        })
     }
 
     /// Forgets every change since the scan.
     pub(super) fn restart(&mut self) {
-        self.scratch.maxima.clone_from(&self.scratch.scanned_maxima);
-        self.scratch.patches.clear();
+        let BlockScratch { maxima, scanned_maxima, patches, .. } = &mut *self.scratch;
+        if !scanned_maxima.is_empty() {
+            swap(maxima, scanned_maxima);
+            scanned_maxima.clear();
+        }
+        patches.clear();
         (self.is_rewritten, self.bitmask, self.scale) = (false, None, None);
+    }
+
+    /// Every change starts with this.
+    fn save_for_restart(&mut self) {
+        let BlockScratch { maxima, scanned_maxima, .. } = &mut *self.scratch;
+        if scanned_maxima.is_empty() {
+            scanned_maxima.extend_from_slice(maxima);
+        }
     }
 
     fn source(&self) -> Source<'_> {

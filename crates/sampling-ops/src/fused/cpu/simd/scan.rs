@@ -72,16 +72,38 @@ fn fold_group<S: Simd, T: Copy, V: SimdBase<S>>(
     vectors[0]
 }
 
-/// A running sum of products catches NaN for one instruction per two vectors. Infinities can also
-/// turn it into NaN, so such a group is searched while it is still in the cache.
+/// A running sum of products catches NaN for one instruction per two vectors, but a −∞ can turn it
+/// into NaN too. From there on a plain sum is used, which does so only where +∞ meets −∞.
 #[inline(always)]
 fn scan_f32<S: Simd>(simd: S, row: &[f32], maxima: &mut [f32]) -> bool {
+    let done = scan_until_nan::<S, true>(simd, row, maxima);
+    let (rest, maxima) = (&row[done..], &mut maxima[done / BLOCK..]);
+    let mut done = 0;
+    while done < rest.len() {
+        done += scan_until_nan::<S, false>(simd, &rest[done..], &mut maxima[done / BLOCK..]);
+        let suspects = &rest[done..rest.len().min(done + S::f32s::LEN * BLOCK)];
+        if suspects.iter().any(|logit| logit.is_nan()) {
+            return true;
+        }
+        done += suspects.len();
+    }
+    false
+}
+
+/// Stops after the first group whose sum is NaN. Returns how many logits come before that group.
+#[inline(always)]
+fn scan_until_nan<S: Simd, const PRODUCTS: bool>(
+    simd: S,
+    row: &[f32],
+    maxima: &mut [f32],
+) -> usize {
     // Independent chains hide the instructions' latency.
     const CHAINS: usize = 4;
     let lanes = S::f32s::LEN;
     let misalignment = row.as_ptr().align_offset(size_of::<S::f32s>()) % lanes;
     let mut vectors = [S::f32s::splat(simd, 0.0); LARGEST_GROUP];
-    for (group, maxima) in row.chunks(lanes * BLOCK).zip(maxima.chunks_exact_mut(lanes)) {
+    let groups = row.chunks(lanes * BLOCK).zip(maxima.chunks_exact_mut(lanes));
+    for (index, (group, maxima)) in groups.enumerate() {
         let mut sums = [S::f32s::splat(simd, 1.0); CHAINS];
         let folded = fold_group(
             group,
@@ -91,34 +113,34 @@ fn scan_f32<S: Simd>(simd: S, row: &[f32], maxima: &mut [f32]) -> bool {
                 // A load across two cache lines costs double, so only the ends are unaligned.
                 // They overlap the rest, which does not change a maximum.
                 let aligned = &block[misalignment..][..BLOCK - lanes];
-                let (odd, pairs) = aligned.split_at(lanes);
-                let ends = (&block[..lanes], &block[BLOCK - lanes..]);
-                let odd = S::f32s::from_slice(simd, odd);
-                let mut highest = [odd; CHAINS];
-                sums[0] += odd;
+                let vector = |index: usize| match index {
+                    0 => &block[..lanes],
+                    _ => &aligned[(index - 1) * lanes..][..lanes],
+                };
+                let mut highest = [S::f32s::splat(simd, 0.0); CHAINS];
                 for step in 0..BLOCK / (2 * lanes) {
-                    let (first, second) = match step {
-                        0 => ends,
-                        _ => pairs[(step - 1) * 2 * lanes..][..2 * lanes].split_at(lanes),
-                    };
-                    let first = S::f32s::from_slice(simd, first);
-                    let second = S::f32s::from_slice(simd, second);
+                    let first = S::f32s::from_slice(simd, vector(2 * step));
+                    let second = S::f32s::from_slice(simd, vector(2 * step + 1));
                     let (chain, higher) = (step % CHAINS, first.max(second));
-                    let is_new = (1..CHAINS).contains(&step);
-                    highest[chain] = if is_new { higher } else { highest[chain].max(higher) };
-                    sums[chain] = first.mul_add(second, sums[chain]);
+                    highest[chain] =
+                        if step < CHAINS { higher } else { highest[chain].max(higher) };
+                    sums[chain] = if PRODUCTS {
+                        first.mul_add(second, sums[chain])
+                    } else {
+                        first + second + sums[chain]
+                    };
                 }
-                highest[0].max(highest[1]).max(highest[2].max(highest[3]))
+                let last = S::f32s::from_slice(simd, &block[BLOCK - lanes..]);
+                sums[0] += last;
+                highest[0].max(last).max(highest[1]).max(highest[2].max(highest[3]))
             },
         );
         folded.store_slice(maxima);
-        if ((sums[0] + sums[1]) + (sums[2] + sums[3])).is_nan().any_true()
-            && group.iter().fold(false, |found, logit| found | logit.is_nan())
-        {
-            return true;
+        if ((sums[0] + sums[1]) + (sums[2] + sums[3])).is_nan().any_true() {
+            return index * lanes * BLOCK;
         }
     }
-    false
+    row.len()
 }
 
 pub(in super::super) trait HalfFloat: Element {
@@ -251,11 +273,29 @@ mod tests {
     }
 
     #[test]
+    fn every_alignment_sees_every_position() {
+        for (level, start) in levels().into_iter().flat_map(|l| (0..16).map(move |s| (l, s))) {
+            let mut memory = [-1.0; 16 + BLOCK];
+            for at in start..start + BLOCK {
+                let mut maxima = Vec::new();
+                memory[at] = 2.0;
+                assert!(!f32_maxima(level, &memory[start..][..BLOCK], &mut maxima));
+                assert_eq!(maxima, [2.0]);
+                memory[at] = f32::NAN;
+                assert!(f32_maxima(level, &memory[start..][..BLOCK], &mut maxima));
+                memory[at] = -1.0;
+            }
+        }
+    }
+
+    #[test]
     fn opposite_infinities_are_not_a_nan() {
-        for_each_form(&[f32::INFINITY, f32::NEG_INFINITY, 0.0], |level, source| {
+        let mut row = vec![f32::NEG_INFINITY; 40 * BLOCK + 3];
+        row.iter_mut().step_by(BLOCK).for_each(|logit| *logit = f32::INFINITY);
+        for_each_form(&row, |level, source| {
             let mut maxima = Vec::new();
             assert_eq!(source.block_maxima(level, &mut maxima), Ok(()));
-            assert_eq!(maxima, [f32::INFINITY]);
+            assert_eq!(maxima, [f32::INFINITY; 41]);
         });
     }
 }
