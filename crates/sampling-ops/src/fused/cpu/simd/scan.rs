@@ -55,6 +55,12 @@ fn fold_group<S: Simd, T: Copy, V: SimdBase<S>>(
     mut reduce: impl FnMut(&[T; BLOCK]) -> V,
 ) -> V {
     let (blocks, rest) = group.as_chunks::<BLOCK>();
+    if blocks.len() == V::LEN {
+        for pair in 0..V::LEN / 2 {
+            vectors[pair] = fold_pair(reduce(&blocks[2 * pair]), reduce(&blocks[2 * pair + 1]));
+        }
+        return fold(&mut vectors[..V::LEN / 2]);
+    }
     for (vector, block) in vectors.iter_mut().zip(blocks) {
         *vector = reduce(block);
     }
@@ -63,13 +69,24 @@ fn fold_group<S: Simd, T: Copy, V: SimdBase<S>>(
         last[..rest.len()].copy_from_slice(rest);
         vectors[blocks.len()] = reduce(&last);
     }
-    for halving in 1..=V::LEN.ilog2() {
-        for pair in 0..V::LEN >> halving {
-            let (even, odd) = vectors[2 * pair].deinterleave(vectors[2 * pair + 1]);
-            vectors[pair] = even.max(odd);
+    fold(&mut vectors[..V::LEN])
+}
+
+#[inline(always)]
+fn fold<S: Simd, V: SimdBase<S>>(vectors: &mut [V]) -> V {
+    for halving in 1..=vectors.len().ilog2() {
+        for pair in 0..vectors.len() >> halving {
+            vectors[pair] = fold_pair(vectors[2 * pair], vectors[2 * pair + 1]);
         }
     }
     vectors[0]
+}
+
+/// The larger of each two neighbouring lanes: those of `first`, then those of `second`.
+#[inline(always)]
+fn fold_pair<S: Simd, V: SimdBase<S>>(first: V, second: V) -> V {
+    let (even, odd) = first.deinterleave(second);
+    even.max(odd)
 }
 
 /// A running sum of products catches NaN for one instruction per two vectors, but a −∞ can turn it
