@@ -1,6 +1,8 @@
 //! How memory grows. The allocator counts for the whole process, so this is one test in a program
 //! of its own.
 
+use std::mem::ManuallyDrop;
+
 use candle_core::{DType, Device, Tensor};
 use peak_alloc::PeakAlloc;
 use rayon::ThreadPoolBuilder;
@@ -25,9 +27,9 @@ fn peak(settings: &str, vocab: usize, batch: usize, history: usize, threads: usi
         assert!(sampler.sample(&logits, &sequences).unwrap().iter().all(Result::is_ok));
         MEMORY.peak_usage() - before
     };
-    // This waits for the threads to end, so their scratch is not freed during the next measurement.
-    let pool = ThreadPoolBuilder::new().num_threads(threads);
-    pool.build_scoped(|thread| thread.run(), |pool| pool.install(measure)).unwrap()
+    // A thread that ended would free its scratch during a later measurement, so none does.
+    let pool = ManuallyDrop::new(ThreadPoolBuilder::new().num_threads(threads).build().unwrap());
+    pool.install(measure)
 }
 
 #[test]
