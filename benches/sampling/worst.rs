@@ -43,7 +43,7 @@ pub fn print_table(real: &Tensor, llama_cpp: Option<&LlamaCpp>) -> Result<()> {
             line(&format!("{shape}: {name}"), &workload.params, &logits)?;
         }
     }
-    // With −∞ in a row, the scan must look twice to rule out NaN.
+    // With −∞ in a row, the scan takes its slower test for NaN.
     let removed = Tensor::full(f32::NEG_INFINITY, real.shape(), &Device::Cpu)?;
     let is_high = real.broadcast_gt(&real.mean_keepdim(1)?)?;
     let greedy = workloads::parse("temperature: 0")?;

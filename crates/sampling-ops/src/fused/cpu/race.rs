@@ -24,13 +24,9 @@ struct Race {
 
 impl Race {
     #[inline(always)]
-    fn is_open_to(&self, weight: f64, word: u32) -> bool {
-        weight >= self.score * uniform(word) && weight > 0.0
-    }
-
-    #[inline(always)]
     fn enter(&mut self, index: usize, weight: f64, word: u32) {
-        if !self.is_open_to(weight, word) {
+        let can_win = weight >= self.score * uniform(word) && weight > 0.0;
+        if !can_win {
             return;
         }
         let score = weight / exponential(word);

@@ -1,4 +1,4 @@
-//! Selection without moving anything: bisection on the value, with one vector pass for each step.
+//! Finding a cut in a list, by bisection on its value with one vector pass for each step, and making it.
 //!
 //! A step halves the range of bit patterns, so there are at most 32. It also moves the end of the
 //! range to a key that is really there, so ties end the search early, and about ten steps are usual.
