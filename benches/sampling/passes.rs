@@ -3,13 +3,12 @@
 use anyhow::Result;
 use candle_core::Tensor;
 use sampling_engine::{Sampler, SamplingParams, SamplingPath};
-use sampling_ops::backend::take_emulated_loads;
+use sampling_ops::backend::take_emulated_work;
 
 use crate::contestants::sequence_after;
 use crate::table::{Table, number, verdict};
 use crate::workloads;
 
-const MOST_PASSES: f64 = 3.0;
 const STREAMS: u32 = 8;
 
 pub fn print_table([wide, narrow]: &[Tensor; 2]) -> Result<()> {
@@ -17,16 +16,16 @@ pub fn print_table([wide, narrow]: &[Tensor; 2]) -> Result<()> {
     let table = Table::start(
         &format!("The GPU kernel's loads ÷ the vocabulary, at {sizes}"),
         "workload",
-        &["wide", "worst", "narrow", "worst", &format!("{MOST_PASSES} passes")],
+        &["wide", "worst", "narrow", "worst", "limit", "wide"],
     );
     for workload in workloads::all()? {
         let params = &workload.params;
         let ((wide, worst_wide), (narrow, worst_narrow)) =
             (passes(params, wide)?, passes(params, narrow)?);
-        let is_held =
-            params.repetition_penalty.is_none() && params.top_p.is_some() == params.top_k.is_some();
-        let mut cells = [wide, worst_wide, narrow, worst_narrow].map(|it| number(it, 2)).to_vec();
-        cells.push(if is_held { verdict(wide.max(narrow) <= MOST_PASSES) } else { String::new() });
+        let limit = if params.top_p.is_some() && params.top_k.is_none() { 1.5 } else { 1.15 };
+        let mut cells =
+            [wide, worst_wide, narrow, worst_narrow, limit].map(|it| number(it, 2)).to_vec();
+        cells.push(verdict(worst_wide <= limit));
         table.line(workload.name, &cells);
     }
     Ok(())
@@ -43,7 +42,7 @@ fn passes(params: &SamplingParams, logits: &Tensor) -> Result<(f64, f64)> {
         for stream in 0..STREAMS {
             sampler.sample(&row, [&sequence.fork(stream)])?.remove(0)?;
         }
-        let passes = take_emulated_loads() as f64 / f64::from(STREAMS) / vocab_size as f64;
+        let passes = take_emulated_work().loads as f64 / f64::from(STREAMS) / vocab_size as f64;
         (total, worst) = (total + passes, worst.max(passes));
     }
     Ok((total / rows as f64, worst))

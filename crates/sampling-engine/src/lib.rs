@@ -70,7 +70,12 @@ pub use grammar::Constraint;
 pub use group::{Completion, Group, GroupStep};
 pub use half;
 pub use masks::edits::RowEdits;
-pub use sampler::{Distribution, Pending, RowCounts, Sampler, SamplerBuilder, SamplingPath};
+pub use sampler::{
+    Distribution, Pending, PendingBatch, PendingGroups, RowCounts, Sampler, SamplerBuilder,
+    SamplingPath,
+};
+#[cfg(feature = "cuda")]
+pub use sampling_ops::CudaLogits;
 pub use sampling_ops::{Error, Fallback, Generator, Logits, filters};
 pub use sampling_params::{
     Dialect, EarlyStopping, Format, JsonSchema, Layer, LogprobsMode, ParamsBuilder, ParamsError,

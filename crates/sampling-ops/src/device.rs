@@ -55,17 +55,61 @@ pub fn as_matrix(name: &'static str, tensor: &Tensor) -> std::result::Result<Ten
 }
 
 /// Copies at least one `[columns]` row into a new matrix, which is f32 if their dtypes differ.
-///
-/// `Tensor::stack` would launch a kernel for each row, and would return a single row uncopied.
-/// Reading such a view back copies all of its backing storage.
 pub(crate) fn stack_rows(rows: &[Tensor]) -> Result<Tensor> {
+    join_rows(rows)?.reshape((rows.len(), rows[0].dims1()?))
+}
+
+/// Copies at least one row into a new tensor, end to end. It is f32 if their dtypes differ.
+///
+/// `Tensor::cat` would launch a kernel for each row, and would return a single row uncopied.
+/// Reading such a view back copies all of its backing storage.
+pub(crate) fn join_rows(rows: &[Tensor]) -> Result<Tensor> {
     let is_mixed = rows.iter().any(|row| row.dtype() != rows[0].dtype());
     let dtype = if is_mixed { DType::F32 } else { rows[0].dtype() };
-    let matrix = Tensor::zeros((rows.len(), rows[0].dims1()?), dtype, rows[0].device())?;
-    for (place, row) in rows.iter().enumerate() {
-        matrix.get(place)?.inplace_op2(&row.to_dtype(dtype)?, &Overwrite)?;
+    let length: usize = rows.iter().map(Tensor::elem_count).sum();
+    let (joined, mut start) = (Tensor::zeros(length, dtype, rows[0].device())?, 0);
+    for row in rows {
+        joined.narrow(0, start, row.dims1()?)?.inplace_op2(&row.to_dtype(dtype)?, &Overwrite)?;
+        start += row.elem_count();
     }
-    Ok(matrix)
+    Ok(joined)
+}
+
+/// Refuses a device whose work is being recorded, and not run.
+#[inline]
+pub(crate) fn check_not_capturing(device: &Device) -> std::result::Result<(), Error> {
+    match device {
+        #[cfg(feature = "cuda")]
+        Device::Cuda(device) => {
+            use candle_core::cuda::WrapErr;
+            use candle_core::cuda::cudarc::driver::sys::CUstreamCaptureStatus;
+            match device.cuda_stream().capture_status().w()? {
+                CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE => Ok(()),
+                _ => Err(Error::Capturing),
+            }
+        }
+        _ => Ok(()),
+    }
+}
+
+/// Where a tensor's storage starts on its CUDA card.
+///
+/// Where cudarc orders streams, this makes the tensor's own wait for its last write, and marks all that is
+/// queued so far as reading it. So call it again once work that reads it has been queued.
+#[cfg(feature = "cuda")]
+pub(crate) fn cuda_address(tensor: &Tensor) -> Result<u64> {
+    use candle_core::cuda::CudaStorageSlice::{BF16, F16, F32};
+    use candle_core::cuda::cudarc::driver::DevicePtr;
+    let candle_core::Storage::Cuda(storage) = &*tensor.storage_and_layout().0 else {
+        candle_core::bail!("the CUDA kernel needs tensors on CUDA");
+    };
+    let stream = storage.device.cuda_stream();
+    Ok(match &storage.slice {
+        F32(values) => values.device_ptr(&stream).0,
+        BF16(values) => values.device_ptr(&stream).0,
+        F16(values) => values.device_ptr(&stream).0,
+        _ => candle_core::bail!("the fused sampler reads only f32, bf16 and f16"),
+    })
 }
 
 /// Copies a tensor over a contiguous one of the same size.

@@ -70,6 +70,11 @@ pub enum Error {
     /// The logits' GPU has no kernel that works, and the sampler may not use the host in its place.
     #[error(transparent)]
     Fallback(#[from] Fallback),
+    /// The logits' CUDA stream is capturing a graph, which would replay this step's settings and noise.
+    #[error(
+        "the CUDA stream is capturing a graph: sample after the capture has ended, and after each replay"
+    )]
+    Capturing,
 }
 
 /// Why the rows on a GPU cannot be sampled there.

@@ -11,6 +11,8 @@ mod backends;
 mod device;
 mod error;
 pub mod filters;
+#[cfg(feature = "cuda")]
+mod foreign;
 mod logits;
 mod noise;
 mod program;
@@ -23,6 +25,8 @@ pub use backends::sharded::mpi::Mpi;
 pub use backends::sharded::nccl::Nccl;
 pub use backends::sharded::wire::{Collective, Traffic};
 pub use error::{Error, Fallback};
+#[cfg(feature = "cuda")]
+pub use foreign::CudaLogits;
 pub use logits::Logits;
 pub use noise::Generator;
 #[doc(hidden)]
@@ -38,7 +42,7 @@ pub mod backend {
     #[cfg(feature = "cuda")]
     pub use crate::backends::gpu::cuda;
     #[cfg(feature = "emulator")]
-    pub use crate::backends::gpu::emulator::take_emulated_loads;
+    pub use crate::backends::gpu::emulator::{EmulatedWork, take_emulated_work};
     pub use crate::backends::gpu::encode::encode;
     #[cfg(feature = "metal")]
     pub use crate::backends::gpu::metal;

@@ -4,7 +4,9 @@ use candle_core::{CpuStorage, DType, Device, Storage, Tensor};
 use half::{bf16, f16};
 
 use crate::Error;
-use crate::device::{rows_and_columns, stack_rows};
+use crate::device::{check_not_capturing, rows_and_columns, stack_rows};
+#[cfg(feature = "cuda")]
+use crate::foreign::{CudaLogits, CudaRows};
 use crate::simd::Source;
 
 /// Borrowed rows of logits. Columns past the vocabulary are padding, and are never read.
@@ -14,6 +16,7 @@ use crate::simd::Source;
 /// | `&Tensor` | `[vocab]`, `[rows, vocab]`, or `[batch, time, vocab]` read as `[batch × time, vocab]` |
 /// | `&[Tensor]` | one tensor for each row, of any shape whose other dimensions are 1 |
 /// | [`f32`](Self::f32), [`bf16`](Self::bf16), [`f16`](Self::f16) | plain memory, for a runner on another version of candle, or none |
+/// | `&CudaLogits`, with the `cuda` feature | the same, for memory on a CUDA card |
 #[derive(Clone, Copy, Debug)]
 pub struct Logits<'a> {
     form: Form<'a>,
@@ -27,6 +30,32 @@ enum Form<'a> {
     Tensor(&'a Tensor),
     List(&'a [Tensor]),
     Slice(Source<'a>, usize),
+    #[cfg(feature = "cuda")]
+    Cuda(&'a CudaRows),
+}
+
+/// Where a kernel can read a row in place.
+#[derive(Clone)]
+pub(crate) struct Site {
+    /// The tensor whose storage holds it. Without one, `bytes` is a CUDA address.
+    pub(crate) tensor: Option<Tensor>,
+    pub(crate) bytes: u64,
+    pub(crate) dtype: DType,
+}
+
+impl Site {
+    /// The place of this element of a tensor's storage.
+    pub(crate) fn inside(tensor: &Tensor, element: usize) -> Self {
+        let (bytes, dtype) = ((element * tensor.dtype().size_in_bytes()) as u64, tensor.dtype());
+        Self { tensor: Some(tensor.clone()), bytes, dtype }
+    }
+}
+
+#[cfg(feature = "cuda")]
+impl<'a> From<&'a CudaLogits> for Logits<'a> {
+    fn from(logits: &'a CudaLogits) -> Self {
+        Self::new(Form::Cuda(&logits.rows))
+    }
 }
 
 impl<'a> From<&'a Tensor> for Logits<'a> {
@@ -70,7 +99,7 @@ impl<'a> Logits<'a> {
 
 #[doc(hidden)]
 impl<'a> Logits<'a> {
-    /// Checks the shape and the dtype. From here on, a row ends with the vocabulary.
+    /// Checks the shape, the dtype and the device. From here on, a row ends with the vocabulary.
     pub fn checked(self, vocab_size: usize) -> Result<Self, Error> {
         let check = |name: &'static str, tensor: &Tensor| {
             let (rows, columns) = rows_and_columns(name, tensor)?;
@@ -104,7 +133,13 @@ impl<'a> Logits<'a> {
                 }
                 values.len().div_ceil(stride)
             }
+            #[cfg(feature = "cuda")]
+            Form::Cuda(&CudaRows { shape: (rows, columns), .. }) => match columns < vocab_size {
+                true => return Err(Error::TooFewColumns { columns, vocab_size }),
+                false => rows,
+            },
         };
+        check_not_capturing(self.device())?;
         Ok(Self { rows, vocab_size, ..self })
     }
 
@@ -119,6 +154,8 @@ impl<'a> Logits<'a> {
     pub fn device(&self) -> &'a Device {
         match self.form {
             Form::Tensor(tensor) | Form::List([tensor, ..]) => tensor.device(),
+            #[cfg(feature = "cuda")]
+            Form::Cuda(rows) => &rows.device,
             _ => &Device::Cpu,
         }
     }
@@ -130,6 +167,10 @@ impl<'a> Logits<'a> {
 
     /// A copy of at least one row, as a matrix on their device. It keeps a dtype that they share.
     pub(crate) fn copy(&self, rows: &[usize]) -> candle_core::Result<Tensor> {
+        #[cfg(feature = "cuda")]
+        if let Form::Cuda(foreign) = self.form {
+            return foreign.copy(rows, self.vocab_size);
+        }
         let view = |&row: &usize| {
             let Some((tensor, indices)) = self.locate(row) else {
                 let values =
@@ -149,18 +190,34 @@ impl<'a> Logits<'a> {
         match self.form {
             Form::Tensor(tensor) => is_dense(tensor),
             Form::List(rows) => rows.iter().all(is_dense),
-            Form::Slice(..) => true,
+            _ => true,
         }
     }
 
-    /// The tensor, if one holds every row.
-    pub(crate) fn tensor(&self) -> Option<&'a Tensor> {
-        if let Form::Tensor(tensor) = self.form { Some(tensor) } else { None }
+    /// Whether a GPU kernel can read every row in place. Only CUDA's `reads_anywhere`; the others read one tensor.
+    pub(crate) fn can_stay(&self, reads_anywhere: bool) -> bool {
+        match self.form {
+            Form::Slice(..) => false,
+            Form::Tensor(_) => self.is_dense(),
+            _ => reads_anywhere && self.is_dense(),
+        }
+    }
+
+    /// Where a row is, of logits that [can stay](Self::can_stay).
+    pub(crate) fn site(&self, row: usize) -> Site {
+        match (self.form, self.locate(row)) {
+            (_, Some((tensor, _))) => Site::inside(tensor, self.offset(row)),
+            #[cfg(feature = "cuda")]
+            (Form::Cuda(rows), _) => {
+                Site { tensor: None, bytes: rows.address_of(row), dtype: rows.dtype }
+            }
+            _ => unreachable!("plain memory is copied first"),
+        }
     }
 
     /// Where a row starts in its storage.
     #[inline]
-    pub(crate) fn offset(&self, row: usize) -> usize {
+    fn offset(&self, row: usize) -> usize {
         let Some((tensor, [outer, inner])) = self.locate(row) else { return 0 };
         let strides = tensor.stride();
         tensor.layout().start_offset() + outer * strides[0] + inner * strides.get(1).unwrap_or(&0)
@@ -188,7 +245,7 @@ impl<'a> Logits<'a> {
                 _ => (tensor, [row, 0]),
             }),
             Form::List(rows) => Some((&rows[row], [0, 0])),
-            Form::Slice(..) => None,
+            _ => None,
         }
     }
 }

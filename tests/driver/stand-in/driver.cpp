@@ -14,19 +14,16 @@
 
 namespace {
 
-struct alignas(16) uint4 {
-    u32 x, y, z, w;
-};
-
 #include "../../../benches/yardstick/src/read.h"
 
-// A test of first use takes a card of its own.
+// Some tests take a card of their own.
 enum { CARDS = 8 };
 
 // As `Counts` in ../stand_in.rs.
-enum Count { LAUNCHES, UPLOADS, DOWNLOADS, COPIES, ALLOCATIONS, PINNED_ALLOCATIONS, WAITS, MODULES, COUNTS };
+enum Count { LAUNCHES, UPLOADS, DOWNLOADS, COPIES, ALLOCATIONS, PINNED_ALLOCATIONS, WAITS, MODULES, DOWNLOADED_BYTES, FIRST_GROUPS, LOADS, COUNTS };
 const char *const COUNT_NAMES[COUNTS] = {"launches", "uploads", "downloads", "copies on the device",
-                                         "allocations", "pinned allocations", "waits", "modules"};
+                                         "allocations", "pinned allocations", "waits", "modules", "bytes downloaded",
+                                         "groups that summarise", "logits loaded"};
 
 // Never destroyed, as other threads can still be calling when the process exits.
 struct Driver {
@@ -43,9 +40,9 @@ thread_local Stream *own_streams[CARDS];
 thread_local u64 own_counts[COUNTS];
 thread_local CUresult allocation_result, module_result;
 
-void count(Count what) {
-    own_counts[what]++;
-    driver.totals[what]++;
+void count(Count what, u64 amount = 1) {
+    own_counts[what] += amount;
+    driver.totals[what] += amount;
 }
 
 __attribute__((destructor)) void print_totals() {
@@ -82,18 +79,31 @@ int broken(const char *variable) {
     return value != nullptr ? std::atoi(value) : -1;
 }
 
-char SAMPLE_ROWS, READ_CHUNKS;
+char SUMMARISE_ROWS, FINISH_ROWS, READ_CHUNKS;
 
-void sample_rows(const CUdeviceptr (&buffers)[4], u32 groups) {
+// Taken before each launch, as a lock inside it would order the fibers and so hide their races.
+thread_local std::vector<DeviceMemory::Span> spans;
+
+const u8 *translate(u64 address) {
+    for (const DeviceMemory::Span &span : spans) {
+        if (address - span.address < span.bytes) return span.start + (address - span.address);
+    }
+    fault("a kernel reads device memory that is not allocated");
+}
+
+template <typename T> T *on_host(CUdeviceptr address) {
+    return address != 0 ? reinterpret_cast<T *>(driver.memory.find(address)) : nullptr;
+}
+
+void emulate(CUdeviceptr words, CUdeviceptr scratch, CUdeviceptr views, CUdeviceptr records, CUdeviceptr kept, u32 columns, u32 rows) {
     static std::atomic<u64> seed{0};
     static const int skipped_barrier = broken("STAND_IN_SKIPS_BARRIER");
-    const u32 *words = reinterpret_cast<u32 *>(driver.memory.find(buffers[1]));
-    if (words[1] != groups) fault("the grid is not the one that the kernel's arguments describe");
-    float *scratch = reinterpret_cast<float *>(driver.memory.find(buffers[2]));
-    float *output = reinterpret_cast<float *>(driver.memory.find(buffers[3]));
-    if (sampling_emulate(driver.memory.find(buffers[0]), words, scratch, output, seed++, skipped_barrier) < 0) {
-        fault("the kernel's threads fell out of step");
-    }
+    spans = driver.memory.spans();
+    Arguments arguments = {on_host<u32>(words), on_host<float>(scratch), on_host<u32>(views), on_host<float>(records),
+                           on_host<u32>(kept), columns, rows, seed++ / 2, skipped_barrier, translate};
+    int64_t loads = sampling_emulate(&arguments);
+    if (loads < 0) fault("the kernel's threads fell out of step");
+    count(LOADS, u64(loads));
 }
 
 void read_chunks(CUdeviceptr input, CUdeviceptr output, u32 chunks, u32 writes, u32 threads) {
@@ -146,6 +156,19 @@ CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice
 
 CUresult cuStreamCreate(CUstream *stream, unsigned) { return answer(stream, reinterpret_cast<CUstream>(new_stream())); }
 CUresult cuStreamDestroy(CUstream) { return CUDA_SUCCESS; }
+
+// A capture records nothing here. Any work that is queued during one is a fault.
+CUresult cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode) { return answer(&stream_of(stream).is_capturing, true); }
+
+CUresult cuStreamEndCapture(CUstream stream, CUgraph *graph) {
+    stream_of(stream).is_capturing = false;
+    return answer<CUgraph>(graph, nullptr);
+}
+
+CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus *status) {
+    return answer(status, stream_of(stream).is_capturing ? CU_STREAM_CAPTURE_STATUS_ACTIVE : CU_STREAM_CAPTURE_STATUS_NONE);
+}
+
 CUresult cuEventCreate(CUevent *event, unsigned) { return answer(event, reinterpret_cast<CUevent>(new Event)); }
 CUresult cuEventQuery(CUevent event) { return event_of(event).is_complete() ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY; }
 
@@ -199,6 +222,18 @@ CUresult cuMemAllocAsync(CUdeviceptr *result, size_t bytes, CUstream stream) {
     return answer(result, address);
 }
 
+CUresult cuMemAlloc(CUdeviceptr *result, size_t bytes) {
+    if (allocation_result != CUDA_SUCCESS) return allocation_result;
+    count(ALLOCATIONS);
+    driver.memory.commit(*result = driver.memory.reserve(bytes));
+    return CUDA_SUCCESS;
+}
+
+CUresult cuMemFree(CUdeviceptr address) {
+    driver.memory.release(address);
+    return CUDA_SUCCESS;
+}
+
 CUresult cuMemFreeAsync(CUdeviceptr address, CUstream stream) {
     stream_of(stream).queue([=] { driver.memory.release(address); });
     return CUDA_SUCCESS;
@@ -241,6 +276,7 @@ CUresult cuMemcpyHtoDAsync(CUdeviceptr to, const void *from, size_t bytes, CUstr
 // A copy to pageable memory has landed when the call returns, which candle relies on.
 CUresult cuMemcpyDtoHAsync(void *to, CUdeviceptr from, size_t bytes, CUstream stream) {
     count(DOWNLOADS);
+    count(DOWNLOADED_BYTES, bytes);
     PinnedMemory::Hold target = driver.pinned.hold(to);
     if (target.use_count() > 2) fault("a copy to pinned memory that a queued copy still uses");
     stream_of(stream).queue([to, from, bytes, target] { std::memcpy(to, driver.memory.find(from, bytes), bytes); });
@@ -262,26 +298,34 @@ CUresult cuModuleUnload(CUmodule module) {
 
 CUresult cuModuleGetFunction(CUfunction *function, CUmodule module, const char *c_name) {
     std::string name = c_name;
-    if (name != "sample_rows" && name != "read_chunks") {
+    char *kernel = name == "summarise_rows" ? &SUMMARISE_ROWS : name == "finish_rows" ? &FINISH_ROWS : name == "read_chunks" ? &READ_CHUNKS : nullptr;
+    if (kernel == nullptr) {
         std::fprintf(stderr, "stand-in CUDA driver: %s is not a kernel that it can run\n", c_name);
         return CUDA_ERROR_NOT_SUPPORTED;
     }
     if (reinterpret_cast<std::string *>(module)->find(".entry " + name + "(") == std::string::npos) return CUDA_ERROR_NOT_FOUND;
-    return answer(function, reinterpret_cast<CUfunction>(name == "sample_rows" ? &SAMPLE_ROWS : &READ_CHUNKS));
+    return answer(function, reinterpret_cast<CUfunction>(kernel));
 }
 
-CUresult cuLaunchKernel(CUfunction function, unsigned groups, unsigned grid_y, unsigned grid_z, unsigned threads,
+CUresult cuLaunchKernel(CUfunction function, unsigned columns, unsigned rows, unsigned grid_z, unsigned threads,
                         unsigned block_y, unsigned block_z, unsigned, CUstream stream, void **arguments, void **) {
-    if (groups == 0 || threads != THREADS || grid_y * grid_z * block_y * block_z != 1) return CUDA_ERROR_INVALID_VALUE;
+    char *kernel = reinterpret_cast<char *>(function);
+    bool is_first = kernel == &SUMMARISE_ROWS;
+    bool is_sound = columns > 0 && rows > 0 && rows <= (is_first ? 65535 : 1) && threads == (is_first ? LANES : THREADS);
+    if (!is_sound || grid_z * block_y * block_z != 1) return CUDA_ERROR_INVALID_VALUE;
     count(LAUNCHES);
     auto buffer = [=](int place) { return *static_cast<CUdeviceptr *>(arguments[place]); };
-    if (function == reinterpret_cast<CUfunction>(&SAMPLE_ROWS)) {
-        CUdeviceptr buffers[4] = {buffer(0), buffer(1), buffer(2), buffer(3)};
-        stream_of(stream).queue([=] { sample_rows(buffers, groups); });
+    CUdeviceptr first = buffer(0), second = buffer(1);
+    if (is_first) {
+        CUdeviceptr views = buffer(2);
+        count(FIRST_GROUPS, u64(columns) * rows);
+        stream_of(stream).queue([=] { emulate(first, second, views, 0, 0, columns, rows); });
+    } else if (kernel == &FINISH_ROWS) {
+        CUdeviceptr records = buffer(2), kept = buffer(3);
+        stream_of(stream).queue([=] { emulate(first, second, 0, records, kept, columns, 1); });
     } else {
-        CUdeviceptr input = buffer(0), output = buffer(1);
         u32 chunks = *static_cast<u32 *>(arguments[2]), writes = *static_cast<u32 *>(arguments[3]);
-        stream_of(stream).queue([=] { read_chunks(input, output, chunks, writes, groups * threads); });
+        stream_of(stream).queue([=] { read_chunks(first, second, chunks, writes, columns * threads); });
     }
     return CUDA_SUCCESS;
 }

@@ -69,6 +69,22 @@ public:
         return block.guarded.data() + GUARD_BYTES + offset;
     }
 
+    struct Span {
+        CUdeviceptr address;
+        size_t bytes;
+        const unsigned char *start;
+    };
+
+    // All that can be read now, latest first.
+    std::vector<Span> spans() {
+        std::lock_guard<std::mutex> lock(mutex);
+        std::vector<Span> all;
+        for (auto it = blocks.rbegin(); it != blocks.rend(); ++it) {
+            if (!it->second.guarded.empty()) all.push_back({it->first, it->second.bytes, it->second.guarded.data() + GUARD_BYTES});
+        }
+        return all;
+    }
+
 private:
     struct Block {
         size_t bytes;

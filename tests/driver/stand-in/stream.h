@@ -11,7 +11,10 @@ namespace {
 
 class Stream {
 public:
+    bool is_capturing = false;
+
     void queue(std::function<void()> work) {
+        if (is_capturing) fault("work was queued on a stream that is capturing a graph");
         std::lock_guard<std::mutex> lock(mutex);
         waiting.push_back(std::move(work));
         queued++;

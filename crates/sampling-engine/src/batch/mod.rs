@@ -12,7 +12,7 @@ use sampling_params::{refuse, require};
 use crate::{Error, Sequence};
 use draft::Draft;
 pub use reading::BatchRow;
-pub(crate) use reading::{Layout, Reading};
+pub(crate) use reading::{Layout, Purpose, Reading};
 
 /// The layout of one forward pass over prompts, prompt chunks and decodes, laid end to end.
 ///
@@ -57,6 +57,8 @@ pub(crate) struct Entry {
     pub(crate) draws_from: Option<usize>,
     /// How many places after that one are for drafted tokens.
     pub(crate) draft_len: usize,
+    /// How many tokens the sequence is yet to get before the one that it draws here.
+    pub(crate) ahead: usize,
 }
 
 impl Entry {
@@ -111,7 +113,14 @@ impl Batch {
         self.rows.extend((first_row..).take(scored.as_ref().map_or(0, Range::len)));
         let draws_from = (positions.end == position).then_some(self.rows.len());
         self.rows.extend(draws_from.map(|_| self.tokens - 1));
-        self.entries.push(Entry { position, scored, first_place, draws_from, draft_len: 0 });
+        self.entries.push(Entry {
+            position,
+            scored,
+            first_place,
+            draws_from,
+            draft_len: 0,
+            ahead: 0,
+        });
         Ok(())
     }
 
@@ -135,6 +144,33 @@ impl Batch {
         self.rows.extend(self.tokens..tokens);
         self.tokens = tokens;
         self.entries.last_mut().into_iter().for_each(|entry| entry.draft_len = draft_len);
+        Ok(())
+    }
+
+    /// The model's next row is for a token that `sequence` does not have yet: the last of `steps` that have
+    /// been [submitted](crate::Sampler::submit_batch) and not committed. It draws the one after those.
+    ///
+    /// [`Sampler::check_ahead`](crate::Sampler::check_ahead) says whether the sequence's settings allow
+    /// that. If they do not, its row fails.
+    ///
+    /// # Errors
+    ///
+    /// `steps` is 0 or would take the sequence to 2³² tokens, or the batch would have 2³² rows.
+    pub fn push_ahead(&mut self, sequence: &Sequence, steps: usize) -> Result<(), Error> {
+        let (position, first_place) = (sequence.position(), self.rows.len());
+        let most = (u32::MAX as usize).saturating_sub(position);
+        require!((1..=most).contains(&steps), "steps", steps, "from 1 to {most}");
+        self.skip(1)?;
+        self.rows.push(self.tokens - 1);
+        let draws_from = Some(first_place);
+        self.entries.push(Entry {
+            position,
+            scored: None,
+            first_place,
+            draws_from,
+            draft_len: 0,
+            ahead: steps,
+        });
         Ok(())
     }
 

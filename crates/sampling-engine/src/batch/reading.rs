@@ -4,7 +4,7 @@ use sampling_ops::backend::{Drawn, Few};
 use sampling_params::require;
 
 use super::Batch;
-use crate::sequence::{Draws, Pick, Task};
+use crate::sequence::{Draws, Moment, Pick, Task};
 use crate::{Error, Logprobs, RowError, Sample, Sequence};
 
 /// What one sequence of a [`Batch`] got.
@@ -27,13 +27,22 @@ pub(crate) struct Reading {
     pub(crate) draws: Draws,
 }
 
+/// The kind of call that a batch is for.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Purpose {
+    Drawing,
+    /// Sequences can also be ahead.
+    Submitting,
+    /// Sequences can also have drafts. Only prompts are scored here, and verification does the drawing.
+    Verifying,
+}
+
 /// A batch that fits a call's logits and sequences.
 pub(crate) struct Layout<'a> {
     batch: &'a Batch,
     /// Whether the logits have only the needed rows, and not all of the model's.
     is_selected: bool,
-    /// If so, only prompts are scored here, and verification does the drawing.
-    has_drafts: bool,
+    purpose: Purpose,
     vocab_size: usize,
 }
 
@@ -43,15 +52,25 @@ impl<'a> Layout<'a> {
         rows: usize,
         sequences: usize,
         vocab_size: usize,
-        has_drafts: bool,
+        purpose: Purpose,
     ) -> Result<Self, Error> {
         let drafted = batch.entries.iter().map(|entry| entry.draft_len).find(|&length| length > 0);
         if let Some(length) = drafted {
             require!(
-                has_drafts,
+                purpose == Purpose::Verifying,
                 "the length of a draft in the batch",
                 length,
                 "0 here; Sampler::verify takes drafts"
+            );
+        }
+        if let Some(steps) = batch.entries.iter().map(|entry| entry.ahead).find(|&steps| steps > 0)
+        {
+            let field = "the number of steps that a sequence in the batch is ahead";
+            require!(
+                purpose == Purpose::Submitting,
+                field,
+                steps,
+                "0 here; Sampler::submit_batch can run ahead"
             );
         }
         let (pushed, needed, all) = (batch.entries.len(), batch.rows.len(), batch.tokens());
@@ -68,7 +87,7 @@ impl<'a> Layout<'a> {
             rows,
             "the batch's {needed} needed row(s), or all {all}"
         );
-        Ok(Self { batch, is_selected: rows == needed, has_drafts, vocab_size })
+        Ok(Self { batch, is_selected: rows == needed, purpose, vocab_size })
     }
 
     /// The row of the logits for a place.
@@ -79,7 +98,7 @@ impl<'a> Layout<'a> {
     fn drawn_row(&self, entry: usize) -> Option<usize> {
         self.batch.entries[entry]
             .draws_from
-            .filter(|_| !self.has_drafts)
+            .filter(|_| self.purpose != Purpose::Verifying)
             .map(|place| self.row(place))
     }
 
@@ -100,11 +119,19 @@ impl<'a> Layout<'a> {
             // The value of an id past the vocabulary is filled in afterwards.
             let pick =
                 Pick::ScorePrompt(sequence.history.at(position).min(self.vocab_size as u32 - 1));
-            tasks.push(Task { sequence, row: self.row(place), entry, pick });
+            tasks.push(Task { entry, pick, ..Task::own_row(self.row(place), sequence) });
         }
         if let Some(row) = self.drawn_row(entry) {
             let drawing = [sequence].into_iter().chain(forks);
-            tasks.extend(drawing.map(|sequence| Task { sequence, row, entry, pick: Pick::Draw }));
+            let moment = match self.batch.entries[entry].ahead {
+                0 => Moment::Next,
+                steps => Moment::Ahead(steps),
+            };
+            tasks.extend(drawing.map(|sequence| Task {
+                entry,
+                moment,
+                ..Task::own_row(row, sequence)
+            }));
         }
         Ok(())
     }

@@ -22,6 +22,10 @@ pub(super) struct Extension {
 }
 
 impl Extension {
+    pub(super) fn goes_on(&self) -> bool {
+        self.sample.finish_reason.is_none()
+    }
+
     pub(super) fn parent_and_token(&self) -> [u32; 2] {
         [self.candidate.parent as u32, self.sample.token]
     }

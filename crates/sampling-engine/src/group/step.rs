@@ -1,17 +1,19 @@
 //! One step of a group. Everything that can fail comes before any change.
 
+use std::borrow::Borrow;
+
 use sampling_ops::backend::{Drawn, Few};
 
 use super::{Group, GroupStep, Method, beams};
 use crate::batch::{Layout, Reading};
 use crate::sequence::{Draws, Task};
-use crate::{Logprobs, RowError, Sample, Sequence};
+use crate::{Batch, Logprobs, RowError, Sample, Sequence};
 
 /// A group in a batch.
-pub(crate) struct Member<'a> {
-    group: &'a mut Group,
+pub(crate) struct Member<G> {
+    group: G,
     /// The entry of its first running sequence.
-    first_entry: usize,
+    pub(crate) first_entry: usize,
     forks: Vec<Sequence>,
 }
 
@@ -27,6 +29,12 @@ enum Change {
 }
 
 impl Update {
+    /// The parent and the token of each beam that goes on.
+    pub(crate) fn running_beams(&self) -> impl Iterator<Item = [u32; 2]> {
+        let chosen = if let Change::Beams(_, chosen) = &self.0 { &chosen[..] } else { &[] };
+        chosen.iter().filter(|it| it.goes_on()).map(beams::Extension::parent_and_token)
+    }
+
     pub(crate) fn chosen(&self) -> Vec<u32> {
         match &self.0 {
             Change::Samples(samples) => samples.iter().flatten().map(|it| it.token).collect(),
@@ -38,11 +46,29 @@ impl Update {
     }
 }
 
-impl<'a> Member<'a> {
-    /// Takes the next entries of a batch, of which `entries` have been taken so far.
-    pub(crate) fn new(group: &'a mut Group, entries: &mut usize) -> Self {
-        let first_entry = std::mem::replace(entries, *entries + group.running.len());
-        Self { forks: group.forks(), group, first_entry }
+impl<G: Borrow<Group>> Member<G> {
+    /// The groups of a batch, and how many entries they take.
+    pub(crate) fn of(batch: &Batch, groups: impl IntoIterator<Item = G>) -> (Few<Self>, usize) {
+        let mut entries = 0;
+        let member = |group: G| {
+            let first_entry = entries;
+            entries += group.borrow().running.len();
+            Self::new(batch, group, first_entry)
+        };
+        (groups.into_iter().map(member).collect(), entries)
+    }
+
+    pub(crate) fn new(batch: &Batch, group: G, first_entry: usize) -> Self {
+        let draws = batch.entries.get(first_entry).is_some_and(|entry| entry.draws_from.is_some());
+        Self { forks: if draws { group.borrow().forks() } else { Vec::new() }, group, first_entry }
+    }
+
+    pub(crate) fn group(&self) -> &Group {
+        self.group.borrow()
+    }
+
+    pub(crate) fn has_beams(&self) -> bool {
+        matches!(self.group().method, Method::Beams(_))
     }
 
     pub(crate) fn ask<'t>(
@@ -50,7 +76,7 @@ impl<'a> Member<'a> {
         layout: &Layout<'_>,
         tasks: &mut Few<Task<'t>>,
     ) -> Result<(), RowError> {
-        let mut entries = (self.first_entry..).zip(self.group.running());
+        let mut entries = (self.first_entry..).zip(self.group().running());
         entries.try_for_each(|(entry, sequence)| layout.ask(entry, sequence, &self.forks, tasks))
     }
 
@@ -61,7 +87,7 @@ impl<'a> Member<'a> {
         draws: &mut impl Iterator<Item = Result<Drawn, RowError>>,
         score: impl FnOnce(&[Task<'_>]) -> Result<Draws, E>,
     ) -> Result<Update, E> {
-        let group = &*self.group;
+        let group = self.group();
         let read = |(entry, sequence)| layout.read(entry, sequence, self.forks.len(), draws);
         let mut readings: Vec<Reading> =
             (self.first_entry..).zip(group.running()).map(read).collect::<Result<_, _>>()?;
@@ -73,7 +99,9 @@ impl<'a> Member<'a> {
         };
         Ok(Update(change, scored.unwrap_or_default()))
     }
+}
 
+impl Member<&mut Group> {
     pub(crate) fn commit(self, Update(change, prompt_logprobs): Update) -> GroupStep {
         let step = match change {
             Change::Samples(samples) => self.group.add_samples(self.forks, samples),

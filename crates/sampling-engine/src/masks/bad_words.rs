@@ -35,6 +35,11 @@ impl BadWords {
         self.0.is_empty()
     }
 
+    /// Whether any has more than one token.
+    pub(crate) fn has_longer_words(&self) -> bool {
+        self.0.last().is_some_and(|word| word.len() > 1)
+    }
+
     /// The tokens that would complete a word after `history`.
     pub(crate) fn endings(&self, history: &History) -> impl Iterator<Item = u32> {
         let single_tokens = self.following(None).iter();

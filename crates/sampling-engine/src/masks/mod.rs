@@ -48,6 +48,8 @@ pub(crate) struct Extras<'a> {
     pub(crate) marker_place: Option<usize>,
     /// Whether a grammar is asleep, so that stopping now would skip it.
     pub(crate) awaits_grammar: bool,
+    /// How many tokens come first that are not in the history. No mask then depends on what they are.
+    pub(crate) ahead: usize,
 }
 
 /// What one step adds to the plan's masks.
@@ -82,6 +84,14 @@ impl MaskRules {
         })
     }
 
+    pub(crate) fn has_ngrams(&self) -> bool {
+        self.ngram_size > 0
+    }
+
+    pub(crate) fn has_longer_bad_words(&self) -> bool {
+        self.bad_words.has_longer_words()
+    }
+
     /// Whether the plan's own masks are sure to be all that the token after `history` has.
     #[inline]
     pub(crate) fn adds_nothing(
@@ -94,8 +104,9 @@ impl MaskRules {
         else {
             return false;
         };
-        let is_under_way =
-            !history.output.is_empty() && !stops.is_too_short(history.output.len(), history.len());
+        let (output_len, position) =
+            (history.output.len() + extras.ahead, history.len() + extras.ahead);
+        let is_under_way = output_len > 0 && !stops.is_too_short(output_len, position);
         is_under_way
             && self.ngram_size == 0
             && self.forced_last.is_none()
@@ -110,11 +121,11 @@ impl MaskRules {
         history: &History,
         extras: Extras<'_>,
     ) -> StepMasks {
-        let Extras { bitmask, bias, vetoed, marker_place, awaits_grammar } = extras;
-        let output_len = history.output.len();
+        let Extras { bitmask, bias, vetoed, marker_place, awaits_grammar, ahead } = extras;
+        let (output_len, position) = (history.output.len() + ahead, history.len() + ahead);
         let begin_banned = if output_len == 0 { self.begin_banned.as_slice() } else { &[] };
 
-        let is_last = stops.limit_reached(output_len + 1, history.len() + 1).is_some();
+        let is_last = stops.limit_reached(output_len + 1, position + 1).is_some();
         let forced = (self.forced_last.filter(|_| is_last))
             .or(marker_place.map(|place| self.marker[place]))
             .or(self.forced_first.filter(|_| output_len == 0));
@@ -142,7 +153,7 @@ impl MaskRules {
         // A finished grammar leaves nothing else to draw, so it wins over the minimum length.
         let must_stop =
             |words: &[u32]| set_bits(words, plan.vocab_size).all(|id| stops.is_stop_token(id));
-        let is_early = awaits_grammar || stops.is_too_short(output_len, history.len());
+        let is_early = awaits_grammar || stops.is_too_short(output_len, position);
         if is_early && !bitmask.is_some_and(must_stop) {
             stops.tokens().iter().copied().for_each(ban);
         }

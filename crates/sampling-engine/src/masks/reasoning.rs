@@ -42,6 +42,10 @@ impl Reasoning {
         &self.marker
     }
 
+    pub(crate) fn has_budget(&self) -> bool {
+        self.budget < usize::MAX
+    }
+
     /// Where the answer starts in `output`, or `None` if it is still thinking.
     pub(crate) fn answer_start(&self, output: &[u32]) -> Option<usize> {
         (0..=output.len()).find(|&end| self.ends(&output[..end]))

@@ -2,11 +2,11 @@
 
 use std::borrow::Borrow;
 
-use sampling_ops::backend::{Few, Goal};
+use sampling_ops::backend::{Drawn, Few, Goal};
 
 use super::Sampler;
-use super::call::{Call, Decision, Failure};
-use crate::batch::{Layout, Reading};
+use super::call::{Call, Decision, Failure, OwnDraws};
+use crate::batch::{Layout, Purpose, Reading};
 use crate::group::step::{Member, Update};
 use crate::{
     Batch, BatchRow, Error, Group, GroupStep, Logits, RowEdits, RowError, Sample, Sequence,
@@ -19,7 +19,8 @@ impl Sampler {
     ///
     /// # Errors
     ///
-    /// As `sample_with`, or the sequences or the rows are not as many as the batch has, or it has drafts.
+    /// As `sample_with`, or the sequences or the rows are not as many as the batch has, or it has drafts
+    /// or sequences that are ahead.
     pub fn sample_batch<'a, 'l>(
         &self,
         logits: impl Into<Logits<'l>>,
@@ -71,17 +72,13 @@ impl Call<'_, '_> {
         apply: impl Fn(S, &Sample),
     ) -> Result<Vec<Result<BatchRow, RowError>>, Error> {
         let entries: Few<(usize, S)> = sequences.into_iter().enumerate().collect();
-        let layout = self.layout(batch, entries.len())?;
+        let layout = self.layout(batch, entries.len(), Purpose::Drawing)?;
         self.run(
             Goal::Token,
             entries,
             |(entry, sequence), tasks| layout.ask(*entry, sequence.borrow(), &[], tasks),
             |(entry, sequence), results, _| {
-                let sequence = sequence.borrow();
-                let Reading { prompt_logprobs, mut draws, .. } =
-                    layout.read(*entry, sequence, 0, results)?;
-                let sample = draws.pop().map(|drawn| sequence.sample_of(drawn?)).transpose()?;
-                Ok(BatchRow { prompt_logprobs, sample })
+                Ok(batch_row(&layout, *entry, sequence.borrow(), results)?)
             },
             |(_, sequence), row| {
                 row.inspect(|row| _ = row.sample.as_ref().map(|it| apply(sequence, it)))
@@ -94,27 +91,49 @@ impl Call<'_, '_> {
         batch: &Batch,
         groups: impl IntoIterator<Item = &'g mut Group>,
     ) -> Result<Vec<Result<GroupStep, RowError>>, Error> {
-        let mut entries = 0;
-        let members = groups.into_iter().map(|group| Member::new(group, &mut entries)).collect();
-        let layout = self.layout(batch, entries)?;
+        let (members, entries) = Member::of(batch, groups);
+        let layout = self.layout(batch, entries, Purpose::Drawing)?;
         self.run(
             Goal::Token,
             members,
-            |member: &Member<'_>, tasks| member.ask(&layout, tasks),
-            |member, draws, call| {
-                member.decide(&layout, draws, |tasks| {
-                    call.draw(Goal::Token, tasks).map_err(Failure::Call)
-                })
-            },
+            |member, tasks| member.ask(&layout, tasks),
+            |member, draws, call| call.update(member, &layout, draws),
             |member, update| Ok(member.commit(update?)),
         )
     }
 
-    fn layout<'b>(&self, batch: &'b Batch, sequences: usize) -> Result<Layout<'b>, Error> {
+    /// What its draws will do to a group.
+    pub(super) fn update(
+        &mut self,
+        member: &Member<impl Borrow<Group>>,
+        layout: &Layout<'_>,
+        draws: &mut OwnDraws<'_>,
+    ) -> Result<Update, Failure> {
+        member.decide(layout, draws, |tasks| self.draw(Goal::Token, tasks).map_err(Failure::Call))
+    }
+
+    pub(super) fn layout<'b>(
+        &self,
+        batch: &'b Batch,
+        sequences: usize,
+        purpose: Purpose,
+    ) -> Result<Layout<'b>, Error> {
         let layout =
-            Layout::new(batch, self.logits.rows(), sequences, self.sampler.vocab_size(), false)?;
+            Layout::new(batch, self.logits.rows(), sequences, self.sampler.vocab_size(), purpose)?;
         RowEdits::check_count(self.edits, sequences).map(|()| layout)
     }
+}
+
+/// What an entry gets from the results of its tasks.
+pub(super) fn batch_row(
+    layout: &Layout<'_>,
+    entry: usize,
+    sequence: &Sequence,
+    results: &mut impl Iterator<Item = Result<Drawn, RowError>>,
+) -> Result<BatchRow, RowError> {
+    let Reading { prompt_logprobs, mut draws, .. } = layout.read(entry, sequence, 0, results)?;
+    let sample = draws.pop().map(|drawn| sequence.sample_of(drawn?)).transpose()?;
+    Ok(BatchRow { prompt_logprobs, sample })
 }
 
 impl Decision for BatchRow {

@@ -52,15 +52,24 @@ impl Call<'_, '_> {
         decide: impl Fn(&O, &mut OwnDraws<'_>, &mut Self) -> Result<D, Failure>,
         mut commit: impl FnMut(O, Result<D, RowError>) -> R,
     ) -> Result<Vec<R>, Error> {
-        // Prepare.
-        let (mut tasks, mut counts) = (Few::with_capacity(owners.len()), Few::new());
-        for owner in &owners {
-            let before = tasks.len();
-            let asked = ask(owner, &mut tasks).inspect_err(|_| tasks.truncate(before));
-            counts.push(asked.map(|()| tasks.len() - before));
+        let decisions = self.decide(goal, &owners, ask, decide)?;
+        let mut results = Vec::with_capacity(owners.len());
+        for (owner, decision) in owners.into_iter().zip(decisions) {
+            results.push(commit(owner, decision));
         }
+        Ok(results)
+    }
 
-        // Execute.
+    /// All of [`run`](Self::run) but the commit.
+    #[inline(always)]
+    pub(super) fn decide<O, D: Decision>(
+        &mut self,
+        goal: Goal,
+        owners: &[O],
+        ask: impl for<'t> Fn(&'t O, &mut Few<Task<'t>>) -> Result<(), RowError>,
+        decide: impl Fn(&O, &mut OwnDraws<'_>, &mut Self) -> Result<D, Failure>,
+    ) -> Result<Few<Result<D, RowError>>, Error> {
+        let (tasks, counts) = tasks_of(owners, ask);
         let (mut draws, mut decisions) = (self.draw(goal, &tasks)?.into_iter(), Few::new());
         for (owner, count) in owners.iter().zip(counts) {
             let own = &mut draws.by_ref().take(*count.as_ref().unwrap_or(&0));
@@ -72,17 +81,10 @@ impl Call<'_, '_> {
                 Err(Failure::Call(error)) => return Err(error),
             });
         }
-        drop(tasks);
         if let Some(wire) = &mut self.wire {
             agreement::on_tokens(wire, &mut decisions, D::tokens)?;
         }
-
-        // Commit.
-        let mut results = Vec::with_capacity(owners.len());
-        for (owner, decision) in owners.into_iter().zip(decisions) {
-            results.push(commit(owner, decision));
-        }
-        Ok(results)
+        Ok(decisions)
     }
 
     /// Numbers the owners of a call that has a row of logits for each.
@@ -95,6 +97,24 @@ impl Call<'_, '_> {
         Error::check_row_count(self.logits.rows(), numbered.len())?;
         RowEdits::check_count(self.edits, numbered.len()).map(|()| numbered)
     }
+}
+
+/// How many tasks each owner has, or why it has none.
+pub(super) type TaskCounts = Few<Result<usize, RowError>>;
+
+/// Every owner's tasks, one after the other.
+#[inline(always)]
+pub(super) fn tasks_of<'t, O>(
+    owners: &'t [O],
+    ask: impl Fn(&'t O, &mut Few<Task<'t>>) -> Result<(), RowError>,
+) -> (Few<Task<'t>>, TaskCounts) {
+    let (mut tasks, mut counts) = (Few::with_capacity(owners.len()), Few::new());
+    for owner in owners {
+        let before = tasks.len();
+        let asked = ask(owner, &mut tasks).inspect_err(|_| tasks.truncate(before));
+        counts.push(asked.map(|()| tasks.len() - before));
+    }
+    (tasks, counts)
 }
 
 /// The decision of an owner with one task at most, and no more to work out.

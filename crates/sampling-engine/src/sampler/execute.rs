@@ -1,10 +1,10 @@
 //! From tasks to their draws: each task becomes a job, and each job takes the route that it needs.
 
 use candle_core::{DType, Device, Tensor};
-use sampling_ops::backend::{Cpu, Drawn, Few, Goal, Job, View, Wants, log_softmax, split};
+use sampling_ops::backend::{Drawn, Few, Goal, Job, View, Wants, log_softmax, split};
 
 use super::call::Call;
-use crate::sequence::{Draws, Prepared, Task};
+use crate::sequence::{Draws, Moment, Prepared, Task};
 use crate::sharded::agreement;
 use crate::{Error, Logits, RowEdits, RowError, Sequence};
 
@@ -49,7 +49,6 @@ impl<'a> Call<'a, '_> {
         let prepared = self.prepare(tasks);
         let mut ready = self.ready(tasks, &prepared);
         if let Some(wire) = &mut self.wire {
-            wire.load(&self.logits, tasks.iter().map(|task| task.row).collect())?;
             let jobs = ready.iter_mut().map(|ready| (&mut ready.job, ready.unprocessed.is_some()));
             agreement::on_jobs(wire, jobs.collect(), self.sampler.vocab_size())?;
         }
@@ -61,11 +60,16 @@ impl<'a> Call<'a, '_> {
     where
         'a: 't,
     {
-        let drawing = || tasks.iter().filter(|task| !task.only_scores()).map(|task| task.sequence);
+        let draws_next =
+            |task: &&Task<'t>| !task.only_scores() && matches!(task.moment, Moment::Next);
+        let drawing = || tasks.iter().filter(draws_next).map(|task| task.sequence);
         if drawing().filter(|sequence| sequence.is_guided()).nth(1).is_some() {
             self.sampler.prepare_masks(drawing());
         }
         let prepare = |task: &Task<'t>| {
+            if let Moment::Ahead(_) = task.moment {
+                self.sampler.check_ahead(task.sequence)?;
+            }
             let mut prepared = Prepared::default();
             prepared.fill(task, self.sampler.vocab_size(), self.edits_of(task)).map(|()| prepared)
         };
@@ -94,7 +98,9 @@ impl<'a> Call<'a, '_> {
             Some(true) => {
                 let jobs: Few<Job<'_>> = ready.into_iter().flat_map(|ready| ready.job).collect();
                 let outcomes = match &mut self.wire {
-                    Some(wire) => wire.draw(&Cpu, &jobs)?,
+                    Some(wire) => {
+                        self.sampler.router.run_sharded(wire, &self.logits, &jobs, goal)?
+                    }
                     None => self.sampler.router.run(&self.logits, &jobs, goal)?,
                 };
                 Ok(outcomes.into_iter().map(|outcome| outcome.map_err(RowError::from)).collect())
@@ -104,17 +110,28 @@ impl<'a> Call<'a, '_> {
 
     /// Runs the jobs on processed copies of their rows.
     #[inline(never)]
-    fn execute_processed(&mut self, goal: Goal, mut ready: Few<Ready<'_>>) -> Result<Draws, Error> {
-        let (sampler, vocab_size) = (self.sampler, self.sampler.vocab_size());
-        let mut rows: Vec<usize> = ready.iter().map(|ready| ready.row).collect();
-        // The caller's closures see whole rows.
-        let whole = self.wire.as_mut().map(|wire| wire.gather(&rows)).transpose()?;
-        let mut logits = self.logits;
-        if let Some(whole) = &whole {
-            (logits, rows) = (Logits::f32(whole, vocab_size), (0..rows.len()).collect());
-        }
-        let original = sampler.call(logits, &[])?;
-        let processed = original.process(&rows, &mut ready)?;
+    fn execute_processed(&mut self, goal: Goal, ready: Few<Ready<'_>>) -> Result<Draws, Error> {
+        let rows: Vec<usize> = ready.iter().map(|ready| ready.row).collect();
+        let Some(wire) = &mut self.wire else { return self.execute_copies(goal, rows, ready) };
+
+        // The caller's closures see whole rows, and can fail on one rank alone.
+        let (whole, count) = (wire.gather(&self.logits, &rows)?, rows.len());
+        let call = self.sampler.call(Logits::f32(&whole, self.sampler.vocab_size()), &[]);
+        Ok(call
+            .and_then(|call| call.execute_copies(goal, (0..count).collect(), ready))
+            .unwrap_or_else(|error| {
+                wire.put_off(error);
+                (0..count).map(|_| Err(RowError::NoToken)).collect()
+            }))
+    }
+
+    fn execute_copies(
+        &self,
+        goal: Goal,
+        rows: Vec<usize>,
+        mut ready: Few<Ready<'_>>,
+    ) -> Result<Draws, Error> {
+        let (sampler, processed) = (self.sampler, self.process(&rows, &mut ready)?);
         let wants: Vec<Wants<'_>> = ready
             .iter()
             .map(|it| it.job.as_ref().map(|job| job.wants).unwrap_or_default())
@@ -136,7 +153,7 @@ impl<'a> Call<'a, '_> {
                 let wants = Wants { listing, untruncated_logprob: false, ..wants };
                 Job::scoring(row, drawn.token, wants)
             });
-            let raw = sampler.router.run(&original.logits, &Vec::from_iter(jobs), goal)?;
+            let raw = sampler.router.run(&self.logits, &Vec::from_iter(jobs), goal)?;
             let amended = draws.into_iter().flatten().zip(raw).map(|(drawn, raw)| {
                 let Drawn { raw_logprob, scores, .. } = raw?;
                 Ok(Drawn { raw_logprob, scores: scores.or(drawn.scores), ..drawn })

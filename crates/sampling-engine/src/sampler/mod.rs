@@ -5,6 +5,7 @@ mod builder;
 mod call;
 mod execute;
 mod pending;
+mod projection;
 mod rows;
 mod sharded;
 mod speculate;
@@ -14,7 +15,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use candle_core::{Device, Tensor};
 use rayon::prelude::*;
-use sampling_ops::backend::{Router, as_matrix, empty};
+use sampling_ops::backend::Router;
 use sampling_params::{ParamsError, SamplingParams};
 
 use crate::callbacks::Callback;
@@ -23,7 +24,7 @@ use crate::request::policy::Policy;
 use crate::{Error, Fallback, Group, Logits, RowEdits, Sequence, Snapshot, SnapshotError};
 pub use builder::SamplerBuilder;
 use call::Call;
-pub use pending::Pending;
+pub use pending::{Pending, PendingBatch, PendingGroups};
 pub use rows::Distribution;
 pub use sharded::ShardedSampler;
 
@@ -107,7 +108,7 @@ impl Sampler {
     /// Why rows on that device cannot be sampled there. After a passing fault, such as a lack of
     /// memory, the next call tries again.
     pub fn warm_up(&self, device: &Device) -> Result<(), Error> {
-        Ok(self.router.warm_up(device)?)
+        self.router.warm_up(device)
     }
 
     /// Why this sampler or a clone last had to copy a whole batch from a GPU to the host, if it has.
@@ -155,40 +156,6 @@ impl Sampler {
         let is_due = |sequence: &&Sequence| sequence.is_guided() && sequence.is_ready();
         let guided: Vec<&Sequence> = sequences.into_iter().filter(is_due).collect();
         guided.into_par_iter().for_each(|sequence| drop(sequence.constraint_mask()));
-    }
-
-    /// The `[rows, vocab_size]` logits of `[rows, width]` hidden states: their product with a
-    /// `[columns, width]` embedding, plus a `[columns]` bias. The padding is never computed.
-    ///
-    /// # Errors
-    ///
-    /// The shapes, dtypes or devices do not fit each other or the vocabulary.
-    pub fn project(
-        &self,
-        hidden: &Tensor,
-        embedding: &Tensor,
-        bias: Option<&Tensor>,
-    ) -> Result<Tensor, Error> {
-        let (hidden, vocab_size) = (as_matrix("hidden", hidden)?, self.vocab_size());
-        let (rows, width) = hidden.dims2()?;
-        if !matches!(*embedding.dims(), [columns, found] if columns >= vocab_size && found == width)
-        {
-            let expected = format!("[at least {vocab_size}, {width}]");
-            return Err(Error::shape("embedding", embedding.dims(), expected));
-        }
-        if let Some(bias) =
-            bias.filter(|bias| !matches!(*bias.dims(), [columns] if columns >= vocab_size))
-        {
-            return Err(Error::shape("bias", bias.dims(), format!("[at least {vocab_size}]")));
-        }
-        if rows == 0 {
-            return Ok(empty((0, vocab_size), hidden.dtype(), hidden.device())?);
-        }
-        let logits = hidden.contiguous()?.matmul(&embedding.narrow(0, 0, vocab_size)?.t()?)?;
-        Ok(match bias {
-            Some(bias) => logits.broadcast_add(&bias.narrow(0, 0, vocab_size)?)?,
-            None => logits,
-        })
     }
 
     #[inline]

@@ -2,7 +2,7 @@
 
 use std::borrow::Borrow;
 
-use candle_core::{DType, Tensor};
+use candle_core::{DType, Device, Tensor};
 use sampling_ops::backend::{Drawn, Few, Goal, empty};
 
 use super::Sampler;
@@ -102,15 +102,7 @@ impl Sampler {
         edits: &[RowEdits<'_>],
     ) -> Result<Distribution, Error> {
         let rows = self.filtered_logits_with(logits, sequences, edits)?;
-        let logits = if rows.is_empty() {
-            empty((0, self.vocab_size()), DType::F32, logits.device())?
-        } else {
-            let removed = Tensor::full(f32::NEG_INFINITY, self.vocab_size(), logits.device())?;
-            let rows = rows.iter().map(|row| row.as_ref().unwrap_or(&removed));
-            Tensor::stack(&rows.collect::<Vec<_>>(), 0)?
-        };
-        let errors = rows.into_iter().map(Result::err).collect();
-        Ok(Distribution { probabilities: filters::probabilities(&logits)?, logits, errors })
+        Distribution::new(rows, self.vocab_size(), logits.device())
     }
 
     /// The logits of [`distribution`](Self::distribution), row by row.
@@ -134,13 +126,37 @@ impl Sampler {
         sequences: impl IntoIterator<Item = &'a Sequence>,
         edits: &[RowEdits<'_>],
     ) -> Result<Vec<Result<Tensor, RowError>>, Error> {
-        let mut call = self.call(logits.into(), edits)?;
-        let row = |_, drawn: Result<Drawn, RowError>| drawn?.row.ok_or(RowError::NoToken);
-        call.run(Goal::Row, call.one_row_each(sequences)?, ask_own_row, as_drawn, row)
+        self.call(logits.into(), edits)?.filtered_rows(sequences)
+    }
+}
+
+impl Distribution {
+    pub(super) fn new(
+        rows: Vec<Result<Tensor, RowError>>,
+        vocab_size: usize,
+        device: &Device,
+    ) -> Result<Self, Error> {
+        let logits = if rows.is_empty() {
+            empty((0, vocab_size), DType::F32, device)?
+        } else {
+            let removed = Tensor::full(f32::NEG_INFINITY, vocab_size, device)?;
+            let rows = rows.iter().map(|row| row.as_ref().unwrap_or(&removed).to_device(device));
+            Tensor::stack(&rows.collect::<Result<Vec<_>, _>>()?, 0)?
+        };
+        let errors = rows.into_iter().map(Result::err).collect();
+        Ok(Self { probabilities: filters::probabilities(&logits)?, logits, errors })
     }
 }
 
 impl Call<'_, '_> {
+    pub(super) fn filtered_rows<'s>(
+        &mut self,
+        sequences: impl IntoIterator<Item = &'s Sequence>,
+    ) -> Result<Vec<Result<Tensor, RowError>>, Error> {
+        let row = |_, drawn: Result<Drawn, RowError>| drawn?.row.ok_or(RowError::NoToken);
+        self.run(Goal::Row, self.one_row_each(sequences)?, ask_own_row, as_drawn, row)
+    }
+
     /// `apply` is what a sample does to its sequence.
     pub(super) fn sample<S: Borrow<Sequence>>(
         &mut self,
@@ -157,7 +173,7 @@ impl Call<'_, '_> {
     }
 }
 
-fn ask_own_row<'t>(
+pub(super) fn ask_own_row<'t>(
     (row, sequence): &'t (usize, impl Borrow<Sequence>),
     tasks: &mut Few<Task<'t>>,
 ) -> Result<(), RowError> {

@@ -3,14 +3,18 @@
 use std::fmt;
 use std::ops::Range;
 
+use candle_core::Tensor;
 use sampling_ops::backend::Wire;
 use sampling_ops::{Collective, Traffic};
 
 use super::call::Call;
+use super::projection::project;
 use crate::sharded::agreement;
+use crate::speculation::{Draft, Verified};
 use crate::{
-    Batch, BatchRow, Error, Generator, Group, GroupStep, Logits, ParamsError, RowEdits, RowError,
-    Sample, Sampler, SamplingParams, Seed, Sequence,
+    Batch, BatchRow, Distribution, Error, Generator, Group, GroupStep, Logits, ParamsError,
+    Pending, PendingBatch, PendingGroups, RowEdits, RowError, Sample, Sampler, SamplingParams,
+    Seed, Sequence,
 };
 
 /// One rank's sampler. A call that takes logits is collective: it returns once every rank has made it.
@@ -136,6 +140,97 @@ impl<'a> ShardedSampler<'a> {
         edits: &[RowEdits<'_>],
     ) -> Result<Vec<Result<GroupStep, RowError>>, Error> {
         self.together(logits.into(), edits, |call| call.step_groups(batch, groups))
+    }
+
+    /// As [`Sampler::submit`], but the ranks' rounds go through the host, so it waits for the device.
+    /// Waiting for the result exchanges nothing.
+    ///
+    /// # Errors
+    ///
+    /// As there, on any rank. Also, the ranks disagree or the collective fails.
+    pub fn submit<'s, 'l>(
+        &mut self,
+        logits: impl Into<Logits<'l>>,
+        sequences: impl IntoIterator<Item = &'s Sequence>,
+        edits: &[RowEdits<'_>],
+    ) -> Result<Pending, Error> {
+        self.together(logits.into(), edits, |call| call.submit(sequences))
+    }
+
+    /// As [`Sampler::submit_batch`], and it waits as [`submit`](Self::submit) does.
+    ///
+    /// # Errors
+    ///
+    /// As there, on any rank. Also, the ranks disagree or the collective fails.
+    pub fn submit_batch<'s, 'l>(
+        &mut self,
+        logits: impl Into<Logits<'l>>,
+        batch: &Batch,
+        sequences: impl IntoIterator<Item = &'s Sequence>,
+        edits: &[RowEdits<'_>],
+    ) -> Result<PendingBatch, Error> {
+        self.together(logits.into(), edits, |call| call.submit_batch(batch, sequences))
+    }
+
+    /// As [`Sampler::submit_groups`], and it waits as [`submit`](Self::submit) does.
+    ///
+    /// # Errors
+    ///
+    /// As there, on any rank. Also, the ranks disagree or the collective fails.
+    pub fn submit_groups<'g, 'l>(
+        &mut self,
+        logits: impl Into<Logits<'l>>,
+        batch: &Batch,
+        groups: impl IntoIterator<Item = &'g Group>,
+        edits: &[RowEdits<'_>],
+    ) -> Result<PendingGroups, Error> {
+        self.together(logits.into(), edits, |call| call.submit_groups(batch, groups))
+    }
+
+    /// As [`Sampler::verify_with`]. Every rank has the same drafts, with whole rows of any probabilities.
+    ///
+    /// # Errors
+    ///
+    /// As there, on any rank. Also, the ranks disagree or the collective fails.
+    pub fn verify<'s, 'l>(
+        &mut self,
+        logits: impl Into<Logits<'l>>,
+        batch: &Batch,
+        sequences: impl IntoIterator<Item = &'s mut Sequence>,
+        drafts: &[Draft],
+        edits: &[RowEdits<'_>],
+    ) -> Result<Verified, Error> {
+        self.together(logits.into(), edits, |call| call.verify(batch, sequences, drafts))
+    }
+
+    /// As [`Sampler::distribution`]. Every rank gets whole rows, which are gathered for it.
+    ///
+    /// # Errors
+    ///
+    /// As there, on any rank. Also, the ranks disagree or the collective fails.
+    pub fn distribution<'s>(
+        &mut self,
+        logits: &Tensor,
+        sequences: impl IntoIterator<Item = &'s Sequence>,
+        edits: &[RowEdits<'_>],
+    ) -> Result<Distribution, Error> {
+        let rows = self.together(logits.into(), edits, |call| call.filtered_rows(sequences))?;
+        Distribution::new(rows, self.sampler.vocab_size(), logits.device())
+    }
+
+    /// As [`Sampler::project`], from this rank's own rows of the embedding and of the bias to its own
+    /// columns of the logits. Nothing is exchanged.
+    ///
+    /// # Errors
+    ///
+    /// As there.
+    pub fn project(
+        &self,
+        hidden: &Tensor,
+        embedding: &Tensor,
+        bias: Option<&Tensor>,
+    ) -> Result<Tensor, Error> {
+        project(hidden, embedding, bias, self.wire.own().len())
     }
 
     fn seeded(&mut self, params: &SamplingParams) -> SamplingParams {

@@ -1,15 +1,17 @@
 //! The calls of [speculative decoding](crate::speculation).
 
-use sampling_ops::backend::{Few, Goal};
+use rayon::prelude::*;
+use sampling_ops::backend::Goal;
 use sampling_params::require;
 
 use super::Sampler;
 use super::call::{Call, Decision, as_drawn};
-use crate::batch::Layout;
-use crate::sequence::{Pick, Task};
-use crate::speculation::check::Check;
-use crate::speculation::{Draft, Drafter, Verdict, Verified};
-use crate::{Batch, Error, Logits, RowError, Sample, Sequence, filters};
+use crate::batch::{Layout, Purpose};
+use crate::sequence::Task;
+use crate::sharded::agreement;
+use crate::speculation::check::{Check, OwnEdits, Round};
+use crate::speculation::{Draft, Drafter, Verified};
+use crate::{Batch, Error, Logits, RowEdits, RowError, Sample, Sequence, filters};
 
 impl Sampler {
     /// Adds a token to each draft, from a row of the draft model's logits for each.
@@ -69,74 +71,127 @@ impl Sampler {
         sequences: impl IntoIterator<Item = &'a mut Sequence>,
         drafts: &[Draft],
     ) -> Result<Verified, Error> {
-        let mut call = self.call(logits.into(), &[])?;
-        let entries: Few<(usize, &mut Sequence)> = sequences.into_iter().enumerate().collect();
-        let count = entries.len();
+        self.verify_with(logits, batch, sequences, drafts, &[])
+    }
+
+    /// As [`verify`](Self::verify), with the caller's own edits. There are none, or one for each
+    /// sequence, which holds at all of its positions, or one for each position: for each sequence in
+    /// turn, one more than its draft has tokens.
+    ///
+    /// # Errors
+    ///
+    /// As `verify`, or there is another number of edits.
+    pub fn verify_with<'a, 'l>(
+        &self,
+        logits: impl Into<Logits<'l>>,
+        batch: &Batch,
+        sequences: impl IntoIterator<Item = &'a mut Sequence>,
+        drafts: &[Draft],
+        edits: &[RowEdits<'_>],
+    ) -> Result<Verified, Error> {
+        self.call(logits.into(), edits)?.verify(batch, sequences, drafts)
+    }
+}
+
+impl Call<'_, '_> {
+    pub(super) fn verify<'s>(
+        &mut self,
+        batch: &Batch,
+        sequences: impl IntoIterator<Item = &'s mut Sequence>,
+        drafts: &[Draft],
+    ) -> Result<Verified, Error> {
+        let sequences: Vec<&mut Sequence> = sequences.into_iter().collect();
+        let count = sequences.len();
         require!(
             drafts.len() == count,
             "the number of drafts",
             drafts.len(),
             "{count}, one for each sequence"
         );
-        let layout = Layout::new(batch, call.logits.rows(), count, self.vocab_size(), true)?;
-        let mut checks = call.run(
-            Goal::Token,
-            entries,
-            |(entry, sequence), tasks| layout.ask(*entry, sequence, &[], tasks),
-            |(entry, sequence), results, _| {
-                let reading = layout.read(*entry, sequence, 0, results)?;
-                Ok(Verdict { prompt_logprobs: reading.prompt_logprobs, ..Verdict::default() })
-            },
-            |(at, sequence), opening| {
-                Check::new(sequence, &drafts[at], &batch.entries[at], opening)
-            },
+        let layout = Layout::new(
+            batch,
+            self.logits.rows(),
+            count,
+            self.sampler.vocab_size(),
+            Purpose::Verifying,
         )?;
-        let mut result = Ok(());
-        while result.is_ok() && !checks.iter().all(Check::is_done) {
-            result = call.verify_one_token(&layout, &mut checks);
+        let positions: usize = batch.entries.iter().map(|entry| entry.draft_len + 1).sum();
+        if ![0, count, positions].contains(&self.edits.len()) {
+            let expected = format!(
+                "[{count}], one for each sequence, [{positions}], one for each position, or empty"
+            );
+            return Err(Error::shape("edits", &[self.edits.len()], expected));
         }
+
+        let (mut checks, mut first, step) =
+            (Vec::new(), 0, usize::from(self.edits.len() == positions));
+        for ((sequence, draft), entry) in sequences.into_iter().zip(drafts).zip(&batch.entries) {
+            checks.push(Check::new(
+                sequence,
+                draft,
+                entry,
+                OwnEdits { all: self.edits, first, step },
+                self.sampler.vocab_size(),
+            ));
+            first += 1 + step * entry.draft_len;
+        }
+        let result = self.check_all(&layout, &mut checks);
         let rows = checks.into_iter().map(|check| check.finish(result.is_err())).collect();
         result.map(|()| Verified { rows })
     }
-}
 
-impl Call<'_, '_> {
-    /// Takes one row of every sequence that is still being checked. So rows after a rejection are never
-    /// read, and each row sees its sequence as plain decoding would.
-    fn verify_one_token(
-        &mut self,
-        layout: &Layout<'_>,
-        checks: &mut [Check<'_>],
-    ) -> Result<(), Error> {
-        fn task<'t>(check: &'t Check<'_>, layout: &Layout<'_>, pick: Pick) -> Task<'t> {
-            Task { pick, ..Task::own_row(layout.row(check.place()), check.sequence) }
+    /// On the CPU a round takes one position of each sequence, so rows after a rejection are never read.
+    /// Where a round costs more than its rows, it takes every position that it can foresee.
+    fn check_all(&mut self, layout: &Layout<'_>, checks: &mut [Check<'_>]) -> Result<(), Error> {
+        let is_costly = self.wire.is_some() || self.sampler.router.uses_gpu(self.logits.device());
+        let looks_ahead = is_costly && self.sampler.processors.is_empty();
+        let mut is_first = true;
+        while is_first || !checks.iter().all(Check::is_done) {
+            match checks.iter().filter(|check| check.sequence.is_guided()).nth(1) {
+                _ if !looks_ahead => {}
+                Some(_) => checks.par_iter_mut().for_each(Check::look_ahead),
+                None => checks.iter_mut().for_each(Check::look_ahead),
+            }
+            self.run(
+                Goal::Token,
+                checks
+                    .iter_mut()
+                    .enumerate()
+                    .filter(|(_, check)| is_first || !check.is_done())
+                    .collect(),
+                |(entry, check), tasks| {
+                    is_first.then(|| layout.ask(*entry, check.sequence, &[], tasks)).transpose()?;
+                    tasks.extend(check.tasks(layout));
+                    Ok(())
+                },
+                |(entry, check), draws, _| {
+                    let reading = is_first
+                        .then(|| layout.read(*entry, check.sequence, 0, draws))
+                        .transpose()?;
+                    let prompt_logprobs = reading.map(|it| it.prompt_logprobs).unwrap_or_default();
+                    Ok(Round { prompt_logprobs, draws: draws.collect() })
+                },
+                |(_, check), round| check.take(round),
+            )?;
+            is_first = false;
         }
-        let moves = self.run(
-            Goal::Row,
-            checks.iter_mut().filter(|check| !check.is_done()).collect(),
-            |check, tasks| {
-                tasks.extend(check.blind_move().is_none().then(|| task(check, layout, Pick::Draw)));
-                Ok(())
-            },
-            as_drawn,
-            |check, drawn| Ok(check.next_move(drawn.map(|it| it.row))?.map(|next| (check, next))),
-        )?;
-        self.run(
-            Goal::Token,
-            moves.into_iter().filter_map(Result::transpose).collect::<Result<_, Error>>()?,
-            |(check, next), tasks| {
-                tasks.push(task(check, layout, next.pick()));
-                Ok(())
-            },
-            as_drawn,
-            |(check, made), drawn| check.record(made, drawn),
-        )?;
+        if let Some(wire) = &mut self.wire {
+            let mut tokens: Vec<_> = checks.iter().map(Check::tokens).collect();
+            agreement::on_tokens(wire, &mut tokens, Vec::clone)?;
+            checks
+                .iter_mut()
+                .zip(tokens)
+                .for_each(|(check, it)| _ = it.map_err(|error| check.abandon(error)));
+        }
         Ok(())
     }
 }
 
-impl Decision for Verdict {
+impl Decision for Round {
     fn tokens(&self) -> Vec<u32> {
-        self.samples.iter().map(|sample| sample.token).collect()
+        self.draws
+            .iter()
+            .map(|drawn| drawn.as_ref().map_or(u32::MAX, |drawn| drawn.token))
+            .collect()
     }
 }

@@ -99,6 +99,25 @@ pub enum RowError {
         /// Its error, with the causes.
         message: String,
     },
+    /// The sequence was [pushed ahead](crate::Batch::push_ahead), and its settings do not allow that.
+    #[error(
+        "{setting} needs each token on the host before the next is drawn, so this sequence cannot run ahead"
+    )]
+    #[non_exhaustive]
+    NeedsLastToken {
+        /// The first such setting.
+        setting: &'static str,
+    },
+}
+
+impl RowError {
+    pub(crate) fn bad_draft_row(found: String, expected: impl Into<String>) -> Self {
+        Self::InvalidDraft(ParamsError::invalid(
+            "a row of the draft's probabilities",
+            found,
+            expected.into(),
+        ))
+    }
 }
 
 #[doc(hidden)]
@@ -109,6 +128,9 @@ impl From<RowFault> for RowError {
             RowFault::NoToken => Self::NoToken,
             RowFault::NeedsHost => Self::NeedsHost,
             RowFault::Custom(message) => Self::Stage { message },
+            RowFault::BadDraft(found) => {
+                Self::bad_draft_row(found, "probabilities that add up to 1")
+            }
         }
     }
 }

@@ -1,14 +1,12 @@
 //! A sequence's next draw, as a back end sees it.
 
-use std::borrow::Cow;
+use candle_core::Tensor;
+use sampling_ops::backend::{CustomStage, Drawn, Few, Job, Listing, Masks, Trial, View, Wants};
 
-use sampling_ops::backend::{CustomStage, Drawn, Few, Job, Listing, Masks, Repeats, View, Wants};
-
-use super::guidance::intersect;
+use super::shaping::{Outlook, Shaping};
 use super::{Role, RowError, Sequence};
 use crate::RowEdits;
-use crate::masks::{Extras, StepMasks};
-use crate::request::Request;
+use crate::masks::StepMasks;
 
 /// A sequence that reads a row of the logits.
 #[derive(Clone, Copy)]
@@ -17,20 +15,33 @@ pub(crate) struct Task<'a> {
     pub(crate) row: usize,
     /// Which of the call's edits are its own.
     pub(crate) entry: usize,
-    pub(crate) pick: Pick,
+    pub(crate) pick: Pick<'a>,
+    pub(crate) moment: Moment<'a>,
 }
 
 /// How a task comes by its token.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Pick {
+#[derive(Clone, Copy)]
+pub(crate) enum Pick<'a> {
     Draw,
     /// A draw with rejection sampling's own noise.
     Residual,
-    /// This one, which is in the vocabulary, as it stands after the request's stages.
-    Given(u32),
+    /// Rejection sampling, with this drafted token and perhaps the probabilities that it was drawn from.
+    Rejection(u32, Option<&'a Tensor>),
+    /// This one, which is in the vocabulary, with its standing after the request's stages.
+    Weighed(u32),
     /// These two only score a token on the model's own row: one of the prompt, or of the output.
     ScorePrompt(u32),
     ScoreOutput(u32),
+}
+
+/// Which of its sequence's tokens a task is for.
+#[derive(Clone, Copy)]
+pub(crate) enum Moment<'a> {
+    Next,
+    /// The one after this many more, which only the device knows yet. The sampler checks that it can be.
+    Ahead(usize),
+    /// The one after some drafted tokens.
+    Drafted(&'a Outlook<'a>),
 }
 
 /// A result for each of some tasks.
@@ -39,9 +50,7 @@ pub(crate) type Draws = Few<Result<Drawn, RowError>>;
 /// What a task's job borrows that is worked out anew at each step.
 #[derive(Default)]
 pub(crate) struct Prepared<'a> {
-    bitmask: Option<Cow<'a, [u32]>>,
-    masks: StepMasks,
-    repeats: Repeats,
+    shaping: Shaping<'a>,
     custom: Vec<CustomStage<'a>>,
 }
 
@@ -54,38 +63,15 @@ impl<'a> Prepared<'a> {
         vocab_size: usize,
         edits: RowEdits<'a>,
     ) -> Result<(), RowError> {
-        if task.only_scores() {
-            return Ok(());
-        }
-        let sequence = task.sequence;
-        sequence.check_unfinished()?;
-        sequence.check_vocab_size(vocab_size)?;
-        if edits.bitmask.is_some() || !edits.bias.is_empty() {
-            edits.validate(vocab_size).map_err(RowError::InvalidEdits)?;
-        }
-        self.bitmask = edits.bitmask.map(Cow::Borrowed);
-        if sequence.is_guided()
-            && let Some(mut words) = sequence.constraint_mask()?
-        {
-            edits.bitmask.inspect(|own| intersect(&mut words, own));
-            self.bitmask = Some(words.into());
-        }
-        let Request { plan, masks, breakers, stops, reasoning, .. } = &*sequence.request;
-        let thinking = sequence.answer_start.is_none().then(|| sequence.output());
-        let extras = Extras {
-            bitmask: self.bitmask.as_deref(),
-            bias: edits.bias,
-            vetoed: &sequence.vetoed,
-            marker_place: thinking.and_then(|thinking| reasoning.forced_place(thinking)),
-            awaits_grammar: thinking.is_some() && sequence.is_guided(),
+        let ahead = match task.moment {
+            _ if task.only_scores() => return Ok(()),
+            Moment::Drafted(_) => return Ok(()),
+            Moment::Next => 0,
+            Moment::Ahead(steps) => steps,
         };
-        if !masks.adds_nothing(stops, &sequence.history, &extras) {
-            self.masks = masks.at(plan, stops, &sequence.history, extras);
-        }
-        plan.dry()
-            .inspect(|dry| self.repeats = breakers.repeats(dry, vocab_size, &sequence.history));
-        if !sequence.stages.is_empty() {
-            self.custom = sequence.custom_stages();
+        self.shaping.fill(task.sequence, vocab_size, edits, ahead)?;
+        if !task.sequence.stages.is_empty() {
+            self.custom = task.sequence.custom_stages();
         }
         Ok(())
     }
@@ -94,7 +80,7 @@ impl<'a> Prepared<'a> {
 impl<'a> Task<'a> {
     /// A draw from the row with the sequence's own number in the batch.
     pub(crate) fn own_row(row: usize, sequence: &'a Sequence) -> Self {
-        Self { sequence, row, entry: row, pick: Pick::Draw }
+        Self { sequence, row, entry: row, pick: Pick::Draw, moment: Moment::Next }
     }
 
     pub(crate) fn only_scores(&self) -> bool {
@@ -103,32 +89,39 @@ impl<'a> Task<'a> {
 
     #[inline]
     pub(crate) fn job<'j>(&'j self, prepared: &'j Prepared<'j>) -> Job<'j> {
-        let (sequence @ Sequence { request, key, .. }, row) = (self.sequence, self.row);
-        let (key, given) = match self.pick {
-            Pick::Draw => (*key, None),
-            Pick::Residual => (key.for_residual(), None),
-            Pick::Given(token) => (*key, Some(token)),
+        let (sequence @ Sequence { request, .. }, row) = (self.sequence, self.row);
+        let (shaping, counts, key) = match self.moment {
+            Moment::Next => (&prepared.shaping, sequence.counts.as_slice(), sequence.key),
+            Moment::Ahead(steps) => (&prepared.shaping, &[][..], sequence.key_after(steps)),
+            Moment::Drafted(outlook) => (&outlook.shaping, outlook.counts.as_slice(), outlook.key),
+        };
+        let (key, given, trial) = match self.pick {
+            Pick::Draw => (key, None, None),
+            Pick::Residual => (key.for_residual(), None, None),
+            Pick::Rejection(token, draft) => (key, None, Some(Trial::Rejection(token, draft))),
+            Pick::Weighed(token) => (key, Some(token), Some(Trial::Standing)),
             Pick::ScorePrompt(id) => {
                 return Job::scoring(row, id, request.prompt_wants().unwrap_or_default());
             }
             Pick::ScoreOutput(id) => return Job::scoring(row, id, request.wants()),
         };
-        let (allowed, bitmask) = (request.plan.allowed.as_deref(), prepared.bitmask.as_deref());
+        let (allowed, bitmask) = (request.plan.allowed.as_deref(), shaping.bitmask.as_deref());
         Job {
             row,
             starts_normalized: request.is_beam(),
-            masks: match &prepared.masks {
+            masks: match &shaping.masks {
                 StepMasks::Nothing => Masks::Edits { allowed, bitmask, bias: &request.plan.bias },
                 StepMasks::Biases(bias) => Masks::Edits { allowed, bitmask, bias },
                 StepMasks::Forced(token) => Masks::Forced(*token),
             },
             steps: &request.plan.steps,
             custom: &prepared.custom,
-            counts: sequence.counts.as_slice(),
-            repeats: &prepared.repeats,
+            counts,
+            repeats: &shaping.repeats,
             choice: sequence.memory().choice(request.plan.selector),
             key,
             given,
+            trial,
             wants: sequence.wants(),
         }
     }
@@ -171,7 +164,7 @@ impl Sequence {
         }
     }
 
-    pub(super) fn check_unfinished(&self) -> Result<(), RowError> {
+    pub(crate) fn check_unfinished(&self) -> Result<(), RowError> {
         self.finish_reason.clone().map_or(Ok(()), |reason| Err(RowError::Finished(reason)))
     }
 }

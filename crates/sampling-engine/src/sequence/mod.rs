@@ -1,6 +1,7 @@
 //! One sample's tokens and state: what it shows, and its noise.
 //!
-//! [`job`] describes its next draw to a back end, [`advance`] adds a token, [`revise`] changes what
+//! [`shaping`] works out its masks, [`job`] describes its next draw to a back end, [`advance`]
+//! adds a token, [`revise`] changes what
 //! is already there, [`guidance`] holds it to a grammar, [`custom`] to the caller's own code, and
 //! [`snapshot`] stores it.
 
@@ -13,6 +14,7 @@ pub(crate) mod logprobs;
 mod revise;
 mod sample;
 mod selector;
+mod shaping;
 mod snapshot;
 pub(crate) mod stopper;
 
@@ -30,11 +32,12 @@ use crate::request::{Request, Setup};
 use crate::{FinishReason, Generator, Stopper};
 use custom::{OwnStage, Place, RowProcessor};
 pub use error::RowError;
-pub(crate) use job::{Draws, Pick, Prepared, Task};
+pub(crate) use job::{Draws, Moment, Pick, Prepared, Task};
 pub(crate) use revise::Checkpoint;
 use sample::Entry;
 pub use sample::Sample;
 use selector::Memory;
+pub(crate) use shaping::Outlook;
 pub use snapshot::{Snapshot, SnapshotError};
 
 /// A prompt, its settings, and the output so far. Made by [`Sampler::sequence`](crate::Sampler::sequence).

@@ -71,6 +71,9 @@ fn agree(
     phase: Phase,
     rows: &[Result<u32, &RowError>],
 ) -> Result<Vec<(usize, RowError)>, Error> {
+    if let Some(fault) = wire.fault.take().filter(|_| phase != Phase::Failed) {
+        return Err(fault);
+    }
     let disagree = |message: String| Err(Error::ranks_disagree(message));
     let mark = |row: &Result<u32, &RowError>| match row {
         Ok(digest) => [0, *digest],

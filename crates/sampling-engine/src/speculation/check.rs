@@ -1,24 +1,56 @@
 //! One sequence's way through its draft.
+//!
+//! It goes a token at a time, exactly as plain decoding would. A round of draws may answer for later
+//! positions too, as their masks follow from the drafted tokens before them; those answers wait their turn.
 
-use candle_core::Tensor;
-use sampling_ops::backend::Drawn;
+use sampling_ops::backend::{Drawn, Standing};
 use sampling_params::require;
 
-use super::target::{Target, read_draft_row};
 use super::{Acceptance, Draft, Relaxed, Verdict};
-use crate::batch::Entry;
-use crate::sequence::{Checkpoint, Pick};
-use crate::{Error, ParamsError, RowError, Sequence};
+use crate::batch::{Entry, Layout};
+use crate::sequence::{Checkpoint, Draws, Moment, Outlook, Pick, Task};
+use crate::{Logprobs, ParamsError, RowEdits, RowError, Sequence};
+
+/// The widest row of a draft's probabilities, with its padding.
+const MOST_COLUMNS: usize = 2 * sampling_params::range::MAX_VOCAB_SIZE;
 
 pub(crate) struct Check<'a> {
     pub(crate) sequence: &'a mut Sequence,
     draft: &'a Draft,
     /// The batch's place for the row that predicts the first drafted token.
     first_place: usize,
+    edits: OwnEdits<'a>,
+    /// The sampler's.
+    vocab_size: usize,
     start: Checkpoint,
     verdict: Verdict,
     error: Option<RowError>,
     state: State,
+    /// For the coming round, from the current position on.
+    outlooks: Vec<Outlook<'a>>,
+    /// For each position, the answer to each [`Ask`] that has been made and not yet used.
+    answers: Vec<[Option<Result<Drawn, RowError>>; 2]>,
+}
+
+/// Which of a call's edits are for a sequence's positions.
+#[derive(Clone, Copy)]
+pub(crate) struct OwnEdits<'a> {
+    pub(crate) all: &'a [RowEdits<'a>],
+    pub(crate) first: usize,
+    /// 0 if one holds at every position.
+    pub(crate) step: usize,
+}
+
+impl OwnEdits<'_> {
+    fn index(self, at: usize) -> usize {
+        self.first + self.step * at
+    }
+}
+
+/// The results of a round, for one sequence.
+pub(crate) struct Round {
+    pub(crate) prompt_logprobs: Vec<(usize, Logprobs)>,
+    pub(crate) draws: Draws,
 }
 
 enum State {
@@ -35,51 +67,54 @@ enum State {
     Done,
 }
 
-/// What to do with the next row.
-#[derive(Clone, Copy)]
-pub(crate) enum Move {
-    /// Draw, and go on only if that gives the drafted token.
-    Match,
-    Accept {
-        token: u32,
-        survives: bool,
-    },
-    /// End with the model's own token.
-    Close(Pick),
-}
-
-impl Move {
-    pub(crate) fn pick(self) -> Pick {
-        match self {
-            Self::Match => Pick::Draw,
-            Self::Accept { token, .. } => Pick::Given(token),
-            Self::Close(pick) => pick,
-        }
-    }
+/// What a position's row can be asked for.
+#[derive(Clone, Copy, PartialEq)]
+enum Ask {
+    /// The model's token. Under the exact rules, the drafted one is accepted if it is that one.
+    Draw,
+    /// The drafted token's standing.
+    Weigh,
 }
 
 impl<'a> Check<'a> {
-    /// `opening` has the entry's prompt logprobs, or its error.
     pub(crate) fn new(
         sequence: &'a mut Sequence,
         draft: &'a Draft,
         entry: &Entry,
-        opening: Result<Verdict, RowError>,
+        edits: OwnEdits<'a>,
+        vocab_size: usize,
     ) -> Self {
-        let lengths = check_lengths(draft, entry.draft_len).map_err(RowError::InvalidDraft);
-        let error = opening.as_ref().err().cloned().or(lengths.err());
-        let state =
-            if entry.draws_from.is_some() && error.is_none() { State::Open } else { State::Done };
-        let (first_place, verdict) = (entry.draws_from.unwrap_or(0), opening.unwrap_or_default());
-        Self { start: sequence.checkpoint(), sequence, draft, first_place, verdict, error, state }
+        let error = check_lengths(draft, entry.draft_len).map_err(RowError::InvalidDraft).err();
+        let mut check = Self {
+            state: if entry.draws_from.is_some() && error.is_none() {
+                State::Open
+            } else {
+                State::Done
+            },
+            start: sequence.checkpoint(),
+            first_place: entry.draws_from.unwrap_or(0),
+            verdict: Verdict::default(),
+            outlooks: Vec::new(),
+            answers: vec![[None, None]; entry.draft_len + 1],
+            sequence,
+            draft,
+            edits,
+            vocab_size,
+            error,
+        };
+        check.advance();
+        check
     }
 
     pub(crate) fn is_done(&self) -> bool {
         matches!(self.state, State::Done)
     }
 
-    pub(crate) fn place(&self) -> usize {
-        self.first_place + self.verdict.accepted
+    /// Its new tokens so far.
+    pub(crate) fn tokens(&self) -> Result<Vec<u32>, RowError> {
+        self.error
+            .clone()
+            .map_or(Ok(self.verdict.samples.iter().map(|sample| sample.token).collect()), Err)
     }
 
     /// If the check has failed, or the whole call has, the sequence goes back to where it started.
@@ -90,102 +125,158 @@ impl<'a> Check<'a> {
         self.error.map_or(Ok(self.verdict), Err)
     }
 
-    fn proposal(&self) -> Option<u32> {
-        let next = self.draft.tokens.get(self.verdict.accepted);
-        next.copied().filter(|_| !matches!(self.state, State::Closing))
+    pub(crate) fn abandon(&mut self, error: RowError) {
+        (self.error, self.state) = (Some(error), State::Done);
     }
 
-    /// The next move, unless it depends on the model's distribution.
-    pub(crate) fn blind_move(&self) -> Option<Move> {
-        match (self.proposal(), self.draft.acceptance) {
-            (None, Acceptance::Rejection) => Some(Move::Close(Pick::Residual)),
-            (None, _) | (_, Acceptance::Never) => Some(Move::Close(Pick::Draw)),
-            (_, Acceptance::Match) => Some(Move::Match),
-            _ => None,
+    /// Runs the sequence through as much of its draft as could be accepted, and back.
+    pub(crate) fn look_ahead(&mut self) {
+        let could_accept = self.proposal().is_some() && self.draft.acceptance != Acceptance::Never;
+        if self.is_done() || !could_accept || !self.sequence.has_outlooks() {
+            return;
         }
+        let (start, vocab_size) = (self.sequence.checkpoint(), self.vocab_size);
+        for at in self.verdict.accepted.. {
+            let edits = self.edits.all.get(self.edits.index(at)).copied().unwrap_or_default();
+            let Ok(outlook) = Outlook::of(self.sequence, vocab_size, edits) else { break };
+            let next = self.drafted(at).filter(|&token| outlook.allows(token));
+            self.outlooks.push(outlook);
+            if next.is_none_or(|token| self.sequence.push(token).is_err()) {
+                break;
+            }
+        }
+        self.sequence.return_to(start);
     }
 
-    /// The next move, from the row that the model would draw from if that was needed. `None` if the
-    /// check has gone back or failed.
-    pub(crate) fn next_move(
-        &mut self,
-        row: Result<Option<Tensor>, RowError>,
-    ) -> Result<Option<Move>, Error> {
-        let target = &match row.map_err(|error| self.fail(error)) {
-            Ok(Some(row)) => Target::new(&row)?,
-            Ok(None) => return Ok(self.blind_move()),
-            Err(()) => return Ok(None),
-        };
-        let token = self.draft.tokens[self.verdict.accepted];
-        let accept = Move::Accept { token, survives: target.survives(token) };
-        Ok(match self.draft.acceptance {
-            Acceptance::Rejection => return self.weigh_by_rejection(token, target),
-            Acceptance::Relaxed(rule) => self.weigh_loosely(token, target, rule),
-            _ if (token as usize) < self.sequence.request.plan.vocab_size => Some(accept),
-            _ => Some(Move::Close(Pick::Draw)),
+    /// Its share of the next round.
+    pub(crate) fn tasks<'t>(&'t self, layout: &Layout<'_>) -> impl Iterator<Item = Task<'t>> {
+        self.asks().map(|(at, _, pick)| Task {
+            sequence: self.sequence,
+            row: layout.row(self.first_place + at),
+            entry: self.edits.index(at),
+            pick,
+            moment: self
+                .outlooks
+                .get(at - self.verdict.accepted)
+                .map_or(Moment::Next, Moment::Drafted),
         })
     }
 
-    fn weigh_by_rejection(&mut self, token: u32, target: &Target) -> Result<Option<Move>, Error> {
-        let row = self.draft.probabilities.as_ref().map(|rows| &rows[self.verdict.accepted]);
-        let vocab_size = self.sequence.request.plan.vocab_size;
-        let draft = match row.map(|row| read_draft_row(row, vocab_size)).transpose()?.transpose() {
-            Ok(draft) => draft,
-            Err(error) => {
-                self.fail(RowError::InvalidDraft(error));
-                return Ok(None);
-            }
-        };
-        let q = draft.as_ref().and_then(|draft| draft.get(token as usize)).copied().unwrap_or(1.0);
-        if self.sequence.key.acceptance_uniform() * f64::from(q) < target.probability(token) {
-            return Ok(Some(Move::Accept { token, survives: true }));
+    /// Takes the results of those tasks, and goes as far as they allow.
+    pub(crate) fn take(&mut self, round: Result<Round, RowError>) {
+        let Ok(round) = round.map_err(|error| self.abandon(error)) else { return };
+        self.verdict.prompt_logprobs.extend(round.prompt_logprobs);
+        let asks: Vec<(usize, Ask)> = self.asks().map(|(at, ask, _)| (at, ask)).collect();
+        for ((at, ask), drawn) in asks.into_iter().zip(round.draws) {
+            self.answers[at][ask as usize] = Some(drawn);
         }
-        let residual = target.draw_residual(token, draft.as_deref(), self.sequence.key)?;
-        Ok(Some(Move::Close(residual.map_or(Pick::Residual, Pick::Given))))
+        self.outlooks.clear();
+        self.advance();
     }
 
-    fn weigh_loosely(&mut self, token: u32, target: &Target, rule: Relaxed) -> Option<Move> {
-        let (rank, mass_before) = target.standing(token).unwrap_or((usize::MAX, 1.0));
-        let top_p = self.sequence.params().filled().top_p;
-        let is_candidate = rank == 1
-            || (target.survives(token)
-                && rank <= rule.max_candidate_len
-                && (top_p == 1.0 || (mass_before as f32) < top_p));
+    /// What is needed now, and with outlooks all that may come to be.
+    fn asks(&self) -> impl Iterator<Item = (usize, Ask, Pick<'a>)> {
+        let (now, ahead) = (self.verdict.accepted, self.outlooks.len());
+        let positions = now..now + if self.is_done() { 0 } else { ahead.max(1) };
+        let is_wanted = move |&(at, ask): &(usize, Ask)| match ask {
+            _ if ahead == 0 => ask == self.need(),
+            Ask::Weigh => self.weighs(at),
+            Ask::Draw => self.draft.acceptance != Acceptance::All || at + 1 == now + ahead,
+        };
+        let asks = positions.flat_map(|at| [(at, Ask::Draw), (at, Ask::Weigh)]).filter(is_wanted);
+        asks.filter_map(|(at, ask)| Some((at, ask, self.pick(at, ask).ok()?)))
+    }
+
+    /// The drafted token at a position, if there is one and it is in the vocabulary.
+    fn drafted(&self, at: usize) -> Option<u32> {
+        self.draft.tokens.get(at).copied().filter(|&token| (token as usize) < self.vocab_size)
+    }
+
+    fn proposal(&self) -> Option<u32> {
+        self.drafted(self.verdict.accepted).filter(|_| !matches!(self.state, State::Closing))
+    }
+
+    fn weighs(&self, at: usize) -> bool {
+        matches!(self.draft.acceptance, Acceptance::Relaxed(_) | Acceptance::All)
+            && self.drafted(at).is_some()
+    }
+
+    fn need(&self) -> Ask {
+        if self.proposal().is_some() && self.weighs(self.verdict.accepted) {
+            Ask::Weigh
+        } else {
+            Ask::Draw
+        }
+    }
+
+    fn pick(&self, at: usize, ask: Ask) -> Result<Pick<'a>, RowError> {
+        Ok(match (ask, self.draft.acceptance, self.draft.tokens.get(at)) {
+            (Ask::Weigh, _, Some(&token)) => Pick::Weighed(token),
+            (_, Acceptance::Rejection, None) => Pick::Residual,
+            (_, Acceptance::Rejection, Some(&token)) => {
+                let (row, fewest) =
+                    (self.draft.probabilities.as_ref().map(|rows| &rows[at]), self.vocab_size);
+                let fits = |dims: &[usize]| matches!(*dims, [columns] if (fewest..=MOST_COLUMNS).contains(&columns));
+                if let Some(row) = row.filter(|row| !fits(row.dims())) {
+                    let expected = format!("[at least {fewest}, and at most {MOST_COLUMNS}]");
+                    return Err(RowError::bad_draft_row(
+                        format!("of shape {:?}", row.dims()),
+                        expected,
+                    ));
+                }
+                Pick::Rejection(token, row)
+            }
+            _ => Pick::Draw,
+        })
+    }
+
+    fn advance(&mut self) {
+        while !self.is_done() {
+            let (at, ask) = (self.verdict.accepted, self.need());
+            match (self.pick(at, ask), self.answers[at][ask as usize].take()) {
+                (Err(error), _) | (_, Some(Err(error))) => self.fail(error),
+                (_, Some(Ok(drawn))) => self.record(ask, drawn),
+                (_, None) => return,
+            }
+        }
+    }
+
+    /// Whether the relaxed rule takes the drafted token. If not, the check closes, here or further back.
+    fn admits(&mut self, standing: Option<Standing>, rule: Relaxed) -> bool {
+        let (rank, top_p) =
+            (standing.map(|it| it.rank.get() as usize), self.sequence.params().filled().top_p);
+        let is_in_nucleus = standing.is_some_and(|it| top_p == 1.0 || it.share_before < top_p);
         let drafted_after = self.draft.tokens.len() - self.verdict.accepted - 1;
         match &mut self.state {
-            State::Probation { left, .. } if rank == 1 => *left -= 1,
-            State::Probation { .. } => {
-                self.retreat();
-                return None;
-            }
-            _ if is_candidate => {}
-            _ if rank == 2 && drafted_after >= rule.verify_window => {
+            State::Probation { left, .. } if rank == Some(1) => *left -= 1,
+            State::Probation { .. } => self.retreat(),
+            _ if rank == Some(1) || (is_in_nucleus && rank <= Some(rule.max_candidate_len)) => {}
+            _ if rank == Some(2) && drafted_after >= rule.verify_window => {
                 let (accepted, before) = (self.verdict.accepted, self.sequence.checkpoint());
                 self.state = State::Probation { left: rule.verify_window, accepted, before };
             }
-            _ => return Some(Move::Close(Pick::Draw)),
+            _ => self.state = State::Closing,
         }
-        Some(Move::Accept { token, survives: true })
+        !matches!(self.state, State::Closing)
     }
 
-    /// Commits the outcome of a move.
-    pub(crate) fn record(&mut self, made: Move, drawn: Result<Drawn, RowError>) {
-        let sample = drawn.and_then(|drawn| match made {
-            Move::Accept { survives: false, .. } => self.sequence.sample_without_learning(drawn),
-            _ => self.sequence.sample_of(drawn),
-        });
-        let sample = match (sample, made) {
-            (Ok(sample), _) => sample,
-            (Err(RowError::Constraint { .. }), Move::Accept { survives: false, .. }) => {
-                self.state = State::Closing;
-                return;
-            }
-            (Err(error), _) => return self.fail(error),
+    /// Commits an answer for the current position.
+    fn record(&mut self, ask: Ask, drawn: Drawn) {
+        let is_accepted = match (ask, self.draft.acceptance) {
+            (Ask::Weigh, Acceptance::Relaxed(rule)) if !self.admits(drawn.standing, rule) => return,
+            (Ask::Weigh, _) => true,
+            (_, Acceptance::Match | Acceptance::Rejection) => self.proposal() == Some(drawn.token),
+            _ => false,
         };
-        let is_accepted = match made {
-            Move::Match => self.proposal() == Some(sample.token),
-            Move::Accept { .. } => true,
-            Move::Close(_) => false,
+        let survives = ask == Ask::Draw || drawn.standing.is_some();
+        let sample = match survives {
+            true => self.sequence.sample_of(drawn),
+            false => self.sequence.sample_without_learning(drawn),
+        };
+        let sample = match sample {
+            Ok(sample) => sample,
+            Err(RowError::Constraint { .. }) if !survives => return self.state = State::Closing,
+            Err(error) => return self.fail(error),
         };
         let goes_on = is_accepted && sample.finish_reason.is_none();
         self.sequence.apply(&sample);

@@ -22,7 +22,6 @@
 
 pub(crate) mod check;
 mod drafter;
-mod target;
 
 pub use crate::batch::draft::{Acceptance, Draft, Relaxed};
 use crate::{Logprobs, RowError, Sample};

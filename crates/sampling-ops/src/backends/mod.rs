@@ -5,6 +5,7 @@ pub(crate) mod gpu;
 pub(crate) mod router;
 pub(crate) mod sharded;
 mod tensor;
+mod weighing;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 

@@ -8,10 +8,16 @@ use candle_core::Device;
 use super::cpu::Cpu;
 use super::gpu::{Gpu, may_need_host};
 use super::lock;
+use super::sharded::wire::Wire;
 use super::tensor::TensorOps;
-use crate::device::upload;
-use crate::program::{Backend, Few, Goal, Job, Outcome, RowFault, Submitted, split};
+use super::weighing::Weighing;
+use crate::device::{check_not_capturing, upload};
+use crate::program::survey::Surveyor;
+use crate::program::{Backend, Few, Goal, Job, Outcome, RowFault, Submitted, Token, split};
 use crate::{Error, Fallback, Logits};
+
+/// The CPU kernel, for any job.
+pub(super) const HOST: Weighing<Cpu> = Weighing(Cpu);
 
 /// Runs jobs on the back end that is preferred, and on the CPU kernel where that one cannot.
 #[derive(Debug, Default)]
@@ -76,31 +82,57 @@ impl Router {
         job.custom.is_empty() && (self.is_strict || !may_need_host(job, vocab_size))
     }
 
-    /// Draws the jobs' tokens, and does not wait for a GPU kernel. `known` has the tokens of the
-    /// batch's other rows, and a gap for each job.
+    /// Runs the jobs, and does not wait for a GPU kernel.
     pub fn submit(
         &self,
         logits: &Logits<'_>,
-        jobs: Few<Job<'_>>,
-        known: &[Option<u32>],
+        jobs: &[Job<'_>],
+        tokens: &[Token],
     ) -> Result<Submitted, Error> {
         if !jobs.is_empty()
             && let Some(gpu) = self.gpu_or_fall_back(logits.device())?
         {
             self.gpu_jobs.fetch_add(jobs.len() as u64, Relaxed);
-            return gpu.submit(logits, &jobs, known);
+            return gpu.submit(logits, jobs, tokens);
         }
-        let outcomes = self.run(logits, &jobs, Goal::Token)?;
-        let mut drawn =
-            outcomes.iter().map(|outcome| outcome.as_ref().map_or(0, |drawn| drawn.token));
-        let tokens = known.iter().filter_map(|token| token.or_else(|| drawn.next())).collect();
-        let tokens = upload(tokens, known.len(), logits.device())?;
+        let outcomes = self.run(logits, jobs, Goal::Token)?;
+        let token = |token: &Token| match *token {
+            Token::Known(token) => token,
+            Token::OfJob(job) => outcomes[job].as_ref().map_or(0, |drawn| drawn.token),
+        };
+        let tokens = upload(tokens.iter().map(token).collect(), tokens.len(), logits.device())?;
         Ok(Submitted { tokens, wait: Box::new(|| Ok(outcomes)) })
     }
 
+    /// Each job's outcome, where `logits` is one rank's columns. Every rank has the same jobs.
+    pub fn run_sharded(
+        &self,
+        wire: &mut Wire<'_>,
+        logits: &Logits<'_>,
+        jobs: &[Job<'_>],
+        goal: Goal,
+    ) -> Result<Few<Outcome>, Error> {
+        let gpu = self.gpu_or_fall_back(logits.device()).unwrap_or_else(|fallback| {
+            wire.put_off(fallback.into());
+            None
+        });
+        let surveyor = gpu.as_ref().map(|gpu| gpu as &dyn Surveyor);
+        let (outcomes, gathered) = wire.draw(logits, surveyor, &HOST, jobs, goal)?;
+        let on_host = if gpu.is_some() { gathered } else { jobs.len() };
+        self.cpu_jobs.fetch_add(on_host as u64, Relaxed);
+        self.gpu_jobs.fetch_add((jobs.len() - on_host) as u64, Relaxed);
+        Ok(outcomes)
+    }
+
+    /// Whether rows on `device` go to a GPU kernel, for which a step costs more than its rows do.
+    pub fn uses_gpu(&self, device: &Device) -> bool {
+        self.gpu(device).is_ok_and(|gpu| gpu.is_some())
+    }
+
     /// Gets the kernel of `device` ready, if this route would use one.
-    pub fn warm_up(&self, device: &Device) -> Result<(), Fallback> {
-        self.gpu(device).map(drop)
+    pub fn warm_up(&self, device: &Device) -> Result<(), Error> {
+        check_not_capturing(device)?;
+        Ok(self.gpu(device).map(drop)?)
     }
 
     #[inline]
@@ -111,7 +143,7 @@ impl Router {
         goal: Goal,
     ) -> Result<Few<Outcome>, Error> {
         self.cpu_jobs.fetch_add(jobs.len() as u64, Relaxed);
-        Cpu.run(logits, jobs, goal)
+        HOST.run(logits, jobs, goal)
     }
 
     fn as_preferred(
@@ -122,7 +154,9 @@ impl Router {
     ) -> Result<Few<Outcome>, Error> {
         let outcomes = match self.gpu_or_fall_back(logits.device())? {
             Some(gpu) => gpu.run(logits, &jobs, goal)?,
-            None if self.route == Route::Tensor => return TensorOps.run(logits, &jobs, goal),
+            None if self.route == Route::Tensor => {
+                return Weighing(TensorOps).run(logits, &jobs, goal);
+            }
             None => return self.on_host(logits, &jobs, goal),
         };
         let is_handed_back = |(_, outcome): &(Job<'_>, Outcome)| {
@@ -140,7 +174,7 @@ impl Router {
 
     fn gpu(&self, device: &Device) -> Result<Option<Gpu>, Fallback> {
         match self.route {
-            Route::Device if !device.is_cpu() => Gpu::of(device, &Cpu).map(Some),
+            Route::Device if !device.is_cpu() => Gpu::of(device, &HOST).map(Some),
             #[cfg(feature = "emulator")]
             Route::Emulator => Ok(Some(Gpu::emulated())),
             _ => Ok(None),

@@ -1,6 +1,6 @@
 //! A job's whole program. It is handed over one primitive at a time, so making it allocates nothing.
 
-use super::job::{Choice, Goal, Job, Listing, Masks, View};
+use super::job::{Choice, Goal, Job, Listing, Masks, Trial, View};
 use super::op::{Cut, Edits, Op, Precision, Slot};
 
 impl<'a> Job<'a> {
@@ -16,21 +16,19 @@ impl<'a> Job<'a> {
             }
             steps.get(place).and_then(|step| self.op_of(step)).map(&mut *emit);
         }
-        let take = |otherwise: Op<'a>| self.given.map_or(otherwise, Op::Take);
         let processed = self.wants.listing.filter(|listing| listing.view == View::Processed);
         match (goal, self.is_greedy(), self.selector_op()) {
-            (Goal::Token, is_greedy, None) => {
-                emit(take(if is_greedy { Op::TakeFirst } else { Op::Draw(self.key) }));
+            (Goal::Token, false, None) => {
+                self.lower_choice(emit);
                 list(processed, emit);
             }
-            (Goal::Token, true, Some(_)) => {
-                emit(take(Op::TakeFirst));
+            (Goal::Token, false, Some(selector)) => self.lower_selection(selector, processed, emit),
+            (Goal::Token, true, selector) => {
+                emit(self.given.map_or(Op::TakeFirst, Op::Take));
                 list(processed, emit);
-                emit(Op::Keep(Cut::Count, 1));
-                report(Precision::Exact, Slot::Learnt, emit);
-            }
-            (Goal::Token, false, Some(selector)) => {
-                self.lower_selection([selector, take(Op::Draw(self.key))], processed, emit);
+                if selector.is_some() || self.trial.is_some() {
+                    self.lower_after_greedy(emit);
+                }
             }
             (Goal::Row, is_greedy, selector) => {
                 let greedy = is_greedy.then_some(Op::Keep(Cut::Count, 1));
@@ -67,25 +65,44 @@ impl<'a> Job<'a> {
         }
     }
 
+    /// The token, from the row that it is drawn from.
+    #[inline]
+    fn lower_choice(&self, emit: &mut impl FnMut(Op<'a>)) {
+        emit(match self.trial {
+            Some(Trial::Rejection(token, draft)) => Op::Reject(self.key, token, draft),
+            _ => self.given.map_or(Op::Draw(self.key), Op::Take),
+        });
+        if let Some(Trial::Standing) = self.trial {
+            emit(Op::Stand);
+        }
+    }
+
+    /// What a trial or a selector makes of a greedy row, whose one token is certain.
+    #[inline(never)]
+    fn lower_after_greedy(&self, emit: &mut impl FnMut(Op<'a>)) {
+        emit(Op::Keep(Cut::Count, 1));
+        self.trial.inspect(|_| self.lower_choice(emit));
+        self.selector_op().inspect(|_| report(Precision::Exact, Slot::Learnt, emit));
+    }
+
     /// A selector's cut and draw, and the probability that it learns from.
     #[inline(never)]
     fn lower_selection(
         &self,
-        ops: [Op<'a>; 2],
+        selector: Op<'a>,
         listing: Option<Listing<'a>>,
         emit: &mut impl FnMut(Op<'a>),
     ) {
-        if let Choice::Mirostat { renormalize: false, .. } = self.choice {
-            emit(Op::Measure(Precision::Exact));
-            ops.into_iter().chain([Op::Report(Slot::Learnt)]).for_each(&mut *emit);
-            return list(listing, emit);
-        }
-        ops.into_iter().for_each(&mut *emit);
+        let learns_before_cut = matches!(self.choice, Choice::Mirostat { renormalize: false, .. });
+        learns_before_cut.then(|| emit(Op::Measure(Precision::Exact)));
+        emit(selector);
+        self.lower_choice(emit);
+        learns_before_cut.then(|| emit(Op::Report(Slot::Learnt)));
         list(listing, emit);
-        if let [Op::Peak(_), _] = ops {
+        if let Op::Peak(_) = selector {
             emit(Op::UndoPeak);
         }
-        report(Precision::Exact, Slot::Learnt, emit);
+        (!learns_before_cut).then(|| report(Precision::Exact, Slot::Learnt, emit));
     }
 
     /// The logprobs that start again from the model's own logits.

@@ -1,5 +1,6 @@
 //! One token to draw, as the engine describes it.
 
+use candle_core::Tensor;
 use sampling_params::plan::Step;
 
 use super::outcome::RowFault;
@@ -108,6 +109,21 @@ impl View {
     pub const RAW: Self = Self::Raw { temperature: 1.0, top_p: 1.0 };
 }
 
+/// How a job weighs a drafted token against the distribution that it would draw from.
+#[derive(Clone, Copy, Debug)]
+pub enum Trial<'a> {
+    /// It finds the [standing](super::Standing) of its given token.
+    Standing,
+    /// It takes this token with probability p / q, and otherwise draws from max(p − q, 0). The token
+    /// can be past the vocabulary. q is `[at least the vocabulary]`; without it, all of q is on the token.
+    Rejection(u32, Option<&'a Tensor>),
+}
+
+impl Trial<'_> {
+    /// How far a draft's probabilities may be from adding up to 1. It allows for bf16.
+    pub(crate) const SUM_TOLERANCE: f32 = 0.02;
+}
+
 /// Changes the logits of the survivors with these ids, which ascend.
 type Change<'a> = dyn Fn(&[u32], &mut [f32]) -> Result<(), RowFault> + Sync + 'a;
 
@@ -142,6 +158,8 @@ pub struct Job<'a> {
     pub key: DrawKey,
     /// A token in the vocabulary to report on, in place of drawing one. It need not survive.
     pub given: Option<u32>,
+    /// The drafted token that it weighs, if any. The goal of a row ignores it.
+    pub trial: Option<Trial<'a>>,
     /// What to find out besides the token.
     pub wants: Wants<'a>,
 }
@@ -160,6 +178,7 @@ impl<'a> Job<'a> {
             choice: Choice::Plain,
             key,
             given: None,
+            trial: None,
             wants: Wants::default(),
         }
     }
@@ -177,6 +196,12 @@ impl<'a> Job<'a> {
             .chain(self.counts.iter().map(|count| count.id))
             .chain(self.repeats.iter().map(|repeat| repeat.0));
         edited.chain(named).chain(self.given).all(|id| (id as usize) < vocab_size)
+            && self.draft().is_none_or(|draft| draft.elem_count() >= vocab_size)
+    }
+
+    /// The probabilities of its draft, if it weighs a token against them.
+    pub(crate) fn draft(&self) -> Option<&'a Tensor> {
+        if let Some(Trial::Rejection(_, draft)) = self.trial { draft } else { None }
     }
 
     pub(crate) fn bias(&self) -> &'a [(u32, f32)] {

@@ -11,12 +11,15 @@ mod outcome;
 pub(crate) mod record;
 mod split;
 mod stages;
+pub(crate) mod survey;
 
 use crate::{Error, Logits};
 pub use job::{
-    Choice, CustomStage, Goal, Job, Listing, Masks, TokenCount, View, Wants, is_allowed,
+    Choice, CustomStage, Goal, Job, Listing, Masks, TokenCount, Trial, View, Wants, is_allowed,
 };
-pub use outcome::{Drawn, Normalizer, Outcome, RowFault, Scores, Submitted, by_rank};
+pub use outcome::{
+    Drawn, Normalizer, Outcome, RowFault, Scores, Standing, Submitted, Token, by_rank,
+};
 pub use split::{Few, split};
 
 /// A way of running jobs.

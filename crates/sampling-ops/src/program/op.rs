@@ -3,6 +3,7 @@
 //! A token's *depth* is its logit less the row's maximum, and its *weight* is the exponential of
 //! that. A row's *mass* is the sum of its weights.
 
+use candle_core::Tensor;
 use sampling_params::plan::{Dry, Penalties};
 
 use super::job::{CustomStage, Listing, TokenCount};
@@ -52,10 +53,14 @@ pub(crate) enum Op<'a> {
     Custom(&'a CustomStage<'a>),
     /// Sets the normaliser from the row.
     Measure(Precision),
-    /// These three set the token.
+    /// These four set the token.
     Draw(DrawKey),
+    /// A [rejection](super::Trial::Rejection).
+    Reject(DrawKey, u32, Option<&'a Tensor>),
     TakeFirst,
     Take(u32),
+    /// Answers with the token's [standing](super::Standing).
+    Stand,
     /// Answers with the token's normalised logit.
     Report(Slot),
     /// Answers with a listing of normalised logits.
@@ -176,6 +181,14 @@ impl Edits<'_> {
                 let amount = |length: u32| -saturate(dry.multiplier * saturate(growth(length)));
                 repeats.iter().for_each(|&(id, length)| visit(id, amount(length)));
             }
+        }
+    }
+
+    pub(crate) fn len(self) -> usize {
+        match self {
+            Self::Biases(biases) => biases.len(),
+            Self::Counts(counts, _) => counts.len(),
+            Self::Repeats(repeats, _) => repeats.len(),
         }
     }
 

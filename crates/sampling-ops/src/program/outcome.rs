@@ -1,6 +1,7 @@
 //! What a back end answers.
 
 use std::cmp::Ordering;
+use std::num::NonZeroU32;
 
 use candle_core::Tensor;
 
@@ -20,6 +21,28 @@ pub enum RowFault {
     NeedsHost,
     /// A stage of the caller's failed, with this message.
     Custom(String),
+    /// The draft's probabilities are not a distribution, but this.
+    BadDraft(String),
+}
+
+impl RowFault {
+    /// For probabilities with this sum, which is NaN if any of them is negative.
+    pub(crate) fn bad_draft(sum: f32) -> Self {
+        Self::BadDraft(if sum.is_nan() {
+            "negative or NaN".into()
+        } else {
+            format!("adding up to {sum}")
+        })
+    }
+}
+
+/// Where a surviving token stands in the distribution that its job would draw from.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Standing {
+    /// From 1. Ties go to the lower id.
+    pub rank: NonZeroU32,
+    /// The probability of the ranks before it.
+    pub share_before: f32,
 }
 
 /// A job's token, and what else it wanted. A number that it did not want means nothing.
@@ -36,6 +59,8 @@ pub struct Drawn {
     pub untruncated_logprob: f32,
     /// The answer to the job's listing.
     pub scores: Option<Scores>,
+    /// The answer to a trial of the token's standing, unless it does not survive.
+    pub standing: Option<Standing>,
     /// With the goal of a row, and in place of all else: f32 logits, with −∞ for removed tokens.
     pub row: Option<Tensor>,
 }
@@ -93,9 +118,18 @@ impl Normalizer {
     }
 }
 
+/// Where one of a submitted batch's tokens comes from.
+#[derive(Clone, Copy, Debug)]
+pub enum Token {
+    /// The host has it already.
+    Known(u32),
+    /// The job with this index draws it. A job gives one token at most.
+    OfJob(usize),
+}
+
 /// Jobs whose tokens are a tensor already. Dropping it is safe.
 pub struct Submitted {
-    /// A u32 for each row of the batch. A row that fails has token 0.
+    /// A u32 for each [`Token`]. A job that fails gives token 0.
     pub tokens: Tensor,
     /// Waits for each job's outcome.
     pub wait: Box<dyn FnOnce() -> candle_core::Result<Few<Outcome>> + Send>,

@@ -1,27 +1,31 @@
 //! Outcomes in the form in which they leave a device: f32 records, one after the other.
 //! An f32 holds every token id and rank exactly.
 //!
-//! A record starts with a header: the status, the token, and the three logprobs of a [`Drawn`]. With
-//! the goal of a row, that row follows. For a job with a listing, there follow the token's logit and
+//! A record starts with a header: the status, the token, the three logprobs of a [`Drawn`], and
+//! the [`Standing`]. For a job with a listing, there follow the token's logit and
 //! rank, the [`Normalizer`], the named tokens' logits, and then the ids and the logits of the first
 //! ranks. Those are in any order, and places that are not used have a logit of −∞, so that no device
 //! has to sort.
 
+use std::num::NonZeroU32;
+
 use candle_core::{Result, Tensor};
 
 use super::job::{Goal, Job};
-use super::outcome::{Drawn, Normalizer, Outcome, RowFault, Scores};
+use super::outcome::{Drawn, Normalizer, Outcome, RowFault, Scores, Standing};
 use super::split::Few;
 use crate::device::stack_rows;
 
-pub(crate) const HEADER: usize = 5;
-const LISTING_HEADER: usize = 4;
+pub(crate) const HEADER: usize = 7;
+pub(crate) const LISTING_HEADER: usize = 4;
 
 pub(crate) const DRAWN: f32 = 0.0;
 pub(crate) const NAN: f32 = 1.0;
 pub(crate) const NO_TOKEN: f32 = 2.0;
 /// A GPU kernel hands the job back.
 pub(crate) const NEEDS_HOST: f32 = 3.0;
+/// The sum of the draft's probabilities follows the token.
+const BAD_DRAFT: f32 = 4.0;
 
 /// All that it takes to read a job's record: its listing's number of ranks and named tokens.
 /// It borrows nothing, so the record can be read after the job has gone.
@@ -49,16 +53,20 @@ impl Layout {
                 raw_logprob: record[3],
                 untruncated_logprob: record[4],
                 scores: self.0.as_ref().map(|(top, named)| scores(listed, *top, named)),
+                standing: NonZeroU32::new(record[5] as u32)
+                    .map(|rank| Standing { rank, share_before: record[6] }),
                 row: None,
             }),
             NAN => Err(RowFault::NaN(token)),
             NEEDS_HOST => Err(RowFault::NeedsHost),
+            BAD_DRAFT => Err(RowFault::bad_draft(record[2])),
             _ => Err(RowFault::NoToken),
         }
     }
 }
 
-/// Reads back the records of `jobs`. Rows stay on their device.
+/// Reads back the records of `jobs`. With the goal of a row, each is a header and then the row, which
+/// stays on its device.
 pub(crate) fn read(records: &Tensor, jobs: &[Job<'_>], goal: Goal) -> Result<Few<Outcome>> {
     if goal == Goal::Token {
         let mut records = &records.flatten_all()?.to_vec1()?[..];

@@ -81,6 +81,7 @@ impl<'a> Machine<'a> {
                 self.normalizer = Normalizer::new(row.max(), || mass);
             }
             Op::Draw(key) => self.drawn.token = row.draw(key),
+            Op::Reject(..) | Op::Stand => unreachable!("the router weighs drafts on written rows"),
             Op::TakeFirst => self.drawn.token = row.leader(),
             Op::Take(token) => self.drawn.token = token,
             Op::Report(slot) => {

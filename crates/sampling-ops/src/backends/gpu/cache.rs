@@ -85,15 +85,13 @@ fn contained(step: impl FnOnce() -> Result<Card, Failure>) -> Result<Card, Failu
 mod tests {
     use std::cell::Cell;
 
-    use candle_core::Tensor;
-
-    use super::super::Launch;
+    use super::super::{Launch, Queued};
     use super::*;
 
     struct Unused;
 
     impl Kernel for Unused {
-        fn launch(&self, _: &Launch) -> candle_core::Result<Tensor> {
+        fn launch(&self, _: Launch) -> candle_core::Result<Queued> {
             candle_core::bail!("these tests launch nothing")
         }
     }

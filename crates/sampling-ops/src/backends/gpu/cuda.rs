@@ -2,23 +2,26 @@
 
 use std::sync::{Arc, LazyLock};
 
-use candle_core::backend::BackendStorage;
 use candle_core::cuda::cudarc::driver::sys::CUresult::CUDA_ERROR_OUT_OF_MEMORY;
 use candle_core::cuda::cudarc::driver::{
-    CudaContext, CudaFunction, DeviceRepr, DriverError, LaunchConfig, PushKernelArg,
+    CudaContext, CudaFunction, DevicePtrMut, DeviceRepr, DriverError, LaunchConfig, PushKernelArg,
 };
 use candle_core::cuda::cudarc::nvrtc::{CompileError, CompileOptions, Ptx, compile_ptx_with_opts};
-use candle_core::cuda::{CudaDType, CudaStorageSlice, WrapErr};
-use candle_core::{CpuStorage, CudaStorage, CustomOp1, DType, Layout, Result, Shape, Tensor};
+use candle_core::cuda::{CudaDType, WrapErr};
+use candle_core::op::BackpropOp;
+use candle_core::{CudaDevice, CudaStorage, DType, Result, Storage, Tensor};
 
-use super::pinned::Pool;
+use super::launch::LANES;
 use super::source::{self, CUDA_OPTIONS};
-use super::{Failure, Kernel, Launch, ReadBack};
+use super::workspace::{Buffers, Pool, Step};
+use super::{Failure, Kernel, Launch, Queued};
 use crate::BLOCK;
+use crate::device::cuda_address;
 
 /// The kernel, loaded on one card.
 pub(super) struct Cuda {
-    function: CudaFunction,
+    summarise: CudaFunction,
+    finish: CudaFunction,
     pool: Arc<Pool>,
 }
 
@@ -30,8 +33,10 @@ impl Cuda {
             LazyLock::new(|| compile(&source::read(source::CUDA)?));
         let ptx = PTX.clone().map_err(Failure::Lasting)?;
         let context = CudaContext::new(ordinal)?;
-        let function = context.load_module(ptx)?.load_function("sample_rows")?;
-        Ok(Self { function, pool: Arc::new(Pool::new(context)) })
+        let module = context.load_module(ptx)?;
+        let (summarise, finish) =
+            (module.load_function("summarise_rows")?, module.load_function("finish_rows")?);
+        Ok(Self { summarise, finish, pool: Arc::new(Pool::new(context)) })
     }
 }
 
@@ -55,58 +60,85 @@ impl From<DriverError> for Failure {
 }
 
 impl Kernel for Cuda {
-    fn launch(&self, launch: &Launch) -> Result<Tensor> {
-        launch.logits.apply_op1_no_bwd(&CudaOp(self, launch))
+    fn reads_anywhere(&self) -> bool {
+        true
     }
 
-    fn read_back(&self, output: &Tensor) -> Result<ReadBack> {
-        let download = self.pool.download(output)?;
-        Ok(Box::new(move || download.wait()))
-    }
-}
-
-struct CudaOp<'a>(&'a Cuda, &'a Launch);
-
-impl CustomOp1 for CudaOp<'_> {
-    fn name(&self) -> &'static str {
-        "fused-sampling"
-    }
-
-    fn cpu_fwd(&self, _: &CpuStorage, _: &Layout) -> Result<(CpuStorage, Shape)> {
-        candle_core::bail!("the CUDA kernel needs logits on CUDA")
-    }
-
-    fn cuda_fwd(&self, logits: &CudaStorage, _: &Layout) -> Result<(CudaStorage, Shape)> {
-        let output = match self.1.output_dtype {
-            DType::U32 => self.queue::<u32>(logits)?,
-            _ => self.queue::<f32>(logits)?,
+    fn launch(&self, mut launch: Launch) -> Result<Queued> {
+        launch.locate(cuda_address)?;
+        let device = launch.device.as_cuda_device()?;
+        let (step, kept) = match launch.kept {
+            None => (self.queue(&launch, device, 0)?, None),
+            Some((DType::U32, length)) => self.queue_keeping::<u32>(&launch, device, length)?,
+            Some((_, length)) => self.queue_keeping::<f32>(&launch, device, length)?,
         };
-        Ok((output, self.1.output_len.into()))
+        if device.cuda_stream().context().is_managing_stream_synchronization() {
+            launch.tensors.iter().try_for_each(|tensor| cuda_address(tensor).map(drop))?;
+        }
+        let mut in_flight = InFlight { step, kept: kept.clone() };
+        Ok(Queued { kept, records: Box::new(move || in_flight.wait()) })
     }
 }
 
-impl CudaOp<'_> {
+impl Cuda {
     #[allow(unsafe_code)]
-    fn queue<Word: CudaDType + DeviceRepr>(&self, logits: &CudaStorage) -> Result<CudaStorage> {
-        let (Self(cuda, launch), device) = (self, logits.device());
-        let (stream, words) = (device.cuda_stream(), device.clone_htod(&launch.words)?);
-        // SAFETY: the kernel writes what it reads of the scratch, and all of the output.
-        let (mut scratch, mut output) = unsafe {
-            (device.alloc::<f32>(launch.scratch_len)?, device.alloc::<Word>(launch.output_len)?)
-        };
+    fn queue_keeping<Word: CudaDType + DeviceRepr>(
+        &self,
+        launch: &Launch,
+        device: &CudaDevice,
+        length: usize,
+    ) -> Result<(Step, Option<Tensor>)> {
+        // SAFETY: the kernel writes every token, and every row that the host goes on to use.
+        let (mut kept, stream) = (unsafe { device.alloc::<Word>(length) }?, device.cuda_stream());
+        let (address, marks_write) = kept.device_ptr_mut(&stream);
+        let step = self.queue(launch, device, address)?;
+        drop(marks_write);
+        let storage = Storage::Cuda(CudaStorage::wrap_cuda_slice(kept, device.clone()));
+        Ok((step, Some(Tensor::from_storage(storage, length, BackpropOp::none(), false))))
+    }
 
-        let mut call = stream.launch_builder(&cuda.function);
-        match &logits.slice {
-            CudaStorageSlice::F32(values) => call.arg(values),
-            CudaStorageSlice::BF16(values) => call.arg(values),
-            CudaStorageSlice::F16(values) => call.arg(values),
-            _ => candle_core::bail!("the fused sampler reads only f32, bf16 and f16"),
+    #[allow(unsafe_code)]
+    fn queue(&self, launch: &Launch, device: &CudaDevice, kept: u64) -> Result<Step> {
+        let stream = device.cuda_stream();
+        let launch_both = |Buffers { words, records, scratch }: Buffers| {
+            let views = words + (launch.views.start * size_of::<u32>()) as u64;
+            let (grid_dim, block_dim) =
+                ((launch.views.len() as u32, launch.chunks as u32, 1), (LANES as u32, 1, 1));
+            let (mut first, mut second) =
+                (stream.launch_builder(&self.summarise), stream.launch_builder(&self.finish));
+            first.arg(&words).arg(&scratch).arg(&views);
+            second.arg(&words).arg(&scratch).arg(&records).arg(&kept);
+            // SAFETY: the arguments are those in `platform/cuda_entry.h`, a `Launch` keeps its offsets inside
+            // them, and its tensors are freed in the stream's order, so after the kernels.
+            unsafe {
+                first.launch(LaunchConfig { grid_dim, block_dim, shared_mem_bytes: 0 })?;
+                second.launch(grid_of(launch.groups)).map(drop)
+            }
         };
-        call.arg(&words).arg(&mut scratch).arg(&mut output);
-        // SAFETY: the arguments are those of `sample_rows`, a `Launch` keeps its offsets inside them,
-        // and buffers are freed in the stream's order, so after the kernel.
-        unsafe { call.launch(grid_of(launch.groups)) }.w()?;
-        Ok(CudaStorage::wrap_cuda_slice(output, device.clone()))
+        self.pool
+            .queue(&stream, &launch.words, [launch.records_len, launch.scratch_len], launch_both)
+            .w()
+    }
+}
+
+/// A step, and the tensor that it writes.
+struct InFlight {
+    step: Step,
+    kept: Option<Tensor>,
+}
+
+impl InFlight {
+    fn wait(&mut self) -> Result<Vec<f32>> {
+        self.step.wait().w()
+    }
+}
+
+impl Drop for InFlight {
+    fn drop(&mut self) {
+        // The tensor is freed on this thread's stream, which need not be the one that writes it.
+        if let Some(Ok(device)) = self.kept.as_ref().map(|kept| kept.device().as_cuda_device()) {
+            let _ = self.step.precede(&device.cuda_stream());
+        }
     }
 }
 

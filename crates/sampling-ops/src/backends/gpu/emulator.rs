@@ -1,34 +1,56 @@
 //! The kernel's very source, compiled for the CPU, with a fiber for each GPU thread.
 
 use std::cell::Cell;
+use std::ptr::{null, null_mut};
 use std::sync::LazyLock;
 
-use candle_core::{CpuStorage, CustomOp1, DType, Layout, Result, Shape, Tensor};
+use candle_core::{CpuStorage, DType, Device, Result, Storage, Tensor};
 
-use super::{Kernel, Launch};
+use super::{Kernel, Launch, Queued};
+
+/// As in platform/emulator.cpp.
+#[repr(C)]
+struct Arguments {
+    words: *const u32,
+    scratch: *mut f32,
+    views: *const u32,
+    records: *mut f32,
+    kept: *mut f32,
+    columns: u32,
+    rows: u32,
+    seed: u64,
+    skipped_barrier: i32,
+    translate: *const (),
+}
 
 #[allow(unsafe_code)]
 // SAFETY: this is the signature in platform/emulator.cpp.
 unsafe extern "C" {
-    fn sampling_emulate(
-        logits: *const u8,
-        words: *const u32,
-        scratch: *mut f32,
-        output: *mut f32,
-        seed: u64,
-        skipped_barrier: i32,
-    ) -> i64;
+    fn sampling_emulate(arguments: &Arguments) -> i64;
+}
+
+/// What the emulated kernel has done.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct EmulatedWork {
+    /// The logits that it has loaded.
+    pub loads: u64,
+    /// How many steps it has run, of two launches each.
+    pub steps: u64,
+    /// The groups of the last step's first launch.
+    pub first_groups: usize,
+    /// The last step's scratch.
+    pub scratch_bytes: usize,
 }
 
 thread_local! {
-    static LOADS: Cell<u64> = const { Cell::new(0) };
-    /// Each launch runs its threads in another order.
-    static LAUNCHES: Cell<u64> = const { Cell::new(0) };
+    static WORK: Cell<EmulatedWork> = Cell::default();
+    /// Each step runs its threads in another order, and cuts its rows into other chunks.
+    static STEPS: Cell<u64> = const { Cell::new(0) };
 }
 
-/// How many logits the emulated kernel has loaded on this thread since the last call.
-pub fn take_emulated_loads() -> u64 {
-    LOADS.take()
+/// What the emulated kernel has done on this thread since the last call.
+pub fn take_emulated_work() -> EmulatedWork {
+    WORK.take()
 }
 
 #[derive(Clone, Copy)]
@@ -47,52 +69,66 @@ impl Emulator {
 }
 
 impl Kernel for Emulator {
-    fn launch(&self, launch: &Launch) -> Result<Tensor> {
-        launch.logits.apply_op1_no_bwd(&EmulatedOp(*self, launch))
+    #[allow(unsafe_code)]
+    fn launch(&self, mut launch: Launch) -> Result<Queued> {
+        launch.locate(start_of)?;
+        let _unchanged: Vec<_> = launch.tensors.iter().map(Tensor::storage_and_layout).collect();
+        // A GPU's buffers start with whatever was there, so reading these unwritten must show.
+        let lengths =
+            [launch.scratch_len, launch.records_len, launch.kept.map_or(0, |kept| kept.1)];
+        let [mut scratch, mut records, mut kept] = lengths.map(|length| vec![1e30; length]);
+        let seed = STEPS.replace(STEPS.get() + 1);
+        let first = Arguments {
+            words: launch.words.as_ptr(),
+            scratch: scratch.as_mut_ptr(),
+            views: launch.words[launch.views.clone()].as_ptr(),
+            records: null_mut(),
+            kept: null_mut(),
+            columns: launch.views.len() as u32,
+            rows: (launch.chunks as u32).div_ceil(1 + (seed % 5) as u32),
+            seed,
+            skipped_barrier: self.skipped_barrier,
+            translate: null(),
+        };
+        let (records_at, kept_at, columns) =
+            (records.as_mut_ptr(), kept.as_mut_ptr(), launch.groups as u32);
+        let second = Arguments {
+            views: null(),
+            records: records_at,
+            kept: kept_at,
+            columns,
+            rows: 1,
+            ..first
+        };
+
+        let mut work = WORK.get();
+        for arguments in [first, second] {
+            // SAFETY: a `Launch` keeps its offsets inside these buffers and its tensors, which outlive the call.
+            let Ok(loads) = u64::try_from(unsafe { sampling_emulate(&arguments) }) else {
+                candle_core::bail!("the emulated kernel's threads fell out of step");
+            };
+            work.loads += loads;
+        }
+        let (first_groups, scratch_bytes) =
+            (launch.views.len() * launch.chunks, size_of_val(&scratch[..]));
+        WORK.set(EmulatedWork { steps: work.steps + 1, first_groups, scratch_bytes, ..work });
+
+        let kept = launch.kept.map(|(dtype, _)| match dtype {
+            DType::U32 => Tensor::from_iter(kept.into_iter().map(f32::to_bits), &Device::Cpu),
+            _ => Tensor::new(kept, &Device::Cpu),
+        });
+        Ok(Queued { kept: kept.transpose()?, records: Box::new(|| Ok(records)) })
     }
 }
 
-struct EmulatedOp<'a>(Emulator, &'a Launch);
-
-impl CustomOp1 for EmulatedOp<'_> {
-    fn name(&self) -> &'static str {
-        "emulated-sampling"
-    }
-
-    #[allow(unsafe_code)]
-    fn cpu_fwd(&self, storage: &CpuStorage, _: &Layout) -> Result<(CpuStorage, Shape)> {
-        let Self(Emulator { skipped_barrier }, launch) = *self;
-        let logits: *const u8 = match storage {
-            CpuStorage::F32(values) => values.as_ptr().cast(),
-            CpuStorage::BF16(values) => values.as_ptr().cast(),
-            CpuStorage::F16(values) => values.as_ptr().cast(),
-            _ => candle_core::bail!("the fused sampler reads only f32, bf16 and f16"),
-        };
-        // A GPU's buffers start with whatever was there, so reading these unwritten must show.
-        let (mut scratch, mut output) =
-            (vec![1e30; launch.scratch_len], vec![1e30; launch.output_len]);
-        let seed = LAUNCHES.replace(LAUNCHES.get() + 1);
-        // SAFETY: a `Launch` keeps its offsets inside these buffers, which outlive the call.
-        let loads = unsafe {
-            sampling_emulate(
-                logits,
-                launch.words.as_ptr(),
-                scratch.as_mut_ptr(),
-                output.as_mut_ptr(),
-                seed,
-                skipped_barrier,
-            )
-        };
-        let Ok(loads) = u64::try_from(loads) else {
-            candle_core::bail!("the emulated kernel's threads fell out of step");
-        };
-        LOADS.set(LOADS.get() + loads);
-        let output = match launch.output_dtype {
-            DType::U32 => CpuStorage::U32(output.into_iter().map(f32::to_bits).collect()),
-            _ => CpuStorage::F32(output),
-        };
-        Ok((output, launch.output_len.into()))
-    }
+fn start_of(tensor: &Tensor) -> Result<u64> {
+    let address = match &*tensor.storage_and_layout().0 {
+        Storage::Cpu(CpuStorage::F32(values)) => values.as_ptr().expose_provenance(),
+        Storage::Cpu(CpuStorage::BF16(values)) => values.as_ptr().expose_provenance(),
+        Storage::Cpu(CpuStorage::F16(values)) => values.as_ptr().expose_provenance(),
+        _ => candle_core::bail!("the emulated kernel reads only f32, bf16 and f16, on the CPU"),
+    };
+    Ok(address as u64)
 }
 
 #[cfg(test)]
@@ -112,10 +148,14 @@ mod tests {
     fn removing_a_barrier_fails_the_probe() {
         let source = source::read(source::METAL).unwrap();
         let barriers = |source: &str| source.matches(" BARRIER();").count();
-        // This one guards only the guess at which a search starts, and any guess gives the same cut.
-        let harmless = barriers(source.split_once("highest[row.group.index] = own").unwrap().0);
+        // These two guard only the guess at which a cut starts, and any guess gives the same cut.
+        let harmless = barriers(source.split_once("FN float guess_by_weight").unwrap().0);
         let unnoticed: Vec<usize> =
             (0..=barriers(&source)).filter(|&barrier| probe_passes_without(barrier)).collect();
-        assert_eq!(unnoticed, [harmless, barriers(&source)], "the last number is of no barrier");
+        assert_eq!(
+            unnoticed,
+            [harmless, harmless + 1, barriers(&source)],
+            "the last number is of no barrier"
+        );
     }
 }

@@ -1,26 +1,27 @@
 //! The kernel on Metal, queued on candle's own encoder.
 
-use candle_core::backend::BackendStorage;
-use candle_core::{
-    CpuStorage, CustomOp1, DType, Layout, MetalDevice, MetalStorage, Result, Shape, Tensor,
-};
+use candle_core::op::BackpropOp;
+use candle_core::{DType, MetalDevice, MetalStorage, Result, Storage, Tensor};
 use candle_metal_kernels::metal::{ComputeCommandEncoder, ComputePipeline};
 use objc2_metal::{MTLCompileOptions, MTLComputePipelineState, MTLSize};
 
-use super::{Failure, Kernel, Launch, source};
+use super::launch::LANES;
+use super::{Failure, Kernel, Launch, Queued, source};
 use crate::BLOCK;
 
-/// The threads that the kernel expects to share a shuffle.
-const LANES: usize = 32;
-
 /// The kernel, compiled for one card.
-pub(super) struct Metal(ComputePipeline);
+pub(super) struct Metal {
+    summarise: ComputePipeline,
+    finish: ComputePipeline,
+}
 
 impl Metal {
     pub(super) fn compile(device: &MetalDevice) -> std::result::Result<Self, Failure> {
-        let compiled =
-            source::read(source::METAL).and_then(|source| compile(device, &source, "sample_rows"));
-        compiled.map(Self).map_err(Failure::Lasting)
+        let compiled = source::read(source::METAL).and_then(|source| {
+            let summarise = compile(device, &source, "summarise_rows")?;
+            Ok(Self { summarise, finish: compile(device, &source, "finish_rows")? })
+        });
+        compiled.map_err(Failure::Lasting)
     }
 }
 
@@ -48,44 +49,55 @@ pub fn compile(
 
 /// Queues `groups` groups, each with a thread for every token of a block.
 pub fn dispatch(encoder: &ComputeCommandEncoder, groups: usize) {
-    let line = |width: usize| MTLSize { width, height: 1, depth: 1 };
-    encoder.dispatch_thread_groups(line(groups), line(BLOCK));
+    encoder.dispatch_thread_groups(size(groups, 1), size(BLOCK, 1));
+}
+
+fn size(width: usize, height: usize) -> MTLSize {
+    MTLSize { width, height, depth: 1 }
 }
 
 impl Kernel for Metal {
-    fn launch(&self, launch: &Launch) -> Result<Tensor> {
-        launch.logits.apply_op1_no_bwd(&MetalOp(self, launch))
-    }
-}
-
-struct MetalOp<'a>(&'a Metal, &'a Launch);
-
-impl CustomOp1 for MetalOp<'_> {
-    fn name(&self) -> &'static str {
-        "fused-sampling"
-    }
-
-    fn cpu_fwd(&self, _: &CpuStorage, _: &Layout) -> Result<(CpuStorage, Shape)> {
-        candle_core::bail!("the Metal kernel needs logits on Metal")
-    }
-
-    fn metal_fwd(&self, logits: &MetalStorage, _: &Layout) -> Result<(MetalStorage, Shape)> {
-        let (Self(Metal(pipeline), launch), device) = (self, logits.device());
+    /// candle pools its buffers, so only the upload makes a new one.
+    fn launch(&self, launch: Launch) -> Result<Queued> {
+        let device = launch.device.as_metal_device()?;
+        let buffer_of = |tensor: &Tensor| match &*tensor.storage_and_layout().0 {
+            Storage::Metal(storage) => Ok(storage.buffer().clone()),
+            _ => candle_core::bail!("the Metal kernel needs tensors on Metal"),
+        };
+        let (logits, drafts) =
+            (buffer_of(&launch.tensors[0])?, buffer_of(&launch.tensors[launch.tensors.len() - 1])?);
         let words = device.new_buffer_with_data(&launch.words)?;
         let scratch = device.new_buffer(launch.scratch_len, DType::F32, "sampling scratch")?;
-        let output =
-            device.new_buffer(launch.output_len, launch.output_dtype, "sampling output")?;
+        let records = device.new_buffer(launch.records_len, DType::F32, "sampling records")?;
+        let (dtype, length) = launch.kept.unwrap_or((DType::U32, 1));
+        let kept = device.new_buffer(length, dtype, "sampling output")?;
 
         let commands = device.command_encoder()?;
         let encoder: &ComputeCommandEncoder = commands.as_ref();
-        encoder.set_compute_pipeline_state(pipeline);
-        encoder.set_input_buffer(0, Some(logits.buffer()), 0);
-        encoder.set_input_buffer(1, Some(&words), 0);
-        // candle places its barriers by which buffers are outputs.
-        encoder.set_output_buffer(2, Some(&scratch), 0);
-        encoder.set_output_buffer(3, Some(&output), 0);
+        let start = |pipeline: &ComputePipeline| {
+            encoder.set_compute_pipeline_state(pipeline);
+            encoder.set_input_buffer(0, Some(&logits), 0);
+            encoder.set_input_buffer(1, Some(&drafts), 0);
+            encoder.set_input_buffer(2, Some(&words), 0);
+            // candle places its barriers by which buffers are outputs, so this puts one between the launches.
+            encoder.set_output_buffer(3, Some(&scratch), 0);
+        };
+        start(&self.summarise);
+        encoder.set_input_buffer(4, Some(&words), launch.views.start * size_of::<u32>());
+        encoder.dispatch_thread_groups(size(launch.views.len(), launch.chunks), size(LANES, 1));
+        start(&self.finish);
+        encoder.set_output_buffer(4, Some(&records), 0);
+        encoder.set_output_buffer(5, Some(&kept), 0);
         dispatch(encoder, launch.groups);
-        let len = launch.output_len;
-        Ok((MetalStorage::new(output, device.clone(), len, launch.output_dtype), len.into()))
+
+        let tensor = |buffer, length: usize, dtype: DType| {
+            let storage = Storage::Metal(MetalStorage::new(buffer, device.clone(), length, dtype));
+            Tensor::from_storage(storage, length, BackpropOp::none(), false)
+        };
+        let records = tensor(records, launch.records_len, DType::F32);
+        Ok(Queued {
+            kept: launch.kept.map(|_| tensor(kept, length, dtype)),
+            records: Box::new(move || records.to_vec1()),
+        })
     }
 }

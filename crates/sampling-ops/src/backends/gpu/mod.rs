@@ -1,7 +1,8 @@
-//! The GPU kernel: one upload, one launch and one read-back for a batch.
+//! The GPU kernel: one upload, two launches and one read-back for a batch.
 //!
-//! Each job's program is [encoded](encode) as words, and a group of threads runs it on the job's row. The logic
-//! is written once, in `kernel/`, over the few definitions that each file in `platform/` supplies.
+//! Each job's program is [encoded](encode) as words. The first launch reads each [view] of a row once,
+//! on the whole card, and the second runs each job on a group of threads. The logic is written once, in
+//! `kernel/`, over the few definitions that each file in `platform/` supplies.
 
 mod cache;
 #[cfg(feature = "cuda")]
@@ -12,39 +13,46 @@ pub(crate) mod encode;
 mod launch;
 #[cfg(feature = "metal")]
 pub mod metal;
-#[cfg(feature = "cuda")]
-mod pinned;
 mod probe;
+mod sites;
 #[cfg(any(feature = "cuda", feature = "metal", test))]
 mod source;
+mod survey;
+mod view;
+#[cfg(feature = "cuda")]
+mod workspace;
 
 use std::sync::Arc;
 
-use candle_core::{Device, Tensor};
+use candle_core::{DType, Device, Tensor};
 
 use super::lock;
+use crate::device::empty;
 use crate::program::op::{Cut, Op};
-use crate::program::record::{self, Layout};
-use crate::program::{Backend, Few, Goal, Job, Outcome, Submitted};
+use crate::program::record::Layout;
+use crate::program::{Backend, Few, Goal, Job, Outcome, Submitted, Token};
 use crate::{Error, Fallback, Logits};
-use launch::Launch;
+use launch::{Builder, Kept, Launch};
 
 /// The tokens that the kernel can hold in order.
 const LIST_CAPACITY: usize = 1024;
 
-/// Waits for a copy from the device.
-type ReadBack = Box<dyn FnOnce() -> candle_core::Result<Vec<u32>> + Send>;
+/// A launch that is on its way.
+struct Queued {
+    /// What stays on the device, in a storage of its own.
+    kept: Option<Tensor>,
+    /// Waits for the records, and where the platform allows it for no later work.
+    records: Box<dyn FnOnce() -> candle_core::Result<Vec<f32>> + Send>,
+}
 
 /// The kernel, compiled for one card.
 trait Kernel: Send + Sync {
-    /// Queues it. The output has a storage of its own.
-    fn launch(&self, launch: &Launch) -> candle_core::Result<Tensor>;
-
-    /// Queues a copy of a u32 output, where the platform can wait for it and not for later work.
-    fn read_back(&self, output: &Tensor) -> candle_core::Result<ReadBack> {
-        let output = output.clone();
-        Ok(Box::new(move || output.to_vec1()))
+    /// Whether one launch can read any number of tensors.
+    fn reads_anywhere(&self) -> bool {
+        false
     }
+
+    fn launch(&self, launch: Launch) -> candle_core::Result<Queued>;
 }
 
 /// Why a card has no kernel.
@@ -82,22 +90,58 @@ impl Gpu {
         kernel.map(Self).map_err(|reason| Fallback { device: device.location(), reason })
     }
 
-    /// Queues the jobs. `known` has the tokens of the batch's other rows, and a gap for each job.
+    /// Queues the jobs.
     pub(crate) fn submit(
         &self,
         logits: &Logits<'_>,
         jobs: &[Job<'_>],
-        known: &[Option<u32>],
+        tokens: &[Token],
     ) -> Result<Submitted, Error> {
-        let output = self.0.launch(&Launch::new(logits, jobs, Goal::Token, known)?)?;
-        let (read_back, batch) = (self.0.read_back(&output)?, known.len());
-        let layouts: Vec<Layout> = jobs.iter().map(Layout::of).collect();
-        let wait = move || {
-            let records: Vec<f32> = read_back()?.into_iter().map(f32::from_bits).collect();
-            let mut records = &records[batch..];
+        let (kept, wait) = self.queue(
+            logits,
+            jobs,
+            if tokens.is_empty() { Kept::Nothing } else { Kept::Tokens(tokens) },
+        )?;
+        let tokens = kept.map_or_else(|| empty(0, DType::U32, logits.device()), Ok)?;
+        Ok(Submitted { tokens, wait: Box::new(wait) })
+    }
+
+    /// What stays on the device, and the wait for the outcomes.
+    fn queue(
+        &self,
+        logits: &Logits<'_>,
+        jobs: &[Job<'_>],
+        kept: Kept<'_>,
+    ) -> candle_core::Result<(
+        Option<Tensor>,
+        impl FnOnce() -> candle_core::Result<Few<Outcome>> + use<>,
+    )> {
+        let (vocab_size, reads_anywhere) = (logits.vocab_size(), self.0.reads_anywhere());
+        if !jobs.iter().all(|job| job.is_within(vocab_size)) {
+            candle_core::bail!("a job reaches outside the logits");
+        }
+        let rows: Few<usize> = jobs.iter().map(|job| job.row).collect();
+        let drafts: Vec<&Tensor> = jobs.iter().filter_map(Job::draft).collect();
+        let sites = sites::of_logits(logits, &rows, reads_anywhere)?;
+        let draft_sites = sites::of_drafts(&drafts, logits.device(), reads_anywhere)?;
+
+        let goal = if let Kept::Rows = kept { Goal::Row } else { Goal::Token };
+        let layout = |job| if goal == Goal::Row { Layout::default() } else { Layout::of(job) };
+        let (layouts, mut draft_sites) =
+            (Few::from_iter(jobs.iter().map(layout)), draft_sites.iter());
+        let mut builder = Builder::new(logits.device(), 0..vocab_size, jobs.len(), kept);
+        for ((job, site), layout) in jobs.iter().zip(&sites).zip(&layouts) {
+            let draft =
+                job.draft().and_then(|draft| Some((draft_sites.next()?, draft.elem_count())));
+            builder.add((job.row, site), draft, layout.len(), |words| {
+                encode::encode(job, goal, vocab_size, words)
+            });
+        }
+        let Queued { kept, records } = self.0.launch(builder.finish()?)?;
+        Ok((kept, move || {
+            let mut records = &records()?[..];
             Ok(layouts.iter().map(|layout| layout.unpack(&mut records)).collect())
-        };
-        Ok(Submitted { tokens: output.narrow(0, 0, batch)?, wait: Box::new(wait) })
+        }))
     }
 }
 
@@ -108,8 +152,16 @@ impl Backend for Gpu {
         jobs: &[Job<'_>],
         goal: Goal,
     ) -> Result<Few<Outcome>, Error> {
-        let records = self.0.launch(&Launch::new(logits, jobs, goal, &[])?)?;
-        Ok(record::read(&records, jobs, goal)?)
+        let (rows, wait) =
+            self.queue(logits, jobs, if goal == Goal::Row { Kept::Rows } else { Kept::Nothing })?;
+        let (mut outcomes, width) = (wait()?, logits.vocab_size());
+        for (job, outcome) in outcomes.iter_mut().enumerate() {
+            if let (Some(rows), Ok(drawn)) = (&rows, outcome) {
+                // Reading a view back would copy every row.
+                drawn.row = Some(rows.narrow(0, job * width, width)?.force_contiguous()?);
+            }
+        }
+        Ok(outcomes)
     }
 }
 

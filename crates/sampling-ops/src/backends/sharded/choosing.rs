@@ -1,13 +1,12 @@
 //! Finding a job's token from the ranks' pieces of its row.
 
-use std::ops::Range;
-
-use super::piece::Piece;
+use super::shard::{Inquiry, Subject};
 use super::summary::{Leaders, Totals};
 use super::wire::{Wire, Words};
 use crate::BLOCK;
 use crate::noise::DrawKey;
 use crate::program::op::{Cut, Op, target_weight};
+use crate::program::survey::{Question, blocks_of};
 
 /// How many candidates each rank sends at first, and then if those do not settle the cut.
 const FIRST_CANDIDATES: usize = 128;
@@ -65,25 +64,21 @@ pub(super) enum Progress {
     Undecided,
 }
 
-pub(super) struct Choosing {
-    piece: Piece,
+pub(super) struct Choosing<'a> {
+    subject: Subject<'a>,
     ending: Ending,
     key: DrawKey,
     totals: Totals,
     pub(super) progress: Progress,
 }
 
-fn blocks_of(shard: &Range<usize>) -> Range<usize> {
-    shard.start / BLOCK..shard.end.div_ceil(BLOCK)
-}
-
 fn most_blocks(wire: &Wire<'_>) -> usize {
     wire.shards.iter().map(|shard| blocks_of(shard).len()).max().unwrap_or(0)
 }
 
-impl Choosing {
-    pub(super) fn new(piece: Piece, ending: Ending, key: DrawKey) -> Self {
-        Self { piece, ending, key, totals: Totals::default(), progress: Progress::Fresh }
+impl<'a> Choosing<'a> {
+    pub(super) fn new(subject: Subject<'a>, ending: Ending, key: DrawKey) -> Self {
+        Self { subject, ending, key, totals: Totals::default(), progress: Progress::Fresh }
     }
 
     fn candidates(&self, wire: &Wire<'_>) -> usize {
@@ -96,23 +91,28 @@ impl Choosing {
     }
 
     /// This rank's words for the next round; none once the job needs no more.
-    pub(super) fn write(&self, wire: &Wire<'_>, words: &mut Vec<u32>) {
+    pub(super) fn write(&self, wire: &Wire<'_>, inquiry: &mut Inquiry<'a>, words: &mut Vec<u32>) {
+        let leaders = self.ending.map_or(0, |_| self.candidates(wire));
+        let mut ask = |question: Question| inquiry.ask(&self.subject, question);
         match self.progress {
             Progress::Fresh => {
-                let needs_mass = matches!(self.ending, None | Some((Cut::Mass(_), _)));
-                let mut masses = if needs_mass { self.piece.block_masses() } else { Vec::new() };
-                Totals::write(&self.piece, &masses, words);
+                let wants_masses = matches!(self.ending, None | Some((Cut::Mass(_), _)));
+                let mut answer = ask(Question { wants_masses, leaders, ..Question::default() });
+                Totals::write(&answer, words);
                 if self.ending.is_none() {
-                    masses.resize(most_blocks(wire), 0.0);
-                    return words.extend(masses.into_iter().map(f32::to_bits));
+                    answer.masses.resize(most_blocks(wire), 0.0);
+                    return words.extend(answer.masses.into_iter().map(f32::to_bits));
                 }
-                Leaders::write(&self.piece, self.candidates(wire), words);
+                Leaders::write(&answer, leaders, words);
             }
-            Progress::Widening => Leaders::write(&self.piece, self.candidates(wire), words),
+            Progress::Widening => {
+                Leaders::write(&ask(Question { leaders, ..Question::default() }), leaders, words)
+            }
             Progress::Block(block) => {
                 let ids = (block * BLOCK) as u32..((block + 1) * BLOCK) as u32;
-                let own = ids.map(|id| (id, self.piece.logit(id)));
-                let best = self.race_tokens(own).unwrap_or((0, f32::NEG_INFINITY));
+                let logits =
+                    ask(Question { named: ids.clone().collect(), ..Question::default() }).named;
+                let best = self.race_tokens(ids.zip(logits)).unwrap_or((0, f32::NEG_INFINITY));
                 words.extend([best.0, best.1.to_bits()]);
             }
             _ => {}

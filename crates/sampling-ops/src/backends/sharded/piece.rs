@@ -1,41 +1,58 @@
-//! One rank's part of a row, padded out to the whole row's block borders.
+//! One rank's part of a row on the host, padded out to the whole row's block borders.
 
 use fearless_simd::Level;
 
 use crate::BLOCK;
 use crate::program::by_rank;
 use crate::program::op::Op;
+use crate::program::survey::{Answer, Question};
 use crate::simd::{self, Scale, exp, search, select};
 
 /// Ids are those of the whole row.
-#[derive(Clone)]
 pub(super) struct Piece {
     level: Level,
     first: usize,
     /// Whole blocks, with −∞ for other ranks' tokens.
     logits: Vec<f32>,
     /// False if an op met logits so large that its result depends on the rest of the row.
-    pub(super) is_exact: bool,
+    is_exact: bool,
+    first_nan: Option<u32>,
 }
 
 impl Piece {
-    /// `own` starts at token `start`, and holds no NaN.
-    pub(super) fn new(own: &[f32], start: usize) -> Self {
-        let first = start / BLOCK * BLOCK;
+    /// `own` starts at token `start`. If it holds a NaN, nothing of it survives.
+    pub(super) fn new(own: &[f32], start: usize, ops: &[Op<'_>]) -> Self {
+        let first_nan =
+            own.iter().position(|logit| logit.is_nan()).map(|place| (start + place) as u32);
+        let (own, first) = (if first_nan.is_some() { &[] } else { own }, start / BLOCK * BLOCK);
         let mut logits =
             vec![f32::NEG_INFINITY; (start + own.len()).next_multiple_of(BLOCK) - first];
         logits[start - first..][..own.len()].copy_from_slice(own);
-        Self { level: simd::level::current(), first, logits, is_exact: true }
+        let mut piece =
+            Self { level: simd::level::current(), first, logits, is_exact: true, first_nan };
+        ops.iter().for_each(|&op| piece.apply(op));
+        piece
     }
 
-    pub(super) fn logit(&self, id: u32) -> f32 {
+    pub(super) fn answer(&self, question: &Question) -> Answer {
+        Answer {
+            first_nan: self.first_nan,
+            max: if self.is_exact { self.max() } else { f32::INFINITY },
+            masses: if question.wants_masses { self.block_masses() } else { Vec::new() },
+            leaders: if question.leaders > 0 { self.leaders(question.leaders) } else { Vec::new() },
+            named: question.named.iter().map(|&id| self.logit(id)).collect(),
+            count: question.least.map_or(0, |least| self.count_from(least) as u32),
+        }
+    }
+
+    fn logit(&self, id: u32) -> f32 {
         self.logits
             .get((id as usize).wrapping_sub(self.first))
             .copied()
             .unwrap_or(f32::NEG_INFINITY)
     }
 
-    pub(super) fn max(&self) -> f32 {
+    fn max(&self) -> f32 {
         simd::max(self.level, &self.logits)
     }
 
@@ -44,7 +61,7 @@ impl Piece {
         matches!(op, Op::Mask(..) | Op::Edit(_) | Op::Divide(_))
     }
 
-    pub(super) fn apply(&mut self, op: Op<'_>) {
+    fn apply(&mut self, op: Op<'_>) {
         match op {
             Op::Mask(Some(ids), bitmask) => {
                 let kept: Vec<(u32, f32)> = ids.iter().map(|&id| (id, self.logit(id))).collect();
@@ -76,15 +93,15 @@ impl Piece {
     }
 
     /// Each block's sum of weights, against the piece's own maximum.
-    pub(super) fn block_masses(&self) -> Vec<f32> {
+    fn block_masses(&self) -> Vec<f32> {
         let max = self.max();
         let mass = |block| if max.is_finite() { exp::mass(self.level, block, max) } else { 0.0 };
         self.logits.as_chunks().0.iter().map(mass).collect()
     }
 
     /// The first `count` ranks, or all survivors.
-    pub(super) fn leaders(&self, count: usize) -> Vec<(u32, f32)> {
-        let least = select::by_count(self.level, &self.logits, self.max(), count.max(1)).key;
+    fn leaders(&self, count: usize) -> Vec<(u32, f32)> {
+        let least = select::by_count(self.level, &self.logits, self.max(), count).key;
         let places = search::within(self.level, &self.logits, least.max(f32::MIN), f32::INFINITY);
         let mut leaders: Vec<_> =
             places.map(|at| ((self.first + at) as u32, self.logits[at])).collect();
@@ -94,7 +111,7 @@ impl Piece {
     }
 
     /// How many logits are at least `least`, which is above −∞.
-    pub(super) fn count_from(&self, least: f32) -> usize {
+    fn count_from(&self, least: f32) -> usize {
         let blocks = self.logits.as_chunks().0.iter();
         blocks.map(|block| simd::spread::reaching(self.level, block, least)).sum()
     }

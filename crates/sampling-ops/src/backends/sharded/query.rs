@@ -3,8 +3,10 @@
 use super::choosing::{Choosing, MOST_CANDIDATES, Progress, ending_with};
 use super::piece::Piece;
 use super::scoring::{Purpose, Scoring};
+use super::shard::{Inquiry, Subject};
 use super::wire::{Wire, Words};
 use crate::program::op::Op;
+use crate::program::survey::Question;
 use crate::program::{Backend, Choice, Drawn, Goal, Job, Masks, Outcome, RowFault, View, Wants};
 use crate::{Error, Logits};
 
@@ -12,10 +14,11 @@ const NO_NAN: u32 = u32::MAX;
 
 /// A job whose row may not have to be gathered.
 pub(super) struct Query<'a> {
-    /// This rank's, and after the first round the whole row's.
+    raw: Subject<'a>,
+    /// The whole row's, after the first round.
     first_nan: u32,
     /// `None` if the token is forced.
-    pub(super) choosing: Option<Choosing>,
+    pub(super) choosing: Option<Choosing<'a>>,
     /// The job for the CPU kernel, once the first cut's survivors are known.
     rest: Job<'a>,
     pub(super) scorings: Vec<Scoring<'a>>,
@@ -23,7 +26,7 @@ pub(super) struct Query<'a> {
 
 impl<'a> Query<'a> {
     /// Whether there is one depends on the job alone.
-    pub(super) fn new(job: &Job<'a>, own: &[f32], start: usize) -> Option<Self> {
+    pub(super) fn new(job: &Job<'a>) -> Option<Self> {
         let ops = || job.steps.iter().map(|step| job.op_of(step));
         let local = ops().take_while(|op| op.is_none_or(Piece::is_local)).count();
         let ending = match ops().nth(local).flatten() {
@@ -37,6 +40,7 @@ impl<'a> Query<'a> {
             .is_some_and(|listing| listing.view == View::Processed && (is_cut_first || is_forced));
         if job.starts_normalized
             || job.given.is_some()
+            || job.trial.is_some()
             || !job.custom.is_empty()
             || (ending.is_none() && !is_forced)
             || (untruncated_logprob && !is_forced && !job.untruncated_ops().all(Piece::is_local))
@@ -49,13 +53,12 @@ impl<'a> Query<'a> {
             return None;
         }
 
-        let first_nan = own.iter().position(|logit| logit.is_nan());
-        let raw = Piece::new(if first_nan.is_some() { &[] } else { own }, start);
-        let after = |ops: &mut dyn Iterator<Item = Op<'a>>| {
-            let mut piece = raw.clone();
-            job.lower_masks(&mut |op| piece.apply(op));
-            ops.for_each(|op| piece.apply(op));
-            piece
+        let raw = Subject::new(job.row, Vec::new());
+        let after = |later: &mut dyn Iterator<Item = Op<'a>>| {
+            let mut ops = Vec::new();
+            job.lower_masks(&mut |op| ops.push(op));
+            ops.extend(later);
+            Subject::new(job.row, ops)
         };
         let staged = || after(&mut ops().take(local).flatten());
 
@@ -66,11 +69,14 @@ impl<'a> Query<'a> {
                 .push(Scoring::new(after(&mut job.untruncated_ops()), Purpose::UntruncatedLogprob));
         }
         if let Some(listing) = listing.filter(|_| !is_listed_by_kernel) {
-            let mut piece = if listing.view == View::Processed { staged() } else { raw.clone() };
-            if let View::Raw { temperature, .. } = listing.view {
-                piece.apply(Op::Divide(temperature));
-            }
-            scorings.push(Scoring::new(piece, Purpose::Listing(listing)));
+            let subject = match listing.view {
+                View::Processed => staged(),
+                View::RAW => raw.clone(),
+                View::Raw { temperature, .. } => {
+                    Subject::new(job.row, vec![Op::Divide(temperature)])
+                }
+            };
+            scorings.push(Scoring::new(subject, Purpose::Listing(listing)));
         }
 
         let wants = Wants { listing: listing.filter(|_| is_listed_by_kernel), ..Wants::default() };
@@ -80,20 +86,28 @@ impl<'a> Query<'a> {
             rest.steps = job.steps.get(local + 1..).unwrap_or_default();
         }
         let choosing = ending.filter(|_| !is_forced).map(|it| Choosing::new(staged(), it, job.key));
-        let first_nan = first_nan.map_or(NO_NAN, |place| (start + place) as u32);
-        Some(Self { first_nan, choosing, rest, scorings })
+        Some(Self { raw, first_nan: NO_NAN, choosing, rest, scorings })
     }
 
-    pub(super) fn write_first(&self, wire: &Wire<'_>, words: &mut Vec<u32>) {
-        words.push(self.first_nan);
-        self.choosing.iter().for_each(|choosing| choosing.write(wire, words));
-        self.scorings.iter().for_each(|scoring| scoring.write_summary(wire, words));
+    pub(super) fn write_first(
+        &self,
+        wire: &Wire<'_>,
+        inquiry: &mut Inquiry<'a>,
+        words: &mut Vec<u32>,
+    ) {
+        self.choosing.iter().for_each(|choosing| choosing.write(wire, inquiry, words));
+        self.scorings.iter().for_each(|scoring| scoring.write_summary(wire, inquiry, words));
+        // Any answer tells of a NaN.
+        if self.choosing.is_none() && self.scorings.is_empty() {
+            inquiry.ask(&self.raw, Question::default());
+        }
+        words.push(inquiry.first_nan.take().unwrap_or(NO_NAN));
     }
 
     pub(super) fn read_first(&mut self, wire: &Wire<'_>, ranks: &mut [Words<'_>]) {
-        self.first_nan = ranks.iter_mut().map(Words::word).min().unwrap_or(NO_NAN);
         self.choosing.iter_mut().for_each(|choosing| choosing.read(wire, ranks));
         self.scorings.iter_mut().for_each(|scoring| scoring.read_summary(wire, ranks));
+        self.first_nan = ranks.iter_mut().map(Words::word).min().unwrap_or(NO_NAN);
         self.choosing.take_if(|_| self.first_nan != NO_NAN);
     }
 

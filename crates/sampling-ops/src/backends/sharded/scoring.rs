@@ -1,8 +1,9 @@
 //! Finding a token's logprobs from the ranks' pieces of one view of its row.
 
-use super::piece::Piece;
+use super::shard::{Inquiry, Subject};
 use super::summary::{Leaders, Totals, read_logit};
 use super::wire::{Wire, Words};
+use crate::program::survey::Question;
 use crate::program::{Drawn, Listing, Normalizer, Scores};
 
 /// What the view answers.
@@ -14,7 +15,7 @@ pub(super) enum Purpose<'a> {
 }
 
 pub(super) struct Scoring<'a> {
-    piece: Piece,
+    subject: Subject<'a>,
     purpose: Purpose<'a>,
     totals: Totals,
     /// In logits, until it is recorded.
@@ -22,8 +23,8 @@ pub(super) struct Scoring<'a> {
 }
 
 impl<'a> Scoring<'a> {
-    pub(super) fn new(piece: Piece, purpose: Purpose<'a>) -> Self {
-        Self { piece, purpose, totals: Totals::default(), scores: Scores::default() }
+    pub(super) fn new(subject: Subject<'a>, purpose: Purpose<'a>) -> Self {
+        Self { subject, purpose, totals: Totals::default(), scores: Scores::default() }
     }
 
     fn listing(&self) -> Option<Listing<'a>> {
@@ -35,12 +36,21 @@ impl<'a> Scoring<'a> {
     }
 
     /// All that does not depend on the token.
-    pub(super) fn write_summary(&self, wire: &Wire<'_>, words: &mut Vec<u32>) {
-        Totals::write(&self.piece, &self.piece.block_masses(), words);
-        if let Some(listing) = self.listing() {
-            Leaders::write(&self.piece, listing.top.min(wire.widest()), words);
-            words.extend(listing.named.iter().map(|&id| self.piece.logit(id).to_bits()));
-        }
+    pub(super) fn write_summary(
+        &self,
+        wire: &Wire<'_>,
+        inquiry: &mut Inquiry<'a>,
+        words: &mut Vec<u32>,
+    ) {
+        let (leaders, named) = self
+            .listing()
+            .map(|it| (it.top.min(wire.widest()), it.named.to_vec()))
+            .unwrap_or_default();
+        let answer = inquiry
+            .ask(&self.subject, Question { wants_masses: true, leaders, named, least: None });
+        Totals::write(&answer, words);
+        Leaders::write(&answer, leaders, words);
+        words.extend(answer.named.into_iter().map(f32::to_bits));
     }
 
     pub(super) fn read_summary(&mut self, wire: &Wire<'_>, ranks: &mut [Words<'_>]) {
@@ -53,18 +63,31 @@ impl<'a> Scoring<'a> {
         }
     }
 
-    pub(super) fn write_logit(&self, token: u32, words: &mut Vec<u32>) {
-        words.push(self.piece.logit(token).to_bits());
+    pub(super) fn write_logit(&self, token: u32, inquiry: &mut Inquiry<'a>, words: &mut Vec<u32>) {
+        let answer =
+            inquiry.ask(&self.subject, Question { named: vec![token], ..Question::default() });
+        words.extend(answer.named.into_iter().map(f32::to_bits));
     }
 
     pub(super) fn read_logit(&mut self, ranks: &mut [Words<'_>]) {
         self.scores.value = read_logit(ranks);
     }
 
-    pub(super) fn write_count(&self, wire: &Wire<'_>, words: &mut Vec<u32>) {
-        words.extend(self.listing().map(|_| match self.scores.value {
-            f32::NEG_INFINITY => wire.own().len() as u32,
-            logit => self.piece.count_from(logit) as u32,
+    pub(super) fn write_count(
+        &self,
+        wire: &Wire<'_>,
+        inquiry: &mut Inquiry<'a>,
+        words: &mut Vec<u32>,
+    ) {
+        words.extend(self.listing().map(|_| {
+            match self.scores.value {
+                f32::NEG_INFINITY => wire.own().len() as u32,
+                logit => {
+                    inquiry
+                        .ask(&self.subject, Question { least: Some(logit), ..Question::default() })
+                        .count
+                }
+            }
         }));
     }
 

@@ -1,8 +1,8 @@
 //! What ranks tell each other of a row, and what that adds up to.
 
-use super::piece::Piece;
 use super::wire::Words;
 use crate::program::by_rank;
+use crate::program::survey::Answer;
 
 const GONE: f32 = f32::NEG_INFINITY;
 
@@ -16,8 +16,8 @@ pub(super) struct Leaders {
 }
 
 impl Leaders {
-    pub(super) fn write(piece: &Piece, count: usize, words: &mut Vec<u32>) {
-        let leaders = piece.leaders(count).into_iter().chain(std::iter::repeat((0, GONE)));
+    pub(super) fn write(answer: &Answer, count: usize, words: &mut Vec<u32>) {
+        let leaders = answer.leaders.iter().copied().chain(std::iter::repeat((0, GONE)));
         words.extend(leaders.take(count).flat_map(|(id, logit)| [id, logit.to_bits()]));
     }
 
@@ -49,11 +49,9 @@ pub(super) struct Totals {
 }
 
 impl Totals {
-    /// A piece that needs the rest of its row has a maximum of +∞, as does one that holds +∞.
-    pub(super) fn write(piece: &Piece, block_masses: &[f32], words: &mut Vec<u32>) {
-        let max = if piece.is_exact { piece.max() } else { f32::INFINITY };
-        let mass: f64 = block_masses.iter().copied().map(f64::from).sum();
-        words.extend([max, mass as f32].map(f32::to_bits));
+    pub(super) fn write(answer: &Answer, words: &mut Vec<u32>) {
+        let mass: f64 = answer.masses.iter().copied().map(f64::from).sum();
+        words.extend([answer.max, mass as f32].map(f32::to_bits));
     }
 
     pub(super) fn read(ranks: &mut [Words<'_>]) -> Self {

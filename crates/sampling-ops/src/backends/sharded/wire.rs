@@ -48,8 +48,8 @@ pub struct Wire<'a> {
     /// Without padding, so some may be empty.
     pub(super) shards: Vec<Range<usize>>,
     pub(super) vocab_size: usize,
-    /// This rank's parts of the call's rows; empty for a row that no job reads.
-    pub(super) loaded: Vec<Vec<f32>>,
+    /// What has gone wrong on this rank alone, and has been [put off](Self::put_off).
+    pub fault: Option<Error>,
     /// The totals so far.
     pub traffic: Traffic,
 }
@@ -84,8 +84,8 @@ impl<'a> Wire<'a> {
     ) -> Result<Self, Error> {
         let (rank, ranks) = (collective.rank(), collective.ranks());
         require!(rank < ranks, "the collective's rank", rank, "below its {ranks} rank(s)");
-        let (shards, loaded, traffic) = Default::default();
-        let mut wire = Self { collective, shards, vocab_size, loaded, traffic };
+        let (shards, fault, traffic) = Default::default();
+        let mut wire = Self { collective, shards, vocab_size, fault, traffic };
         let start = columns.start.min(vocab_size);
         let own = [start, columns.end.clamp(start, vocab_size), vocab_size];
         let layouts = wire.exchange(&own.map(|id| id.min(u32::MAX as usize) as u32))?;
@@ -124,17 +124,10 @@ impl<'a> Wire<'a> {
         self.shards.iter().map(Range::len).max().unwrap_or(0)
     }
 
-    /// Copies this rank's parts of these rows to the host, for the draws that follow. It exchanges
-    /// nothing, so it can fail on one rank alone.
-    pub fn load(&mut self, logits: &Logits<'_>, mut rows: Vec<usize>) -> Result<(), Error> {
-        rows.sort_unstable();
-        rows.dedup();
-        self.loaded = vec![Vec::new(); logits.rows()];
-        if !rows.is_empty() && logits.vocab_size() > 0 {
-            let copies = rows.iter().zip(logits.gather(&rows, &Device::Cpu)?.to_vec2()?);
-            copies.for_each(|(&row, copy)| self.loaded[row] = copy);
-        }
-        Ok(())
+    /// Keeps an error for when the ranks next compare notes. Until then this rank must go on with the
+    /// rounds that the others are in, with whatever words.
+    pub fn put_off(&mut self, error: Error) {
+        self.fault.get_or_insert(error);
     }
 
     /// Each rank's words. Every rank gives as many. With none, nothing is sent.
@@ -151,12 +144,18 @@ impl<'a> Wire<'a> {
         Ok((0..ranks).map(|_| words.by_ref().take(own.len() / 4).collect()).collect())
     }
 
-    /// These of the loaded rows, whole and one after the other.
-    pub fn gather(&mut self, rows: &[usize]) -> Result<Vec<f32>, Error> {
+    /// These rows, whole and one after the other. `logits` is this rank's columns.
+    pub fn gather(&mut self, logits: &Logits<'_>, rows: &[usize]) -> Result<Vec<f32>, Error> {
         let (widest, vocab_size) = (self.widest(), self.vocab_size);
-        let bits = |&row: &usize| self.loaded[row].iter().map(|logit| logit.to_bits());
-        let padded = rows.iter().flat_map(|row| bits(row).chain(std::iter::repeat(0)).take(widest));
-        let round = self.exchange(&padded.collect::<Vec<u32>>())?;
+        let mut padded = vec![0; rows.len() * widest];
+        if logits.vocab_size() > 0 {
+            let own = logits.gather(rows, &Device::Cpu).and_then(|own| own.to_vec2::<f32>());
+            let own = own.map_err(|error| self.put_off(error.into())).unwrap_or_default();
+            for (words, row) in padded.chunks_mut(widest).zip(own) {
+                words.iter_mut().zip(row).for_each(|(word, logit)| *word = logit.to_bits());
+            }
+        }
+        let round = self.exchange(&padded)?;
         self.traffic.gathered_rows += rows.len() as u64;
 
         let mut whole = vec![0.0; rows.len() * vocab_size];

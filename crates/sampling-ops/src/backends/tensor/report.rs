@@ -29,7 +29,7 @@ impl Views {
     pub(super) fn report(&self, tokens: &Tensor, jobs: &[Job<'_>]) -> Result<Vec<Tensor>> {
         let (ids, wants) = (tokens.to_dtype(DType::U32)?.contiguous()?, jobs[0].wants);
         let logprobs = |logits: &Tensor| log_softmax(logits)?.contiguous()?.gather(&ids, 1);
-        let mut parts = vec![tokens.zeros_like()?; 3];
+        let mut parts = vec![tokens.zeros_like()?; crate::program::record::HEADER - 2];
         match jobs[0].choice {
             Choice::Plain => {}
             Choice::Mirostat { renormalize: true, .. } => parts[0] = logprobs(&self.last)?,

@@ -1,127 +1,123 @@
-// The primitives that give survivors new logits.
+// What an op does to each logit by itself. A wide row keeps its changes as a chain, and applies them
+// to each octet that it loads.
 
-struct Unchanged {
-    METHOD float of(Item item) const { return item.logit; }
+enum { NO_CHANGE, MASK, EDITS, ONLY_INFINITE, AFFINE, CUBIC, PEAK, KEEP_RANKS, KEEP_TYPICAL_RANKS };
+
+struct Change {
+    u32 kind;
+    // A mask or an edit has in `low` the place of its arguments among the launch's words.
+    u64 low;
+    u64 high;
+    float a;
+    float b;
+    float c;
 };
 
-struct OnlyInfinite {
-    METHOD float of(Item item) const { return item.logit == INFINITE ? 0.0f : GONE; }
+struct Item {
+    u32 id;
+    float logit;
 };
 
-struct Normalizer {
+// By logit, or by how typical a token is: the closeness of its depth to the mean.
+struct Order {
+    bool is_typical;
     float top;
-    float log_mass;
-
-    METHOD float of(Item item) const { return larger(item.logit - top - log_mass, -LARGEST); }
+    float mean_depth;
 };
 
-struct Scale {
-    float shift;
-    float temperature;
+FN u64 rank_in(Order order, Item item) {
+    if (item.logit == GONE) return 0;
+    if (!order.is_typical) return rank_of(item.logit, item.id);
+    return rank_of(larger(-magnitude(item.logit - order.top - order.mean_depth), -LARGEST), item.id);
+}
 
-    METHOD float of(Item item) const { return scaled(item.logit, shift, temperature); }
-};
+// No token with a lower logit reaches `rank`.
+FN float lowest_logit(Order order, u64 rank) {
+    if (!order.is_typical) return key_of_rank(rank);
+    float rounding = 0.01f + 1e-6f * magnitude(order.top) - 1e-6f * key_of_rank(rank);
+    return larger(order.top + (order.mean_depth + key_of_rank(rank) - rounding), -LARGEST);
+}
 
-struct Cubic {
-    float top;
-    float factor;
-    float curve;
+FN Change change_of(u32 kind, float a, float b, float c) {
+    Change change = {kind, 0, 0, a, b, c};
+    return change;
+}
 
-    METHOD float of(Item item) const {
-        float depth = larger(item.logit - top, -1e12f);
-        float shape = depth * depth * (depth * ((curve - 1.0f) * 0.5f) + (curve - 3.0f) * 0.5f);
-        return kept_finite(shape * factor + top);
-    }
-};
+FN Change no_change() { return change_of(NO_CHANGE, 0.0f, 0.0f, 0.0f); }
 
-struct Peak {
-    float top;
-    float mass;
-    float target;
+// (logit - shift) / divisor - offset. It never reverses two logits, so it applies to maxima too.
+FN Change affine(float shift, float divisor, float offset) { return change_of(AFFINE, shift, divisor, offset); }
+FN float by_affine(Change change, float logit) {
+    return logit == GONE ? logit : kept_finite((logit - change.a) / change.b - change.c);
+}
 
-    METHOD float of(Item item) const {
-        float distance = magnitude(weight_of(item.logit, top) / mass - target) / 0.3f;
-        return 5.0f - 10.0f * distance * distance / (1.0f + distance);
-    }
-};
+FN Change cubic(float top, float factor, float curve) { return change_of(CUBIC, top, factor, curve); }
+FN float by_cubic(Change change, float logit) {
+    float top = change.a, factor = change.b, curve = change.c, depth = larger(logit - top, -1e12f);
+    float shape = depth * depth * (depth * ((curve - 1.0f) * 0.5f) + (curve - 3.0f) * 0.5f);
+    return kept_finite(shape * factor + top);
+}
 
-// Pairs of an id and an amount to add, by ascending id.
-struct Edits {
-    GLOBAL const u32 *pairs;
-    u32 count;
-    float factor;
-    // Otherwise an amount of -inf is only a very large penalty.
-    bool can_ban;
+FN Change peak(float top, float mass, float target) { return change_of(PEAK, top, mass, target); }
+FN float by_peak(Change change, float logit) {
+    float distance = magnitude(weight_of(logit, change.a) / change.b - change.c) / 0.3f;
+    return 5.0f - 10.0f * distance * distance / (1.0f + distance);
+}
 
-    METHOD float edited(float logit, u32 pair) const {
-        float amount = float_from_bits(pairs[2u * pair + 1u]);
-        if (can_ban && amount == GONE) return GONE;
-        if (logit == INFINITE) return logit;
-        return kept_finite(kept_finite(logit > 0.0f ? logit / factor : logit * factor) + amount);
-    }
+FN Change keep_ranks(Order order, u64 low, u64 high) {
+    Change change = {order.is_typical ? (u32)KEEP_TYPICAL_RANKS : (u32)KEEP_RANKS, low, high, order.top, order.mean_depth, 0.0f};
+    return change;
+}
 
-    METHOD float of(Item item) const {
-        u32 low = 0, high = count;
-        while (low < high) {
-            u32 middle = (low + high) / 2u;
-            if (pairs[2u * middle] < item.id) low = middle + 1u;
-            else high = middle;
+FN bool is_cut(u32 kind) { return kind == KEEP_RANKS || kind == KEEP_TYPICAL_RANKS; }
+
+FN Order order_of(Change change) {
+    Order order = {change.kind == KEEP_TYPICAL_RANKS, change.a, change.b};
+    return order;
+}
+
+FN float mapped(Change change, Item item) {
+    if (item.logit == GONE) return GONE;
+    if (change.kind == ONLY_INFINITE) return item.logit == INFINITE ? 0.0f : GONE;
+    if (change.kind == CUBIC) return by_cubic(change, item.logit);
+    if (change.kind == PEAK) return by_peak(change, item.logit);
+    u64 rank = rank_in(order_of(change), item);
+    return rank >= change.low && rank <= change.high ? item.logit : GONE;
+}
+
+FN void store_change(SHARED u32 *words, Change change) {
+    words[0] = change.kind;
+    words[1] = (u32)change.low;
+    words[2] = (u32)(change.low >> 32);
+    words[3] = (u32)change.high;
+    words[4] = (u32)(change.high >> 32);
+    words[5] = bits_of(change.a);
+    words[6] = bits_of(change.b);
+    words[7] = bits_of(change.c);
+}
+
+FN Change stored_change(SHARED const u32 *words) {
+    Change change = {words[0], (u64)words[2] << 32 | words[1], (u64)words[4] << 32 | words[3],
+                     float_from_bits(words[5]), float_from_bits(words[6]), float_from_bits(words[7])};
+    return change;
+}
+
+// The octet after the links of the chain from `from` to `to`. `first` is in the vocabulary.
+OUTLINED Octet changed(Octet octet, u32 first, SHARED const Shared *shared, GLOBAL const u32 *words, u32 from, u32 to) {
+    ROLLED for (u32 link = from; link < to; link++) {
+        Change change = stored_change(shared->changes[link]);
+        if (change.kind == MASK) {
+            mask_octet(octet, first, words + change.low);
+        } else if (change.kind == EDITS) {
+            edit_octet(octet, first, words + change.low);
+        } else if (change.kind == AFFINE) {
+            FOR_EIGHT octet.logits[place] = by_affine(change, octet.logits[place]);
+        } else {
+            ROLLED for (u32 id = first; id < first + OCTET; id++) {
+                Item item = {id, octet.logits[0]};
+                rotate(octet, mapped(change, item));
+            }
         }
-        return low < count && pairs[2u * low] == item.id ? edited(item.logit, low) : item.logit;
     }
-};
-
-FN void apply_edits(THREAD Row &row, Edits edits) {
-    if (row.is_list) {
-        rewrite(row, edits);
-        return;
-    }
-    if (!row.is_copied || row.has_bitmask || row.temperature != 1.0f) rewrite(row, Unchanged());
-    FOR_SHARE(row, edits.count) {
-        u32 id = edits.pairs[2u * at];
-        float logit = copied(row)[id];
-        if (logit != GONE) copied(row)[id] = edits.edited(logit, at);
-        // A block's first edit marks it to be scanned again.
-        if (at == 0u || edits.pairs[2u * (at - 1u)] / BLOCK != id / BLOCK) maxima(row)[id / BLOCK] = INFINITE;
-    }
-    BARRIER();
-    rescan(row, INFINITE);
-}
-
-// A row is divided once at most, so one pending temperature is enough.
-FN void divide(THREAD Row &row, float temperature) {
-    // Saturating the largest logits would make them equal; shifting keeps their distances.
-    Scale scale = {magnitude(row.top / temperature) <= LARGEST ? 0.0f : row.top, temperature};
-    if (row.is_list) {
-        rewrite(row, scale);
-        return;
-    }
-    FOR_SHARE(row, row.blocks) maxima(row)[at] = scaled(maxima(row)[at], scale.shift, temperature);
-    row.shift = scale.shift;
-    row.temperature = temperature;
-    row.top = scaled(row.top, scale.shift, temperature);
-}
-
-FN float temperature_by_entropy(THREAD const Row &row, float lowest, float highest, float exponent) {
-    float survivors = count_from(row, -LARGEST);
-    if (survivors == 1.0f) return 1.0f;
-    Moments moments = moments_of(row);
-    float flatness = smaller(larger((log_of(moments.mass) - moments.mean_depth) / log_of(survivors), 0.0f), 1.0f);
-    return lowest + (highest - lowest) * (exponent == 0.0f ? 1.0f : power_of(flatness, exponent));
-}
-
-FN void remove_leaders(THREAD Row &row, float threshold, u32 min_keep) {
-    float depth = log_of(threshold * moments_of(row).mass);
-    if (depth > 0.0f) return;
-    float least = at_least(row.top, depth), removed = count_from(row, least) - 1.0f;
-    if (removed == 0.0f || (min_keep > 1u && count_from(row, -LARGEST) - removed < (float)min_keep)) return;
-
-    // The best of the inverted ranks is the last.
-    u64 inverted = 0;
-    FOR_BLOCKS_FROM(row, least) FOR_PLACES(row) {
-        Item item = item_at(row, at);
-        if (item.logit >= least) inverted = combine(false, inverted, ~rank_of(item.logit, item.id));
-    }
-    KeepRanks keep = {by_logit(row), 0, ~best_rank(row.group, inverted)};
-    rewrite(row, keep);
+    return octet;
 }

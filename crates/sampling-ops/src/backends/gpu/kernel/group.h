@@ -1,20 +1,31 @@
 // What the threads of a group share, and how they agree on a number. Sums are taken in a fixed
 // order and atomics add only integers, so no result depends on the order in which threads run.
 
+enum {
+    // Each op adds one at most, and no program has as many that do.
+    MOST_CHANGES = 32,
+    CHANGE_WORDS = 8,
+    // A search sums its bins in runs of this many.
+    RUN = 16
+};
+
 struct Shared {
-    u64 by_thread[THREADS];
-    u64 by_run[RUN];
+    // Ranks, as `rank_of` makes them.
+    u64 list[LIST_CAPACITY];
+    float floats[LIST_CAPACITY];
+    Counter gathered;
+
+    // Reductions take turns between two sets of slots, so that each needs only one barrier.
+    u64 by_warp[2][WARPS];
+    u8 turns[THREADS];
 
     // The histogram of a search. A weight is 64 bits, in halves, as Metal has no 64-bit atomics.
     Counter bin_count[THREADS];
     Counter bin_low[THREADS];
     Counter bin_high[THREADS];
+    u64 by_run[RUN];
 
-    u32 ids[LIST_CAPACITY];
-    float logits[LIST_CAPACITY];
-    u32 spare_ids[LIST_CAPACITY];
-    float spare_logits[LIST_CAPACITY];
-    Counter gathered;
+    u32 changes[MOST_CHANGES][CHANGE_WORDS];
 };
 
 struct Group {
@@ -22,40 +33,72 @@ struct Group {
     u32 index;
 };
 
-FN u64 combine(bool is_sum, u64 a, u64 b) {
-    if (is_sum) return bits_of(float_from_bits((u32)a) + float_from_bits((u32)b));
-    return a > b ? a : b;
+struct Pair {
+    float first;
+    float second;
+};
+
+FN u64 packed(float first, float second) { return (u64)bits_of(second) << 32 | bits_of(first); }
+
+FN Pair unpacked(u64 bits) {
+    Pair pair = {float_from_bits((u32)bits), float_from_bits((u32)(bits >> 32))};
+    return pair;
 }
 
-// Every thread calls it, and gets the same answer. It also acts as a barrier.
-OUTLINED u64 reduce(Group group, bool is_sum, u64 value) {
-    SHARED Shared *shared = group.shared;
-    shared->by_thread[group.index] = value;
+// The ways of folding lanes. `Plus` adds the floats that its words hold.
+struct Larger {
+    template <typename Word> METHOD Word of(Word a, Word b) const { return a > b ? a : b; }
+};
+
+struct Plus {
+    METHOD u32 of(u32 a, u32 b) const { return bits_of(float_from_bits(a) + float_from_bits(b)); }
+    METHOD u64 of(u64 a, u64 b) const { return (u64)of((u32)(a >> 32), (u32)(b >> 32)) << 32 | of((u32)a, (u32)b); }
+};
+
+FN u64 better(u64 rank, u64 other) { return rank > other ? rank : other; }
+FN u32 lane_of(Group group) { return group.index % LANES; }
+FN u32 warp_of(Group group) { return group.index / LANES; }
+FN float warp_max(Group group, float value) { return from_ordered(fold_lanes<Larger, LANES>(ordered(value), lane_of(group))); }
+FN float warp_sum(Group group, float value) { return float_from_bits(fold_lanes<Plus, LANES>(bits_of(value), lane_of(group))); }
+
+// Every warp's value, which is that of its last lane. Every thread calls it, and it acts as a barrier.
+FN SHARED const u64 *of_each_warp(Group group, u64 value) {
+    SHARED u64 *slots = group.shared->by_warp[group.shared->turns[group.index] ^= 1u];
+    if (lane_of(group) == LANES - 1u) slots[warp_of(group)] = value;
     BARRIER();
-    if (group.index < RUN) {
-        u64 run = 0;
-        for (u32 at = group.index; at < THREADS; at += RUN) run = combine(is_sum, run, shared->by_thread[at]);
-        shared->by_run[group.index] = run;
-    }
-    BARRIER();
-    u64 all = 0;
-    for (u32 at = 0; at < RUN; at++) all = combine(is_sum, all, shared->by_run[at]);
+    return slots;
+}
+
+template <typename Join> OUTLINED u64 reduce(Group group, u64 value) {
+    SHARED const u64 *warps = of_each_warp(group, fold_lanes<Join, LANES>(value, lane_of(group)));
+    u64 all = warps[0];
+    UNROLLED for (u32 warp = 1; warp < WARPS; warp++) all = Join().of(all, (u64)warps[warp]);
     return all;
 }
 
-FN u64 best_rank(Group group, u64 rank) { return reduce(group, false, rank); }
-FN float group_max(Group group, float value) { return from_ordered((u32)reduce(group, false, ordered(value))); }
-FN float group_sum(Group group, float value) { return float_from_bits((u32)reduce(group, true, bits_of(value))); }
+FN u64 best_rank(Group group, u64 rank) { return reduce<Larger>(group, rank); }
+FN float group_max(Group group, float value) { return from_ordered((u32)best_rank(group, ordered(value))); }
+FN Pair group_sums(Group group, float first, float second) { return unpacked(reduce<Plus>(group, packed(first, second))); }
+FN float group_sum(Group group, float value) { return group_sums(group, value, 0.0f).first; }
 
 // The first thread's value.
-FN u32 from_first(Group group, u32 value) { return (u32)reduce(group, false, group.index == 0u ? value : 0u); }
+FN u32 from_first(Group group, u32 value) { return (u32)of_each_warp(group, from_lane(value, 0u))[0]; }
 
-FN float warp_max(float value) {
-    for (u32 step = LANES / 2; step > 0u; step /= 2u) value = larger(value, shuffle_xor(value, step));
-    return value;
+// The sum of the values of the threads before this one, and then the sum of all.
+OUTLINED Pair sums_before(Group group, float value) {
+    u32 lane = lane_of(group);
+    UNROLLED for (u32 step = 1; step < LANES; step *= 2u) {
+        float earlier = float_from_bits(from_lane(bits_of(value), (lane - step) % LANES));
+        value += lane >= step ? earlier : 0.0f;
+    }
+    float in_warp = float_from_bits(from_lane(bits_of(value), (lane - 1u) % LANES));
+    SHARED const u64 *warps = of_each_warp(group, bits_of(value));
+    Pair sums = {0.0f, 0.0f};
+    UNROLLED for (u32 warp = 0; warp < WARPS; warp++) {
+        if (warp == warp_of(group)) sums.first = sums.second + (lane > 0u ? in_warp : 0.0f);
+        sums.second += float_from_bits((u32)warps[warp]);
+    }
+    return sums;
 }
 
-FN float warp_sum(float value) {
-    for (u32 step = LANES / 2; step > 0u; step /= 2u) value += shuffle_xor(value, step);
-    return value;
-}
+#define FOR_SHARE(group, count) ROLLED for (u32 at = (group).index; at < (count); at += THREADS)

@@ -1,8 +1,12 @@
-// The kernel's logic is C++14 in the files of this folder, in the order that `source.rs` gives. A
-// platform file before them defines the types, address spaces, barrier, shuffle and atomics.
+// The kernel's logic is C++14 in the files of this folder, in the order that `source.rs` gives. The
+// platform files before them define the types, address spaces, loads, barrier, shuffles and atomics.
+//
+// A step is two launches. `summary.h` reads every logit once, on the whole card, and notes each
+// block's maximum and mass. `program.h` then runs each job on one group of threads, which opens only
+// the blocks that those notes cannot rule out.
 //
 // OUTLINED and ROLLED keep a function or a loop from being copied, so that the kernel compiles in
-// seconds at first use.
+// seconds at first use. An array is indexed only in UNROLLED loops, so that it stays in registers.
 //
 // Here: constants, and arithmetic on one number. Nothing uses f64, which Metal lacks.
 
@@ -11,24 +15,20 @@
 
 enum {
     BLOCK = 256,
-    // One group of threads runs a job. It has a thread for each token of a block.
+    // The group that runs a job has a thread for each token of a block.
     THREADS = BLOCK,
     LANES = 32,
     WARPS = THREADS / LANES,
-    // Sums over the group go in two steps of this many.
-    RUN = 16,
     LIST_CAPACITY = 1024,
     LAST_ID = 0xffffff,
     ID_BITS = 24
 };
 
+#define NONE 0xffffffffu
 #define GONE float_from_bits(0xff800000u)
 #define INFINITE float_from_bits(0x7f800000u)
 #define LARGEST 3.402823466e38f
 
-FN float larger(float a, float b) { return a > b ? a : b; }
-FN float smaller(float a, float b) { return a < b ? a : b; }
-FN float magnitude(float x) { return x < 0.0f ? -x : x; }
 FN float kept_finite(float x) { return larger(smaller(x, LARGEST), -LARGEST); }
 
 // By bits, which no compiler setting can optimise away.

@@ -1,84 +1,104 @@
-// Running the programs that `encode.rs` writes. `program/op.rs` says what each op does.
+// The second launch: running the programs that `encode.rs` writes. `program/op.rs` says what each op does.
 
-// As in `program/record.rs`.
-enum { DRAWN, HAS_NAN, NO_TOKEN, NEEDS_HOST, HEADER = 5, LISTING_HEADER = 4 };
+// The first words of a launch, and of each job, as in `launch.rs`.
+enum { JOB_COUNT, TOKEN_COUNT, ROW_BLOCKS, JOB_STARTS };
+enum { RECORD, RECORD_LENGTH, KEPT_PLACE, PROGRAM };
 
 struct Outcome {
     u32 status;
     u32 token;
 };
 
-// `named` is a count and then that many ids. The record is full of GONE.
-FN void write_listing(THREAD const Row &row, u32 token, Normalizer normalizer, u32 top, GLOBAL const u32 *named,
-                      GLOBAL float *record) {
-    float logit = row.group.index == 0u ? logit_of(row, token) : 0.0f;
-    logit = float_from_bits(from_first(row.group, bits_of(logit)));
-    float rank = logit == GONE ? (float)row.vocab_size : count_from(row, logit);
-    if (row.group.index == 0u) {
-        record[0] = logit;
-        record[1] = rank;
-        record[2] = normalizer.top;
-        record[3] = normalizer.log_mass;
-        write_counter(&row.group.shared->gathered, 0u);
-    }
-    FOR_SHARE(row, named[0]) record[LISTING_HEADER + at] = logit_of(row, named[1u + at]);
-    if (top == 0u || row.top == GONE) return;
+// One job's place in a launch.
+struct Job {
+    u32 number;
+    // Where the group's own maxima are in the scratch.
+    u32 own_maxima;
+    GLOBAL float *records;
+    GLOBAL u32 *kept;
+};
 
-    GLOBAL float *ids = record + LISTING_HEADER + named[0];
-    u64 last = end_of_ranks(row, by_logit(row), top);
-    FOR_BLOCKS_FROM(row, key_of_rank(last)) FOR_PLACES(row) {
-        Item item = item_at(row, at);
-        if (rank_in(by_logit(row), item) < last) continue;
-        u32 place = add_to_counter(&row.group.shared->gathered, 1u);
-        if (place >= top) continue;
-        ids[place] = (float)item.id;
-        ids[top + place] = item.logit;
-    }
+FN u32 head_of(Memory memory, Job job) { return memory.words[JOB_STARTS + job.number]; }
+FN GLOBAL float *record_of(Memory memory, Job job) { return job.records + memory.words[head_of(memory, job) + RECORD]; }
+
+FN Outcome outcome_of(u32 status, u32 token) {
+    Outcome outcome = {status, token};
+    return outcome;
 }
 
-FN void force(THREAD Row &row, u32 token) {
-    row.is_list = true;
-    row.listed = token < row.vocab_size ? 1u : 0u;
-    row.top = row.listed == 1u ? 0.0f : GONE;
-    if (row.group.index == 0u) {
-        row.group.shared->ids[0] = token;
-        row.group.shared->logits[0] = 0.0f;
-    }
+// The arguments of a rejection, which come after those of a draw. The draft's view is there if it has one.
+enum { DRAFTED = 5, UNIFORM, SUM_TOLERANCE, DRAFT_VIEW };
+
+// The sum of a draft's probabilities.
+FN float draft_sum(THREAD const Row &row, GLOBAL const u32 *view) {
+    float sum = 0.0f;
+    FOR_SHARE(row.group, blocks_of(view[END_ID])) sum += row.memory.scratch[view[SUMMARY] + at];
+    return group_sum(row.group, sum);
 }
 
-FN Outcome run_program(THREAD Row &row, GLOBAL const u32 *next, GLOBAL float *record) {
-    Outcome outcome = {DRAWN, 0u};
+// A draw, or with more than a draw's arguments, which run from `start` to `end`, a turn of rejection sampling.
+FN Outcome choose_token(THREAD const Row &row, u32 start, u32 end, Job job) {
+    GLOBAL const u32 *word = row.memory.words + start;
+    Rival rival = no_rival();
+    if (end > start + DRAFTED) {
+        if (end > start + DRAFT_VIEW) rival.view = start + DRAFT_VIEW;
+        float sum = rival.view != NONE ? draft_sum(row, word + DRAFT_VIEW) : 1.0f;
+        if (is_nan_bits(sum) || magnitude(sum - 1.0f) > float_from_bits(word[SUM_TOLERANCE])) {
+            if (row.group.index == 0u) record_of(row.memory, job)[DRAFT_SUM] = sum;
+            return outcome_of(BAD_DRAFT, 0u);
+        }
+        rival.token = word[DRAFTED];
+        rival.scale = mass_of(row) / sum;
+        float logit = shared_logit_of(row, rival.token);
+        float bar = logit == GONE ? INFINITE : float_from_bits(word[UNIFORM]) * rival_of(row, rival, rival.token) * rival.scale;
+        if (bar < weight_of(logit, row.top)) return outcome_of(DRAWN, rival.token);
+    }
+    // A residual with no weight gives way to the row itself.
+    ROLLED for (u32 tries = 0; tries < 2u; tries++, rival = no_rival()) {
+        u32 token = draw(row, word, rival);
+        if (token != NONE) return outcome_of(DRAWN, token);
+    }
+    return outcome_of(NO_TOKEN, 0u);
+}
+
+FN Outcome run_program(Group group, Memory memory, Job job) {
+    Row row = {group, memory, 0u, MAXIMA, 0u, 0u, 0u, false, false, 0u, GONE};
     Normalizer normalizer = {0.0f, 0.0f};
-    for (;;) {
+    // `foreseen` is the end of the ops that the view's summary has applied.
+    u32 next = head_of(memory, job) + PROGRAM, foreseen = 0, token = 0;
+    bool is_shifted = false;
+
+    ROLLED for (;;) {
         // No op has to think of what the one before it left unfinished.
         BARRIER();
-        u32 op = next[0];
-        GLOBAL const u32 *word = next + 2;
+        u32 op = row.changes < MOST_CHANGES ? memory.words[next] : (u32)HandBack, start = next + 2u;
+        GLOBAL const u32 *word = memory.words + start;
         GLOBAL const float *real = (GLOBAL const float *)word;
-        next = word + next[1];
+        next = start + memory.words[next + 1u];
 
-        // Several ops end in a cut or a division. Each of those is compiled once, below.
+        // Many ops end in a cut, a division or a change. Each of those is compiled once, below.
         u32 min_keep = 0;
         float temperature = 1.0f;
+        Change change = no_change();
         switch (op) {
-        case End: return outcome;
-        case Restart: restart(row); continue;
-        case Bitmask:
-            row.bitmask = word;
-            row.has_bitmask = true;
-            rescan(row, -LARGEST);
-            continue;
-        case Force: force(row, word[0]); continue;
-        case Edit: {
-            Edits edits = {word + 2, (u32)(next - word) / 2u - 1u, real[0], word[1] != 0u};
-            apply_edits(row, edits);
+        case End: return outcome_of(DRAWN, token);
+        case Restart: {
+            foreseen = next + word[FORESEEN];
+            u32 first_nan = restart(row, start);
+            if (first_nan != NONE) return outcome_of(HAS_NAN, first_nan);
             continue;
         }
+        case Force: force(row, word[0]); continue;
+        case Bitmask: case Edit:
+            change.kind = op == Edit ? EDITS : MASK;
+            change.low = start;
+            break;
         case ResolveInfinities:
-            if (row.top == INFINITE) rewrite(row, OnlyInfinite());
-            if (row.top != GONE || word[0] == 0u) continue;
-            outcome.status = NO_TOKEN;
-            return outcome;
+            if (row.top == GONE && word[0] != 0u) return outcome_of(NO_TOKEN, 0u);
+            if (row.top != INFINITE) continue;
+            change.kind = ONLY_INFINITE;
+            foreseen = 0;
+            break;
         case Divide: temperature = real[0]; break;
         case DivideByEntropy:
             temperature = temperature_by_entropy(row, real[0], real[1], real[2]);
@@ -87,94 +107,72 @@ FN Outcome run_program(THREAD Row &row, GLOBAL const u32 *next, GLOBAL float *re
             break;
         case KeepCount: case KeepMass: case KeepTypical: case KeepThreshold:
         case KeepDeviations: case KeepEntropy: case KeepCurvature: case KeepZipf: min_keep = word[0]; break;
-        case MapCubic: {
-            Cubic cubic = {row.top, real[0], real[1]};
-            rewrite(row, cubic);
-            continue;
-        }
-        case RemoveLeaders: remove_leaders(row, real[1], word[0]); continue;
-        case MapPeak: {
-            Peak peak = {row.top, moments_of(row).mass, real[0]};
-            rewrite(row, peak);
-            continue;
-        }
+        case MapCubic: change = cubic(row.top, real[0], real[1]); break;
+        case MapPeak: change = peak(row.top, mass_of(row), real[0]); break;
+        case Normalize: change = affine(normalizer.top, 1.0f, normalizer.log_mass); break;
+        case RemoveLeaders: change = remove_leaders(row, real[1], word[0]); break;
         case Measure:
             normalizer.top = normalizer.log_mass = 0.0f;
             if (word[0] == 0u || row.top == GONE) continue;
             normalizer.top = row.top;
-            normalizer.log_mass = log_of(moments_of(row).mass);
+            normalizer.log_mass = log_of(mass_of(row));
             continue;
-        case Normalize: rewrite(row, normalizer); continue;
-        case Draw: {
-            Noise noise = {word[0], word[1], word[2], word[3], word[4]};
-            outcome.token = draw(row, noise);
+        case Draw: case Reject: {
+            Outcome outcome = choose_token(row, start, next, job);
+            if (outcome.status != DRAWN) return outcome;
+            token = outcome.token;
+            row.is_sorted = false;
             continue;
         }
-        case TakeFirst: outcome.token = id_of_rank(end_of_ranks(row, by_logit(row), 1u)); continue;
-        case Take: outcome.token = word[0]; continue;
+        case TakeFirst: token = id_of_rank(first_rank(row)); continue;
+        case Take: token = word[0]; continue;
+        case Stand: write_standing(row, token, record_of(memory, job)); continue;
         case Report:
-            if (row.group.index == 0u) {
-                Item item = {outcome.token, logit_of(row, outcome.token)};
-                record[word[0]] = item.logit == GONE ? GONE : normalizer.of(item);
-            }
+            if (group.index == 0u) record_of(memory, job)[word[0]] = normalized(normalizer, logit_of(row, token));
             continue;
-        case List: write_listing(row, outcome.token, normalizer, word[0], word + 1, record + HEADER); continue;
-        case WriteRow:
-            FOR_BLOCKS_FROM(row, -LARGEST) FOR_PLACES(row) {
-                Item item = item_at(row, at);
-                if (item.logit != GONE) record[HEADER + item.id] = item.logit;
-            }
+        case List: case Survey: {
+            // A survey counts from a logit of its own. A shard that was shifted tells nothing of the whole row.
+            float logit = op == List ? shared_logit_of(row, token) : real[0];
+            if (op == Survey) normalizer.top = is_shifted ? INFINITE : row.top;
+            write_listing(row, logit, normalizer, op == List ? word : word + 1, record_of(memory, job) + HEADER);
             continue;
-        default:
-            outcome.status = NEEDS_HOST;
-            return outcome;
+        }
+        case WriteMasses: write_masses(row, record_of(memory, job) + word[0]); continue;
+        case WriteRow: write_row(row, (GLOBAL float *)job.kept + (u64)job.number * row.vocab_size); continue;
+        default: return outcome_of(NEEDS_HOST, 0u);
         }
 
-        if (row.top == GONE) continue;
-        if (min_keep == 0u) {
-            if (temperature != 1.0f) divide(row, temperature);
-        } else if (!cut(row, op, real + 1, min_keep)) {
-            outcome.status = NEEDS_HOST;
-            return outcome;
+        // A forced token's own row, or a shard, may have no survivor to cut or divide.
+        if (row.top == GONE && change.kind == NO_CHANGE) continue;
+        u32 detail = MAXIMA;
+        if (min_keep != 0u) {
+            if (!cut(row, op, real + 1, min_keep, change)) return outcome_of(NEEDS_HOST, 0u);
+        } else if (temperature != 1.0f) {
+            is_shifted = needs_shift(row, temperature);
+            detail = detail_after_dividing(row, temperature);
+            change = affine(is_shifted ? row.top : 0.0f, temperature, 0.0f);
         }
+        if (change.kind != NO_CHANGE) apply(row, change, job.own_maxima, next <= foreseen);
+        if (detail != MAXIMA) row.detail = detail;
     }
 }
 
-// The entry point of every platform. A group takes one job after another, so that scratch memory
-// grows with the groups and not with the batch.
-FN void run_jobs(GLOBAL const u8 *logits, GLOBAL const u32 *words, GLOBAL float *scratch, GLOBAL float *output,
-                 SHARED Shared *shared, u32 group_index, u32 thread_index) {
-    u32 jobs = words[0], groups = words[1], batch = words[4];
-    GLOBAL const u32 *starts = words + 5, *known_tokens = starts + jobs;
-    GLOBAL u32 *tokens = (GLOBAL u32 *)output;
-    Row row;
-    row.group.shared = shared;
-    row.group.index = thread_index;
-    row.dtype = words[2];
-    row.vocab_size = words[3];
-    row.blocks = (row.vocab_size + BLOCK - 1u) / BLOCK;
-    row.scratch = scratch + (u64)group_index * row.blocks * (3u + BLOCK);
-    row.bitmask = words;
-    row.has_bitmask = row.is_copied = false;
-    row.listed = 0;
-    row.shift = 0.0f;
-    row.temperature = 1.0f;
-    row.top = GONE;
+// A group takes one job after another, so that its own maxima grow with the groups and not with the
+// batch. `kept` stays on the device: it has the batch's tokens, or with the goal of a row those rows.
+FN void finish(Memory memory, GLOBAL float *records, GLOBAL u32 *kept, Group group, u32 group_index, u32 groups) {
+    GLOBAL const u32 *words = memory.words, *known_tokens = words + JOB_STARTS + words[JOB_COUNT];
+    group.shared->turns[group.index] = 0u;
+    if (group_index == 0u) FOR_SHARE(group, words[TOKEN_COUNT]) if (known_tokens[at] != NONE) kept[at] = known_tokens[at];
 
-    if (group_index == 0u) FOR_SHARE(row, batch) if (known_tokens[at] != ~0u) tokens[at] = known_tokens[at];
-    for (u32 job = group_index; job < jobs; job += groups) {
-        GLOBAL const u32 *head = words + starts[job];
-        row.source = logits + ((u64)head[1] << 32 | head[0]);
-        GLOBAL float *record = output + head[2];
-        FOR_SHARE(row, head[3]) record[at] = GONE;
-
-        Outcome outcome = {HAS_NAN, scan(row)};
-        if (outcome.token == ~0u) outcome = run_program(row, head + 5, record);
-        if (thread_index == 0u) {
-            record[0] = (float)outcome.status;
-            record[1] = (float)outcome.token;
-            // Token 0 holds the place of a failed row, so that the next forward pass can run.
-            if (head[4] != ~0u) tokens[head[4]] = outcome.status == DRAWN ? outcome.token : 0u;
-        }
+    Job job = {group_index, group_index * words[ROW_BLOCKS], records, kept};
+    ROLLED for (; job.number < words[JOB_COUNT]; job.number += groups) {
+        FOR_SHARE(group, words[head_of(memory, job) + RECORD_LENGTH]) record_of(memory, job)[at] = GONE;
+        Outcome outcome = run_program(group, memory, job);
+        if (group.index != 0u) continue;
+        record_of(memory, job)[STATUS] = (float)outcome.status;
+        record_of(memory, job)[TOKEN] = (float)outcome.token;
+        // Token 0 holds the place of a failed row, so that the next forward pass can run.
+        u32 place = words[head_of(memory, job) + KEPT_PLACE];
+        if (place != NONE) kept[place] = outcome.status == DRAWN ? outcome.token : 0u;
     }
 }

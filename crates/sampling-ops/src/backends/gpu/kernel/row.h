@@ -1,194 +1,142 @@
-// A row in either of its two forms, and the primitives that read or change every logit.
+// A row in either of its two forms, and the ways of walking over it.
 //
-// A wide row is the caller's logits, or a copy in global scratch once they have been edited. A
-// bitmask and a temperature apply as they are loaded, and each block's maximum is known, so most
-// blocks are never opened again. A row that is cut to few tokens becomes a list in shared memory.
+// A wide row is the caller's logits and a chain of changes. Each block's maximum is known, so most
+// blocks are never opened. A row that is cut to few tokens becomes a list in shared memory.
 
-enum { F32 = 0, BF16 = 1, F16 = 2 };
-
-// All of it but the thread's index is the same in every thread.
+// All of it but the thread's index is the same in every thread. It is kept small, to spare registers.
 struct Row {
     Group group;
-    GLOBAL const u8 *source;
-    u32 dtype;
+    Memory memory;
+    // Where its view is among the words. The view's summary describes the row as it now stands up to `detail`.
+    u32 view;
+    u32 detail;
     u32 vocab_size;
-    u32 blocks;
-    // Each block's maximum, then its maximum in the source, then its noise, and then the copy.
-    GLOBAL float *scratch;
-    GLOBAL const u32 *bitmask;
-    bool has_bitmask;
-    bool is_copied;
+    // Where its maxima are in the scratch: the summary's, or after a change the group's own.
+    u32 maxima;
+    u32 changes;
     bool is_list;
+    bool is_sorted;
     u32 listed;
-    float shift;
-    float temperature;
     float top;
-    float scanned_top;
 };
 
-struct Item {
-    u32 id;
-    // GONE if there is no such survivor.
-    float logit;
-};
+FN GLOBAL const u32 *view_of(THREAD const Row &row) { return row.memory.words + row.view; }
 
-FN GLOBAL float *maxima(THREAD const Row &row) { return row.scratch; }
-FN GLOBAL float *scanned_maxima(THREAD const Row &row) { return row.scratch + row.blocks; }
-FN GLOBAL float *block_noise(THREAD const Row &row) { return row.scratch + 2u * row.blocks; }
-FN GLOBAL float *copied(THREAD const Row &row) { return row.scratch + 3u * row.blocks; }
-FN bool is_first_lane(THREAD const Row &row) { return row.group.index % LANES == 0u; }
+// Only a block's owner reads or writes its maximum, so no barrier guards it.
+FN float maximum_of(THREAD const Row &row, u32 block) { return row.memory.scratch[row.maxima + block]; }
 
-// A whole warp calls it. Every lane must have read the old maximum before the first one writes.
-FN void set_maximum(THREAD const Row &row, u32 block, float highest) {
-    WARP_BARRIER();
-    if (!row.is_list && is_first_lane(row)) maxima(row)[block] = highest;
+// The block's mass for MASSES, or its moment for MOMENTS, against its own maximum.
+FN float noted(THREAD const Row &row, u32 detail, u32 block) {
+    return row.memory.scratch[view_of(row)[SUMMARY] + detail * blocks_of(row.vocab_size) + block];
 }
 
-// A warp takes a block, so that its loads are side by side. A list is walked as if it were blocks.
-#define FOR_BLOCKS(row)                                                                  \
-    for (u32 block = row.group.index / LANES;                                            \
-         block < (row.is_list ? (row.listed + BLOCK - 1u) / BLOCK : row.blocks); block += WARPS)
-#define FOR_BLOCKS_FROM(row, least) FOR_BLOCKS(row) if (row.is_list || maxima(row)[block] >= (least))
-#define FOR_PLACES(row) ROLLED FOR_PLACES_UNROLLED(row)
-#define FOR_PLACES_UNROLLED(row) \
-    for (u32 turn = 0, at = block * BLOCK + row.group.index % LANES; turn < BLOCK / LANES; turn++, at += LANES)
-#define FOR_SHARE(row, count) ROLLED for (u32 at = row.group.index; at < (count); at += THREADS)
-
-FN float load_source(THREAD const Row &row, u32 dtype, u32 id) {
-    if (dtype == F32) return ((GLOBAL const float *)row.source)[id];
-    u16 bits = ((GLOBAL const u16 *)row.source)[id];
-    return dtype == BF16 ? float_from_bits((u32)bits << 16) : float_from_half(bits);
+FN Order by_logit(THREAD const Row &row) {
+    Order order = {false, row.top, 0.0f};
+    return order;
 }
 
-FN float scaled(float logit, float shift, float temperature) {
-    return logit == GONE ? logit : kept_finite((logit - shift) / temperature);
-}
-
-FN Item item_at(THREAD const Row &row, u32 at) {
-    Item item = {at, GONE};
-    if (row.is_list) {
-        if (at < row.listed) {
-            item.id = row.group.shared->ids[at];
-            item.logit = row.group.shared->logits[at];
-        }
-    } else if (at < row.vocab_size && (!row.has_bitmask || (row.bitmask[at / 32u] >> (at % 32u) & 1u) != 0u)) {
-        COUNT_LOAD();
-        item.logit = row.is_copied ? copied(row)[at] : load_source(row, row.dtype, at);
-        if (row.temperature != 1.0f) item.logit = scaled(item.logit, row.shift, row.temperature);
-    }
+FN Item item_of(u64 rank) {
+    Item item = {id_of_rank(rank), key_of_rank(rank)};
     return item;
+}
+
+// Neighbouring blocks go to different warps, as likely tokens crowd into the low ids.
+FN u32 first_own_block(Group group) { return lane_of(group) * WARPS + warp_of(group); }
+FN bool owns(Group group, u32 block) { return block % THREADS == first_own_block(group); }
+#define FOR_OWN_BLOCKS(row) ROLLED for (u32 block = first_own_block(row.group); block < blocks_of(row.vocab_size); block += THREADS)
+
+// Which of a warp's lanes want their blocks opened. Those are fetched at once, and not one by one.
+OUTLINED u32 choose(Memory memory, u32 view, u32 block, bool is_wanted) {
+    if (is_wanted) {
+        Source source = source_of(memory, memory.words + view);
+        u32 first = block * BLOCK, line = 128u / bytes_of(source.dtype);
+        ROLLED for (u32 id = first; id < first + BLOCK && id < source.end; id += line) {
+            if (id >= source.first) prefetch(address_of(source, id));
+        }
+    }
+    return ballot(is_wanted);
+}
+
+FN bool take_chosen(THREAD u32 &chosen, u32 first_block, THREAD u32 &block) {
+    if (chosen == 0u) return false;
+    block = first_block + lowest_bit(chosen) * WARPS;
+    chosen &= chosen - 1u;
+    return true;
+}
+
+// Each owner judges its `block`, and then its whole warp runs the body for each that is wanted.
+#define FOR_CHOSEN_BLOCKS(row, is_wanted)                                                                               \
+    ROLLED for (u32 first_block = warp_of(row.group), blocks = blocks_of(row.vocab_size); first_block < blocks; first_block += THREADS) \
+    ROLLED for (u32 block = first_block + lane_of(row.group) * WARPS,                                                   \
+                    chosen = choose(row.memory, row.view, block, block < blocks && (is_wanted));                        \
+                take_chosen(chosen, first_block, block);)
+
+// The first token of this lane's octet of a block.
+FN u32 first_of(THREAD const Row &row, u32 block) { return block * BLOCK + lane_of(row.group) * OCTET; }
+
+FN Octet octet_at(THREAD const Row &row, u32 first) {
+    Octet octet = load_octet(row.memory, row.view, first);
+    if (row.changes == 0u || first >= row.vocab_size) return octet;
+    return changed(octet, first, row.group.shared, row.memory.words, 0u, row.changes);
 }
 
 // One thread's lookup.
 FN float logit_of(THREAD const Row &row, u32 id) {
-    if (!row.is_list) return item_at(row, id).logit;
-    for (u32 at = 0; at < row.listed; at++) {
-        if (row.group.shared->ids[at] == id) return row.group.shared->logits[at];
+    if (id >= row.vocab_size) return GONE;
+    if (!row.is_list) return pick(octet_at(row, id / OCTET * OCTET), id % OCTET);
+    ROLLED for (u32 at = 0; at < row.listed; at++) {
+        if (id_of_rank(row.group.shared->list[at]) == id) return key_of_rank(row.group.shared->list[at]);
     }
     return GONE;
 }
 
-// With the dtype fixed, a thread's loads do not wait for each other.
-template <u32 DTYPE> FN u32 scan_as(THREAD Row &row) {
-    float top = GONE;
-    u32 first_nan = ~0u;
-    FOR_BLOCKS(row) {
-        float highest = GONE;
-        FOR_PLACES_UNROLLED(row) {
-            bool is_token = at < row.vocab_size;
-            if (is_token) COUNT_LOAD();
-            float logit = is_token ? load_source(row, DTYPE, at) : GONE;
-            first_nan = is_nan_bits(logit) && at < first_nan ? at : first_nan;
-            highest = larger(logit, highest);
-        }
-        highest = warp_max(highest);
-        if (is_first_lane(row)) scanned_maxima(row)[block] = highest;
-        top = larger(top, highest);
-    }
-    row.scanned_top = group_max(row.group, top);
-    return ~(u32)best_rank(row.group, ~first_nan);
+// The same, for every thread.
+FN float shared_logit_of(THREAD const Row &row, u32 id) {
+    return float_from_bits(from_first(row.group, bits_of(row.group.index == 0u ? logit_of(row, id) : 0.0f)));
 }
 
-// The one pass that every job makes. Returns the first token that is NaN, or ~0.
-FN u32 scan(THREAD Row &row) {
-    row.is_list = false;
-    if (row.dtype == F32) return scan_as<F32>(row);
-    return row.dtype == BF16 ? scan_as<BF16>(row) : scan_as<F16>(row);
-}
-
-// Goes back to the caller's logits, without reading them again.
-FN void restart(THREAD Row &row) {
-    FOR_SHARE(row, row.blocks) maxima(row)[at] = scanned_maxima(row)[at];
-    row.has_bitmask = row.is_copied = row.is_list = false;
-    row.temperature = 1.0f;
-    row.top = row.scanned_top;
-}
-
-// Takes the maxima of the blocks that reach `least` anew.
-FN void rescan(THREAD Row &row, float least) {
-    float top = GONE;
-    FOR_BLOCKS(row) {
-        float highest = row.is_list ? INFINITE : maxima(row)[block];
-        if (highest >= least) {
-            highest = GONE;
-            FOR_PLACES(row) highest = larger(highest, item_at(row, at).logit);
-            highest = warp_max(highest);
-            set_maximum(row, block, highest);
-        }
-        top = larger(top, highest);
-    }
-    row.top = group_max(row.group, top);
-}
-
-// Gives each survivor the logit `change.of(item)`. A wide row is copied.
-template <typename Change> FN void rewrite(THREAD Row &row, Change change) {
-    // The copy must be right even for blocks with no survivor.
-    float least = row.is_copied && !row.has_bitmask ? -LARGEST : GONE;
-    float top = GONE;
-    FOR_BLOCKS_FROM(row, least) {
-        float highest = GONE;
-        FOR_PLACES(row) {
-            Item item = item_at(row, at);
-            float logit = item.logit == GONE ? GONE : change.of(item);
-            if (row.is_list) row.group.shared->logits[at] = logit;
-            else copied(row)[at] = logit;
-            highest = larger(highest, logit);
-        }
-        highest = warp_max(highest);
-        set_maximum(row, block, highest);
-        top = larger(top, highest);
-    }
-    row.is_copied = true;
-    row.has_bitmask = false;
-    row.temperature = 1.0f;
-    row.top = group_max(row.group, top);
-}
-
-struct Moments {
-    // The sum of the weights, exp(logit - top).
-    float mass;
-    // The mean of logit - top under the row's distribution.
-    float mean_depth;
+// A thread's way through its share of a row of either form.
+struct Walk {
+    Item item;
+    // A place in the list, or the first block that the warp has yet to judge.
+    u32 next;
+    u32 chosen;
+    // What is left of the octet that is open.
+    Octet octet;
+    u32 left;
 };
 
-OUTLINED Moments moments_of(const Row row) {
-    // This far down, the largest vocabulary weighs less than the rounding of the total.
-    float least = larger(row.top - 36.0f, -LARGEST);
-    Sum mass = {0.0f, 0.0f}, moment = {0.0f, 0.0f};
-    FOR_BLOCKS_FROM(row, least) FOR_PLACES_UNROLLED(row) {
-        float depth = depth_below(item_at(row, at).logit, row.top), weight = exp_of(depth);
-        add_to(mass, weight);
-        add_to(moment, weight * depth);
-    }
-    Moments moments;
-    moments.mass = group_sum(row.group, mass.total);
-    moments.mean_depth = group_sum(row.group, moment.total) / moments.mass;
-    return moments;
+FN Walk walk_of(THREAD const Row &row) {
+    Walk walk = {};
+    walk.next = row.is_list ? row.group.index : warp_of(row.group);
+    return walk;
 }
 
-// How many logits are at least `least`, which is above GONE. A float counts them exactly.
-OUTLINED float count_from(const Row row, float least) {
-    u32 count = 0;
-    FOR_BLOCKS_FROM(row, least) FOR_PLACES(row) count += item_at(row, at).logit >= least ? 1u : 0u;
-    return group_sum(row.group, (float)count);
+FN bool advance(THREAD const Row &row, THREAD Walk &walk, float least) {
+    if (row.is_list) {
+        if (walk.next >= row.listed) return false;
+        walk.item = item_of(row.group.shared->list[walk.next]);
+        walk.next += THREADS;
+        return true;
+    }
+    walk.item.id++;
+    if (walk.left == 0u) {
+        u32 block = 0, blocks = blocks_of(row.vocab_size);
+        ROLLED while (!take_chosen(walk.chosen, walk.next - THREADS, block)) {
+            if (walk.next >= blocks) return false;
+            block = walk.next + lane_of(row.group) * WARPS;
+            walk.chosen = choose(row.memory, row.view, block, block < blocks && maximum_of(row, block) >= least);
+            walk.next += THREADS;
+        }
+        walk.item.id = first_of(row, block);
+        walk.octet = octet_at(row, walk.item.id);
+        walk.left = OCTET;
+    }
+    walk.item.logit = walk.octet.logits[0];
+    rotate(walk.octet, GONE);
+    walk.left--;
+    return true;
 }
+
+// Runs the body for each `walk.item` whose logit is at least `least`, which is above GONE.
+#define FOR_SURVIVORS(row, least) ROLLED for (Walk walk = walk_of(row); advance(row, walk, least);) if (walk.item.logit >= (least))

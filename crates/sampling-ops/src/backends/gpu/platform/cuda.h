@@ -9,13 +9,13 @@ typedef u32 Counter;
 #define FN __device__ __forceinline__
 #define OUTLINED __device__ __noinline__
 #define ROLLED _Pragma("unroll 1")
+#define UNROLLED _Pragma("unroll")
 #define METHOD FN
 #define GLOBAL
 #define SHARED
 #define THREAD
 #define BARRIER() __syncthreads()
-#define WARP_BARRIER() __syncwarp()
-#define COUNT_LOAD() (void)0
+#define COUNT_LOADS(count) (void)0
 
 FN u32 bits_of(float x) { return __float_as_uint(x); }
 FN float float_from_bits(u32 bits) { return __uint_as_float(bits); }
@@ -25,12 +25,27 @@ FN float float_from_half(u16 bits) {
     return x;
 }
 
+// Of a NaN and a number, these give the number.
+FN float larger(float a, float b) { return fmaxf(a, b); }
+FN float smaller(float a, float b) { return fminf(a, b); }
+FN float magnitude(float x) { return fabsf(x); }
+FN float quick_power_of_two(float x) {
+    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
 FN float exp_of(float x) { return expf(x); }
 FN float log_of(float x) { return logf(x); }
 FN float root_of(float x) { return sqrtf(x); }
 FN float power_of(float x, float y) { return powf(x, y); }
 
-FN float shuffle_xor(float x, u32 step) { return __shfl_xor_sync(0xffffffffu, x, (int)step); }
+// An address is the card's own, so a launch can read any number of tensors.
+FN const u8 *locate(const u8 *, u64 address) { return (const u8 *)address; }
+FN uint4 load_chunk(const u8 *address) { return __ldg((const uint4 *)address); }
+FN void prefetch(const u8 *address) { asm volatile("prefetch.global.L1 [%0];" : : "l"(address)); }
+
+FN u32 from_lane(u32 value, u32 lane) { return __shfl_sync(0xffffffffu, value, (int)lane); }
+FN u32 ballot(bool vote) { return __ballot_sync(0xffffffffu, vote); }
+FN u32 lowest_bit(u32 bits) { return (u32)__ffs((int)bits) - 1u; }
 FN u32 add_to_counter(Counter *counter, u32 amount) { return atomicAdd(counter, amount); }
 FN u32 read_counter(Counter *counter) { return *(volatile Counter *)counter; }
 FN void write_counter(Counter *counter, u32 value) { *(volatile Counter *)counter = value; }

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstdlib>
 #include <cstring>
 
 #include "fibers.h"
@@ -15,38 +16,56 @@ typedef uint32_t u32;
 typedef uint64_t u64;
 typedef u32 Counter;
 
+struct alignas(16) uint4 {
+    u32 x, y, z, w;
+};
+
 struct Shared;
 
-struct Launch {
-    const u8 *logits;
+// As `Arguments` in emulator.rs.
+struct Arguments {
     const u32 *words;
     float *scratch;
-    float *output;
+    // The first launch has the views, and the second the rest.
+    const u32 *views;
+    float *records;
+    u32 *kept;
+    u32 columns;
+    u32 rows;
+    u64 seed;
+    // The number of a barrier to leave out, or -1.
+    int skipped_barrier;
+    // Turns a device's address into the host's, if they differ.
+    const u8 *(*translate)(u64);
+};
+
+struct Launch {
+    Arguments arguments;
     Shared *shared;
     Fibers *fibers;
-    u32 group;
-    int skipped_barrier;
+    u32 column;
+    u32 row;
     u64 loads;
 };
 
 thread_local Launch launch;
 
 void barrier_at(int site) {
-    if (site != launch.skipped_barrier) launch.fibers->barrier(site);
+    if (site != launch.arguments.skipped_barrier) launch.fibers->barrier(site);
 }
 
-UNWATCHED void count_load() { launch.loads++; }
+UNWATCHED void count_loads(u32 count) { launch.loads += count; }
 
 #define FN inline
 #define OUTLINED inline
 #define ROLLED
+#define UNROLLED
 #define METHOD
 #define GLOBAL
 #define SHARED
 #define THREAD
 #define BARRIER() barrier_at(__COUNTER__)
-#define WARP_BARRIER() launch.fibers->warp_barrier()
-#define COUNT_LOAD() count_load()
+#define COUNT_LOADS(count) count_loads(count)
 
 FN u32 bits_of(float x) {
     u32 bits;
@@ -67,46 +86,102 @@ FN float float_from_half(u16 bits) {
     return float_from_bits(sign | rest) * float_from_bits((127u + 112u) << 23);
 }
 
+FN float larger(float a, float b) { return a > b || b != b ? a : b; }
+FN float smaller(float a, float b) { return a < b || b != b ? a : b; }
+FN float magnitude(float x) { return std::fabs(x); }
+FN float quick_power_of_two(float x) { return x < -126.0f ? 0.0f : std::exp2(x); }
 FN float exp_of(float x) { return std::exp(x); }
 FN float log_of(float x) { return std::log(x); }
 FN float root_of(float x) { return std::sqrt(x); }
 FN float power_of(float x, float y) { return std::pow(x, y); }
 
-FN float shuffle_xor(float x, u32 step) { return launch.fibers->shuffle_xor(x, int(step)); }
+FN const u8 *locate(const u8 *, u64 address) {
+    return launch.arguments.translate != nullptr ? launch.arguments.translate(address) : reinterpret_cast<const u8 *>(address);
+}
+
+// A GPU faults on a load that is not aligned.
+FN uint4 load_chunk(const u8 *address) {
+    if (reinterpret_cast<uintptr_t>(address) % sizeof(uint4) != 0) std::abort();
+    return *reinterpret_cast<const uint4 *>(address);
+}
+
+// It reads, so that AddressSanitizer sees the address.
+FN void prefetch(const u8 *address) { (void)*static_cast<const volatile u8 *>(address); }
+
+UNWATCHED void count_votes(u64 *votes) {
+    for (int lane = 1; lane < Fibers::WARP; lane++) votes[0] |= votes[lane] << lane;
+}
+
+FN u32 from_lane(u32 value, u32 lane) { return u32(launch.fibers->exchange(value, int(lane), nullptr)); }
+FN u32 ballot(bool vote) { return u32(launch.fibers->exchange(vote, 0, count_votes)); }
+FN u32 lowest_bit(u32 bits) { return u32(__builtin_ctz(bits)); }
 FN u32 add_to_counter(Counter *counter, u32 amount) { return __atomic_fetch_add(counter, amount, __ATOMIC_RELAXED); }
 FN u32 read_counter(Counter *counter) { return __atomic_load_n(counter, __ATOMIC_RELAXED); }
 FN void write_counter(Counter *counter, u32 value) { __atomic_store_n(counter, value, __ATOMIC_RELAXED); }
 
+namespace by_shuffles {
+FN u32 from_lane(u32 value, u32 lane) { return ::from_lane(value, lane); }
+#include "shuffles.h"
+}  // namespace by_shuffles
+
+template <typename Join, u32 WIDTH, typename Word> UNWATCHED void fold_all(u64 *values) {
+    for (u64 *run = values; run < values + Fibers::WARP; run += WIDTH) {
+        for (u32 step = WIDTH / 2; step > 0; step /= 2) {
+            for (u32 lane = 0; lane < step; lane++) run[lane] = Join().of(Word(run[lane]), Word(run[lane + step]));
+        }
+    }
+}
+
+// Each shuffle switches every fiber of a warp, so most launches fold in one meeting, to the same result.
+template <typename Join, u32 WIDTH, typename Word> FN Word fold_lanes(Word value, u32 lane) {
+    if (launch.arguments.seed % 16 == 1) return by_shuffles::fold_lanes<Join, WIDTH>(value, lane);
+    return Word(launch.fibers->exchange(value, int(lane / WIDTH * WIDTH), fold_all<Join, WIDTH, Word>));
+}
+
 #include "../kernel/codes.h"
 #include "../kernel/numbers.h"
+#include "../kernel/source.h"
+#include "../kernel/edits.h"
 #include "../kernel/group.h"
-#include "../kernel/row.h"
-#include "../kernel/select.h"
+#include "../kernel/summary.h"
 #include "../kernel/changes.h"
+#include "../kernel/row.h"
+#include "../kernel/statistics.h"
+#include "../kernel/list.h"
+#include "../kernel/search.h"
+#include "../kernel/prefix.h"
+#include "../kernel/sorted.h"
 #include "../kernel/cuts.h"
+#include "../kernel/revise.h"
 #include "../kernel/draw.h"
+#include "../kernel/records.h"
 #include "../kernel/program.h"
 
 static_assert(int(THREADS) == int(Fibers::COUNT) && int(LANES) == int(Fibers::WARP), "the group's shape");
 static_assert(sizeof(Shared) <= 32 * 1024, "Metal has no more threadgroup memory");
 
 void run_thread() {
-    run_jobs(launch.logits, launch.words, launch.scratch, launch.output, launch.shared, launch.group,
-             u32(launch.fibers->index()));
+    const Arguments &given = launch.arguments;
+    Memory memory = {nullptr, nullptr, given.words, given.scratch};
+    u32 index = u32(launch.fibers->index());
+    if (given.views != nullptr) summarise(memory, given.words + given.views[launch.column], launch.row, given.rows, index);
+    else finish(memory, given.records, given.kept, Group{launch.shared, index}, launch.column, given.columns);
 }
 
 }  // namespace
 
-// Runs each group in turn, leaving out the barrier with this number, if there is one. Returns how
-// many logits were loaded, or -1 if the threads fell out of step.
-extern "C" int64_t sampling_emulate(const u8 *logits, const u32 *words, float *scratch, float *output, u64 seed,
-                                    int skipped_barrier) {
-    std::unique_ptr<Shared> shared(new Shared);
-    launch = {logits, words, scratch, output, shared.get(), &Fibers::of_this_thread(), 0, skipped_barrier, 0};
-    for (; launch.group < words[1]; launch.group++) {
-        // A GPU's shared memory starts with whatever was there.
-        std::memset(shared.get(), int(seed * 37 + launch.group), sizeof(Shared));
-        if (!launch.fibers->run(run_thread, seed + launch.group)) return -1;
+// Runs each group of one launch in turn. Returns how many logits were loaded, or -1 if the threads fell out of step.
+extern "C" int64_t sampling_emulate(const Arguments *arguments) {
+    bool is_first = arguments->views != nullptr;
+    std::unique_ptr<Shared> shared(is_first ? nullptr : new Shared);
+    launch = {*arguments, shared.get(), &Fibers::of_this_thread(), 0, 0, 0};
+    u64 seed = arguments->seed;
+    for (launch.column = 0; launch.column < arguments->columns; launch.column++) {
+        for (launch.row = 0; launch.row < arguments->rows; launch.row++, seed++) {
+            // A GPU's shared memory starts with whatever was there.
+            if (shared) std::memset(shared.get(), int(seed * 37), sizeof(Shared));
+            if (!launch.fibers->run(run_thread, is_first ? int(LANES) : int(THREADS), seed)) return -1;
+        }
     }
     return int64_t(launch.loads);
 }

@@ -1,5 +1,6 @@
 // A GPU's group of threads, as fibers on one host thread. Whenever one waits at a barrier or a
-// shuffle, a random one of those that are ready runs next, so a missing barrier soon shows.
+// shuffle, a random one of those that are ready runs next. One warp runs only when no other can, as
+// a GPU's may fall far behind. So a missing barrier soon shows.
 //
 // ThreadSanitizer takes each fiber for a thread. A switch orders nothing, and neither does a shuffle,
 // as on a GPU: only the barriers do. The scheduler's own memory is hidden from it.
@@ -10,7 +11,7 @@
 #include <memory>
 
 #if defined(__SANITIZE_ADDRESS__)
-#include <sanitizer/common_interface_defs.h>
+#include <sanitizer/asan_interface.h>
 #endif
 
 #if defined(__SANITIZE_THREAD__)
@@ -23,7 +24,7 @@
 #endif
 
 // swapcontext makes a system call, which would take most of the time.
-#if defined(__x86_64__) && defined(__ELF__) && !defined(__SANITIZE_ADDRESS__)
+#if defined(__x86_64__) && defined(__ELF__)
 #define OWN_SWITCH
 extern "C" void sampling_switch_stack(void **from, void *to);
 asm(".pushsection .text\n"
@@ -41,23 +42,27 @@ class Fibers {
 public:
     enum { COUNT = 256, WARP = 32 };
 
-    // Returns false if the threads wait for each other for ever, or at different barriers.
-    UNWATCHED bool run(void (*work)(), uint64_t seed) {
+    // Runs whole warps of threads. Returns false if they wait for each other for ever, or at different barriers.
+    UNWATCHED bool run(void (*work)(), int threads, uint64_t seed) {
         body = work;
+        size = threads;
         random = seed * 0x9E3779B97F4A7C15ull | 1;
-        finished = ready.count = at_barrier.count = 0;
+        finished = ready.count = lagging.count = at_barrier.count = 0;
+        // The first warp has the thread that writes for all, so it lags most often. At times none does.
+        int choice = int((random >> 40) % (2 * WARPS));
+        slow_warp = choice <= WARPS + 2 ? choice : 0;
         has_diverged = false;
         for (Queue &waiting : in_warp) waiting.count = 0;
-        for (int index = 0; index < COUNT; index++) {
+        for (int index = 0; index < size; index++) {
             prepare(index);
             shuffles[index] = barriers[index] = 0;
-            ready.fibers[ready.count++] = index;
+            make_ready(index);
         }
         current = HOST;
         FOR_RACE_DETECTOR(__tsan_release(&started));
         yield();
         FOR_RACE_DETECTOR(__tsan_acquire(&ended));
-        return finished == COUNT && !has_diverged;
+        return finished == size && !has_diverged;
     }
 
     UNWATCHED int index() const { return current; }
@@ -65,19 +70,23 @@ public:
     UNWATCHED void barrier(int site) {
         has_diverged |= at_barrier.count > 0 && site != barrier_site;
         barrier_site = site;
-        meet(at_barrier, COUNT, &meetings[WARPS][barriers[current]++ % 2]);
+        // A fiber can reach the next barrier before another has left this one, so there are two meetings.
+        char *meeting = &meetings[barriers[current]++ % 2];
+        (void)meeting;
+        FOR_RACE_DETECTOR(__tsan_release(meeting));
+        wait_in(at_barrier, size);
+        FOR_RACE_DETECTOR(__tsan_acquire(meeting));
     }
 
-    UNWATCHED void warp_barrier() {
-        meet(in_warp[current / WARP], WARP, &meetings[current / WARP][shuffles[current]++ % 2]);
-    }
-
-    UNWATCHED float shuffle_xor(float value, int step) {
-        // A lane can be one shuffle ahead of its partner, so there are two sets of slots.
-        float *slots = shuffled[shuffles[current]++ % 2];
-        slots[current] = value;
+    // The lanes of a warp meet, and each takes the value of lane `from`. The last to come first runs
+    // `mix` on all their values, if there is one.
+    UNWATCHED uint64_t exchange(uint64_t value, int from, void (*mix)(uint64_t *)) {
+        // A lane can be one exchange ahead of another, so there are two sets of slots.
+        uint64_t *slots = shuffled[shuffles[current]++ % 2] + current / WARP * WARP;
+        slots[current % WARP] = value;
+        if (mix != nullptr && in_warp[current / WARP].count == WARP - 1) mix(slots);
         wait_in(in_warp[current / WARP], WARP);
-        return slots[current ^ step];
+        return slots[from];
     }
 
     static Fibers &of_this_thread() {
@@ -115,18 +124,15 @@ private:
         fibers.yield();
     }
 
-    // A fiber can reach the next barrier before another has left this one, so `meeting` alternates.
-    UNWATCHED void meet(Queue &waiting, int party, char *meeting) {
-        (void)meeting;
-        FOR_RACE_DETECTOR(__tsan_release(meeting));
-        wait_in(waiting, party);
-        FOR_RACE_DETECTOR(__tsan_acquire(meeting));
+    UNWATCHED void make_ready(int fiber) {
+        Queue &queue = fiber / WARP == slow_warp ? lagging : ready;
+        queue.fibers[queue.count++] = fiber;
     }
 
     UNWATCHED void wait_in(Queue &waiting, int party) {
         waiting.fibers[waiting.count++] = current;
         if (waiting.count == party) {
-            while (waiting.count > 0) ready.fibers[ready.count++] = waiting.fibers[--waiting.count];
+            while (waiting.count > 0) make_ready(waiting.fibers[--waiting.count]);
         }
         yield();
     }
@@ -134,11 +140,12 @@ private:
     UNWATCHED void yield() {
         int from = current;
         current = HOST;
-        if (ready.count > 0 && !has_diverged) {
+        Queue &queue = ready.count > 0 ? ready : lagging;
+        if (queue.count > 0 && !has_diverged) {
             random ^= random << 13, random ^= random >> 7, random ^= random << 17;
-            int &chosen = ready.fibers[(random >> 32) * uint64_t(ready.count) >> 32];
+            int &chosen = queue.fibers[(random >> 32) * uint64_t(queue.count) >> 32];
             current = chosen;
-            chosen = ready.fibers[--ready.count];
+            chosen = queue.fibers[--queue.count];
         }
         if (current == from) return;
         running = this;
@@ -150,6 +157,10 @@ private:
 
 #ifdef OWN_SWITCH
     void prepare(int index) {
+#if defined(__SANITIZE_ADDRESS__)
+        // The last run's fiber never left its outermost frames.
+        ASAN_UNPOISON_MEMORY_REGION(stack(index + 1) - 2048, 2048);
+#endif
         // Six saved registers, the address to return to, and a slot that keeps the alignment.
         void **frame = reinterpret_cast<void **>(stack(index + 1)) - 8;
         frame[6] = reinterpret_cast<void *>(&start);
@@ -157,8 +168,7 @@ private:
         contexts[index] = frame;
     }
 
-    UNWATCHED void switch_from(int from) { sampling_switch_stack(&contexts[from], contexts[current]); }
-    UNWATCHED void arrive() {}
+    UNWATCHED void jump_from(int from) { sampling_switch_stack(&contexts[from], contexts[current]); }
 
     void *contexts[COUNT + 1];
 #else
@@ -170,13 +180,18 @@ private:
         makecontext(&contexts[index], &start, 0);
     }
 
+    UNWATCHED void jump_from(int from) { swapcontext(&contexts[from], &contexts[current]); }
+
+    ucontext_t contexts[COUNT + 1] = {};
+#endif
+
     UNWATCHED void switch_from(int from) {
         has_left_host = from == HOST;
 #if defined(__SANITIZE_ADDRESS__)
         bool to_host = current == HOST;
         __sanitizer_start_switch_fiber(nullptr, to_host ? host_stack : stack(current), to_host ? host_bytes : size_t(STACK_BYTES));
 #endif
-        swapcontext(&contexts[from], &contexts[current]);
+        jump_from(from);
         arrive();
     }
 
@@ -186,24 +201,21 @@ private:
 #endif
     }
 
-    ucontext_t contexts[COUNT + 1] = {};
     bool has_left_host = false;
     const void *host_stack = nullptr;
     size_t host_bytes = 0;
-#endif
-
     std::unique_ptr<char[]> stacks{new char[size_t(COUNT) * STACK_BYTES]};
     static thread_local Fibers *running;
-    Queue ready, at_barrier, in_warp[WARPS];
+    Queue ready, lagging, at_barrier, in_warp[WARPS];
     void (*body)() = nullptr;
     uint64_t random = 1;
-    int current = HOST, finished = 0, barrier_site = 0;
+    int current = HOST, size = 0, slow_warp = 0, finished = 0, barrier_site = 0;
     bool has_diverged = false;
     unsigned shuffles[COUNT], barriers[COUNT];
-    float shuffled[2][COUNT];
+    uint64_t shuffled[2][COUNT];
     // ThreadSanitizer's handles on the fibers, and addresses that stand for the times when they meet.
     void *watched[COUNT + 1];
-    char started, ended, meetings[WARPS + 1][2];
+    char started, ended, meetings[2];
 };
 
 thread_local Fibers *Fibers::running;

@@ -14,24 +14,34 @@ typedef metal::atomic_uint Counter;
 #define FN inline
 #define OUTLINED inline
 #define ROLLED
+#define UNROLLED _Pragma("clang loop unroll(full)")
 #define METHOD
 #define GLOBAL device
 #define SHARED threadgroup
 #define THREAD thread
 #define BARRIER() metal::threadgroup_barrier(metal::mem_flags::mem_threadgroup | metal::mem_flags::mem_device)
-#define WARP_BARRIER() metal::simdgroup_barrier(metal::mem_flags::mem_device)
-#define COUNT_LOAD() (void)0
+#define COUNT_LOADS(count) (void)0
 
 FN u32 bits_of(float x) { return as_type<u32>(x); }
 FN float float_from_bits(u32 bits) { return as_type<float>(bits); }
 FN float float_from_half(u16 bits) { return (float)as_type<half>(bits); }
 
+FN float larger(float a, float b) { return metal::precise::fmax(a, b); }
+FN float smaller(float a, float b) { return metal::precise::fmin(a, b); }
+FN float magnitude(float x) { return metal::precise::fabs(x); }
+FN float quick_power_of_two(float x) { return metal::fast::exp2(x); }
 FN float exp_of(float x) { return metal::precise::exp(x); }
 FN float log_of(float x) { return metal::precise::log(x); }
 FN float root_of(float x) { return metal::precise::sqrt(x); }
 FN float power_of(float x, float y) { return metal::precise::pow(x, y); }
 
-FN float shuffle_xor(float x, u32 step) { return metal::simd_shuffle_xor(x, (u16)step); }
+FN GLOBAL const u8 *locate(GLOBAL const u8 *buffer, u64 offset) { return buffer + offset; }
+FN uint4 load_chunk(GLOBAL const u8 *address) { return *(GLOBAL const uint4 *)address; }
+FN void prefetch(GLOBAL const u8 *) {}
+
+FN u32 from_lane(u32 value, u32 lane) { return metal::simd_shuffle(value, (u16)lane); }
+FN u32 ballot(bool vote) { return (u32)(metal::simd_vote::vote_t)metal::simd_ballot(vote); }
+FN u32 lowest_bit(u32 bits) { return metal::ctz(bits); }
 FN u32 add_to_counter(SHARED Counter *counter, u32 amount) {
     return metal::atomic_fetch_add_explicit(counter, amount, metal::memory_order_relaxed);
 }

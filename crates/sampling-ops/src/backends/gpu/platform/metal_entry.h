@@ -1,7 +1,19 @@
-kernel void sample_rows(device const u8 *logits [[buffer(0)]], device const u32 *words [[buffer(1)]],
-                        device float *scratch [[buffer(2)]], device float *output [[buffer(3)]],
-                        u32 group_index [[threadgroup_position_in_grid]],
+// A kernel's positions must all be scalars, or all vectors of one size.
+kernel void summarise_rows(device const u8 *logits [[buffer(0)]], device const u8 *drafts [[buffer(1)]],
+                           device const u32 *words [[buffer(2)]], device float *scratch [[buffer(3)]],
+                           device const u32 *views [[buffer(4)]], uint2 position [[threadgroup_position_in_grid]],
+                           uint2 grid [[threadgroups_per_grid]], u32 lane [[thread_index_in_threadgroup]]) {
+    Memory memory = {logits, drafts, words, scratch};
+    summarise(memory, words + views[position.x], position.y, grid.y, lane);
+}
+
+kernel void finish_rows(device const u8 *logits [[buffer(0)]], device const u8 *drafts [[buffer(1)]],
+                        device const u32 *words [[buffer(2)]], device float *scratch [[buffer(3)]],
+                        device float *records [[buffer(4)]], device u32 *kept [[buffer(5)]],
+                        u32 group_index [[threadgroup_position_in_grid]], u32 groups [[threadgroups_per_grid]],
                         u32 thread_index [[thread_index_in_threadgroup]]) {
     threadgroup Shared shared;
-    run_jobs(logits, words, scratch, output, &shared, group_index, thread_index);
+    Memory memory = {logits, drafts, words, scratch};
+    Group group = {&shared, thread_index};
+    finish(memory, records, kept, group, group_index, groups);
 }

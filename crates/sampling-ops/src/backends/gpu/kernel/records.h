@@ -1,0 +1,75 @@
+// Writing what the host has asked for.
+
+// As in `program/record.rs`.
+enum { DRAWN, HAS_NAN, NO_TOKEN, NEEDS_HOST, BAD_DRAFT };
+enum { STATUS, TOKEN, DRAFT_SUM, RANK = 5, SHARE_BEFORE, HEADER, LISTING_HEADER = 4 };
+
+// Turns logits into logprobs.
+struct Normalizer {
+    float top;
+    float log_mass;
+};
+
+FN float normalized(Normalizer normalizer, float logit) {
+    return by_affine(affine(normalizer.top, 1.0f, normalizer.log_mass), logit);
+}
+
+// `asked` is how many ranks, how many named tokens, and then those. The record is full of GONE.
+FN void write_listing(THREAD const Row &row, float logit, Normalizer normalizer, GLOBAL const u32 *asked, GLOBAL float *record) {
+    u32 top = asked[0], named = asked[1];
+    float rank = logit == GONE ? (float)row.vocab_size : count_from(row, logit);
+    if (row.group.index == 0u) {
+        record[0] = logit;
+        record[1] = rank;
+        record[2] = normalizer.top;
+        record[3] = normalizer.log_mass;
+    }
+    FOR_SHARE(row.group, named) record[LISTING_HEADER + at] = logit_of(row, asked[2u + at]);
+    if (top == 0u || row.top == GONE) return;
+
+    GLOBAL float *ids = record + LISTING_HEADER + named;
+    Prefix prefix = first_ranks(row, top);
+    FOR_SHARE(row.group, prefix.listed) {
+        ids[at] = (float)id_of_rank(row.group.shared->list[at]);
+        ids[top + at] = key_of_rank(row.group.shared->list[at]);
+    }
+    if (prefix.listed != 0u) return;
+
+    start_gathering(row.group);
+    float least = key_of_rank(prefix.last);
+    FOR_SURVIVORS(row, least) {
+        if (rank_of(walk.item.logit, walk.item.id) < prefix.last) continue;
+        u32 place = add_to_counter(&row.group.shared->gathered, 1u);
+        if (place >= top) continue;
+        ids[place] = (float)walk.item.id;
+        ids[top + place] = walk.item.logit;
+    }
+}
+
+// Each block's weight, of a wide row.
+FN void write_masses(THREAD const Row &row, GLOBAL float *masses) {
+    FOR_OWN_BLOCKS(row) masses[block] = row.detail >= MASSES ? mass_of_block(row, block) : 0.0f;
+    FOR_CHOSEN_BLOCKS(row, row.detail < MASSES && maximum_of(row, block) != GONE) {
+        Octet octet = octet_at(row, first_of(row, block));
+        float mass = 0.0f;
+        FOR_EIGHT mass += weight_of(octet.logits[place], row.top);
+        mass = warp_sum(row.group, mass);
+        if (owns(row.group, block)) masses[block] = mass;
+    }
+}
+
+// The token's rank from 1, or 0 if it does not survive, and the probability of the ranks before it.
+FN void write_standing(THREAD const Row &row, u32 token, GLOBAL float *record) {
+    float logit = shared_logit_of(row, token), mass = mass_of(row);
+    Pair before = {-1.0f, 0.0f};
+    if (logit != GONE) before = reaching(row, rank_of(logit, token) + 1u, true);
+    if (row.group.index != 0u) return;
+    record[RANK] = before.first + 1.0f;
+    record[SHARE_BEFORE] = before.second / mass;
+}
+
+FN void write_row(THREAD const Row &row, GLOBAL float *logits) {
+    FOR_SHARE(row.group, row.vocab_size) logits[at] = GONE;
+    BARRIER();
+    FOR_SURVIVORS(row, -LARGEST) logits[walk.item.id] = walk.item.logit;
+}

@@ -1,0 +1,128 @@
+// Reading the caller's memory, eight logits at a time.
+
+enum { F32, BF16, F16 };
+
+// What the first launch notes of each block. Each of the first three includes those before it.
+enum { MAXIMA, MASSES, MOMENTS, SUMS };
+
+// The words of a view, as in `view.rs`.
+enum { ADDRESS_LOW, ADDRESS_HIGH, DTYPE, FIRST_ID, END_ID, SUMMARY, DETAIL, TEMPERATURE, FORESEEN, VIEW_WORDS };
+
+enum { OCTET = 8 };
+
+// Only Metal has the first two, as an address there is an offset into a buffer.
+struct Memory {
+    GLOBAL const u8 *logits;
+    GLOBAL const u8 *drafts;
+    GLOBAL const u32 *words;
+    GLOBAL float *scratch;
+};
+
+// The tokens from `first` to `end`. A shard's first token need not start a block.
+struct Source {
+    GLOBAL const u8 *start;
+    u32 dtype;
+    u32 first;
+    u32 end;
+    // Whether each octet starts at a multiple of 16 bytes.
+    bool is_aligned;
+};
+
+// Tokens from a multiple of eight on. One that is not in the source, or has been removed, is GONE.
+struct Octet {
+    float logits[OCTET];
+};
+
+#define FOR_EIGHT UNROLLED for (u32 place = 0; place < OCTET; place++)
+
+FN u32 bytes_of(u32 dtype) { return dtype == F32 ? 4u : 2u; }
+FN u32 blocks_of(u32 tokens) { return (tokens + BLOCK - 1u) / BLOCK; }
+FN GLOBAL const u8 *address_of(Source source, u32 id) {
+    return source.start + ((int)id - (int)source.first) * (int)bytes_of(source.dtype);
+}
+
+FN Source source_of(Memory memory, GLOBAL const u32 *view) {
+    Source source;
+    source.dtype = view[DTYPE];
+    source.first = view[FIRST_ID];
+    source.end = view[END_ID];
+    source.start = locate(view[DETAIL] == SUMS ? memory.drafts : memory.logits, (u64)view[ADDRESS_HIGH] << 32 | view[ADDRESS_LOW]);
+    source.is_aligned = (view[ADDRESS_LOW] - source.first * bytes_of(source.dtype)) % 16u == 0u;
+    return source;
+}
+
+// By masks, which a compiler does not turn back into an index.
+FN float pick(Octet octet, u32 wanted) {
+    u32 bits = 0;
+    FOR_EIGHT bits |= bits_of(octet.logits[place]) & (0u - (1u << wanted >> place & 1u));
+    return float_from_bits(bits);
+}
+
+// Takes the first logit off, and puts one on at the end. A rolled loop reaches all eight this way.
+FN void rotate(THREAD Octet &octet, float last) {
+    FOR_EIGHT octet.logits[place] = place + 1u < OCTET ? octet.logits[(place + 1u) % OCTET] : last;
+}
+
+FN float highest_of(Octet octet) {
+    float highest = GONE;
+    FOR_EIGHT highest = larger(octet.logits[place], highest);
+    return highest;
+}
+
+FN u32 word_of(uint4 chunk, u32 index) { return index == 0u ? chunk.x : index == 1u ? chunk.y : index == 2u ? chunk.z : chunk.w; }
+
+// Loads COUNT octets, STRIDE tokens apart. Every choice is made outside the loops, so that all the
+// loads are in flight together. Unaligned rows give the same octets, by narrower loads.
+template <u32 COUNT, u32 STRIDE> FN void load_octets(Source source, u32 first, THREAD Octet *octets) {
+#define FOR_OCTETS UNROLLED for (u32 turn = 0, ahead = 0; turn < COUNT; turn++, ahead += STRIDE)
+    GLOBAL const u8 *start = address_of(source, first);
+    int lowest = (int)source.first - (int)first, end = (int)source.end - (int)first;
+    bool is_whole = source.is_aligned && lowest <= 0 && end >= (int)((COUNT - 1u) * STRIDE + OCTET);
+    if (is_whole && source.dtype == F32) {
+        FOR_OCTETS {
+            uint4 low = load_chunk(start + 4u * ahead), high = load_chunk(start + 4u * ahead + 16u);
+            FOR_EIGHT octets[turn].logits[place] = float_from_bits(word_of(place < 4u ? low : high, place % 4u));
+        }
+        COUNT_LOADS(COUNT * OCTET);
+        return;
+    }
+
+    u32 pairs[COUNT][OCTET / 2];
+    if (is_whole) {
+        FOR_OCTETS {
+            uint4 chunk = load_chunk(start + 2u * ahead);
+            FOR_EIGHT pairs[turn][place / 2u] = word_of(chunk, place / 2u);
+        }
+        COUNT_LOADS(COUNT * OCTET);
+    } else if (source.dtype == F32) {
+        FOR_OCTETS FOR_EIGHT {
+            bool is_there = (int)(ahead + place) >= lowest && (int)(ahead + place) < end;
+            octets[turn].logits[place] = is_there ? ((GLOBAL const float *)start)[ahead + place] : GONE;
+            COUNT_LOADS(is_there);
+        }
+        return;
+    } else {
+        u32 gone = source.dtype == BF16 ? 0xff80u : 0xfc00u;
+        FOR_OCTETS FOR_EIGHT {
+            bool is_there = (int)(ahead + place) >= lowest && (int)(ahead + place) < end;
+            u32 bits = is_there ? (u32)((GLOBAL const u16 *)start)[ahead + place] : gone;
+            pairs[turn][place / 2u] = place % 2u == 0u ? bits : pairs[turn][place / 2u] | bits << 16;
+            COUNT_LOADS(is_there);
+        }
+    }
+    if (source.dtype == BF16) {
+        FOR_OCTETS FOR_EIGHT {
+            u32 pair = pairs[turn][place / 2u];
+            octets[turn].logits[place] = float_from_bits(place % 2u == 0u ? pair << 16 : pair & 0xffff0000u);
+        }
+    } else {
+        FOR_OCTETS FOR_EIGHT octets[turn].logits[place] = float_from_half((u16)(pairs[turn][place / 2u] >> place % 2u * 16u));
+    }
+#undef FOR_OCTETS
+}
+
+OUTLINED Octet load_octet(Memory memory, u32 view, u32 first) {
+    Octet octet;
+    load_octets<1, 0>(source_of(memory, memory.words + view), first, &octet);
+    return octet;
+}

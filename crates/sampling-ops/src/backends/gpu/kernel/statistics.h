@@ -1,0 +1,104 @@
+// Sums and counts over a row.
+
+struct Moments {
+    // The sum of the weights, exp(logit - top).
+    float mass;
+    // The mean of logit - top under the row's distribution.
+    float mean_depth;
+};
+
+// The summary has masses.
+FN float mass_of_block(THREAD const Row &row, u32 block) {
+    return weight_of(maximum_of(row, block), row.top) * noted(row, MASSES, block);
+}
+
+// With a `detail` of MASSES, the mean depth means nothing.
+FN Moments moments_of(THREAD const Row &row, u32 detail) {
+    Sum mass = {0.0f, 0.0f}, moment = {0.0f, 0.0f};
+    if (row.detail >= detail) {
+        FOR_OWN_BLOCKS(row) {
+            float own = mass_of_block(row, block), depth = depth_below(maximum_of(row, block), row.top);
+            add_to(mass, own);
+            if (detail == MOMENTS) add_to(moment, own * depth + exp_of(depth) * noted(row, MOMENTS, block));
+        }
+    } else {
+        // This far down, the largest vocabulary weighs less than the rounding of the total.
+        float least = larger(row.top - 36.0f, -LARGEST);
+        FOR_SURVIVORS(row, least) {
+            float depth = walk.item.logit - row.top, weight = exp_of(depth);
+            add_to(mass, weight);
+            add_to(moment, weight * depth);
+        }
+    }
+    Pair sums = group_sums(row.group, mass.total, moment.total);
+    Moments moments = {sums.first, sums.second / sums.first};
+    return moments;
+}
+
+FN float mass_of(THREAD const Row &row) { return moments_of(row, MASSES).mass; }
+
+// How many tokens reach `rank`, which a float counts exactly, and then their weight if it is wanted.
+FN Pair reaching(THREAD const Row &row, u64 rank, bool is_weighed) {
+    float least = key_of_rank(rank), count = 0.0f;
+    Sum weight = {0.0f, 0.0f};
+    FOR_SURVIVORS(row, least) {
+        if (rank_of(walk.item.logit, walk.item.id) < rank) continue;
+        count += 1.0f;
+        if (is_weighed) add_to(weight, weight_of(walk.item.logit, row.top));
+    }
+    return group_sums(row.group, count, weight.total);
+}
+
+// How many logits are at least `least`, which is above GONE.
+FN float count_from(THREAD const Row &row, float least) { return reaching(row, last_rank_with(least), false).first; }
+
+// The row has a survivor.
+FN u64 first_rank(THREAD const Row &row) {
+    u64 best = 0;
+    if (row.is_list) {
+        FOR_SHARE(row.group, row.listed) best = better(best, row.group.shared->list[at]);
+        return best_rank(row.group, best);
+    }
+    FOR_CHOSEN_BLOCKS(row, maximum_of(row, block) == row.top) {
+        Octet octet = octet_at(row, first_of(row, block));
+        FOR_EIGHT best = better(best, rank_of(octet.logits[place], first_of(row, block) + place));
+        // The warp's later blocks can only tie, with higher ids.
+        break;
+    }
+    return best_rank(row.group, best);
+}
+
+// The lowest logit within `sigmas` deviations of the top. Logits are halved, and measured against
+// their range, so that nothing overflows.
+FN float sigma_floor(THREAD const Row &row, float sigmas) {
+    float half_top = row.top * 0.5f, range = 0.0f, count = 0.0f;
+    FOR_SURVIVORS(row, -LARGEST) {
+        range = larger(range, half_top - walk.item.logit * 0.5f);
+        count += 1.0f;
+    }
+    range = group_max(row.group, range);
+    count = group_sum(row.group, count);
+    if (range == 0.0f) return -LARGEST;
+
+    float mean = 0.0f, variance = 0.0f;
+    ROLLED for (u32 pass = 0; pass < 2u; pass++) {
+        Sum sum = {0.0f, 0.0f};
+        FOR_SURVIVORS(row, -LARGEST) {
+            float offset = (half_top - walk.item.logit * 0.5f) / range - mean;
+            add_to(sum, pass == 0u ? offset : offset * offset);
+        }
+        variance = group_sum(row.group, sum.total) / count;
+        if (pass == 0u) mean = variance;
+    }
+    float half_depth = sigmas * root_of(variance) * range;
+    if (half_depth > 1e37f) return larger(2.0f * (half_top - half_depth), -LARGEST);
+    return at_least(row.top, -2.0f * half_depth);
+}
+
+FN float temperature_by_entropy(THREAD const Row &row, float lowest, float highest, float exponent) {
+    float survivors = count_from(row, -LARGEST);
+    if (survivors == 1.0f) return 1.0f;
+    Moments moments = moments_of(row, MOMENTS);
+    float flatness = smaller(larger((log_of(moments.mass) - moments.mean_depth) / log_of(survivors), 0.0f), 1.0f);
+    return lowest + (highest - lowest) * (exponent == 0.0f ? 1.0f : power_of(flatness, exponent));
+}
