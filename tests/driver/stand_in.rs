@@ -7,9 +7,20 @@ use candle_core::cuda::cudarc::driver::sys::CUresult;
 use libloading::Library;
 
 /// What this thread has asked of the driver.
-#[derive(Debug, Default, PartialEq)]
+#[derive(Debug, Default)]
 #[repr(C)]
 pub struct Counts {
+    pub calls: Calls,
+    pub downloaded_bytes: u64,
+    /// Of first launches.
+    pub groups: u64,
+    /// The logits that kernels have loaded while this thread waited for them.
+    pub loads: u64,
+}
+
+#[derive(Debug, Default, PartialEq)]
+#[repr(C)]
+pub struct Calls {
     pub launches: u64,
     pub uploads: u64,
     pub downloads: u64,

@@ -1,5 +1,6 @@
 //! Which kernel runs a row, and sampling in two halves.
 
+use candle_core::{DType, Tensor};
 use sampling_engine::filters::{self, PerRow, TokenBias};
 use sampling_engine::{LogprobTensors, Pending, RowError, Sampler, SamplingPath, Sequence};
 use sampling_ops::test_device;
@@ -13,7 +14,7 @@ fn has_gpu_kernel() -> bool {
 }
 
 /// One of each kind of row: plain, with logprobs, NaN, finished, processed, and tail-free.
-fn mixed(sampler: &Sampler) -> (candle_core::Tensor, Vec<Sequence>) {
+fn mixed(sampler: &Sampler) -> (Tensor, Vec<Sequence>) {
     let settings = [
         "",
         "logprobs: 2\nlogprob_token_ids: [9]",
@@ -125,7 +126,7 @@ fn draws_in_flight_keep_their_own_results_in_any_order_and_on_any_thread() {
     let check = |(token, pending): (u32, Pending)| {
         assert_eq!(pending.wait(&sequences).unwrap().remove(0).unwrap().token, token);
     };
-    // More than the pool of host buffers holds, of which some are dropped while in flight.
+    // More than the pool of workspaces holds, of which some are dropped while in flight.
     drop((1..40).map(submit).collect::<Vec<_>>());
     (40..80).map(submit).collect::<Vec<_>>().into_iter().rev().for_each(check);
     let (dropped, waited) = (submit(80), submit(81));
@@ -175,12 +176,12 @@ fn nothing_to_draw_gives_empty_tensors_on_the_device() {
 
 #[test]
 fn more_rows_than_groups_of_threads_each_get_their_own_token() {
-    let sampler = Sampler::builder(700).path(FUSED).build();
+    let sampler = Sampler::builder(1100).path(FUSED).build();
     let rows: Vec<Vec<f32>> =
-        (0..700).map(|row| (0..700).map(|id| f32::from(id == row)).collect()).collect();
+        (0..1100).map(|row| (0..1100).map(|id| f32::from(id == row)).collect()).collect();
     let sequence = sampler.sequence(&params("temperature: 0\nlogit_bias: {0: 0.5}"), &[]).unwrap();
-    let samples = sampler.sample(&tensor(rows), vec![&sequence; 700]).unwrap();
-    assert!(samples.into_iter().map(|sample| sample.unwrap().token).eq(0..700));
+    let samples = sampler.sample(&tensor(rows), vec![&sequence; 1100]).unwrap();
+    assert!(samples.into_iter().map(|sample| sample.unwrap().token).eq(0..1100));
 }
 
 /// The CPU kernel first sums the far blocks to about 10⁻⁴, which cannot settle these cuts.
@@ -234,6 +235,77 @@ fn a_cut_that_keeps_much_of_a_row_is_that_of_the_filters() {
                 (token, crate::filtered(&sampler, &row, &sequence, Default::default()))
             });
             assert!(fused == defined, "{settings}");
+        }
+    }
+}
+
+#[test]
+fn a_rows_result_depends_on_neither_its_alignment_nor_its_padding_nor_its_batch() {
+    const WIDTH: usize = 2311;
+    let sampler = Sampler::builder(WIDTH).path(FUSED).build();
+    let sequences = [
+        "temperature: 0",
+        "temperature: 0.8\nlogprobs: 3",
+        "temperature: 1.3\ntop_p: 0.9\nlogprobs: 1\nlogprobs_mode: processed_logprobs",
+        "top_k: 40\nrepetition_penalty: 1.4\nlogit_bias: {0: 2, 2310: 3}",
+        "typical_p: 0.8\nmirostat: 2",
+    ]
+    .map(|yaml| {
+        sampler.sequence(&params(&format!("seed: 8\n{yaml}")), &[2309, 7, 255, 256]).unwrap()
+    });
+    let row = crate::on_host(toy::logits(&[3], WIDTH));
+    for dtype in [DType::F32, DType::BF16, DType::F16] {
+        let alone = crate::uploaded(&row.to_dtype(dtype).unwrap());
+        let wanted = sequences.each_ref().map(|it| sampler.sample(&alone, [it]).unwrap().remove(0));
+        for (before, after) in [(0, 1), (1, 0), (2, 5), (4, 250), (8, 9)] {
+            let padding = |width: usize| crate::on_host(vec![f32::NAN; width]);
+            let padded = Tensor::cat(&[padding(before), row.clone(), padding(after)], 0).unwrap();
+            let rows = crate::stacked(vec![padded.to_dtype(dtype).unwrap(); 5])
+                .narrow(1, before, WIDTH + after)
+                .unwrap();
+            assert_eq!(
+                sampler.sample(&rows, &sequences).unwrap(),
+                wanted,
+                "{dtype:?} {before} {after}"
+            );
+        }
+    }
+}
+
+#[cfg(feature = "emulator")]
+#[test]
+fn the_gpu_kernel_reads_a_real_row_about_once_on_many_groups_with_little_scratch() {
+    use sampling_ops::backend::take_emulated_work;
+
+    let logits = crate::real_logits("xlmr").to_dtype(DType::BF16).unwrap();
+    let chat =
+        "top_k: 40\ntop_p: 0.95\nmin_p: 0.05\nrepetition_penalty: 1.1\nfrequency_penalty: 0.1";
+    for (settings, most_reads) in [
+        ("top_k: 1", 1.15),
+        ("", 1.15),
+        ("min_p: 0.05", 1.15),
+        ("top_k: 40\ntop_p: 0.95", 1.15),
+        (chat, 1.15),
+        ("top_p: 0.95", 1.5),
+    ] {
+        let params = params(&format!("seed: 1\ntemperature: 0.8\n{settings}"));
+        for width in [131_072, 250_002] {
+            let sampler = Sampler::builder(width).path(FUSED).build();
+            let mut sequence = sampler.sequence(&params, &[]).unwrap();
+            (0..512).for_each(|at| sequence.push(at * at % 131_071).unwrap());
+            for row in 0..logits.dim(0).unwrap() {
+                take_emulated_work();
+                sampler.sample(&logits.get(row).unwrap(), [&sequence]).unwrap().remove(0).unwrap();
+                let work = take_emulated_work();
+                assert!(
+                    work.loads as f64 <= most_reads * width as f64,
+                    "{settings}, row {row} of {width}: {work:?}"
+                );
+                assert!(
+                    work.first_groups >= 128 && work.scratch_bytes <= 2 * width / 10,
+                    "{work:?}"
+                );
+            }
         }
     }
 }

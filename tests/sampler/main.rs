@@ -14,6 +14,7 @@ mod kernels;
 mod limits;
 mod logprobs;
 mod masks;
+mod pending;
 mod properties;
 mod selectors;
 mod sharded;

@@ -7,12 +7,14 @@ use proptest::sample::select;
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 use sampling_engine::speculation::{Acceptance, Draft, Drafter, Relaxed, Verdict};
-use sampling_engine::{Batch, FinishReason, Logits, RowError, Sample, Sampler, Sequence};
+use sampling_engine::{
+    Batch, FinishReason, Logits, RowEdits, RowError, Sample, Sampler, SamplingPath, Sequence,
+};
 use sampling_reference::check;
 use sampling_reference::strategies::requests;
 
 use crate::draws::p_value;
-use crate::{GONE, params, paths, samplers, tensor, toy};
+use crate::{FUSED, GONE, params, paths, samplers, tensor, toy};
 
 /// One step, in which `model` gives the row after each prefix of the draft.
 fn verify(
@@ -303,5 +305,82 @@ fn ragged_drafts_share_a_batch_with_prompts_and_bad_rows() {
         assert_eq!(sequences.map(|sequence| sequence.output().len()), [3, 1, 0, 2, 0, 1, 0]);
         assert_eq!(verified.rows[3].as_ref().unwrap().prompt_logprobs.len(), 1);
         assert!(verified.rows[6].as_ref().unwrap_err().to_string().contains("adding up to 3"));
+    }
+}
+
+#[test]
+fn every_rule_gives_the_hosts_verdict_on_every_path() {
+    const WIDTH: usize = 1300;
+    let relaxed = Acceptance::Relaxed(Relaxed::new(3, 1).unwrap());
+    let rules =
+        select(vec![Acceptance::Rejection, Acceptance::Rejection, relaxed, Acceptance::All]);
+    let samplers =
+        [FUSED, SamplingPath::Host].map(|path| Sampler::builder(WIDTH).path(path).build());
+    let settings = select(vec![
+        "temperature: 0",
+        "temperature: 0.7",
+        "temperature: 3\nfrequency_penalty: 2\nno_repeat_ngram_size: 2",
+        "top_k: 20\ntop_p: 0.9\ndry_multiplier: 1\nxtc_probability: 0.3",
+        "mirostat: 2",
+        "min_p: 0.05\nadaptive_target: 0.3",
+    ]);
+    let outcomes = Cell::new([0; 2]);
+    check(
+        150,
+        (rules, settings, any::<u64>(), any::<bool>()),
+        |(rule, settings, seed, has_rows)| {
+            let params = params(&format!("seed: {}\nlogprobs: 1\n{settings}", seed >> 1));
+            let model = |history: &[u32]| toy::logits(history, WIDTH);
+            let start = samplers[1].sequence(&params, &[1])?;
+            // The draft model is a warmer copy of the model, with noise of its own.
+            let mut drafter = Drafter::new(&start.fork(9)).with_probabilities();
+            for _ in 0..4 {
+                let warmer = crate::on_host(model(&drafter.sequence().tokens())) * 0.6;
+                samplers[1].draft(&warmer?, [&mut drafter])?.remove(0)?;
+            }
+            let draft = drafter.into_draft();
+            let draft =
+                if has_rows { draft } else { Draft::new(draft.tokens().to_vec()) }.acceptance(rule);
+            let [got, wanted] = samplers.each_ref().map(|sampler| {
+                let mut sequence = start.clone();
+                let verdict = verify(sampler, &mut sequence, draft.clone(), model).unwrap();
+                let ranks: Vec<u32> =
+                    verdict.samples.iter().map(|it| it.logprobs.as_ref().unwrap().rank).collect();
+                (verdict.accepted, ranks, sequence.output().to_vec())
+            });
+            outcomes.update(|[taken, refused]| [taken + got.0, refused + usize::from(got.0 < 4)]);
+            prop_assert_eq!(got, wanted);
+            Ok(())
+        },
+    );
+    assert!(
+        outcomes.get().iter().all(|&count| count >= sampling_reference::scaled(20)),
+        "{outcomes:?}"
+    );
+}
+
+#[test]
+fn edits_hold_for_a_whole_draft_or_for_one_position() {
+    for sampler in samplers(3) {
+        let start = sampler.sequence(&params("temperature: 0"), &[0]).unwrap();
+        let (drafts, mut batch) = ([Draft::new([1, 1]), Draft::new([0])], Batch::new());
+        drafts.iter().for_each(|draft| batch.push_draft(&start, 0..1, draft).unwrap());
+        let logits = tensor(vec![vec![2f32, 1.0, 0.0]; 5]);
+        let outputs = |edits: &[RowEdits<'_>]| {
+            let mut sequences = [start.clone(), start.clone()];
+            let verified = sampler.verify_with(&logits, &batch, &mut sequences, &drafts, edits);
+            verified.map(|_| sequences.map(|sequence| sequence.output().to_vec()))
+        };
+        let (none, no_first, last) =
+            (RowEdits::new(), RowEdits::new().bitmask(&[0b110]), RowEdits::new().bias(&[(2, 9.0)]));
+        assert_eq!(outputs(&[]).unwrap(), [vec![0], vec![0, 0]]);
+        assert_eq!(outputs(&[no_first, last]).unwrap(), [vec![1, 1, 1], vec![2]]);
+        assert_eq!(
+            outputs(&[no_first, last, none, none, no_first]).unwrap(),
+            [vec![1, 2], vec![0, 1]]
+        );
+        assert!(
+            outputs(&[none; 3]).unwrap_err().to_string().contains("[5], one for each position")
+        );
     }
 }

@@ -3,8 +3,12 @@
 mod scenarios;
 mod threads;
 
+use candle_core::Tensor;
 use sampling_engine::sharded::{Collective, ShardedSampler};
-use sampling_engine::{Batch, Error, FinishReason, Progress, RowEdits, RowError, Sampler, Stopper};
+use sampling_engine::speculation::{Acceptance, Draft, Relaxed};
+use sampling_engine::{
+    Batch, Distribution, Error, FinishReason, Progress, RowEdits, RowError, Sampler, Stopper,
+};
 
 use crate::{params, tensor, toy};
 use threads::{Threads, on_ranks};
@@ -44,8 +48,12 @@ fn halves<T: Send>(work: impl Fn(usize, ShardedSampler<'_>) -> T + Sync) -> Vec<
         let rank = threads.rank();
         work(
             rank,
-            ShardedSampler::new(toy::sampler(40).build(), threads, 20 * rank..20 * (rank + 1))
-                .unwrap(),
+            ShardedSampler::new(
+                toy::sampler(40).path(crate::FUSED).build(),
+                threads,
+                20 * rank..20 * (rank + 1),
+            )
+            .unwrap(),
         )
     })
 }
@@ -194,4 +202,89 @@ fn a_layout_that_does_not_add_up_is_refused_on_every_rank() {
             assert!(matches!(error, Error::Params(_) | Error::RanksDisagree { .. }), "{error}");
         });
     }
+}
+
+#[test]
+fn verifying_submitting_projecting_and_distributions_match_the_plain_samplers() {
+    halves(|rank, mut sharded| {
+        let own = |logits: &Tensor| logits.narrow(1, 20 * rank, 20).unwrap();
+        let start =
+            sharded.sequence(&params("seed: 2\ntop_k: 6\npresence_penalty: 1"), &[3]).unwrap();
+        let mut plain = start.clone();
+        let rows = (0..4).map(|_| {
+            let row = toy::logits(&plain.tokens(), 40);
+            sharded.sampler().step(&tensor(row.clone()), [&mut plain]).unwrap().remove(0).unwrap();
+            row
+        });
+        let logits = tensor(rows.collect::<Vec<_>>());
+        for acceptance in
+            [Acceptance::Match, Acceptance::Rejection, Acceptance::Relaxed(Relaxed::default())]
+        {
+            let drafts =
+                [Draft::new([plain.output()[0], plain.output()[1], 39]).acceptance(acceptance)];
+            let (mut batch, mut whole, mut split) = (Batch::new(), start.clone(), start.clone());
+            batch.push_draft(&start, 0..1, &drafts[0]).unwrap();
+            let wanted = sharded.sampler().verify(&logits, &batch, [&mut whole], &drafts).unwrap();
+            assert_eq!(
+                sharded.verify(&own(&logits), &batch, [&mut split], &drafts, &[]).unwrap(),
+                wanted
+            );
+        }
+
+        let sequences = [&start; 4];
+        let wanted = sharded.sampler().sample(&logits, sequences).unwrap();
+        let pending = sharded.submit(&own(&logits), sequences, &[]).unwrap();
+        assert!(
+            wanted
+                .iter()
+                .flatten()
+                .map(|it| it.token)
+                .eq(pending.tokens().to_vec1::<u32>().unwrap())
+        );
+        assert_eq!(pending.wait(sequences).unwrap(), wanted);
+
+        let logits = logits.to_device(&crate::tensor_op_device()).unwrap();
+        let values = |distribution: Distribution| distribution.logits.to_vec2::<f32>().unwrap();
+        let wanted = sharded.sampler().distribution(&logits, sequences, &[]).unwrap();
+        assert_eq!(
+            values(sharded.distribution(&own(&logits), sequences, &[]).unwrap()),
+            values(wanted)
+        );
+
+        let (hidden, embedding) =
+            (crate::operand(&[[1f32, 2.0, 0.0, 0.0]]), logits.t().unwrap().contiguous().unwrap());
+        let wanted = own(&sharded.sampler().project(&hidden, &embedding, None).unwrap());
+        let got =
+            sharded.project(&hidden, &embedding.narrow(0, 20 * rank, 20).unwrap(), None).unwrap();
+        assert_eq!(got.to_vec2::<f32>().unwrap(), wanted.to_vec2::<f32>().unwrap());
+    });
+}
+
+#[test]
+fn a_batch_processor_that_fails_on_one_rank_fails_the_call_on_all_and_they_go_on() {
+    on_ranks(2, |threads| {
+        let rank = threads.rank();
+        let sampler =
+            Sampler::builder(40).batch_processor(move |logits, sequences| {
+                match sequences[0].seed() {
+                    0 if rank == 1 => candle_core::bail!("no"),
+                    _ => Ok(logits.clone()),
+                }
+            });
+        let mut sharded =
+            ShardedSampler::new(sampler.build(), threads, 20 * rank..20 * (rank + 1)).unwrap();
+        let [failed, next] = [0, 1].map(|seed| {
+            // The second sequence's prompt is scored in rounds that come after the processor.
+            let sequences = ["", "prompt_logprobs: 1"].map(|more| {
+                sharded.sequence(&params(&format!("seed: {seed}\n{more}")), &[1, 2]).unwrap()
+            });
+            let mut batch = Batch::new();
+            sequences.iter().for_each(|sequence| batch.push(sequence, 0..2).unwrap());
+            sharded.sample_batch(&crate::on_host(&[[0f32; 20]; 4]), &batch, &sequences, &[])
+        });
+        assert!(
+            failed.unwrap_err().to_string().contains(["failed on rank 1", "no"][rank])
+                && next.is_ok()
+        );
+    });
 }

@@ -33,6 +33,10 @@ impl Collective for Lent<'_> {
     }
 }
 
+fn sampler(width: usize) -> Sampler {
+    Sampler::builder(width).path(crate::FUSED).build()
+}
+
 pub fn assert_close(got: &Logprobs, wanted: &Logprobs) {
     let pairs = |all: &Logprobs| [&[(all.token, all.logprob)], &all.top[..], &all.named].concat();
     assert_eq!((got.rank, pairs(got).len()), (wanted.rank, pairs(wanted).len()));
@@ -148,7 +152,7 @@ pub fn random_plans(collective: &mut dyn Collective) {
             .collect();
         let columns = random_columns(&mut rng, width, collective);
         let mut sharded =
-            ShardedSampler::new(Sampler::new(width), Lent(collective), columns.clone()).unwrap();
+            ShardedSampler::new(sampler(width), Lent(collective), columns.clone()).unwrap();
         let sequences =
             requests.iter().map(|request| request.sequence(sharded.sampler())).collect();
         compare(
@@ -183,7 +187,7 @@ pub fn real_workloads(collective: &mut dyn Collective) {
         let (count, width) = logits.dims2().unwrap();
         let columns = width * rank / ranks..width * (rank + 1) / ranks;
         let mut sharded =
-            ShardedSampler::new(Sampler::new(width), Lent(collective), columns.clone()).unwrap();
+            ShardedSampler::new(sampler(width), Lent(collective), columns.clone()).unwrap();
         for (settings, is_held) in &workloads {
             let before = sharded.traffic();
             for seed in 0..3 {
@@ -215,8 +219,7 @@ pub fn real_workloads(collective: &mut dyn Collective) {
 
 pub fn ties_go_to_the_lowest_global_id(collective: &mut dyn Collective) {
     let place = collective.ranks() - 1 - collective.rank();
-    let (sampler, columns) =
-        (Sampler::new(300 * collective.ranks()), 300 * place..300 * (place + 1));
+    let (sampler, columns) = (sampler(300 * collective.ranks()), 300 * place..300 * (place + 1));
     let mut sharded = ShardedSampler::new(sampler, Lent(collective), columns).unwrap();
     let mut row = vec![-9f32; 300];
     row[298] = if place == 0 { -0.0 } else { 0.0 };
