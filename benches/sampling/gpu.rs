@@ -5,15 +5,16 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
-use candle_core::{DType, Tensor};
+use candle_core::{DType, Device, Tensor};
 use sampling_engine::half::bf16;
-use sampling_engine::{RowError, Sample, Sampler, SamplingPath, Sequence};
+use sampling_engine::speculation::{Acceptance, Draft};
+use sampling_engine::{Batch, RowError, Sample, Sampler, SamplingPath, Sequence};
 use sampling_ops::{is_stand_in, test_device};
 use sampling_yardstick::Yardstick;
 
 use crate::contestants::sequence_after;
 use crate::rivals::Candle;
-use crate::table::{Table, number, times};
+use crate::table::{Table, number, times, verdict};
 use crate::workloads::{self, Workload};
 
 const WIDTH: usize = 131_072;
@@ -24,6 +25,12 @@ const FLUSH_BYTES: usize = 256 << 20;
 /// Reading that again and again keeps the card busy while the host queues the work, so that the
 /// device's clock does not count the host's time.
 const FLUSHES: usize = 8;
+/// The targets on an H100: microseconds on the card and on the host for one row, reads at the largest
+/// batch with and without a top-p of its own, and times the faster peer's speed.
+const MOST_FOR_ONE_ROW: [f64; 2] = [15.0, 10.0];
+const MOST_READS: [f64; 2] = [1.5, 2.5];
+const LEAST_LEAD: f64 = 2.0;
+const DRAFTED: usize = 4;
 const ROUNDS: usize = 21;
 /// A slow contestant gets fewer rounds, so that the table takes under two minutes.
 const MOST_TIME: Duration = Duration::from_millis(400);
@@ -54,27 +61,48 @@ pub fn print_table(real: &Tensor, peers: Option<&Path>) -> Result<()> {
     let table = Table::start(
         &format!(
             "Median microseconds per batch of {WIDTH} bf16 logits on {:?}, with a cold cache. Up to \
-             the peers they are the device's; step, host and candle are whole calls",
+             the peers they are the device's; queue, step, verify, host and candle are the host's",
             device.location()
         ),
         "workload",
         &[
-            "batch", "read", "kernel", "reads", PEERS[0], PEERS[1], "step", "host", "candle",
-            "speed-up",
+            "batch", "read", "kernel", "reads", PEERS[0], PEERS[1], "queue", "step", "verify",
+            "host", "candle", "speed-up", "targets",
         ],
     );
     for batch in BATCHES {
         let logits = upload(batch)?;
         for workload in workloads::all()? {
-            let [read, kernel, step, host, candle] =
+            let [read, kernel, queue, step, verify, host, candle] =
                 time_batch(&clock, &workload, &logits, &history)?;
             let [pytorch, flashinfer] = PEERS.map(|peer| {
                 *peers.get(&(workload.name.to_owned(), batch, peer.to_owned())).unwrap_or(&f64::NAN)
             });
-            let figures = [read, kernel, kernel / read, pytorch, flashinfer, step, host, candle];
+            let figures = [
+                read,
+                kernel,
+                kernel / read,
+                pytorch,
+                flashinfer,
+                queue,
+                step,
+                verify,
+                host,
+                candle,
+            ];
             let mut cells = vec![batch.to_string()];
             cells.extend(figures.map(|figure| number(figure, 1)));
             cells.push(times(candle / step));
+            let is_top_p_alone = workload.params.top_p.is_some() && workload.params.top_k.is_none();
+            let is_quick = match batch {
+                1 => kernel <= MOST_FOR_ONE_ROW[0] && queue <= MOST_FOR_ONE_ROW[1],
+                256 => kernel / read <= MOST_READS[usize::from(is_top_p_alone)],
+                _ => true,
+            };
+            // A peer that was not timed is NaN, which `min` passes over.
+            cells.push(verdict(
+                is_quick && LEAST_LEAD * kernel <= pytorch.min(flashinfer).min(f64::INFINITY),
+            ));
             table.line(workload.name, &cells);
         }
     }
@@ -86,7 +114,7 @@ fn time_batch(
     workload: &Workload,
     logits: &Tensor,
     history: &[u32],
-) -> Result<[f64; 5]> {
+) -> Result<[f64; 7]> {
     let [fused, host] = [SamplingPath::Fused, SamplingPath::Host]
         .map(|path| Sampler::builder(WIDTH).path(path).strict_gpu(true).build());
     let (batch, first) = (logits.dim(0)?, sequence_after(&fused, &workload.params, history)?);
@@ -100,6 +128,15 @@ fn time_batch(
         let (time, pending) = clock.on_device(|| Ok(fused.submit(logits, &sequences, &[])?))?;
         succeeded(pending.wait(&sequences)?).map(|()| time)
     })?;
+    let queue = median(|| {
+        let mut pending = None;
+        let time = clock.on_host(|| {
+            pending = Some(fused.submit(logits, &sequences, &[])?);
+            Ok(())
+        })?;
+        pending.map_or(Ok(()), |pending| succeeded(pending.wait(&sequences)?)).map(|()| time)
+    })?;
+    let verify = time_verification(clock, &fused, logits, &sequences)?;
     let [step, host] = [&fused, &host]
         .map(|sampler| median(|| clock.on_host(|| succeeded(sampler.sample(logits, &sequences)?))));
 
@@ -109,7 +146,32 @@ fn time_batch(
     let mut processor = Candle::new(&workload.params);
     let mut each_row = || rows.iter().try_for_each(|row| processor.sample(row, history).map(drop));
     let candle = if is_stand_in() { f64::NAN } else { median(|| clock.on_host(&mut each_row))? };
-    Ok([read, kernel, step?, host?, candle])
+    Ok([read, kernel, queue, step?, verify, host?, candle])
+}
+
+/// Rejection sampling, of a draft for each sequence whose every position has that sequence's row.
+fn time_verification(
+    clock: &Clock,
+    sampler: &Sampler,
+    logits: &Tensor,
+    sequences: &[Sequence],
+) -> Result<f64> {
+    let (mut batch, mut drafts) = (Batch::new(), Vec::new());
+    for (sequence, sample) in sequences.iter().zip(sampler.sample(logits, sequences)?) {
+        let draft = Draft::new([sample?.token; DRAFTED]).acceptance(Acceptance::Rejection);
+        batch.push_draft(sequence, sequence.position() - 1..sequence.position(), &draft)?;
+        drafts.push(draft);
+    }
+    let repeated =
+        logits.to_device(&Device::Cpu)?.repeat((1, DRAFTED + 1))?.reshape(((), WIDTH))?;
+    let rows = repeated.to_device(logits.device())?;
+    median(|| {
+        let mut sequences = sequences.to_vec();
+        clock.on_host(|| {
+            let verified = sampler.verify(&rows, &batch, &mut sequences, &drafts)?;
+            Ok(verified.rows.into_iter().try_for_each(|row| row.map(drop))?)
+        })
+    })
 }
 
 /// The first round only warms up.
