@@ -131,7 +131,7 @@ fn the_engine_imports_only_downwards() {
         "batch sequence",
         "request",
         "masks grammar stopping",
-        "vocabulary callbacks",
+        "vocabulary callbacks chunked",
     ];
     let layer = |module: &str| {
         let has_it = |layer: &&str| layer.split(' ').any(|name| module == format!("crate::{name}"));

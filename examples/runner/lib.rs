@@ -5,7 +5,7 @@ pub mod chat;
 pub mod files;
 pub mod flags;
 pub mod generation;
-mod hub;
+pub mod hub;
 pub mod llama;
 pub mod logits_file;
 pub mod model;

@@ -36,6 +36,7 @@
 
 mod batch;
 mod callbacks;
+mod chunked;
 pub mod compat;
 mod grammar;
 mod group;

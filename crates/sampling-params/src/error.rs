@@ -104,20 +104,34 @@ macro_rules! require {
     };
 }
 
+/// The text, without its middle if it is long. A message can quote its input, which can be huge.
+pub(crate) fn excerpt(text: impl fmt::Display) -> String {
+    const START: usize = 600;
+    const END: usize = 300;
+    let text = text.to_string();
+    if text.len() <= START + END {
+        return text;
+    }
+    format!(
+        "{}…{}",
+        &text[..text.floor_char_boundary(START)],
+        &text[text.ceil_char_boundary(text.len() - END)..]
+    )
+}
+
 impl ParamsError {
     #[doc(hidden)]
     #[cold]
     pub fn invalid(field: &str, value: impl fmt::Display, expected: impl fmt::Display) -> Self {
-        let (value, expected) = (value.to_string(), expected.to_string());
-        Self::Invalid { field: field.to_owned(), value, expected }
+        Self::Invalid { field: excerpt(field), value: excerpt(value), expected: excerpt(expected) }
     }
 
     pub(crate) fn conflict(
-        first: impl ToString,
-        second: impl ToString,
+        first: impl fmt::Display,
+        second: impl fmt::Display,
         reason: &'static str,
     ) -> Self {
-        Self::Conflict { first: first.to_string(), second: second.to_string(), reason }
+        Self::Conflict { first: excerpt(first), second: excerpt(second), reason }
     }
 
     /// The same error about a parameter that the user knows by another name.
@@ -140,7 +154,7 @@ impl ParamsError {
 
     #[doc(hidden)]
     pub fn repeated(field: &str, item: impl fmt::Display) -> Self {
-        Self::Repeated { field: field.to_owned(), item: item.to_string() }
+        Self::Repeated { field: excerpt(field), item: excerpt(item) }
     }
 }
 

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use sampling_params::{Grammar, ParamsError};
 
-use super::Origin;
+use super::{Budget, CacheLimits, Origin};
 use crate::vocabulary::TokenTable;
 
 #[derive(Debug)]
@@ -19,7 +19,8 @@ impl Compiler {
         &self,
         grammar: Grammar,
         _stop_tokens: &[u32],
-        _cache_size: usize,
+        _: Budget,
+        _: CacheLimits,
     ) -> Result<Arc<dyn Origin>, ParamsError> {
         let expected = "unset, as sampling-engine was built without its guided feature";
         Err(ParamsError::invalid(grammar.field(), "set", expected))

@@ -3,49 +3,62 @@
 use std::fmt;
 use std::sync::{Arc, LazyLock, Mutex, OnceLock};
 
-use llguidance::{Matcher, ParserFactory};
+use llguidance::{ParserFactory, TokenParser};
 use lru::LruCache;
 use rayon::{ThreadPool, ThreadPoolBuilder};
 use sampling_params::{Grammar, ParamsError};
 
-use super::{Constraint, Origin, locked, matcher};
+use super::guided::{Family, Guided};
+use super::{Budget, CacheLimits, Constraint, Origin, locked, parser};
 use crate::BoxError;
 use crate::callbacks::contained;
 use crate::vocabulary::TokenTable;
 
-/// Not rayon's global pool, whose threads may all be waiting for a grammar. Compiling recurses over
-/// the grammar, hence the stack.
-static THREADS: LazyLock<Option<ThreadPool>> = LazyLock::new(|| {
-    let count = std::thread::available_parallelism().map_or(2, |count| count.get().clamp(2, 8));
-    let builder = ThreadPoolBuilder::new().num_threads(count).stack_size(1 << 28);
+/// Grammars of up to this many bytes have threads of their own, so that large ones cannot hold them up.
+const SMALL_BYTES: usize = 8 << 10;
+
+/// Not rayon's global pool, whose threads may all be waiting for a grammar. There are more threads than
+/// cores, so that a quick grammar runs beside slow ones and not after them. Compiling recurses over the
+/// grammar, hence the stacks.
+static SMALL: LazyLock<Option<ThreadPool>> = LazyLock::new(|| pool(16, 1 << 25));
+static LARGE: LazyLock<Option<ThreadPool>> = LazyLock::new(|| pool(4, 1 << 28));
+
+fn pool(threads: usize, stack_bytes: usize) -> Option<ThreadPool> {
+    let builder = ThreadPoolBuilder::new().num_threads(threads).stack_size(stack_bytes);
     builder.thread_name(|index| format!("grammar-{index}")).build().ok()
-});
-
-/// A grammar's matcher in its first state, once it has compiled.
-type Compilation = OnceLock<Result<Mutex<Matcher>, String>>;
-
-pub(crate) struct Compiler {
-    tokens: Arc<Tokens>,
-    cache: Mutex<LruCache<Grammar, Arc<Compilation>>>,
 }
 
-/// llguidance's index of the vocabulary, which the first grammar builds.
-struct Tokens {
+/// A grammar's parser in its first state and its size in bytes, once it has compiled.
+type Compilation = OnceLock<Result<(Arc<Mutex<TokenParser>>, usize), String>>;
+
+pub(crate) struct Compiler(Arc<Shared>);
+
+struct Shared {
     table: Arc<TokenTable>,
     vocab_size: usize,
+    /// llguidance's index of the vocabulary, which the first grammar builds.
     factory: OnceLock<Result<ParserFactory, String>>,
+    /// Samplers that were built from one builder can have other budgets.
+    cache: Mutex<LruCache<(Grammar, Budget), Arc<Compilation>>>,
 }
 
+/// One request's grammar.
 struct Compiled {
     compilation: Arc<Compilation>,
+    family: OnceLock<Arc<Family>>,
+    budget: Budget,
     vocab_size: usize,
     stop_tokens: Arc<[u32]>,
 }
 
 impl Compiler {
     pub(crate) fn new(table: Arc<TokenTable>, vocab_size: usize) -> Self {
-        let tokens = Arc::new(Tokens { table, vocab_size, factory: OnceLock::new() });
-        Self { tokens, cache: Mutex::new(LruCache::unbounded()) }
+        Self(Arc::new(Shared {
+            table,
+            vocab_size,
+            factory: OnceLock::new(),
+            cache: Mutex::new(LruCache::unbounded()),
+        }))
     }
 
     /// Returns at once. An invalid grammar fails when the origin is started.
@@ -53,43 +66,81 @@ impl Compiler {
         &self,
         grammar: Grammar,
         stop_tokens: &[u32],
-        cache_size: usize,
+        budget: Budget,
+        limits: CacheLimits,
     ) -> Result<Arc<dyn Origin>, ParamsError> {
-        let mut cache = locked(&self.cache);
-        let compilation = cache.get(&grammar).cloned().unwrap_or_else(|| {
-            let compilation = self.spawn(grammar.clone());
-            cache.push(grammar, compilation.clone());
-            compilation
-        });
-        while cache.len() > cache_size {
-            cache.pop_lru();
+        let (key, mut is_new) = ((grammar, budget), false);
+        let make = || {
+            is_new = true;
+            Arc::default()
+        };
+        let compilation = locked(&self.0.cache).get_or_insert(key.clone(), make).clone();
+        if is_new {
+            self.0.trim(limits);
+            self.spawn(key, &compilation, limits);
         }
-        let (vocab_size, stop_tokens) = (self.tokens.vocab_size, stop_tokens.into());
-        Ok(Arc::new(Compiled { compilation, vocab_size, stop_tokens }))
+        let (vocab_size, stop_tokens) = (self.0.vocab_size, stop_tokens.into());
+        Ok(Arc::new(Compiled {
+            compilation,
+            family: OnceLock::new(),
+            budget,
+            vocab_size,
+            stop_tokens,
+        }))
     }
 
-    fn spawn(&self, grammar: Grammar) -> Arc<Compilation> {
-        let compilation = Arc::new(Compilation::new());
-        let (tokens, wanted) = (self.tokens.clone(), Arc::downgrade(&compilation));
+    fn spawn(
+        &self,
+        (grammar, budget): (Grammar, Budget),
+        compilation: &Arc<Compilation>,
+        limits: CacheLimits,
+    ) {
+        let threads = if grammar.bytes() <= SMALL_BYTES { &SMALL } else { &LARGE };
+        let (shared, wanted) = (self.0.clone(), Arc::downgrade(compilation));
         let work = move || {
             // Its requests may have gone while it was queued.
             if let Some(compilation) = wanted.upgrade() {
-                compilation.get_or_init(|| contained(|| Ok(tokens.compile(&grammar)?)));
+                compilation.get_or_init(|| contained(|| Ok(shared.compile(&grammar, &budget)?)));
+                shared.trim(limits);
             }
         };
-        match &*THREADS {
+        match &**threads {
             Some(threads) => threads.spawn(work),
             None => work(),
         }
-        compilation
     }
 }
 
-impl Tokens {
-    fn compile(&self, grammar: &Grammar) -> Result<Mutex<Matcher>, String> {
-        let factory = self.factory.get_or_init(|| matcher::factory(&self.table, self.vocab_size));
-        let matcher = matcher::compile(factory.as_ref()?, grammar);
-        matcher.map(Mutex::new).map_err(|error| format!("{} is invalid: {error}", grammar.field()))
+impl Shared {
+    fn compile(
+        &self,
+        grammar: &Grammar,
+        budget: &Budget,
+    ) -> Result<(Arc<Mutex<TokenParser>>, usize), String> {
+        let factory = self.factory.get_or_init(|| parser::factory(&self.table, self.vocab_size));
+        let compiled = parser::compile(factory.as_ref()?, grammar, budget);
+        let (parser, bytes) =
+            compiled.map_err(|error| format!("{} is invalid: {error}", grammar.field()))?;
+        Ok((Arc::new(Mutex::new(parser)), bytes))
+    }
+
+    /// Forgets the grammars that were used longest ago, until the rest fit.
+    fn trim(&self, limits: CacheLimits) {
+        let bytes_of = |(grammar, _): &(Grammar, Budget), compilation: &Compilation| {
+            grammar.bytes()
+                + compilation.get().and_then(|it| it.as_ref().ok()).map_or(0, |compiled| compiled.1)
+        };
+        let (mut cache, mut forgotten) = (locked(&self.cache), Vec::new());
+        let mut bytes: usize =
+            cache.iter().map(|(key, compilation)| bytes_of(key, compilation)).sum();
+        while (cache.len() > limits.grammars || bytes > limits.bytes)
+            && let Some((key, compilation)) = cache.pop_lru()
+        {
+            bytes = bytes.saturating_sub(bytes_of(&key, &compilation));
+            forgotten.push(compilation);
+        }
+        // Freeing a large grammar is slow, so the lock goes first.
+        drop((cache, forgotten));
     }
 }
 
@@ -99,11 +150,20 @@ impl Origin for Compiled {
     }
 
     fn start(&self) -> Result<Box<dyn Constraint>, BoxError> {
-        // A plain clone would share a lexer, and its lock and its limits, with other requests.
-        let matcher =
-            locked(self.compilation.wait().as_ref().map_err(String::as_str)?).deep_clone();
-        let (vocab_size, stop_tokens) = (self.vocab_size, self.stop_tokens.clone());
-        Ok(Box::new(matcher::Guided { matcher, vocab_size, stop_tokens }))
+        let (parser, _) = self.compilation.wait().as_ref().map_err(String::as_str)?;
+        let family = || {
+            Arc::new(Family::new(
+                parser.clone(),
+                self.budget,
+                self.vocab_size,
+                self.stop_tokens.clone(),
+            ))
+        };
+        Ok(Box::new(Guided::new(self.family.get_or_init(family).clone())))
+    }
+
+    fn survives_errors(&self) -> bool {
+        true
     }
 }
 
@@ -134,9 +194,22 @@ mod tests {
     fn the_cache_keeps_the_grammars_that_were_used_last() {
         let compiler = Compiler::new(Arc::new(TokenTable::new(Box::new(Letters), 3)), 3);
         let grammar = |text: &str| Grammar::Regex(text.to_owned());
-        let cached = |text: &str| locked(&compiler.cache).peek(&grammar(text)).cloned();
-        let start =
-            |text: &str| assert!(compiler.origin(grammar(text), &[], 2).unwrap().start().is_ok());
+        let cached =
+            |text: &str| locked(&compiler.0.cache).peek(&(grammar(text), Budget::DEFAULT)).cloned();
+        let start = |text: &str| {
+            assert!(
+                compiler
+                    .origin(
+                        grammar(text),
+                        &[],
+                        Budget::DEFAULT,
+                        CacheLimits { grammars: 2, bytes: 1 << 20 }
+                    )
+                    .unwrap()
+                    .start()
+                    .is_ok()
+            )
+        };
 
         start("a");
         let first = cached("a").unwrap();

@@ -1,65 +1,95 @@
 //! A constraint, and the tokens that it has taken.
 
+use std::sync::Arc;
+
 use super::{Constraint, Origin, allow};
 use crate::BoxError;
+
+/// The tokens that a guide governs.
+#[derive(Clone, Copy)]
+pub(crate) struct Output<'a> {
+    pub(crate) tokens: &'a [u32],
+    /// The fingerprint of the history that ends with so many of them.
+    pub(crate) fingerprint: &'a dyn Fn(usize) -> u64,
+}
 
 pub(super) struct Cursor {
     constraint: Box<dyn Constraint>,
     taken: Vec<u32>,
+    /// How many of them are known to start any output with this fingerprint at that length.
+    checked: (usize, u64),
     /// The latest mask, and how many of the tokens came before it.
-    mask: Option<(usize, Vec<u32>)>,
+    mask: Option<(usize, Arc<Vec<u32>>)>,
 }
 
 impl Cursor {
     pub(super) fn new(constraint: Box<dyn Constraint>) -> Self {
-        Self { constraint, taken: Vec::new(), mask: None }
+        Self { constraint, taken: Vec::new(), checked: (0, 0), mask: None }
     }
 
     pub(super) fn fork(&self) -> Self {
         let (taken, mask) = (self.taken.clone(), self.mask.clone());
-        Self { constraint: self.constraint.fork(), taken, mask }
+        Self { constraint: self.constraint.fork(), taken, checked: self.checked, mask }
     }
 
     pub(super) fn mask(
         &mut self,
         origin: &dyn Origin,
-        tokens: &[u32],
+        output: Output<'_>,
         vocab_size: usize,
         stop_tokens: &[u32],
-    ) -> Result<Vec<u32>, BoxError> {
-        if let Some((length, words)) = &self.mask
-            && self.taken[..*length] == *tokens
+    ) -> Result<Arc<Vec<u32>>, BoxError> {
+        let (shared, length) = (self.shared_with(output), output.tokens.len());
+        if let Some((_, words)) = self.mask.as_ref().filter(|mask| [mask.0, shared] == [length; 2])
         {
             return Ok(words.clone());
         }
-        self.move_to(origin, tokens)?;
-        let mut words = vec![0; vocab_size.div_ceil(32)];
+        self.move_to(origin, output.tokens, shared)?;
+        // The last mask's memory serves again, unless a job still has it.
+        let mut words = self.mask.take().map(|mask| mask.1).unwrap_or_default();
+        let own = Arc::make_mut(&mut words);
+        own.clear();
+        own.resize(vocab_size.div_ceil(32), 0);
         if self.constraint.is_finished() {
-            stop_tokens.iter().for_each(|&token| allow(&mut words, token, true));
+            stop_tokens.iter().for_each(|&token| allow(own, token, true));
         } else {
-            self.constraint.fill_mask(&mut words)?;
+            self.constraint.fill_mask(own)?;
         }
-        self.mask = Some((tokens.len(), words.clone()));
-        Ok(words)
+        Ok(self.mask.insert((length, words)).1.clone())
     }
 
     pub(super) fn is_finished_by(
         &mut self,
         origin: &dyn Origin,
-        tokens: &[u32],
+        output: Output<'_>,
         next: u32,
     ) -> Result<bool, BoxError> {
         // A sample is asked about again when it is committed.
-        if self.taken.split_last() != Some((&next, tokens)) {
-            self.move_to(origin, tokens)?;
+        let shared = self.shared_with(output);
+        if shared < output.tokens.len() || self.taken[shared..] != [next] {
+            self.move_to(origin, output.tokens, shared)?;
             self.take(next)?;
         }
         Ok(self.constraint.is_finished())
     }
 
-    fn move_to(&mut self, origin: &dyn Origin, tokens: &[u32]) -> Result<(), BoxError> {
-        if !tokens.starts_with(&self.taken) {
-            let shared = self.taken.iter().zip(tokens).take_while(|(a, b)| a == b).count();
+    /// How many of the tokens that it has taken start the output. As a rule only the last is compared.
+    fn shared_with(&mut self, Output { tokens, fingerprint }: Output<'_>) -> usize {
+        let (length, print) = self.checked;
+        let known = if length <= tokens.len() && fingerprint(length) == print { length } else { 0 };
+        let shared = known
+            + self.taken[known..].iter().zip(&tokens[known..]).take_while(|(a, b)| a == b).count();
+        self.checked = (shared, fingerprint(shared));
+        shared
+    }
+
+    fn move_to(
+        &mut self,
+        origin: &dyn Origin,
+        tokens: &[u32],
+        shared: usize,
+    ) -> Result<(), BoxError> {
+        if shared < self.taken.len() {
             if self.constraint.roll_back(self.taken.len() - shared).is_ok() {
                 self.taken.truncate(shared);
                 self.mask.take_if(|(length, _)| *length > shared);

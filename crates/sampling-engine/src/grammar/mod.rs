@@ -4,6 +4,7 @@
 //! constraint there. So discarded samples, rollbacks, snapshots and a grammar that compiles late
 //! all take one path.
 
+mod budget;
 #[cfg(feature = "guided")]
 mod compiler;
 #[cfg(not(feature = "guided"))]
@@ -11,15 +12,21 @@ mod compiler;
 mod compiler;
 mod cursor;
 #[cfg(feature = "guided")]
-mod matcher;
+mod guided;
+#[cfg(feature = "guided")]
+mod parser;
+#[cfg(feature = "guided")]
+mod weight;
 
 use std::fmt;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
 use crate::BoxError;
 use crate::callbacks::contained;
+pub(crate) use budget::{Budget, CacheLimits};
 pub(crate) use compiler::Compiler;
 use cursor::Cursor;
+pub(crate) use cursor::Output;
 
 /// A rule for which tokens may come next, such as a grammar. Give it to
 /// [`Sequence::attach_constraint`](crate::Sequence::attach_constraint).
@@ -63,6 +70,11 @@ pub(crate) trait Origin: Send + Sync {
     fn is_ready(&self) -> bool;
 
     fn start(&self) -> Result<Box<dyn Constraint>, BoxError>;
+
+    /// Whether its constraints are as they were after an error, and can always roll back.
+    fn survives_errors(&self) -> bool {
+        false
+    }
 }
 
 struct Attached(Mutex<Box<dyn Constraint>>);
@@ -88,12 +100,23 @@ pub(crate) struct Guide {
     /// The first output token that it applies to.
     pub(crate) start: usize,
     /// Behind a lock, as making a mask changes a constraint and sampling only borrows a sequence.
-    cursor: Mutex<Option<Cursor>>,
+    hold: Mutex<Hold>,
+}
+
+/// Without a cursor, a guide starts again from its origin.
+type Slot = Mutex<Option<Cursor>>;
+
+#[derive(Clone)]
+enum Hold {
+    /// Clones share it until they use it, so a clone that is never stepped, or the last to be, copies nothing.
+    Own(Arc<Slot>),
+    /// Another guide's, which this one moves as it likes.
+    Borrowed(Weak<Slot>),
 }
 
 impl Guide {
     pub(crate) fn new(origin: Arc<dyn Origin>, start: usize) -> Self {
-        Self { origin, start, cursor: Mutex::new(None) }
+        Self { origin, start, hold: Mutex::new(Hold::Own(Arc::default())) }
     }
 
     pub(crate) fn attached(constraint: Box<dyn Constraint>, start: usize) -> Self {
@@ -109,43 +132,70 @@ impl Guide {
         self.with_cursor(|_| Ok(()))
     }
 
-    /// The tokens allowed after `tokens`. Once it has finished, those are the `stop_tokens`.
+    /// The tokens allowed after `output`. Once it has finished, those are the `stop_tokens`.
     pub(crate) fn mask(
         &self,
-        tokens: &[u32],
+        output: Output<'_>,
         vocab_size: usize,
         stop_tokens: &[u32],
-    ) -> Result<Vec<u32>, String> {
-        self.with_cursor(|cursor| cursor.mask(&*self.origin, tokens, vocab_size, stop_tokens))
+    ) -> Result<Arc<Vec<u32>>, String> {
+        self.with_cursor(|cursor| cursor.mask(&*self.origin, output, vocab_size, stop_tokens))
     }
 
-    /// Whether it has finished after `tokens` and then `next`. It fails if it refuses any of them.
-    pub(crate) fn is_finished_by(&self, tokens: &[u32], next: u32) -> Result<bool, String> {
-        self.with_cursor(|cursor| cursor.is_finished_by(&*self.origin, tokens, next))
+    /// Whether it has finished after `output` and then `next`. It fails if it refuses any of them.
+    pub(crate) fn is_finished_by(&self, output: Output<'_>, next: u32) -> Result<bool, String> {
+        self.with_cursor(|cursor| cursor.is_finished_by(&*self.origin, output, next))
     }
 
     fn with_cursor<T>(
         &self,
         work: impl FnOnce(&mut Cursor) -> Result<T, BoxError>,
     ) -> Result<T, String> {
-        let mut slot = locked(&self.cursor);
-        // A constraint that has failed is in no known state, so it is not put back.
+        let slot = self.slot();
+        let mut slot = locked(&slot);
+        // A constraint that has failed or panicked is as a rule in no known state, so it is not put back.
         let taken = slot.take();
-        let (value, cursor) = contained(|| {
+        contained(|| {
             let mut cursor = taken.map_or_else(|| self.origin.start().map(Cursor::new), Ok)?;
-            Ok((work(&mut cursor)?, cursor))
-        })?;
-        *slot = Some(cursor);
-        Ok(value)
+            let result = work(&mut cursor);
+            *slot = (result.is_ok() || self.origin.survives_errors()).then_some(cursor);
+            result
+        })
+    }
+
+    fn slot(&self) -> Arc<Slot> {
+        let mut hold = locked(&self.hold);
+        let own = match &*hold {
+            Hold::Own(slot) if Arc::strong_count(slot) == 1 => return slot.clone(),
+            Hold::Own(slot) => {
+                contained(|| Ok(locked(slot).as_ref().map(Cursor::fork))).unwrap_or(None)
+            }
+            Hold::Borrowed(slot) => match slot.upgrade() {
+                Some(slot) => return slot,
+                None => None,
+            },
+        };
+        let own = Arc::new(Mutex::new(own));
+        *hold = Hold::Own(own.clone());
+        own
+    }
+
+    /// Makes a clone, which will go only a few tokens further, move the cursor that it shares and not copy it.
+    pub(crate) fn borrow_cursor(&mut self) {
+        let hold = self.hold.get_mut().unwrap_or_else(PoisonError::into_inner);
+        if let Hold::Own(slot) = hold {
+            *hold = Hold::Borrowed(Arc::downgrade(slot));
+        }
     }
 }
 
 impl Clone for Guide {
     fn clone(&self) -> Self {
-        // Without a cursor, the clone starts again from the origin.
-        let cursor =
-            contained(|| Ok(locked(&self.cursor).as_ref().map(Cursor::fork))).unwrap_or(None);
-        Self { origin: self.origin.clone(), start: self.start, cursor: Mutex::new(cursor) }
+        Self {
+            origin: self.origin.clone(),
+            start: self.start,
+            hold: Mutex::new(locked(&self.hold).clone()),
+        }
     }
 }
 

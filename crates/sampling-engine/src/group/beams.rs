@@ -1,9 +1,14 @@
 //! Beam search, by the rules of Hugging Face transformers.
 
+use sampling_params::require;
+
 use super::{Completion, Group, GroupStep};
 use crate::batch::Reading;
 use crate::sequence::{Draws, Pick, Task};
 use crate::{EarlyStopping, Logprobs, ParamsError, RowError, Sample, Sequence};
+
+/// Each stop token is one more candidate for every beam, and a step weighs at most this many.
+const MOST_CANDIDATES: usize = 1 << 19;
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Search {
@@ -45,6 +50,19 @@ impl Search {
         let Some((width, candidates)) = params.beams().zip(first.request.beam_candidates()) else {
             return Ok(None);
         };
+        let listed =
+            first.request.candidates_of_each_beam().unwrap_or(0).min(first.request.plan.vocab_size);
+        let (stops, most) = (
+            first.request.stops.tokens().len(),
+            (MOST_CANDIDATES / width).saturating_sub(2 * width),
+        );
+        let fits = listed <= 2 * width || listed.saturating_mul(width) <= MOST_CANDIDATES;
+        require!(
+            fits,
+            "the length of stop_token_ids",
+            stops,
+            "at most {most} with a beam_width of {width}"
+        );
         let length_penalty = f64::from(params.filled().length_penalty);
         let mut horizon = None;
         if params.early_stopping == Some(EarlyStopping::Never) && length_penalty > 0.0 {

@@ -6,6 +6,7 @@ pub(crate) mod step;
 
 use std::sync::Arc;
 
+use crate::chunked::Chunked;
 use crate::{Logprobs, ParamsError, Sample, Sequence};
 use beams::Search;
 
@@ -68,7 +69,7 @@ pub struct Completion {
     /// A beam's running sum, and its score once it has finished.
     score: Option<f64>,
     /// Shared, as beams copy them at every step.
-    logprobs: Vec<Arc<Logprobs>>,
+    logprobs: Chunked<Arc<Logprobs>>,
 }
 
 /// What one step did to a [`Group`].
@@ -89,7 +90,7 @@ impl From<Sequence> for Group {
     /// A group of this one sequence, so that it can share a batch with others.
     fn from(sequence: Sequence) -> Self {
         let method = Method::Samples { unforked: 0, is_ranked: false };
-        let only = Completion { sequence, index: 0, score: None, logprobs: Vec::new() };
+        let only = Completion { sequence, index: 0, score: None, logprobs: Chunked::default() };
         let (finished, running) = [only].into_iter().partition(Completion::is_finished);
         Self { method, wanted: 1, running, finished }
     }
@@ -159,6 +160,6 @@ impl Completion {
 
     fn apply(&mut self, sample: &Sample) {
         self.sequence.apply(sample);
-        self.logprobs.extend(sample.logprobs.clone().map(Arc::new));
+        sample.logprobs.iter().for_each(|logprobs| self.logprobs.push(Arc::new(logprobs.clone())));
     }
 }

@@ -37,7 +37,7 @@ impl Group {
         samples: Vec<Option<Sample>>,
     ) -> GroupStep {
         let forks = forks.into_iter().zip(1..).map(|(sequence, index)| {
-            (0, Completion { sequence, index, score: None, logprobs: Vec::new() })
+            (0, Completion { sequence, index, score: None, logprobs: Default::default() })
         });
         let members = std::mem::take(&mut self.running).into_iter().enumerate().chain(forks);
         let (mut step, already_finished) = (GroupStep::default(), self.finished.len());

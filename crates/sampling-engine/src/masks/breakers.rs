@@ -1,5 +1,7 @@
 //! DRY's breakers, and the repeats that it penalises.
 
+use std::collections::BTreeSet;
+
 use sampling_ops::backend::{Repeats, unbroken_continuations};
 use sampling_params::plan::{Dry, Plan};
 use sampling_params::{SamplingParams, Warning};
@@ -24,15 +26,19 @@ impl Breakers {
             return Self::default();
         }
         let mut ids = params.dry_breaker_ids.clone().unwrap_or_default();
-        let texts: Vec<&str> = match &params.dry_sequence_breakers {
+        let texts: BTreeSet<&str> = match &params.dry_sequence_breakers {
             Some(texts) => texts.iter().map(String::as_str).collect(),
             // Ids are how a caller without a vocabulary replaces the default.
-            None if table.is_none() && params.dry_breaker_ids.is_some() => Vec::new(),
-            None => DEFAULT_TEXTS.to_vec(),
+            None if table.is_none() && params.dry_breaker_ids.is_some() => BTreeSet::new(),
+            None => DEFAULT_TEXTS.into(),
         };
         match table {
             Some(table) => {
-                texts.iter().for_each(|text| table.for_each_containing(text, |id| ids.push(id)));
+                let mut is_found = vec![false; plan.vocab_size];
+                for text in &texts {
+                    table.for_each_containing(text, |id| is_found[id as usize] = true);
+                }
+                ids.extend((0..).zip(is_found).filter_map(|(id, is_found)| is_found.then_some(id)));
             }
             None if texts.is_empty() => {}
             None => warnings.push(Warning::BreakersNeedVocabulary),

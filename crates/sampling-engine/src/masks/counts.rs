@@ -1,21 +1,45 @@
-//! The penalty window's token counts, kept up to date as tokens arrive.
+//! A window's token counts, kept up to date as tokens arrive.
 
 use sampling_ops::backend::TokenCount;
 use sampling_params::plan::Plan;
 
 use super::history::History;
 
-/// One entry for each distinct token, by ascending id; empty if the plan has no penalties.
+/// The latest tokens of a history.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Window {
+    length: usize,
+    /// Whether the frequency and presence penalties count tokens of the prompt.
+    counts_prompt: bool,
+    vocab_size: usize,
+}
+
+impl Window {
+    pub(crate) fn of_penalties(plan: &Plan) -> Option<Self> {
+        let vocab_size = plan.vocab_size;
+        plan.penalties().map(|it| Self {
+            length: it.window,
+            counts_prompt: it.counts_prompt,
+            vocab_size,
+        })
+    }
+
+    pub(crate) fn whole(vocab_size: usize) -> Self {
+        Self { length: usize::MAX, counts_prompt: true, vocab_size }
+    }
+}
+
+/// One entry for each distinct token, by ascending id; empty if there is no window.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct WindowCounts(Vec<TokenCount>);
 
 impl WindowCounts {
-    pub(crate) fn of(plan: &Plan, history: &History) -> Self {
-        let Some(penalties) = plan.penalties() else {
+    pub(crate) fn of(window: Option<Window>, history: &History) -> Self {
+        let Some(window) = window else {
             return Self::default();
         };
-        let start = history.len().saturating_sub(penalties.window);
-        let window = (start..history.len()).map(|position| occurrence(plan, history, position));
+        let start = history.len().saturating_sub(window.length);
+        let window = (start..history.len()).map(|position| occurrence(window, history, position));
         let mut window: Vec<(u32, bool)> = window.flatten().collect();
         window.sort_unstable();
         let count = |run: &[(u32, bool)]| TokenCount {
@@ -32,15 +56,15 @@ impl WindowCounts {
 
     /// Counts the token that ends `history`, and forgets the one that left the window.
     #[inline]
-    pub(crate) fn slide(&mut self, plan: &Plan, history: &History) {
-        let (newest, expired) = window_ends(plan, history);
+    pub(crate) fn slide(&mut self, window: Option<Window>, history: &History) {
+        let (newest, expired) = window_ends(window, history);
         newest.into_iter().for_each(|token| self.add(token));
         expired.into_iter().for_each(|token| self.remove(token));
     }
 
     /// Undoes [`Self::slide`], before the token is taken off `history`.
-    pub(crate) fn slide_back(&mut self, plan: &Plan, history: &History) {
-        let (newest, expired) = window_ends(plan, history);
+    pub(crate) fn slide_back(&mut self, window: Option<Window>, history: &History) {
+        let (newest, expired) = window_ends(window, history);
         expired.into_iter().for_each(|token| self.add(token));
         newest.into_iter().for_each(|token| self.remove(token));
     }
@@ -74,21 +98,24 @@ impl WindowCounts {
 type Occurrence = (u32, bool);
 
 /// `None` for an id past the vocabulary.
-fn occurrence(plan: &Plan, history: &History, position: usize) -> Option<Occurrence> {
+fn occurrence(window: Window, history: &History, position: usize) -> Option<Occurrence> {
     let id = history.at(position);
-    let is_counted = position >= history.prompt.len() || plan.penalties()?.counts_prompt;
-    ((id as usize) < plan.vocab_size).then_some((id, is_counted))
+    let is_counted = position >= history.prompt.len() || window.counts_prompt;
+    ((id as usize) < window.vocab_size).then_some((id, is_counted))
 }
 
 /// The window's last token, and the one before its first.
 #[inline]
-fn window_ends(plan: &Plan, history: &History) -> (Option<Occurrence>, Option<Occurrence>) {
-    let Some(penalties) = plan.penalties() else {
+fn window_ends(
+    window: Option<Window>,
+    history: &History,
+) -> (Option<Occurrence>, Option<Occurrence>) {
+    let Some(window) = window else {
         return (None, None);
     };
     let newest = history.len() - 1;
-    let expired = newest.checked_sub(penalties.window);
-    (occurrence(plan, history, newest), expired.and_then(|at| occurrence(plan, history, at)))
+    let expired = newest.checked_sub(window.length);
+    (occurrence(window, history, newest), expired.and_then(|at| occurrence(window, history, at)))
 }
 
 #[cfg(test)]
@@ -100,12 +127,12 @@ mod tests {
     #[test]
     fn a_long_history_needs_one_entry_for_each_distinct_token() {
         let params = SamplingParams::builder().presence_penalty(1.0).build().unwrap();
-        let plan = Plan::compile(&params, 10).unwrap();
+        let window = Window::of_penalties(&Plan::compile(&params, 10).unwrap());
         let mut history = History::new(&[7, 2, 99].repeat(10_000));
-        let mut counts = WindowCounts::of(&plan, &history);
+        let mut counts = WindowCounts::of(window, &history);
         for token in [7, 2, 99].repeat(30_000) {
             history.output.push(token);
-            counts.slide(&plan, &history);
+            counts.slide(window, &history);
         }
         assert_eq!(
             counts.as_slice(),

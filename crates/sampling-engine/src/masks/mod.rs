@@ -7,7 +7,7 @@ pub(crate) mod edits;
 pub(crate) mod history;
 pub(crate) mod reasoning;
 
-use sampling_ops::backend::{continuations, is_allowed};
+use sampling_ops::backend::{TokenCount, continuations, is_allowed};
 use sampling_params::plan::Plan;
 use sampling_params::{ParamsError, SamplingParams};
 use smallvec::SmallVec;
@@ -43,6 +43,8 @@ pub(crate) struct Extras<'a> {
     /// The caller's and the grammars' together.
     pub(crate) bitmask: Option<&'a [u32]>,
     pub(crate) bias: &'a [(u32, f32)],
+    /// Every token of the history, if none may come again.
+    pub(crate) seen: &'a [TokenCount],
     pub(crate) vetoed: &'a [u32],
     /// Which token of the end of thinking is forced.
     pub(crate) marker_place: Option<usize>,
@@ -64,18 +66,23 @@ pub(crate) enum StepMasks {
 }
 
 impl MaskRules {
+    /// Bad words of one token are banned at every step, so they join the biases of `plan`.
     pub(crate) fn new(
         params: &SamplingParams,
         table: Option<&TokenTable>,
         marker: &[u32],
+        plan: &mut Plan,
     ) -> Result<Self, ParamsError> {
+        let (bad_words, lone) = BadWords::new(params, table)?;
+        let bans = lone.into_iter().filter(|&id| (id as usize) < plan.vocab_size);
+        plan.bias = merge(&plan.bias, bans.map(|id| (id, f32::NEG_INFINITY)).collect()).into_vec();
         let forced = |token: u32| Forced {
             token,
             is_forbidden: params.always_banned().any(|id| id == token)
                 || params.allowed_token_ids.as_ref().is_some_and(|ids| !ids.contains(&token)),
         };
         Ok(Self {
-            bad_words: BadWords::new(params, table)?,
+            bad_words,
             ngram_size: params.filled().no_repeat_ngram_size,
             begin_banned: params.begin_banned_token_ids.clone().unwrap_or_default(),
             forced_first: params.forced_first_token_id.map(forced),
@@ -89,7 +96,7 @@ impl MaskRules {
     }
 
     pub(crate) fn has_longer_bad_words(&self) -> bool {
-        self.bad_words.has_longer_words()
+        !self.bad_words.is_empty()
     }
 
     /// Whether the plan's own masks are sure to be all that the token after `history` has.
@@ -121,7 +128,7 @@ impl MaskRules {
         history: &History,
         extras: Extras<'_>,
     ) -> StepMasks {
-        let Extras { bitmask, bias, vetoed, marker_place, awaits_grammar, ahead } = extras;
+        let Extras { bitmask, bias, seen, vetoed, marker_place, awaits_grammar, ahead } = extras;
         let (output_len, position) = (history.output.len() + ahead, history.len() + ahead);
         let begin_banned = if output_len == 0 { self.begin_banned.as_slice() } else { &[] };
 
@@ -142,13 +149,13 @@ impl MaskRules {
         };
         match self.ngram_size {
             0 => {}
-            1 => history.newest_first().for_each(&mut ban),
+            1 => seen.iter().for_each(|count| ban(count.id)),
             size => history
                 .with_latest(usize::MAX, |all| continuations(all, size - 1))
                 .iter()
                 .for_each(|it| ban(it.0)),
         }
-        self.bad_words.endings(history).for_each(&mut ban);
+        self.bad_words.for_each_ending(history, &mut ban);
         vetoed.iter().chain(begin_banned).copied().for_each(&mut ban);
         // A finished grammar leaves nothing else to draw, so it wins over the minimum length.
         let must_stop =

@@ -8,9 +8,10 @@ use sampling_ops::backend::{Listing, View, Wants};
 use sampling_params::plan::Plan;
 use sampling_params::{Grammar, LogprobsMode, ParamsError, SamplingParams, TopCount, Warning};
 
-use crate::grammar::{Compiler, Origin};
+use crate::grammar::{CacheLimits, Compiler, Origin};
 use crate::masks::MaskRules;
 use crate::masks::breakers::Breakers;
+use crate::masks::counts::Window;
 use crate::masks::reasoning::Reasoning;
 use crate::stopping::{StopRules, StopStrings};
 use crate::vocabulary::TokenTable;
@@ -33,6 +34,9 @@ pub(crate) struct Request {
     pub(crate) params: SamplingParams,
     pub(crate) plan: Plan,
     pub(crate) masks: MaskRules,
+    pub(crate) penalty_window: Option<Window>,
+    /// The tokens that may not come again, if none may.
+    pub(crate) unique_window: Option<Window>,
     pub(crate) grammar: Option<Arc<dyn Origin>>,
     pub(crate) reasoning: Reasoning,
     pub(crate) breakers: Breakers,
@@ -51,19 +55,26 @@ impl Request {
     ) -> Result<Arc<Self>, ParamsError> {
         let (table, mut warnings) = (setup.table.as_deref(), Vec::new());
         let params = setup.policy.admit(params, setup.vocab_size, &mut warnings)?;
-        let plan = Plan::compile(&params, setup.vocab_size)?;
+        let mut plan = Plan::compile(&params, setup.vocab_size)?;
         let stops = StopRules::new(&params, setup.policy.context_length);
         stops.check_prompt(prompt_len)?;
         let reasoning = Reasoning::new(&params, table, setup.vocab_size)?;
         let compile = |grammar: Grammar| {
             let compiler =
                 setup.compiler.as_ref().ok_or(ParamsError::no_vocabulary(grammar.field()))?;
-            compiler.origin(grammar, stops.ending_tokens(), setup.policy.grammar_cache)
+            let cache = CacheLimits {
+                grammars: setup.policy.grammar_cache,
+                bytes: setup.policy.grammar_cache_bytes,
+            };
+            compiler.origin(grammar, stops.ending_tokens(), setup.policy.grammar_budget, cache)
         };
         let grammar = params.grammars().next().map(compile).transpose()?;
         let mut request = Self {
             setup: setup.clone(),
-            masks: MaskRules::new(&params, table, reasoning.marker())?,
+            masks: MaskRules::new(&params, table, reasoning.marker(), &mut plan)?,
+            penalty_window: Window::of_penalties(&plan),
+            unique_window: (params.no_repeat_ngram_size == Some(1))
+                .then(|| Window::whole(setup.vocab_size)),
             breakers: Breakers::new(&params, &plan, table, &mut warnings),
             stop_strings: StopStrings::new(&params, table.is_some())?,
             grammar,
@@ -91,6 +102,13 @@ impl Request {
     /// How many extensions a beam search weighs: enough for its width to go on after all that stop.
     pub(crate) fn beam_candidates(&self) -> Option<usize> {
         Some(self.params.beams()?.saturating_mul(1 + self.stops.tokens().len().max(1)))
+    }
+
+    /// How many of those can come from one beam: its stop tokens, the width that goes on, and as many again that
+    /// end otherwise.
+    pub(crate) fn candidates_of_each_beam(&self) -> Option<usize> {
+        let own = self.params.beams()?.saturating_mul(2).saturating_add(self.stops.tokens().len());
+        Some(own.min(self.beam_candidates()?))
     }
 
     /// Whether its samples are chosen among by their logprobs.

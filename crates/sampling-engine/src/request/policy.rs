@@ -2,6 +2,8 @@
 
 use sampling_params::{LogprobsMode, ParamsError, SamplingParams, TopCount, Warning};
 
+use crate::grammar::Budget;
+
 #[derive(Clone, Debug)]
 pub(crate) struct Policy {
     pub(crate) max_n: usize,
@@ -12,7 +14,10 @@ pub(crate) struct Policy {
     pub(crate) max_list_len: usize,
     pub(crate) max_stop_bytes: usize,
     pub(crate) max_grammar_bytes: usize,
+    pub(crate) max_bad_words: usize,
+    pub(crate) grammar_budget: Budget,
     pub(crate) grammar_cache: usize,
+    pub(crate) grammar_cache_bytes: usize,
     pub(crate) context_length: usize,
     pub(crate) logprobs_mode: LogprobsMode,
     pub(crate) force_greedy: bool,
@@ -29,7 +34,10 @@ impl Default for Policy {
             max_list_len: 1 << 20,
             max_stop_bytes: 1 << 14,
             max_grammar_bytes: 1 << 20,
+            max_bad_words: usize::MAX,
+            grammar_budget: Budget::DEFAULT,
             grammar_cache: 64,
+            grammar_cache_bytes: 256 << 20,
             context_length: usize::MAX,
             logprobs_mode: LogprobsMode::default(),
             force_greedy: false,
@@ -38,6 +46,22 @@ impl Default for Policy {
 }
 
 impl Policy {
+    /// The same, with every limit that a request can reach set for one from a stranger.
+    pub(crate) fn for_untrusted_requests(&self) -> Self {
+        Self {
+            max_n: 128,
+            max_best_of: 128,
+            max_beam_width: 32,
+            max_logprobs: 256,
+            max_list_len: 1 << 18,
+            max_stop_bytes: 1 << 12,
+            max_grammar_bytes: 1 << 18,
+            max_bad_words: 4096,
+            grammar_budget: Budget::UNTRUSTED,
+            ..self.clone()
+        }
+    }
+
     /// The parameters that will run.
     pub(crate) fn admit(
         &self,
@@ -110,6 +134,11 @@ impl Policy {
             let field = format!("the number of bytes in {}", grammar.field());
             check(&field, Some(grammar.bytes()), self.max_grammar_bytes)?;
         }
+        check(
+            "the length of bad_words",
+            params.bad_words.as_ref().map(Vec::len),
+            self.max_bad_words,
+        )?;
         let marker = params.reasoning_end.as_ref().map(String::len);
         check("the number of bytes in reasoning_end", marker, self.max_stop_bytes)?;
         check("the number of bytes in stop", bytes(&params.stop), self.max_stop_bytes)

@@ -75,6 +75,14 @@ impl SamplerBuilder {
         self
     }
 
+    /// Sets every limit, and the budgets of grammars, for requests from strangers. They are above what real
+    /// clients send, and bound what any one setting can cost the rest of a batch. A `max_` method that is
+    /// called afterwards changes its own limit.
+    pub fn untrusted_limits(mut self) -> Self {
+        self.0.setup.policy = self.0.setup.policy.for_untrusted_requests();
+        self
+    }
+
     policy_setters! {
         /// Ends any sequence whose prompt and output have this many tokens, and refuses a prompt that
         /// leaves no room.
@@ -105,6 +113,10 @@ impl SamplerBuilder {
         max_grammar_bytes(limit: usize),
         /// How many compiled grammars to keep for later requests. The default is 64.
         grammar_cache(grammars: usize),
+        /// About how many bytes those may hold together. The default is 256 MiB.
+        grammar_cache_bytes(bytes: usize),
+        /// Limits the entries of `bad_words`, each of which has to be tokenised. By default only their bytes are limited.
+        max_bad_words(limit: usize),
     }
 
     /// The sampler.

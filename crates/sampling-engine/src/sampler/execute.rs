@@ -4,6 +4,7 @@ use candle_core::{DType, Device, Tensor};
 use sampling_ops::backend::{Drawn, Few, Goal, Job, View, Wants, log_softmax, split};
 
 use super::call::Call;
+use crate::callbacks::contained;
 use crate::sequence::{Draws, Moment, Prepared, Task};
 use crate::sharded::agreement;
 use crate::{Error, Logits, RowEdits, RowError, Sequence};
@@ -179,7 +180,10 @@ impl<'a> Call<'a, '_> {
         if !batch_processors.is_empty() {
             let mut batch = Tensor::cat(&copies, 0)?;
             for processor in batch_processors {
-                let processed = processor.0(&batch, &sequences)?;
+                let processed =
+                    contained(|| Ok(processor.0(&batch, &sequences))).map_err(|panic| {
+                        candle_core::Error::msg(format!("a batch processor failed: {panic}"))
+                    })??;
                 if processed.dims() != batch.dims() {
                     let (name, given) = ("a batch processor's result", batch.dims());
                     let expected = format!("{given:?}, as it was given");

@@ -1,10 +1,9 @@
 //! Adding a token: first all that follows from it, which changes nothing, and then the change.
 
 use sampling_ops::backend::{Drawn, Wants};
-use smallvec::SmallVec;
 
 use super::Sequence;
-use super::sample::{Entry, Evidence, Receipt};
+use super::sample::{Entry, Evidence, Receipt, fingerprint_after};
 use crate::callbacks::contained;
 use crate::request::Request;
 use crate::{FinishReason, Logprobs, Progress, RowError, Sample};
@@ -32,7 +31,8 @@ impl Sequence {
     /// [`RowError::StaleSample`] if the sequence has moved since, and otherwise as [`push`](Self::push).
     pub fn commit(&mut self, sample: &Sample) -> Result<(), RowError> {
         let Receipt { key, token, entry } = sample.receipt;
-        if (key, token) != (self.key, sample.token) {
+        let follows = entry.fingerprint == fingerprint_after(self.fingerprint(), token);
+        if (key, token) != (self.key, sample.token) || !follows || self.vetoed.contains(&token) {
             return Err(RowError::StaleSample);
         }
         // The settings may have changed since, so the stops are checked again.
@@ -70,15 +70,13 @@ impl Sequence {
     /// `sample` was made by this sequence as it now stands.
     pub(crate) fn apply(&mut self, sample: &Sample) {
         let Receipt { token, entry, .. } = sample.receipt;
-        if entry.byte_len > self.bytes.len() {
-            self.bytes.extend_from_slice(self.request.bytes_of(token));
-        }
         self.history.output.push(token);
         self.journal.push(entry);
         if self.answer_start.is_none() && self.request.reasoning.ends(self.output()) {
             self.answer_start = Some(self.output().len());
         }
-        self.counts.slide(&self.request.plan, &self.history);
+        self.counts.slide(self.request.penalty_window, &self.history);
+        self.seen.slide(self.request.unique_window, &self.history);
         self.finish_reason.clone_from(&sample.finish_reason);
         self.start_position();
     }
@@ -96,31 +94,46 @@ impl Sequence {
         let is_stop_token = stops.ends_with(token);
         let new = if is_stop_token { &[] } else { self.request.bytes_of(token) };
         let completes_guide = self.is_guided() && self.completes_guide(token)?;
-        let (held, joined) = (&self.bytes[self.released()..], &mut SmallVec::<[u8; 64]>::new());
-        let unsent = if held.is_empty() {
+        let (before, released, open_from) =
+            self.journal.last().map_or((0, 0, 0), |it| (it.byte_len, it.released, it.open_from));
+        let mut joined;
+        let open = if open_from == before {
             new
         } else {
-            joined.extend(held.iter().chain(new).copied());
-            joined
+            joined = self.bytes_from(open_from);
+            joined.extend_from_slice(new);
+            &joined
         };
 
         let can_stop = !new.is_empty() && !stops.is_too_short(output_len, self.position());
-        let stop_string = can_stop.then(|| stop_strings.find(unsent, new.len())).flatten();
-        let (finish_reason, sent) = match stop_string {
-            _ if is_stop_token => (Some(FinishReason::StopToken(token)), unsent.len()),
+        let stop_string = can_stop.then(|| stop_strings.find(open, new.len())).flatten();
+        let (finish_reason, closed) = match stop_string {
+            _ if is_stop_token => (Some(FinishReason::StopToken(token)), open.len()),
             Some((text, sent)) => (Some(FinishReason::StopString(text.to_owned())), sent),
-            None if completes_guide => (Some(FinishReason::Grammar), unsent.len()),
+            None if completes_guide => (Some(FinishReason::Grammar), open.len()),
             None => match self.judge(Progress { sequence: self, token, probability })? {
-                None if !unsent.is_empty() => (None, stop_strings.safe_len(unsent)),
-                reason => (reason, unsent.len()),
+                None if !open.is_empty() => (None, stop_strings.safe_len(open)),
+                reason => (reason, open.len()),
             },
         };
-        let (byte_len, released) = (self.bytes.len() + new.len(), self.released() + sent);
-        let receipt =
-            Receipt { key: self.key, token, entry: Entry { evidence, byte_len, released } };
-        let text =
-            if sent == 0 { String::new() } else { String::from_utf8_lossy(&unsent[..sent]).into() };
-        Ok(Sample { token, finish_reason, logprobs: None, text, receipt })
+        let entry = Entry {
+            evidence,
+            byte_len: before + new.len(),
+            released: released.max(open_from + closed),
+            open_from: open_from + closed,
+            fingerprint: fingerprint_after(self.fingerprint(), token),
+        };
+        let text = match open.get(released - open_from..closed) {
+            None | Some([]) => String::new(),
+            Some(unsent) => String::from_utf8_lossy(unsent).into(),
+        };
+        Ok(Sample {
+            token,
+            finish_reason,
+            logprobs: None,
+            text,
+            receipt: Receipt { key: self.key, token, entry },
+        })
     }
 
     /// The stops that look at the output as a whole.
@@ -130,7 +143,9 @@ impl Sequence {
             return Ok(Some(FinishReason::Loop));
         }
         for stopper in &self.stoppers {
-            let reason = contained(|| Ok(stopper.0.check(&progress)));
+            // The job has asked this too, and could not report a panic.
+            let reason =
+                contained(|| Ok((stopper.0.reads_probabilities(), stopper.0.check(&progress)).1));
             if !matches!(reason, Ok(None)) {
                 return reason.map_err(|message| RowError::Stopper { message });
             }

@@ -48,7 +48,7 @@ pub enum RowError {
     },
     /// The sample was not drawn for this sequence as it now stands, or its token was changed.
     #[error(
-        "the sample was drawn for another seed, stream, position or attempt, or its token was changed"
+        "the sample was drawn for another seed, stream, history or attempt, or its token was changed"
     )]
     StaleSample,
     /// The sequence is not the one that was pushed at its place in the [`Batch`](crate::Batch).

@@ -1,9 +1,11 @@
 //! A sequence's grammar and constraint.
 
+use std::sync::Arc;
+
 use sampling_ops::backend::is_allowed;
 
 use super::Sequence;
-use crate::grammar::Guide;
+use crate::grammar::{Guide, Output};
 use crate::{Constraint, FinishReason, RowError};
 
 impl Sequence {
@@ -43,15 +45,17 @@ impl Sequence {
 
     /// The tokens that every guide that is awake allows next.
     #[inline(never)]
-    pub(crate) fn constraint_mask(&self) -> Result<Option<Vec<u32>>, RowError> {
-        let mut all: Option<Vec<u32>> = None;
+    pub(crate) fn constraint_mask(&self) -> Result<Option<Arc<Vec<u32>>>, RowError> {
+        let mut all: Option<Arc<Vec<u32>>> = None;
         for (guide, tokens) in self.guides() {
             match (tokens, &mut all) {
                 // An invalid grammar need not wait for the end of the thinking to be reported.
                 (None, _) if guide.is_ready() => guide.check().map_err(failed)?,
                 (None, _) => {}
                 (Some(tokens), None) => all = Some(self.mask_of(guide, tokens)?),
-                (Some(tokens), Some(words)) => intersect(words, &self.mask_of(guide, tokens)?),
+                (Some(tokens), Some(words)) => {
+                    intersect(Arc::<Vec<u32>>::make_mut(words), &self.mask_of(guide, tokens)?)
+                }
             }
         }
         Ok(all)
@@ -65,7 +69,9 @@ impl Sequence {
             match tokens {
                 None => {}
                 Some(tokens) if !self.request.stops.ends_with(token) => {
-                    is_complete |= guide.is_finished_by(tokens, token).map_err(failed)?
+                    is_complete |= self.ask(tokens, self.output().len(), |output| {
+                        guide.is_finished_by(output, token)
+                    })?
                 }
                 Some(tokens) if is_allowed(Some(&self.mask_of(guide, tokens)?), token) => {}
                 Some(_) => Err(failed(format!(
@@ -80,7 +86,11 @@ impl Sequence {
     pub(super) fn reopen_after_grammar(&mut self) {
         let is_complete = |(guide, tokens): (&Guide, Option<&[u32]>)| {
             let last = tokens.and_then(<[u32]>::split_last);
-            last.is_some_and(|(&last, before)| guide.is_finished_by(before, last) == Ok(true))
+            last.is_some_and(|(&last, before)| {
+                self.ask(before, self.output().len() - 1, |output| {
+                    guide.is_finished_by(output, last)
+                }) == Ok(true)
+            })
         };
         if self.finish_reason == Some(FinishReason::Grammar) && !self.guides().any(is_complete) {
             self.finish_reason = None;
@@ -91,6 +101,10 @@ impl Sequence {
     /// Finds the answer anew, and brings back any guide that starts past the output's end.
     pub(super) fn settle_guides(&mut self) {
         self.answer_start = self.request.reasoning.answer_start(self.output());
+        self.pull_guides_back();
+    }
+
+    pub(super) fn pull_guides_back(&mut self) {
         for guide in self.grammar.iter_mut().chain(&mut self.constraint) {
             guide.start = guide.start.min(self.history.output.len());
         }
@@ -103,10 +117,21 @@ impl Sequence {
         self.grammar.iter().chain(&self.constraint).map(move |guide| (guide, governed(guide)))
     }
 
-    fn mask_of(&self, guide: &Guide, tokens: &[u32]) -> Result<Vec<u32>, RowError> {
+    fn mask_of(&self, guide: &Guide, tokens: &[u32]) -> Result<Arc<Vec<u32>>, RowError> {
         let (vocab_size, stops) =
             (self.request.plan.vocab_size, self.request.stops.ending_tokens());
-        guide.mask(tokens, vocab_size, stops).map_err(failed)
+        self.ask(tokens, self.output().len(), |output| guide.mask(output, vocab_size, stops))
+    }
+
+    /// Asks a guide about the `tokens` that end at `end` in the output.
+    fn ask<T>(
+        &self,
+        tokens: &[u32],
+        end: usize,
+        question: impl FnOnce(Output<'_>) -> Result<T, String>,
+    ) -> Result<T, RowError> {
+        let fingerprint = &|count: usize| self.fingerprint_at(end - tokens.len() + count);
+        question(Output { tokens, fingerprint }).map_err(failed)
     }
 }
 

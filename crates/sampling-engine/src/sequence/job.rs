@@ -5,8 +5,9 @@ use sampling_ops::backend::{CustomStage, Drawn, Few, Job, Listing, Masks, Trial,
 
 use super::shaping::{Outlook, Shaping};
 use super::{Role, RowError, Sequence};
-use crate::RowEdits;
+use crate::callbacks::{Callback, contained};
 use crate::masks::StepMasks;
+use crate::{RowEdits, Stopper};
 
 /// A sequence that reads a row of the logits.
 #[derive(Clone, Copy)]
@@ -105,7 +106,7 @@ impl<'a> Task<'a> {
             }
             Pick::ScoreOutput(id) => return Job::scoring(row, id, request.wants()),
         };
-        let (allowed, bitmask) = (request.plan.allowed.as_deref(), shaping.bitmask.as_deref());
+        let (allowed, bitmask) = (request.plan.allowed.as_deref(), shaping.bitmask());
         Job {
             row,
             starts_normalized: request.is_beam(),
@@ -146,14 +147,18 @@ impl Sequence {
             let top = top.min(self.request.plan.vocab_size);
             Listing { view: View::Processed, is_normalized, top, named: &[] }
         };
-        if let Some(candidates) = self.request.beam_candidates() {
+        if let Some(candidates) = self.request.candidates_of_each_beam() {
             return Wants { listing: Some(processed(candidates, false)), ..Wants::default() };
         }
         let mut wants = self.request.wants();
         if let Role::Draft { logprobs } = self.role {
             (wants.raw_logprob, wants.listing) = (false, logprobs.map(|top| processed(top, true)));
         }
-        wants.untruncated_logprob |= self.stoppers.iter().any(|it| it.0.reads_probabilities());
+        // One that panics here does so again when it judges the token, which fails the row.
+        let reads = |stopper: &Callback<dyn Stopper>| {
+            contained(|| Ok(stopper.0.reads_probabilities())) == Ok(true)
+        };
+        wants.untruncated_logprob |= self.stoppers.iter().any(reads);
         wants
     }
 

@@ -17,6 +17,7 @@ mod selector;
 mod shaping;
 mod snapshot;
 pub(crate) mod stopper;
+mod text;
 
 use std::borrow::Cow;
 use std::sync::Arc;
@@ -25,6 +26,7 @@ use sampling_ops::backend::{Choice, DrawKey};
 use sampling_params::{ParamsError, SamplingParams, Seed, Warning};
 
 use crate::callbacks::Callback;
+use crate::chunked::Chunked;
 use crate::grammar::Guide;
 use crate::masks::counts::WindowCounts;
 use crate::masks::history::History;
@@ -49,12 +51,14 @@ pub struct Sequence {
     pub(crate) request: Arc<Request>,
     pub(crate) history: History,
     /// An entry for each output token.
-    journal: Vec<Entry>,
+    journal: Chunked<Entry>,
+    prompt_fingerprint: u64,
     /// What the selector knew before the first of them.
     opening_memory: Memory,
+    /// Of the penalty window.
     counts: WindowCounts,
-    /// The output's bytes, if there is a vocabulary.
-    bytes: Vec<u8>,
+    /// The same for the whole history, if no token may repeat.
+    seen: WindowCounts,
     /// Banned at the next position alone.
     vetoed: Vec<u32>,
     processors: Vec<Callback<RowProcessor>>,
@@ -96,16 +100,17 @@ impl Sequence {
     ) -> Result<Self, ParamsError> {
         let (request, history) = (Request::new(setup, params, prompt.len())?, History::new(prompt));
         Ok(Self {
-            counts: WindowCounts::of(&request.plan, &history),
+            counts: WindowCounts::of(request.penalty_window, &history),
+            seen: WindowCounts::of(request.unique_window, &history),
             grammar: request.grammar.clone().map(|origin| Guide::new(origin, 0)),
             constraint: None,
             answer_start: request.reasoning.answer_start(&[]),
             role: Role::Output,
             request,
             history,
-            journal: Vec::new(),
+            journal: Chunked::default(),
+            prompt_fingerprint: sample::fingerprint_of_prompt(prompt),
             opening_memory: Memory::Blank,
-            bytes: Vec::new(),
             vetoed: Vec::new(),
             processors: Vec::new(),
             stages: Vec::new(),
@@ -139,15 +144,6 @@ impl Sequence {
     /// The tokens drawn or pushed since, with the stop token if there was one.
     pub fn output(&self) -> &[u32] {
         &self.history.output
-    }
-
-    /// The output's text as far as it is safe to send; empty if the sampler has no vocabulary.
-    ///
-    /// Until the sequence ends, a possible start of a stop string and an unfinished character are
-    /// held back. The stop token is left out, and so is the stop string unless the request includes
-    /// it. Bytes that are not UTF-8 become U+FFFD.
-    pub fn text(&self) -> Cow<'_, str> {
-        String::from_utf8_lossy(&self.bytes[..self.released()])
     }
 
     /// Why the sequence ended, once it has.
@@ -250,7 +246,21 @@ impl Sequence {
         self.journal.last().map_or(self.opening_memory, |entry| entry.evidence.memory)
     }
 
-    fn released(&self) -> usize {
-        self.journal.last().map_or(0, |entry| entry.released)
+    /// Of the prompt, and of the first `output_len` tokens of the output.
+    pub(crate) fn fingerprint_at(&self, output_len: usize) -> u64 {
+        output_len
+            .checked_sub(1)
+            .map_or(self.prompt_fingerprint, |last| self.journal.at(last).fingerprint)
+    }
+
+    #[inline]
+    fn fingerprint(&self) -> u64 {
+        self.journal.last().map_or(self.prompt_fingerprint, |last| last.fingerprint)
+    }
+
+    /// Makes a clone a draft, which will go a few tokens further and be dropped.
+    pub(crate) fn become_draft(&mut self) {
+        self.role = Role::Draft { logprobs: None };
+        self.grammar.iter_mut().for_each(Guide::borrow_cursor);
     }
 }

@@ -3,6 +3,7 @@
 use sampling_ops::backend::DrawKey;
 use sampling_params::{ParamsError, SamplingParams};
 
+use super::sample::fingerprint_of_prompt;
 use super::{Sequence, resolve_seed};
 use crate::FinishReason;
 use crate::grammar::Guide;
@@ -26,14 +27,15 @@ impl Sequence {
             return;
         }
         while self.output().len() > output_len {
-            self.counts.slide_back(&self.request.plan, &self.history);
+            self.counts.slide_back(self.request.penalty_window, &self.history);
+            self.seen.slide_back(self.request.unique_window, &self.history);
             self.history.output.pop();
         }
         self.journal.truncate(output_len);
-        self.bytes.truncate(self.journal.last().map_or(0, |entry| entry.byte_len));
         self.finish_reason = None;
         self.start_position();
-        self.settle_guides();
+        self.answer_start.take_if(|start| *start > output_len);
+        self.pull_guides_back();
         self.settle_limits();
     }
 
@@ -58,10 +60,10 @@ impl Sequence {
     pub fn extend_prompt(&mut self, tokens: &[u32]) -> Result<(), ParamsError> {
         self.request.stops.check_prompt(self.position() + tokens.len())?;
         self.history = History::new(&[self.prompt(), self.output(), tokens].concat());
-        self.counts = WindowCounts::of(&self.request.plan, &self.history);
+        self.prompt_fingerprint = fingerprint_of_prompt(self.prompt());
+        self.recount();
         self.opening_memory = self.memory();
-        self.journal.clear();
-        self.bytes.clear();
+        self.journal.truncate(0);
         self.finish_reason = None;
         self.start_position();
         self.settle_guides();
@@ -84,13 +86,21 @@ impl Sequence {
         let is_same_grammar = self.params().grammars().eq(params.grammars());
         let kept = self.grammar.as_ref().filter(|_| is_same_grammar);
         let start = kept.map_or(self.output().len(), |guide| guide.start);
-        self.grammar = request.grammar.clone().map(|origin| Guide::new(origin, start));
-        self.request = request;
-        self.counts = WindowCounts::of(&self.request.plan, &self.history);
+        // A grammar's masks have the stop tokens in them.
+        if !is_same_grammar || request.stops.ending_tokens() != self.request.stops.ending_tokens() {
+            self.grammar = request.grammar.clone().map(|origin| Guide::new(origin, start));
+        }
+        let before = std::mem::replace(&mut self.request, request);
+        let windows = |request: &Request| (request.penalty_window, request.unique_window);
+        if windows(&before) != windows(&self.request) {
+            self.recount();
+        }
         if params.seed.is_some() {
             self.key.seed = resolve_seed(params.seed);
         }
-        self.settle_guides();
+        if before.reasoning.marker() != self.request.reasoning.marker() {
+            self.settle_guides();
+        }
         self.reopen_after_grammar();
         self.settle_limits();
         Ok(())
@@ -102,8 +112,11 @@ impl Sequence {
             return;
         }
         self.finish_reason = self.request.stops.limit_reached(self.output().len(), self.position());
-        if let Some(last) = self.journal.last_mut().filter(|_| self.finish_reason.is_some()) {
-            last.released = last.byte_len;
-        }
+        self.settle_text();
+    }
+
+    pub(super) fn recount(&mut self) {
+        self.counts = WindowCounts::of(self.request.penalty_window, &self.history);
+        self.seen = WindowCounts::of(self.request.unique_window, &self.history);
     }
 }

@@ -39,6 +39,21 @@ pub(super) struct Entry {
     pub(super) byte_len: usize,
     /// How many of them have been given out as text.
     pub(super) released: usize,
+    /// Where a stop string or a character could have started that is not yet whole. It is before what has been
+    /// given out only if a length limit let that go, or if the stop strings have changed since.
+    pub(super) open_from: usize,
+    /// Of the whole history, up to this token.
+    pub(super) fingerprint: u64,
+}
+
+/// The fingerprint of a history with one more token. It tells apart histories that no one has made to collide.
+#[inline]
+pub(super) fn fingerprint_after(before: u64, token: u32) -> u64 {
+    (before.rotate_left(29) ^ u64::from(token)).wrapping_add(1).wrapping_mul(0x9E37_79B9_7F4A_7C15)
+}
+
+pub(super) fn fingerprint_of_prompt(prompt: &[u32]) -> u64 {
+    prompt.iter().copied().fold(prompt.len() as u64, fingerprint_after)
 }
 
 /// What a sample needs to be committed.

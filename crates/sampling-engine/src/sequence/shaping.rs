@@ -1,6 +1,6 @@
 //! What a sequence's history does to a draw: to the next one, and to those that can be known early.
 
-use std::borrow::Cow;
+use std::sync::Arc;
 
 use sampling_ops::backend::{DrawKey, Repeats, is_allowed};
 
@@ -14,12 +14,19 @@ use crate::request::Request;
 /// One draw's masks and repeats. It borrows only from the caller's edits.
 #[derive(Default)]
 pub(super) struct Shaping<'a> {
-    pub(super) bitmask: Option<Cow<'a, [u32]>>,
+    /// The caller's own, and then the grammars' with that one in it.
+    edited: Option<&'a [u32]>,
+    guided: Option<Arc<Vec<u32>>>,
     pub(super) masks: StepMasks,
     pub(super) repeats: Repeats,
 }
 
 impl<'a> Shaping<'a> {
+    #[inline]
+    pub(super) fn bitmask(&self) -> Option<&[u32]> {
+        self.guided.as_deref().map(Vec::as_slice).or(self.edited)
+    }
+
     /// For the token that comes `ahead` after the next. Only a sequence that
     /// [can run ahead](Sequence::check_ahead) has more than 0.
     #[inline]
@@ -35,17 +42,18 @@ impl<'a> Shaping<'a> {
         if edits.bitmask.is_some() || !edits.bias.is_empty() {
             edits.validate(vocab_size).map_err(RowError::InvalidEdits)?;
         }
-        self.bitmask = edits.bitmask.map(Cow::Borrowed);
+        self.edited = edits.bitmask;
         if sequence.is_guided()
             && let Some(mut words) = sequence.constraint_mask()?
         {
-            edits.bitmask.inspect(|own| intersect(&mut words, own));
-            self.bitmask = Some(words.into());
+            edits.bitmask.inspect(|own| intersect(Arc::<Vec<u32>>::make_mut(&mut words), own));
+            self.guided = Some(words);
         }
         let Request { plan, masks, breakers, stops, reasoning, .. } = &*sequence.request;
         let thinking = sequence.answer_start.is_none().then(|| sequence.output());
         let extras = Extras {
-            bitmask: self.bitmask.as_deref(),
+            bitmask: self.bitmask(),
+            seen: sequence.seen.as_slice(),
             bias: edits.bias,
             vetoed: if ahead == 0 { &sequence.vetoed } else { &[] },
             marker_place: thinking.and_then(|thinking| reasoning.forced_place(thinking)),
@@ -82,7 +90,7 @@ impl<'a> Outlook<'a> {
 
     /// Whether the grammars and the caller's bitmask let this token of the vocabulary through.
     pub(crate) fn allows(&self, token: u32) -> bool {
-        is_allowed(self.shaping.bitmask.as_deref(), token)
+        is_allowed(self.shaping.bitmask(), token)
     }
 }
 

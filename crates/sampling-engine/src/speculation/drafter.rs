@@ -21,7 +21,7 @@ impl Drafter {
     /// Starts where `sequence` stands.
     pub fn new(sequence: &Sequence) -> Self {
         let mut sequence = sequence.clone();
-        sequence.role = Role::Draft { logprobs: None };
+        sequence.become_draft();
         Self { sequence, draft: Draft::default() }
     }
 

@@ -7,7 +7,7 @@ use std::fmt;
 use sampling_params::plan::Filled;
 use sampling_params::{ParamsError, SamplingParams, require};
 
-pub(crate) use strings::StopStrings;
+pub(crate) use strings::{StopStrings, whole_characters};
 
 /// Why a sequence ended. If several hold at once, the first of these is reported.
 #[derive(Clone, Debug, PartialEq)]

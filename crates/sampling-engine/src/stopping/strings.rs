@@ -37,15 +37,24 @@ impl StopStrings {
 
     /// How many bytes come before any possible start of a stop string, and any unfinished character.
     pub(crate) fn safe_len(&self, unsent: &[u8]) -> usize {
-        let last_fault = unsent.utf8_chunks().last().map_or(&[][..], |chunk| chunk.invalid());
-        let is_unfinished =
-            str::from_utf8(last_fault).is_err_and(|error| error.error_len().is_none());
-        let whole = unsent.len() - if is_unfinished { last_fault.len() } else { 0 };
+        let whole = whole_characters(unsent);
         (0..whole).find(|&start| self.could_grow_from(&unsent[start..])).unwrap_or(whole)
+    }
+
+    /// In bytes.
+    pub(crate) fn longest(&self) -> usize {
+        self.texts.iter().map(String::len).max().unwrap_or(0)
     }
 
     fn could_grow_from(&self, start: &[u8]) -> bool {
         let next = self.texts.partition_point(|text| text.as_bytes() <= start);
         self.texts.get(next).is_some_and(|text| text.as_bytes().starts_with(start))
     }
+}
+
+/// How many bytes come before an unfinished character at their end.
+pub(crate) fn whole_characters(bytes: &[u8]) -> usize {
+    let last_fault = bytes.utf8_chunks().last().map_or(&[][..], |chunk| chunk.invalid());
+    let is_unfinished = str::from_utf8(last_fault).is_err_and(|error| error.error_len().is_none());
+    bytes.len() - if is_unfinished { last_fault.len() } else { 0 }
 }

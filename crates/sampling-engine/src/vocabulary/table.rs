@@ -7,6 +7,7 @@ use sampling_params::ParamsError;
 use sampling_params::range::MAX_VOCAB_SIZE;
 
 use super::Vocabulary;
+use crate::callbacks::contained;
 
 pub(crate) struct TokenTable {
     vocabulary: Box<dyn Vocabulary>,
@@ -55,10 +56,10 @@ impl TokenTable {
 
     /// The tokens of the text that `field` names: at least one.
     pub(crate) fn encode(&self, field: &str, text: &str) -> Result<Vec<u32>, ParamsError> {
-        let problem = match self.vocabulary.encode(text) {
+        let problem = match contained(|| self.vocabulary.encode(text)) {
             Ok(ids) if !ids.is_empty() => return Ok(ids),
             Ok(_) => "it gives no tokens".to_owned(),
-            Err(error) => error.to_string(),
+            Err(message) => message,
         };
         let expected = format!("text that the vocabulary can encode ({problem})");
         Err(ParamsError::invalid(field, format!("{text:?}"), expected))

@@ -1,7 +1,7 @@
 //! The classic sampler of aphrodite-engine.
 
 use super::openai;
-use super::reader::{Reader, Setting, Unsupported, list_items};
+use super::reader::{Reader, Setting, Unsupported, sampler_names};
 use crate::Stage::{self, *};
 use crate::document::value::Value;
 use crate::{Layer, ParamsError};
@@ -61,7 +61,7 @@ pub(super) fn read(settings: Vec<(String, Value)>) -> Result<Layer, ParamsError>
 /// Samplers that are left out do not run.
 fn sampler_priority(setting: &Setting) -> Result<Vec<Stage>, ParamsError> {
     let mut order = Vec::new();
-    for item in list_items(setting, &[','])? {
+    for item in sampler_names(setting, &[','])? {
         let sampler = match &item {
             Value::Text(text) => SAMPLERS.iter().find(|(name, _)| name.eq_ignore_ascii_case(text)),
             _ => item.as_integer().and_then(|number| SAMPLERS.get(usize::try_from(number).ok()?)),

@@ -33,6 +33,8 @@ pub struct Layer {
     pub(crate) implied: SamplingParams,
     pub(crate) deferred: Deferred,
     pub(crate) warnings: Vec<Warning>,
+    /// The keys that its dialect looked for.
+    pub(crate) keys: Vec<&'static str>,
 }
 
 impl From<SamplingParams> for Layer {
@@ -56,7 +58,7 @@ impl Layer {
             deferred: self.deferred.over(&defaults.deferred, &self.stated),
             stated: self.stated.or(below),
             implied: self.implied.or(defaults.implied.clone()),
-            warnings: self.warnings,
+            ..self
         }
     }
 

@@ -1,7 +1,7 @@
 //! The requests of llama.cpp's server.
 
 use super::deferred::{Adaptive, Dynatemp, UNLIMITED};
-use super::reader::{Reader, Setting, Unsupported, list_items};
+use super::reader::{Reader, Setting, Unsupported, check_sampler_count, sampler_names};
 use super::{bias, formats, outputs};
 use crate::Stage::{self, *};
 use crate::document::value::Value;
@@ -149,9 +149,10 @@ fn read_samplers(setting: &Setting, reader: &mut Reader) -> Result<(), ParamsErr
         Value::Text(text)
             if text.chars().all(|letter| LETTERS.contains(letter)) && text != "temp" =>
         {
+            check_sampler_count(setting, text.len())?;
             text.chars().map(|letter| Value::Text(letter.into())).collect()
         }
-        _ => list_items(setting, &[';', ','])?,
+        _ => sampler_names(setting, &[';', ','])?,
     };
     let (mut order, mut lists_adaptive) = (Vec::new(), false);
     for name in names {

@@ -13,9 +13,13 @@ mod outputs;
 mod reader;
 mod textgen;
 
+use std::collections::HashSet;
 use std::fmt;
 use std::str::FromStr;
+use std::sync::LazyLock;
 
+use crate::document::body;
+use crate::document::value::Value;
 use crate::params::native;
 use crate::{Format, Layer, ParamsError, Parsed, SamplingParams, document, require};
 
@@ -69,7 +73,27 @@ impl Dialect {
         let format = format.unwrap_or_else(|| Format::of(text));
         let fits = format != Format::Modelfile || self == Self::Ollama;
         require!(fits, "dialect", self, "ollama for a Modelfile");
-        let settings = format.read(text)?.into_settings()?;
+        self.read_value(format.read(text)?)
+    }
+
+    /// Whether the value of this key makes a difference.
+    fn reads(self, key: &str) -> bool {
+        // A reader looks for every key that it knows, whatever the document has.
+        static KEYS: LazyLock<[HashSet<&str>; Dialect::ALL.len()]> = LazyLock::new(|| {
+            Dialect::ALL.map(|dialect| match dialect {
+                Dialect::Native => SamplingParams::NAMES.iter().copied().collect(),
+                _ => dialect
+                    .read_value(Value::Null)
+                    .into_iter()
+                    .flat_map(|layer| layer.keys)
+                    .collect(),
+            })
+        });
+        Self::ALL.iter().zip(&*KEYS).any(|(&dialect, keys)| dialect == self && keys.contains(key))
+    }
+
+    fn read_value(self, document: Value) -> Result<Layer, ParamsError> {
+        let settings = document.into_settings()?;
         let layer = match self {
             Self::Native => native::read(&settings).map(Layer::from),
             Self::Hf => hf::read(settings),
@@ -112,6 +136,33 @@ impl SamplingParams {
     pub fn parse_as(text: &str, dialect: Dialect, format: Format) -> Result<Parsed, ParamsError> {
         Layer::parse_as(text, dialect, format)?.resolve()
     }
+
+    /// Reads the JSON body of a request. The values of keys that are not settings, such as a chat's
+    /// `messages`, are skipped, and count towards no limit.
+    ///
+    /// ```
+    /// # use sampling_params::{Dialect, SamplingParams};
+    /// let body = serde_json::json!({"messages": [{"content": "a".repeat(20 << 20)}], "top_k": 5});
+    /// let parsed = SamplingParams::parse_body(&body.to_string(), Dialect::OpenAi)?;
+    /// assert_eq!(parsed, SamplingParams::from_body(&body, Dialect::OpenAi)?);
+    /// # Ok::<(), sampling_params::ParamsError>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// As [`parse`](Self::parse). Only a JSON object with no comments is well-formed.
+    pub fn parse_body(text: &str, dialect: Dialect) -> Result<Parsed, ParamsError> {
+        Layer::parse_body(text, dialect)?.resolve()
+    }
+
+    /// As [`parse_body`](Self::parse_body), for a body that has been parsed already.
+    ///
+    /// # Errors
+    ///
+    /// As `parse_body`.
+    pub fn from_body(body: &serde_json::Value, dialect: Dialect) -> Result<Parsed, ParamsError> {
+        Layer::from_body(body, dialect)?.resolve()
+    }
 }
 
 impl Layer {
@@ -131,6 +182,24 @@ impl Layer {
     /// As `parse`. A document in another format is malformed.
     pub fn parse_as(text: &str, dialect: Dialect, format: Format) -> Result<Self, ParamsError> {
         dialect.read(text, Some(format))
+    }
+
+    /// As [`SamplingParams::parse_body`], and leaves the dialect's defaults open.
+    ///
+    /// # Errors
+    ///
+    /// As there, less the checks of values against each other.
+    pub fn parse_body(text: &str, dialect: Dialect) -> Result<Self, ParamsError> {
+        dialect.read_value(body::from_text(text, &|key| dialect.reads(key))?)
+    }
+
+    /// As [`parse_body`](Self::parse_body), for a body that has been parsed already.
+    ///
+    /// # Errors
+    ///
+    /// As `parse_body`.
+    pub fn from_body(body: &serde_json::Value, dialect: Dialect) -> Result<Self, ParamsError> {
+        dialect.read_value(body::from_value(body, &|key| dialect.reads(key))?)
     }
 }
 

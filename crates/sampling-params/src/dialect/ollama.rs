@@ -15,6 +15,7 @@ const UNRELATED: &[&str] = &[
 pub(super) fn read(settings: Vec<(String, Value)>) -> Result<Layer, ParamsError> {
     let mut reader = llama_cpp::read_shared_keys(with_options_lifted(settings)?, "num_predict")?;
     (reader.layer.implied.top_p, reader.layer.implied.min_p) = (Some(0.9), Some(0.0));
+    reader.layer.keys.push("options");
     formats::ollama_format(&mut reader)?;
     Ok(reader.finish(UNRELATED, llama_cpp::UNSUPPORTED))
 }

@@ -4,11 +4,16 @@ use super::deferred::UNLIMITED;
 use crate::document::value::Value;
 use crate::params::field::Field;
 use crate::params::native::UNRELATED_EVERYWHERE;
-use crate::{Layer, ParamsError, SamplingParams, Stage, Warning};
+use crate::{Layer, ParamsError, SamplingParams, Stage, Warning, require};
 
 /// Features that are not implemented, each with the numbers that leave it off.
 /// `false` and empty values always do.
 pub(super) type Unsupported = [(&'static str, &'static [f32])];
+
+/// Keys past this many get one warning together.
+const MOST_WARNED_KEYS: usize = 256;
+/// The most items of a list of samplers, each of which can give a warning.
+const MOST_SAMPLERS: usize = 256;
 
 /// A value, and its key as the user spelt it.
 pub(super) struct Setting {
@@ -51,6 +56,7 @@ impl Reader {
     }
 
     pub(super) fn take(&mut self, key: &'static str) -> Option<Setting> {
+        self.layer.keys.push(key);
         let at = self.unread.iter().position(|(name, _)| name == key)?;
         Some(Setting { key, value: self.unread.remove(at).1 })
     }
@@ -158,7 +164,7 @@ impl Reader {
     }
 
     pub(super) fn warn(&mut self, warning: Warning) {
-        self.layer.warnings.push(warning);
+        self.layer.warnings.push(warning.shortened());
     }
 
     /// Warns about each key that is left, unless it is `unrelated` to sampling or switched off.
@@ -173,7 +179,13 @@ impl Reader {
                 None => Some(Warning::UnknownKey(key)),
             }
         };
-        self.layer.warnings.extend(self.unread.into_iter().filter_map(warning));
+        let mut warnings = self.unread.into_iter().filter_map(warning).map(Warning::shortened);
+        self.layer.warnings.extend(warnings.by_ref().take(MOST_WARNED_KEYS));
+        let more = warnings.count();
+        self.layer
+            .warnings
+            .extend((more > 0).then(|| Warning::UnknownKey(format!("each of {more} more keys"))));
+        self.layer.keys.extend(unsupported.iter().map(|&(key, _)| key));
         self.layer
     }
 }
@@ -182,6 +194,34 @@ fn is_off(value: &Value, off_values: &[f32]) -> bool {
     *value == Value::Bool(false)
         || value.is_empty()
         || f32::read("", value).is_ok_and(|number| off_values.contains(&number))
+}
+
+/// As [`list_items`], for the names of samplers.
+pub(super) fn sampler_names(
+    setting: &Setting,
+    separators: &[char],
+) -> Result<Vec<Value>, ParamsError> {
+    check_sampler_count(
+        setting,
+        match &setting.value {
+            Value::Text(text) => {
+                text.split(separators).filter(|part| !part.trim().is_empty()).count()
+            }
+            Value::List(items) => items.len(),
+            _ => 0,
+        },
+    )?;
+    list_items(setting, separators)
+}
+
+pub(super) fn check_sampler_count(setting: &Setting, count: usize) -> Result<(), ParamsError> {
+    require!(
+        count <= MOST_SAMPLERS,
+        setting.key,
+        format_args!("a list of {count}"),
+        "at most {MOST_SAMPLERS} samplers"
+    );
+    Ok(())
 }
 
 /// The items of a list, or the parts of a text between `separators`.

@@ -3,7 +3,7 @@
 use super::bias::{self, ids_in_text};
 use super::deferred::{Adaptive, Dynatemp};
 use super::outputs;
-use super::reader::{Reader, Setting, Unsupported, list_items};
+use super::reader::{Reader, Setting, Unsupported, list_items, sampler_names};
 use crate::Stage::{self, *};
 use crate::document::read_json;
 use crate::document::value::Value;
@@ -171,7 +171,7 @@ fn read_outputs(reader: &mut Reader) -> Result<(), ParamsError> {
 /// The stages that are named trade places among themselves; the others stay where they are.
 fn sampler_priority(setting: &Setting, reader: &mut Reader) -> Result<Vec<Stage>, ParamsError> {
     let mut named: Vec<Stage> = Vec::new();
-    for name in list_items(setting, &['\n', ','])? {
+    for name in sampler_names(setting, &['\n', ','])? {
         let name: String = setting.with(name).read()?;
         let stage = match name.as_str() {
             "repetition_penalty" | "presence_penalty" | "frequency_penalty" => Some(Penalties),

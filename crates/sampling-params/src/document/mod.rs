@@ -1,6 +1,9 @@
 //! Telling JSON, YAML and TOML apart, and reading them within limits.
 
+pub(crate) mod body;
 mod modelfile;
+#[cfg(any(feature = "toml", feature = "yaml"))]
+mod nesting;
 mod tree;
 pub(crate) mod value;
 
@@ -8,6 +11,7 @@ use std::borrow::Cow;
 
 use serde::de::DeserializeSeed;
 
+use crate::error::excerpt;
 use crate::{ParamsError, require};
 use tree::{Budget, MAX_BYTES};
 use value::Value;
@@ -106,12 +110,14 @@ fn stray_slash(text: &str, stripped: &[u8]) -> usize {
 
 #[cfg(feature = "toml")]
 fn read_toml(text: &str) -> Result<Value, ParamsError> {
+    nesting::check_toml(text).map_err(syntax("TOML"))?;
     let toml = toml::Deserializer::parse(text).map_err(syntax("TOML"))?;
     Budget::of_document().tree().deserialize(toml).map_err(syntax("TOML"))
 }
 
 #[cfg(feature = "yaml")]
 fn read_yaml(text: &str) -> Result<Value, ParamsError> {
+    nesting::check_yaml(text).map_err(syntax("YAML"))?;
     let mut options = serde_saphyr::Options::default();
     // YAML 1.2, in which `no` is text; `-.inf` is a valid bias.
     options.strict_booleans = true;
@@ -119,14 +125,17 @@ fn read_yaml(text: &str) -> Result<Value, ParamsError> {
     options.with_snippet = false;
     if let Some(budget) = &mut options.budget {
         // The parser's own limits would refuse a list of every token id.
-        (budget.max_nodes, budget.max_events) = (2 * tree::MAX_VALUES, 4 * tree::MAX_VALUES);
+        let values = tree::most_expanded_values(text.len());
+        (budget.max_nodes, budget.max_events) = (2 * values, 4 * values);
+        // Each anchor keeps a copy of all that is inside it.
+        budget.max_recorded_anchor_events = budget.max_recorded_anchor_events.min(values / 2);
     }
     serde_saphyr::with_deserializer_from_str_with_options(text, options, |yaml| {
-        Budget::of_document().tree().deserialize(yaml)
+        Budget::of_expanding(text.len()).tree().deserialize(yaml)
     })
     .map_err(syntax("YAML"))
 }
 
-fn syntax<E: ToString>(format: &'static str) -> impl FnOnce(E) -> ParamsError {
-    move |error| ParamsError::Syntax { format, message: error.to_string() }
+fn syntax<E: std::fmt::Display>(format: &'static str) -> impl FnOnce(E) -> ParamsError {
+    move |error| ParamsError::Syntax { format, message: excerpt(error) }
 }

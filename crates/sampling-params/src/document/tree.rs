@@ -11,17 +11,38 @@ use super::value::Value;
 pub(super) const MAX_BYTES: usize = 16 << 20;
 /// The most keys and values, with YAML aliases expanded.
 pub(super) const MAX_VALUES: usize = 1 << 21;
-const MAX_DEPTH: usize = 64;
+pub(super) const MAX_DEPTH: usize = 64;
+
+#[cfg(feature = "yaml")]
+pub(super) fn most_expanded_values(length: usize) -> usize {
+    ((1 << 13) + 2 * length).min(MAX_VALUES)
+}
 
 /// What a document may still hold.
 pub(super) struct Budget {
-    values: Cell<usize>,
-    bytes: Cell<usize>,
+    values: Allowance,
+    bytes: Allowance,
+}
+
+struct Allowance {
+    limit: usize,
+    spent: Cell<usize>,
 }
 
 impl Budget {
     pub(super) fn of_document() -> Self {
-        Self { values: Cell::new(MAX_VALUES), bytes: Cell::new(MAX_BYTES) }
+        Self::new(MAX_VALUES, MAX_BYTES)
+    }
+
+    /// For a text of this length whose aliases can repeat its parts.
+    #[cfg(feature = "yaml")]
+    pub(super) fn of_expanding(length: usize) -> Self {
+        Self::new(most_expanded_values(length), ((1 << 18) + 64 * length).min(MAX_BYTES))
+    }
+
+    fn new(values: usize, bytes: usize) -> Self {
+        let [values, bytes] = [values, bytes].map(|limit| Allowance { limit, spent: Cell::new(0) });
+        Self { values, bytes }
     }
 
     pub(super) fn tree(&self) -> Tree<'_> {
@@ -32,8 +53,7 @@ impl Budget {
 /// Only the depth is limited: stored parameters must open, however large they are.
 impl<'de> Deserialize<'de> for Value {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let unlimited = Budget { values: Cell::new(usize::MAX), bytes: Cell::new(usize::MAX) };
-        unlimited.tree().deserialize(deserializer)
+        Budget::new(usize::MAX, usize::MAX).tree().deserialize(deserializer)
     }
 }
 
@@ -52,17 +72,23 @@ impl Tree<'_> {
     }
 }
 
-fn spend<E: de::Error>(left: &Cell<usize>, cost: usize, limit: usize, unit: &str) -> Result<(), E> {
-    let exceeded = || E::custom(format!("the document goes past the limit of {limit} {unit}"));
-    left.set(left.get().checked_sub(cost).ok_or_else(exceeded)?);
-    Ok(())
+impl Allowance {
+    fn spend<E: de::Error>(&self, cost: usize, unit: &str) -> Result<(), E> {
+        self.spent.update(|spent| spent.saturating_add(cost));
+        match self.limit {
+            limit if self.spent.get() > limit => {
+                Err(E::custom(format!("the document goes past the limit of {limit} {unit}")))
+            }
+            _ => Ok(()),
+        }
+    }
 }
 
 impl<'de> DeserializeSeed<'de> for Tree<'_> {
     type Value = Value;
 
     fn deserialize<D: Deserializer<'de>>(self, deserializer: D) -> Result<Value, D::Error> {
-        spend(&self.budget.values, 1, MAX_VALUES, "values")?;
+        self.budget.values.spend(1, "values")?;
         deserializer.deserialize_any(self)
     }
 }
@@ -107,7 +133,7 @@ impl<'de> Visitor<'de> for Tree<'_> {
     }
 
     fn visit_str<E: de::Error>(self, text: &str) -> Result<Value, E> {
-        spend(&self.budget.bytes, text.len(), MAX_BYTES, "bytes of text")?;
+        self.budget.bytes.spend(text.len(), "bytes of text")?;
         Ok(Value::Text(text.to_owned()))
     }
 

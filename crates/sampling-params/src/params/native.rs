@@ -3,6 +3,7 @@
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de, ser};
 
 use crate::document::value::Value;
+use crate::error::excerpt;
 use crate::{ParamsError, SamplingParams};
 
 /// Keys that are not about sampling, and that pass silently in every dialect.
@@ -16,7 +17,7 @@ pub(crate) fn read(settings: &[(String, Value)]) -> Result<SamplingParams, Param
     let mut params = SamplingParams::default();
     for (key, value) in settings {
         if !params.set(key, value)? && !UNRELATED_EVERYWHERE.contains(&key.as_str()) {
-            return Err(ParamsError::UnknownKey { key: key.clone(), nearest: nearest_name(key) });
+            return Err(ParamsError::UnknownKey { key: excerpt(key), nearest: nearest_name(key) });
         }
     }
     Ok(params)

@@ -3,6 +3,7 @@
 use std::fmt;
 
 use super::plan::Step;
+use crate::error::excerpt;
 use crate::{LogprobsMode, SamplingParams, Stage};
 
 /// A setting that was read, but will have no effect or a surprising one.
@@ -35,6 +36,15 @@ impl Warning {
     #[doc(hidden)]
     pub fn no_effect(key: impl ToString, reason: impl ToString) -> Self {
         Self::NoEffect { key: key.to_string(), reason: reason.to_string() }
+    }
+
+    /// The same, quoting only a little of a huge key.
+    pub(crate) fn shortened(self) -> Self {
+        match self {
+            Self::UnknownKey(key) => Self::UnknownKey(excerpt(key)),
+            Self::Unsupported(key) => Self::Unsupported(excerpt(key)),
+            other => other,
+        }
     }
 }
 

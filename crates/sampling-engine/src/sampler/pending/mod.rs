@@ -21,16 +21,27 @@ pub use groups::PendingGroups;
 pub use rows::Pending;
 
 /// What must not change between the two halves.
-struct Stamp(DrawKey, Arc<Request>);
+struct Stamp {
+    key: DrawKey,
+    request: Arc<Request>,
+    /// How long the output was, and the history's fingerprint there.
+    history: (usize, u64),
+}
 
 impl Stamp {
     /// Of a sequence as it will stand after `steps` more tokens.
     fn after(steps: usize, sequence: &Sequence) -> Self {
-        Self(sequence.key_after(steps), sequence.request.clone())
+        let history = (sequence.output().len(), sequence.fingerprint_at(sequence.output().len()));
+        Self { key: sequence.key_after(steps), request: sequence.request.clone(), history }
     }
 
     fn check(&self, sequence: &Sequence) -> Result<(), RowError> {
-        let is_fresh = self.0 == sequence.key && Arc::ptr_eq(&self.1, &sequence.request);
+        let (length, fingerprint) = self.history;
+        let has_history =
+            length <= sequence.output().len() && sequence.fingerprint_at(length) == fingerprint;
+        let is_fresh = has_history
+            && self.key == sequence.key
+            && Arc::ptr_eq(&self.request, &sequence.request);
         if is_fresh { Ok(()) } else { Err(RowError::StaleSample) }
     }
 }

@@ -4,9 +4,8 @@
 use serde::{Deserialize, Serialize};
 
 use super::{SnapshotError, corrupt};
-use crate::masks::counts::WindowCounts;
 use crate::request::Setup;
-use crate::sequence::sample::{Entry, Evidence};
+use crate::sequence::sample::{Entry, Evidence, fingerprint_after};
 use crate::sequence::selector::Memory;
 use crate::{FinishReason, SamplingParams, Sequence};
 
@@ -67,8 +66,8 @@ impl State {
             vetoed: sequence.vetoed.clone(),
             prompt: sequence.prompt().to_vec(),
             opening_memory: StoredMemory::of(sequence.opening_memory),
-            output: sequence.output().iter().zip(&sequence.journal).map(stored).collect(),
-            text_crc32: has_text.then(|| crc32fast::hash(&sequence.bytes)),
+            output: sequence.output().iter().zip(sequence.journal.iter()).map(stored).collect(),
+            text_crc32: has_text.then(|| crc32fast::hash(&sequence.bytes_from(0))),
             stop: sequence.finish_reason.clone().and_then(Stop::of),
             grammar_start: sequence.grammar.as_ref().map(|it| it.start).filter(|&start| start > 0),
         }
@@ -83,7 +82,7 @@ impl State {
         let mut sequence = Sequence::new(setup, &self.params, &self.prompt)?;
         sequence.opening_memory = self.opening_memory.open()?;
         self.fill_output(&mut sequence)?;
-        sequence.counts = WindowCounts::of(&sequence.request.plan, &sequence.history);
+        sequence.recount();
         sequence.start_position();
         (sequence.key.seed, sequence.key.stream) = (self.seed, self.stream);
         sequence.key.set_attempt(self.attempt).map_err(corrupt)?;
@@ -96,12 +95,12 @@ impl State {
     }
 
     fn fill_output(&self, sequence: &mut Sequence) -> Result<(), SnapshotError> {
-        let has_text = sequence.request.setup.table.is_some();
+        let (has_text, mut byte_len) = (sequence.request.setup.table.is_some(), 0);
         for (count, StoredToken(token, memory, raw_logprob, probability, released)) in
             (1..).zip(&self.output)
         {
             if count < self.output.len() || !matches!(self.stop, Some(Stop::Token(_))) {
-                sequence.bytes.extend_from_slice(sequence.request.bytes_of(*token));
+                byte_len += sequence.request.bytes_of(*token).len();
             }
             let evidence = Evidence {
                 memory: memory.open()?,
@@ -110,10 +109,19 @@ impl State {
             };
             let released = if has_text { *released } else { 0 };
             sequence.history.output.push(*token);
-            sequence.journal.push(Entry { evidence, byte_len: sequence.bytes.len(), released });
+            let fingerprint = fingerprint_after(sequence.fingerprint(), *token);
+            sequence.journal.push(Entry {
+                evidence,
+                byte_len,
+                released,
+                open_from: released,
+                fingerprint,
+            });
         }
         if has_text
-            && self.text_crc32.is_some_and(|crc32| crc32 != crc32fast::hash(&sequence.bytes))
+            && self
+                .text_crc32
+                .is_some_and(|crc32| crc32 != crc32fast::hash(&sequence.bytes_from(0)))
         {
             let message = "its output has other text here".to_owned();
             return Err(SnapshotError::OtherVocabulary { message });

@@ -15,7 +15,9 @@ mod rank;
 mod row;
 mod sorted;
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use candle_core::Device;
 use rayon::prelude::*;
@@ -72,10 +74,19 @@ fn in_parallel(
     if has_custom || jobs.len().saturating_mul(columns) < PARALLEL_FROM_LOGITS {
         return jobs.iter().map(run).collect();
     }
-    if rayon::current_thread_index().is_some() {
-        return jobs.par_iter().map(run).collect();
+    // Once a job on candle's pool has panicked, whoever's it was, every later use of the pool panics.
+    static IS_POOL_BROKEN: AtomicBool = AtomicBool::new(false);
+    if rayon::current_thread_index().is_none() && !IS_POOL_BROKEN.load(Relaxed) {
+        match catch_unwind(AssertUnwindSafe(|| on_candles_pool(jobs, run))) {
+            Ok(outcomes) => return outcomes,
+            Err(_) => IS_POOL_BROKEN.store(true, Relaxed),
+        }
     }
-    // Rows differ in cost, so each thread takes the next one when it is free.
+    jobs.par_iter().map(run).collect()
+}
+
+/// Rows differ in cost, so each thread takes the next one when it is free.
+fn on_candles_pool(jobs: &[Job<'_>], run: &(dyn Fn(&Job<'_>) -> Outcome + Sync)) -> Vec<Outcome> {
     let mut outcomes = vec![Ok(Drawn::default()); jobs.len()];
     let queue = Mutex::new(jobs.iter().zip(&mut outcomes));
     let next = || lock(&queue).next();

@@ -1,16 +1,15 @@
-//! Grammars on llguidance.
+//! From a vocabulary and a grammar to one of llguidance's parsers.
 
 use std::fmt::Display;
 use std::sync::Arc;
 
-use llguidance::api::TopLevelGrammar;
+use llguidance::api::{GrammarInit, ParserLimits, TopLevelGrammar};
 use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
-use llguidance::{Matcher, ParserFactory};
+use llguidance::{Logger, ParserFactory, TokenParser};
 use sampling_params::Grammar;
 use serde_json::Value;
 
-use super::{Constraint, allow};
-use crate::BoxError;
+use super::{Budget, weight};
 use crate::vocabulary::TokenTable;
 
 /// The deepest token that llguidance's trie can hold.
@@ -35,11 +34,24 @@ pub(super) fn factory(table: &TokenTable, vocab_size: usize) -> Result<ParserFac
     let tokens: TokEnv =
         Arc::new(ApproximateTokEnv::new(TokTrie::from(&TokRxInfo::new(end + 1, end), &words)));
     let mut factory = ParserFactory::new_simple(&tokens).map_err(message)?;
-    factory.quiet().limits_mut().verbose_errors = false;
+    factory.quiet();
     Ok(factory)
 }
 
-pub(super) fn compile(factory: &ParserFactory, grammar: &Grammar) -> Result<Matcher, String> {
+/// About what a compiled grammar holds for each symbol of its rules.
+const SYMBOL_BYTES: usize = 200;
+
+/// And for each byte of its text, as measured with long lists of choices.
+const TEXT_BYTE_BYTES: usize = 16;
+
+/// The parser in its first state, and about how many bytes it holds.
+pub(super) fn compile(
+    factory: &ParserFactory,
+    grammar: &Grammar,
+    budget: &Budget,
+) -> Result<(TokenParser, usize), String> {
+    let text_bytes = TEXT_BYTE_BYTES * grammar.bytes();
+    let has_rules = matches!(grammar, Grammar::Json(_) | Grammar::Lark(_));
     let grammar = match grammar {
         Grammar::Json(schema) => TopLevelGrammar::from_json_schema(
             serde_json::from_str(schema.as_str()).map_err(message)?,
@@ -53,53 +65,39 @@ pub(super) fn compile(factory: &ParserFactory, grammar: &Grammar) -> Result<Matc
         }
         Grammar::Lark(lark) => TopLevelGrammar::from_lark(lark.clone()),
     };
-    Ok(Matcher::new(Ok(factory.create_parser(grammar).map_err(message)?)))
+    let limits = ParserLimits {
+        max_grammar_size: budget.symbols,
+        max_items_in_row: budget.row_items,
+        step_max_items: budget.mask_items,
+        step_lexer_fuel: budget.mask_fuel,
+        // A lexer that has grown too large is replaced instead.
+        max_lexer_states: usize::MAX,
+        verbose_errors: false,
+        ..ParserLimits::default()
+    };
+    let (grammar, mut symbols) = (GrammarInit::Serialized(grammar), 0);
+    if has_rules {
+        // Making a parser already builds a row, so the rules are weighed before that.
+        let (tokens, logger) = (Some(factory.tok_env().clone()), &mut Logger::new(0, 0));
+        let rules = grammar
+            .clone()
+            .to_cgrammar(tokens, logger, limits.clone(), Vec::new())
+            .map_err(message)?;
+        symbols = weight::check(&rules, budget)?;
+    }
+    let parser =
+        factory.create_parser_from_init_ext(grammar, Logger::new(0, 0), Default::default(), limits);
+    let mut parser = parser.map_err(message)?;
+    parser.start_without_prompt();
+    // The lexer's expressions are there twice: as they were written, and as they are run.
+    let bytes = 2 * parser.parser.lexer_stats().num_bytes + SYMBOL_BYTES * symbols + text_bytes;
+    Ok((parser, bytes))
 }
 
 /// Without the dumps of its state that llguidance appends.
-fn message(error: impl Display) -> String {
+pub(super) fn message(error: impl Display) -> String {
     let text = format!("{error:#}");
     let end =
         ["\n<non-verbose/>", "\n<backtrace>"].into_iter().filter_map(|dump| text.find(dump)).min();
     text[..end.unwrap_or(text.len())].trim_end().chars().take(LONGEST_MESSAGE).collect()
-}
-
-#[derive(Clone)]
-pub(super) struct Guided {
-    pub(super) matcher: Matcher,
-    pub(super) vocab_size: usize,
-    pub(super) stop_tokens: Arc<[u32]>,
-}
-
-impl Constraint for Guided {
-    fn fill_mask(&mut self, words: &mut [u32]) -> Result<(), BoxError> {
-        let mut mask = self.matcher.compute_mask().map_err(message)?;
-        let can_end = mask.is_allowed(self.vocab_size as u32);
-        mask.disallow_token(self.vocab_size as u32);
-        words.copy_from_slice(&mask.as_slice()[..words.len()]);
-        // A stop token that is also text would otherwise end the output half way.
-        self.stop_tokens.iter().for_each(|&token| allow(words, token, can_end));
-        Ok(())
-    }
-
-    fn accept(&mut self, token: u32) -> Result<(), BoxError> {
-        if token as usize >= self.vocab_size
-            || self.matcher.try_consume_tokens(&[token]).map_err(message)? == 0
-        {
-            return Err("the grammar does not allow it".into());
-        }
-        Ok(())
-    }
-
-    fn roll_back(&mut self, tokens: usize) -> Result<(), BoxError> {
-        Ok(self.matcher.rollback(tokens).map_err(message)?)
-    }
-
-    fn fork(&self) -> Box<dyn Constraint> {
-        Box::new(self.clone())
-    }
-
-    fn is_finished(&self) -> bool {
-        self.matcher.is_stopped() && !self.matcher.is_error()
-    }
 }
