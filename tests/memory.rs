@@ -6,7 +6,8 @@ use std::mem::ManuallyDrop;
 use candle_core::{DType, Device, Tensor};
 use peak_alloc::PeakAlloc;
 use rayon::ThreadPoolBuilder;
-use sampling_engine::{Dialect, Sampler, SamplingParams};
+use sampling_engine::speculation::Drafter;
+use sampling_engine::{BoxError, Dialect, Sampler, SamplingParams, Vocabulary};
 
 #[global_allocator]
 static MEMORY: PeakAlloc = PeakAlloc;
@@ -32,8 +33,83 @@ fn peak(settings: &str, vocab: usize, batch: usize, history: usize, threads: usi
     pool.install(measure)
 }
 
+/// The most bytes that `work` holds beyond what there was.
+fn peak_of<T>(work: impl FnOnce() -> T) -> usize {
+    MEMORY.reset_peak_usage();
+    let before = MEMORY.current_usage();
+    drop(work());
+    MEMORY.peak_usage().saturating_sub(before)
+}
+
 #[test]
-fn memory_is_linear_and_scratch_is_per_thread() {
+fn memory_grows_no_faster_than_the_job() {
+    steps_are_linear_and_scratch_is_per_thread();
+    documents_take_memory_in_proportion();
+    a_draft_does_not_copy_the_history();
+    grammars_are_shared_and_the_cache_is_bounded();
+}
+
+fn documents_take_memory_in_proportion() {
+    let dotted: String = (0..300).map(|key| format!("key{key}{} = 0\n", ".x".repeat(50))).collect();
+    let list = format!("[{}]", "1,".repeat(20_000));
+    for text in [
+        dotted,
+        format!("{}{list}", "? ".repeat(50)),
+        format!("a: {}{{b: {list}}}{}", "{<<: ".repeat(50), "}".repeat(50)),
+        format!("samplers: {}", "p".repeat(100_000)),
+    ] {
+        let bytes = peak_of(|| SamplingParams::parse(&text, Dialect::LlamaCpp));
+        assert!(bytes < 500 * text.len(), "{bytes} bytes for {:.30}", text);
+    }
+    let body = format!(r#"{{"messages": ["{}"], "top_k": 3}}"#, "a".repeat(20 << 20));
+    assert!(peak_of(|| SamplingParams::parse_body(&body, Dialect::OpenAi).unwrap()) < 1 << 20);
+}
+
+fn a_draft_does_not_copy_the_history() {
+    const LENGTH: usize = 20_000;
+    let (sampler, logits) = (Sampler::new(9), Tensor::zeros(9, DType::F32, &Device::Cpu).unwrap());
+    let mut sequence = sampler.sequence(&SamplingParams::default(), &[0]).unwrap();
+    (0..LENGTH).for_each(|_| drop(sampler.step(&logits, [&mut sequence]).unwrap()));
+    let bytes = peak_of(|| sampler.draft(&logits, [&mut Drafter::new(&sequence)]).unwrap());
+    assert!(bytes < 16 * LENGTH, "{bytes} bytes");
+}
+
+fn grammars_are_shared_and_the_cache_is_bounded() {
+    const CACHE_BYTES: usize = 4 << 20;
+    struct Digits;
+    impl Vocabulary for Digits {
+        fn token_bytes(&self, id: u32) -> Option<&[u8]> {
+            b"0123456789".chunks(1).nth(id as usize)
+        }
+
+        fn encode(&self, _: &str) -> Result<Vec<u32>, BoxError> {
+            Err("not needed".into())
+        }
+    }
+    let sampler = Sampler::builder(10).vocabulary(Digits).grammar_cache_bytes(CACHE_BYTES).build();
+    let logits = Tensor::zeros(10, DType::F32, &Device::Cpu).unwrap();
+    let start = |salt: u128| {
+        let text = |index: u128| (index + salt).wrapping_mul(u128::MAX / 7919).to_string();
+        let params = SamplingParams::builder().choice((0..2000).map(text)).build().unwrap();
+        let mut sequence = sampler.sequence(&params, &[0]).unwrap();
+        sampler.step(&logits, [&mut sequence]).unwrap().remove(0).unwrap();
+        sequence
+    };
+    let before = MEMORY.current_usage();
+    (1..30).for_each(|salt| drop(start(salt)));
+    let kept = MEMORY.current_usage().saturating_sub(before);
+    assert!(kept < 2 * CACHE_BYTES, "{kept} bytes");
+
+    let parent = start(0);
+    let bytes = peak_of(|| {
+        let mut forks: Vec<_> = (0..100).map(|stream| parent.fork(stream)).collect();
+        forks.iter_mut().for_each(|fork| drop(sampler.step(&logits, [fork]).unwrap()));
+        forks
+    });
+    assert!(bytes < 8 << 20, "{bytes} bytes");
+}
+
+fn steps_are_linear_and_scratch_is_per_thread() {
     const TOP_P: &str = "top_p: 0.9";
     const HISTORY: &str = "repetition_penalty: 1.1\ndry_multiplier: 0.8\nno_repeat_ngram_size: 3";
     const BYTES_PER_ROW: usize = 8192;

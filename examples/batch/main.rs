@@ -22,10 +22,6 @@ use serde_json::Value;
 
 use request::Accepted;
 
-/// One request should not be able to take the machine.
-const MOST_SEQUENCES: usize = 32;
-const MOST_LOGPROBS: usize = 100;
-
 /// Runs a file of requests, which join the batch as others leave it. Results go to stdout as they
 /// finish. docs/examples.md describes both formats.
 #[derive(Debug, Parser)]
@@ -57,8 +53,7 @@ fn run(flags: &Flags, out: &mut impl Write) -> Result<()> {
         lines.zip(1..).filter(|(line, _)| !line.trim_ascii().is_empty()).collect();
 
     let model = Model::load(&flags.model)?;
-    let limits = model.sampler().max_n(MOST_SEQUENCES).max_best_of(MOST_SEQUENCES);
-    let sampler = limits.max_beam_width(MOST_SEQUENCES).max_logprobs(MOST_LOGPROBS).build();
+    let sampler = model.sampler().untrusted_limits().build();
     let mut engine = Engine::new(&model, &sampler, flags.chunk.get());
 
     let style = ProgressStyle::with_template("{wide_bar} {pos}/{len} requests, {msg}")?;

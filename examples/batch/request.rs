@@ -72,7 +72,7 @@ fn accept(line: &[u8], heading: &mut Value, model: &Model, sampler: &Sampler) ->
         heading["custom_id"] = envelope.custom_id;
     }
     let body = envelope.body.map_or(line, RawValue::get);
-    let parsed = model.resolve(Layer::parse(body, Dialect::OpenAi)?)?;
+    let parsed = model.resolve(Layer::parse_body(body, Dialect::OpenAi)?)?;
     heading["warnings"] = parsed.warnings.iter().map(ToString::to_string).collect();
 
     let input: Input = serde_json::from_str(body).context("cannot read the messages")?;

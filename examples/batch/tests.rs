@@ -54,7 +54,7 @@ fn a_bad_request_fails_alone() {
         (b"not json", "not a JSON object"),
         (b"{\"prompt\": \"\xff\"}", "not UTF-8"),
         (br#"{"custom_id": 7, "prompt": "b", "top_p": 2}"#, "top_p is 2.0"),
-        (br#"{"prompt": "b", "n": 33}"#, "n is 33, but must be at most 32"),
+        (br#"{"prompt": "b", "n": 129}"#, "n is 129, but must be at most 128"),
         (br#"{"prompt": [4, 4000]}"#, "token id 4000"),
         (br#"{"prompt": ["b", "c"]}"#, "a text or a list of token ids"),
         (br#"{"prompt": ""}"#, "the prompt has 0 tokens"),

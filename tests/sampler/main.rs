@@ -10,6 +10,7 @@ mod engine;
 mod filters;
 mod groups;
 mod guided;
+mod isolation;
 mod kernels;
 mod limits;
 mod logprobs;

@@ -8,8 +8,9 @@ use rand::rngs::StdRng;
 use rand::seq::{IndexedRandom, SliceRandom};
 use rand::{Rng, SeedableRng};
 use sampling_engine::LogprobsMode::*;
+use sampling_engine::speculation::Drafter;
 use sampling_engine::{
-    Batch, Group, Logprobs, RowError, Sample, Sampler, SamplingParams, Snapshot,
+    Batch, Group, Logprobs, RowError, Sample, Sampler, SamplingParams, Sequence, Snapshot,
 };
 use sampling_reference::strategies::requests;
 
@@ -17,6 +18,7 @@ use crate::{tensor, toy};
 
 const WIDTH: usize = 300;
 const REQUESTS: usize = 1000;
+const REGEXES: [&str; 3] = ["(a|b|é| c)*", "[abc ]{9}", "[abc é]*a[abc é]{12}"];
 
 #[derive(Debug, Default, PartialEq)]
 struct Transcript {
@@ -61,6 +63,14 @@ fn random_requests(rng: &mut StdRng) -> Vec<(SamplingParams, Vec<u32>)> {
             }
             _ => {}
         }
+        match rng.random_range(0..100) {
+            0..25 => p.regex = REGEXES.choose(rng).map(|&regex| regex.into()),
+            25 => p.grammar = Some(format!("start: {}\nx: /a+/", ["x x"; 3000].join("|"))),
+            26 => p.grammar = Some("start: x\nx: x x | /[a-c]/".into()),
+            27 => p.regex = Some("(".repeat(10_000)),
+            28 => p.bad_words_ids = Some(vec![vec![5]; 100_000]),
+            _ => {}
+        }
         (p, [&[1], &request.prompt[..]].concat())
     };
     (0..REQUESTS).map(request).collect()
@@ -68,8 +78,13 @@ fn random_requests(rng: &mut StdRng) -> Vec<(SamplingParams, Vec<u32>)> {
 
 impl Running {
     fn new(sampler: &Sampler, id: usize, (params, prompt): &(SamplingParams, Vec<u32>)) -> Self {
-        let (group, is_single) =
+        let (mut group, mut is_single) =
             (sampler.group(params, prompt).unwrap(), params.n.or(params.beam_width).is_none());
+        if is_single && id.is_multiple_of(50) {
+            let mut sequence = sampler.sequence(params, prompt).unwrap();
+            sequence.add_processor(|_, _, _| panic!("a fault in a processor"));
+            (group, is_single) = (sequence.into(), false);
+        }
         Self {
             id,
             group,
@@ -90,6 +105,48 @@ impl Running {
                 false => postcard::from_bytes(&postcard::to_allocvec(&snapshot).unwrap()).unwrap(),
             };
             self.group = sampler.restore(&snapshot).unwrap().into();
+        }
+    }
+
+    /// Forks, drafts, runs ahead and comes back, or takes a speculative step. None of it may show.
+    fn wander(&mut self, sampler: &Sampler, rng: &mut StdRng) -> bool {
+        let Some(mut sequence) = self.group.running().next().cloned() else { return false };
+        if !self.is_single || sequence.output().is_empty() {
+            return false;
+        }
+        let run = |sequence: &mut Sequence| {
+            for _ in 0..3 {
+                let row = tensor(toy::logits(&sequence.tokens(), WIDTH));
+                sampler.step(&row, [&mut *sequence]).unwrap();
+            }
+        };
+        match rng.random_range(0..4) {
+            0 => run(&mut sequence.fork(9)),
+            1 => {
+                let length = sequence.output().len();
+                run(&mut sequence);
+                sequence.truncate(length);
+            }
+            2 => sequence.set_params(&sequence.params().clone()).unwrap(),
+            _ => self.speculate(sampler, &mut sequence, rng),
+        }
+        (self.group, self.caches) = (sequence.into(), vec![vec![]]);
+        true
+    }
+
+    fn speculate(&mut self, sampler: &Sampler, sequence: &mut Sequence, rng: &mut StdRng) {
+        let mut drafter = Drafter::new(sequence);
+        for _ in 0..3 {
+            let tokens = drafter.sequence().tokens();
+            let seen = if rng.random_bool(0.7) { &tokens[..] } else { &[] };
+            sampler.draft(&tensor(toy::logits(seen, WIDTH)), [&mut drafter]).unwrap();
+        }
+        let model = |history: &[u32]| toy::logits(history, WIDTH);
+        // After an error the sequence is unchanged, and its next step fails as it would have.
+        if let Ok(verdict) =
+            crate::speculation::verify(sampler, sequence, drafter.into_draft(), model)
+        {
+            self.transcript.samples.extend(verdict.samples.into_iter().map(|sample| (0, sample)));
         }
     }
 
@@ -132,7 +189,7 @@ fn step(
                 rows.push(toy::logits(cache, WIDTH));
             }
         }
-        let Some(rng) = chaos.as_mut() else { continue };
+        let Some(rng) = chaos.as_mut().filter(|_| !request.is_over()) else { continue };
         if batch.rows().last() == Some(&(rows.len() as u32 - 1)) && rng.random_bool(0.01) {
             rows.last_mut().unwrap()[rng.random_range(0..WIDTH)] = f32::NAN;
             request.is_poisoned = true;
@@ -169,12 +226,13 @@ fn step(
 #[test]
 fn a_thousand_requests_each_get_what_they_get_alone() {
     let (sampler, mut rng, mut batch) =
-        (toy::sampler(WIDTH).build(), StdRng::seed_from_u64(1), Batch::new());
+        (toy::sampler(WIDTH).untrusted_limits().build(), StdRng::seed_from_u64(1), Batch::new());
     let requests = random_requests(&mut rng);
     let mut waiting: Vec<usize> = (0..REQUESTS).collect();
     waiting.shuffle(&mut rng);
 
     let (mut running, mut healthy, mut poisoned, mut preemptions) = (Vec::new(), 0, 0, 0);
+    let (mut detours, mut guided, mut refused) = (0, 0, 0);
     while !(waiting.is_empty() && running.is_empty()) {
         let arrivals = waiting.split_off(waiting.len().saturating_sub(rng.random_range(1..5)));
         running.extend(arrivals.into_iter().map(|id| Running::new(&sampler, id, &requests[id])));
@@ -183,6 +241,8 @@ fn a_thousand_requests_each_get_what_they_get_alone() {
             if rng.random_bool(0.05) {
                 request.preempt(&sampler, rng.random());
                 preemptions += usize::from(request.is_single);
+            } else if rng.random_bool(0.1) {
+                detours += usize::from(request.wander(&sampler, &mut rng));
             }
         }
         let scheduled = rng.random_range(running.len().div_ceil(2)..=running.len());
@@ -206,8 +266,15 @@ fn a_thousand_requests_each_get_what_they_get_alone() {
             }
             assert_eq!(busy, alone, "request {id}");
             healthy += usize::from(alone.error.is_none());
+            guided += usize::from(alone.error.is_none() && requests[id].0.regex.is_some());
+            refused += usize::from(matches!(
+                alone.error,
+                Some(RowError::Constraint { .. } | RowError::Processor { .. })
+            ));
         }
     }
     println!("{healthy} finished, {poisoned} poisoned, {preemptions} snapshots");
-    assert!(healthy > 800 && poisoned > 40 && preemptions > 300);
+    println!("{guided} guided, {refused} hostile, {detours} detours");
+    assert!(healthy > 700 && poisoned > 40 && preemptions > 250);
+    assert!(guided > 100 && refused > 15 && detours > 300);
 }

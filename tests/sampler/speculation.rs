@@ -17,7 +17,7 @@ use crate::draws::p_value;
 use crate::{FUSED, GONE, params, paths, samplers, tensor, toy};
 
 /// One step, in which `model` gives the row after each prefix of the draft.
-fn verify(
+pub fn verify(
     sampler: &Sampler,
     sequence: &mut Sequence,
     draft: Draft,
