@@ -125,12 +125,12 @@ fn a_circle_through_a_re_export_is_found() {
 #[test]
 fn the_engine_imports_only_downwards() {
     let layers = [
-        "compat stateless",
+        "compat openai stateless",
         "sampler",
         "group speculation sharded",
         "batch sequence",
         "request",
-        "masks grammar stopping",
+        "masks grammar stopping message tools watermark",
         "vocabulary callbacks chunked",
     ];
     let layer = |module: &str| {

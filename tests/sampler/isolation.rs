@@ -48,7 +48,9 @@ fn step(sampler: &Sampler, sequence: &mut Sequence) -> Result<u32, RowError> {
 }
 
 fn only(byte: u8) -> candle_core::Tensor {
-    tensor((0..WIDTH).map(|id| if id == usize::from(byte) { 90f32 } else { 0.0 }).collect::<Vec<_>>())
+    tensor(
+        (0..WIDTH).map(|id| if id == usize::from(byte) { 90f32 } else { 0.0 }).collect::<Vec<_>>(),
+    )
 }
 
 /// The error of `odd` when it is beside a plain request, whose tokens must not change.

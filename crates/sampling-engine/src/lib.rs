@@ -25,7 +25,8 @@
 //! A server also uses a [`Batch`], for chunked prompts and prompt logprobs, and a [`Group`] for
 //! each request that can ask for several samples or for beams. [`compat`] stands in for candle's
 //! own `LogitsProcessor`, and [`speculation`] drafts and verifies several tokens at a time.
-//! [`sharded`] samples from a vocabulary that is split between ranks.
+//! [`sharded`] samples from a vocabulary that is split between ranks, and a [`Head`] from hidden states.
+//! [`openai`] has the shapes of that API, and [`watermark`] the detectors.
 //!
 //! The `tokenizers` feature adds `TokenizerVocabulary`, for the parameters that hold text.
 //! The `guided` feature adds grammars, and `cuda` and `metal` add the GPU kernel. `yaml` and `toml`,
@@ -41,13 +42,17 @@ pub mod compat;
 mod grammar;
 mod group;
 mod masks;
+mod message;
+pub mod openai;
 mod request;
 mod sampler;
 mod sequence;
 pub mod speculation;
 pub mod stateless;
 mod stopping;
+mod tools;
 mod vocabulary;
+pub mod watermark;
 
 /// Sampling from a vocabulary that is split by columns between the ranks of a tensor-parallel model.
 ///
@@ -71,22 +76,25 @@ pub use grammar::Constraint;
 pub use group::{Completion, Group, GroupStep};
 pub use half;
 pub use masks::edits::RowEdits;
+pub use message::{Message, MessagePart, MessageReader, ToolCall};
 pub use sampler::{
     Distribution, Pending, PendingBatch, PendingGroups, RowCounts, Sampler, SamplerBuilder,
     SamplingPath,
 };
 #[cfg(feature = "cuda")]
 pub use sampling_ops::CudaLogits;
-pub use sampling_ops::{Error, Fallback, Generator, Logits, filters};
+pub use sampling_ops::{Error, Fallback, Generator, Head, HeadCounts, Logits, filters};
 pub use sampling_params::{
-    Dialect, EarlyStopping, Format, JsonSchema, Layer, LogprobsMode, ParamsBuilder, ParamsError,
-    Parsed, SamplingParams, Seed, Stage, TopCount, Warning,
+    Dialect, EarlyStopping, Format, JsonSchema, JsonText, Layer, LogprobsMode, ParamsBuilder,
+    ParamsError, Parsed, RepetitionDetection, SamplingParams, Seed, Stage, ToolChoice, TopCount,
+    Warning,
 };
 pub use sequence::custom::{Place, Survivors};
 pub use sequence::logprobs::{LogprobTensors, Logprobs};
 pub use sequence::stopper::{Progress, Stopper};
 pub use sequence::{RowError, Sample, Sequence, Snapshot, SnapshotError};
 pub use stopping::FinishReason;
+pub use tools::ToolFormat;
 pub use vocabulary::Vocabulary;
 #[cfg(feature = "tokenizers")]
 pub use vocabulary::tokenizer::{TokenizerError, TokenizerVocabulary};

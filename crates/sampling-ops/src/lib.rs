@@ -13,11 +13,13 @@ mod error;
 pub mod filters;
 #[cfg(feature = "cuda")]
 mod foreign;
+mod head;
 mod logits;
 mod noise;
 mod program;
 mod simd;
 mod testing;
+mod threads;
 
 #[cfg(feature = "mpi")]
 pub use backends::sharded::mpi::Mpi;
@@ -27,6 +29,7 @@ pub use backends::sharded::wire::{Collective, Traffic};
 pub use error::{Error, Fallback};
 #[cfg(feature = "cuda")]
 pub use foreign::CudaLogits;
+pub use head::{Head, HeadCounts};
 pub use logits::Logits;
 pub use noise::Generator;
 #[doc(hidden)]
@@ -39,6 +42,7 @@ const BLOCK: usize = 256;
 #[doc(hidden)]
 pub mod backend {
     pub use crate::backends::cpu::Cpu;
+    pub use crate::backends::cpu::amend::{guided_row, repair_row};
     #[cfg(feature = "cuda")]
     pub use crate::backends::gpu::cuda;
     #[cfg(feature = "emulator")]
@@ -48,10 +52,11 @@ pub mod backend {
     pub use crate::backends::gpu::metal;
     pub use crate::backends::router::{Route, Router};
     pub use crate::backends::sharded::wire::Wire;
+    pub use crate::backends::weighing::draft_probabilities;
     pub use crate::device::{as_matrix, empty, upload};
     pub use crate::filters::repeats::{Repeats, continuations, unbroken_continuations};
     pub use crate::filters::softmax::log_softmax;
-    pub use crate::noise::DrawKey;
+    pub use crate::noise::{DrawKey, KeyedNoise};
     pub use crate::program::*;
     pub use crate::simd::level::{set_thread_simd_level, simd_levels};
 }

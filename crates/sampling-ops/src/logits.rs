@@ -3,11 +3,11 @@
 use candle_core::{CpuStorage, DType, Device, Storage, Tensor};
 use half::{bf16, f16};
 
-use crate::Error;
 use crate::device::{check_not_capturing, rows_and_columns, stack_rows};
 #[cfg(feature = "cuda")]
 use crate::foreign::{CudaLogits, CudaRows};
 use crate::simd::Source;
+use crate::{Error, Head};
 
 /// Borrowed rows of logits. Columns past the vocabulary are padding, and are never read.
 ///
@@ -16,6 +16,7 @@ use crate::simd::Source;
 /// | `&Tensor` | `[vocab]`, `[rows, vocab]`, or `[batch, time, vocab]` read as `[batch × time, vocab]` |
 /// | `&[Tensor]` | one tensor for each row, of any shape whose other dimensions are 1 |
 /// | [`f32`](Self::f32), [`bf16`](Self::bf16), [`f16`](Self::f16) | plain memory, for a runner on another version of candle, or none |
+/// | [`Head::logits`] | one for each hidden state, computed only as far as they are needed |
 /// | `&CudaLogits`, with the `cuda` feature | the same, for memory on a CUDA card |
 #[derive(Clone, Copy, Debug)]
 pub struct Logits<'a> {
@@ -30,6 +31,7 @@ enum Form<'a> {
     Tensor(&'a Tensor),
     List(&'a [Tensor]),
     Slice(Source<'a>, usize),
+    Head(&'a Head, &'a Tensor),
     #[cfg(feature = "cuda")]
     Cuda(&'a CudaRows),
 }
@@ -73,6 +75,18 @@ impl<'a> From<&'a [Tensor]> for Logits<'a> {
 impl<'a> From<&'a Vec<Tensor>> for Logits<'a> {
     fn from(rows: &'a Vec<Tensor>) -> Self {
         Self::new(Form::List(rows))
+    }
+}
+
+impl Head {
+    /// The logits of `[width]`, `[rows, width]` or `[batch, time, width]` hidden states. Nothing is
+    /// computed until they are sampled from. A state with a NaN fails its own row.
+    ///
+    /// # Errors
+    ///
+    /// The states have another width or device than the weights, or are neither of their dtype nor f32.
+    pub fn logits<'a>(&'a self, hidden: &'a Tensor) -> Result<Logits<'a>, Error> {
+        self.check(hidden).map(|()| Logits::new(Form::Head(self, hidden)))
     }
 }
 
@@ -125,6 +139,12 @@ impl<'a> Logits<'a> {
                 }
                 rows.len()
             }
+            Form::Head(head, hidden) => match head.columns() {
+                columns if columns < vocab_size => {
+                    return Err(Error::TooFewColumns { columns, vocab_size });
+                }
+                _ => rows_and_columns("hidden", hidden)?.0,
+            },
             Form::Slice(values, stride) => {
                 let last = values.len().checked_rem(stride).filter(|&rest| rest > 0);
                 let columns = last.unwrap_or(stride);
@@ -151,9 +171,31 @@ impl<'a> Logits<'a> {
         self.vocab_size
     }
 
+    /// The width of a row, with its padding.
+    pub fn columns(&self) -> usize {
+        match self.form {
+            Form::Tensor(tensor) | Form::List([tensor, ..]) => {
+                tensor.dims().last().copied().unwrap_or(0)
+            }
+            Form::List([]) => self.vocab_size,
+            Form::Slice(_, stride) => stride,
+            Form::Head(head, _) => head.columns(),
+            #[cfg(feature = "cuda")]
+            Form::Cuda(rows) => rows.shape.1,
+        }
+    }
+
+    /// The head and the hidden states, if the logits have yet to be computed.
+    #[inline]
+    pub fn as_head(&self) -> Option<(&'a Head, &'a Tensor)> {
+        if let Form::Head(head, hidden) = self.form { Some((head, hidden)) } else { None }
+    }
+
     pub fn device(&self) -> &'a Device {
         match self.form {
-            Form::Tensor(tensor) | Form::List([tensor, ..]) => tensor.device(),
+            Form::Tensor(tensor) | Form::List([tensor, ..]) | Form::Head(_, tensor) => {
+                tensor.device()
+            }
             #[cfg(feature = "cuda")]
             Form::Cuda(rows) => &rows.device,
             _ => &Device::Cpu,
@@ -170,6 +212,9 @@ impl<'a> Logits<'a> {
         #[cfg(feature = "cuda")]
         if let Form::Cuda(foreign) = self.form {
             return foreign.copy(rows, self.vocab_size);
+        }
+        if let Form::Head(head, hidden) = self.form {
+            return head.product(hidden, rows, self.vocab_size);
         }
         let view = |&row: &usize| {
             let Some((tensor, indices)) = self.locate(row) else {
@@ -190,6 +235,7 @@ impl<'a> Logits<'a> {
         match self.form {
             Form::Tensor(tensor) => is_dense(tensor),
             Form::List(rows) => rows.iter().all(is_dense),
+            Form::Head(..) => false,
             _ => true,
         }
     }

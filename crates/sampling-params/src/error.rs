@@ -27,13 +27,15 @@ pub enum ParamsError {
         expected: String,
     },
     /// A key is not a native parameter.
-    #[error("unknown parameter {key}; the nearest name is {nearest}")]
+    #[error("unknown parameter {key}; the nearest name is {nearest}{advice}")]
     #[non_exhaustive]
     UnknownKey {
         /// The key given.
         key: String,
         /// The most similar parameter name.
         nearest: &'static str,
+        /// The end of the message, which names any dialects that have the key.
+        advice: String,
     },
     /// Something that may be given once is given twice.
     #[error("{field} has {item} more than once")]

@@ -27,7 +27,10 @@ pub use document::Format;
 pub use error::ParamsError;
 pub use params::declared::{ParamsBuilder, SamplingParams, Stage};
 pub use params::modes::{EarlyStopping, JsonSchema, LogprobsMode, Seed, TopCount};
+pub use params::records::RepetitionDetection;
+pub use params::tools::{JsonText, ToolChoice};
 pub use params::warning::Warning;
+pub use params::watermarks::{ContextScope, GreenList, KeyedGumbel, SynthId, WatermarkingConfig};
 // For the other two crates only, and outside the stability promise.
 #[doc(hidden)]
 pub use params::{declared::RANGES, grammar::Grammar, plan, range};

@@ -31,6 +31,10 @@ pub enum Acceptance {
     All,
     /// Never. For benchmarks only.
     Never,
+    /// As [`Rejection`](Self::Rejection), but the draft is judged as a whole, so that a later token can make up for an
+    /// earlier one. On average it accepts at least as many. Draw the draft with
+    /// [`Drafter::for_block_verification`](crate::speculation::Drafter::for_block_verification).
+    Block,
 }
 
 /// The lossy rule. A token is accepted if it is in the shortest prefix of the first

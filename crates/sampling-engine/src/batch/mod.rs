@@ -55,6 +55,8 @@ pub(crate) struct Entry {
     /// The place that predicts the first of them.
     first_place: usize,
     pub(crate) draws_from: Option<usize>,
+    /// The same for the row after its negative prompt.
+    pub(crate) unconditional_from: Option<usize>,
     /// How many places after that one are for drafted tokens.
     pub(crate) draft_len: usize,
     /// How many tokens the sequence is yet to get before the one that it draws here.
@@ -118,6 +120,7 @@ impl Batch {
             scored,
             first_place,
             draws_from,
+            unconditional_from: None,
             draft_len: 0,
             ahead: 0,
         });
@@ -147,6 +150,52 @@ impl Batch {
         Ok(())
     }
 
+    /// The model's next rows are for these `positions` of the
+    /// [unconditional tokens](Sequence::unconditional_tokens_from) of `sequence`, which was pushed last.
+    /// If they reach the end, a row follows for each token of its draft.
+    ///
+    /// A sequence with a `guidance_scale` can draw only in a batch in which both of its rows reach their ends.
+    ///
+    /// # Errors
+    ///
+    /// The sequence has no `guidance_scale` or was not pushed last, `positions` is empty or goes past those tokens,
+    /// or the batch would have 2³² rows.
+    pub fn push_unconditional(
+        &mut self,
+        sequence: &Sequence,
+        positions: Range<usize>,
+    ) -> Result<(), Error> {
+        let Some(end) = sequence.unconditional_position() else {
+            refuse!("guidance_scale", "1", "another value, for a sequence with unconditional rows")
+        };
+        let Some(draft_len) = self
+            .entries
+            .last()
+            .filter(|it| it.position == sequence.position())
+            .map(|it| it.draft_len)
+        else {
+            refuse!(
+                "a sequence with unconditional rows",
+                "another one",
+                "the one that was pushed last"
+            )
+        };
+        let (is_inside, shown) =
+            (!positions.is_empty() && positions.end <= end, format_args!("{positions:?}"));
+        require!(
+            is_inside,
+            "positions",
+            shown,
+            "at least one of the unconditional positions, 0..{end}"
+        );
+        let needed = if positions.end == end { 1 + draft_len } else { 0 };
+        self.skip(positions.len() + needed.saturating_sub(1))?;
+        let place = (needed > 0).then_some(self.rows.len());
+        self.rows.extend(self.tokens - needed as u32..self.tokens);
+        self.entries.last_mut().into_iter().for_each(|entry| entry.unconditional_from = place);
+        Ok(())
+    }
+
     /// The model's next row is for a token that `sequence` does not have yet: the last of `steps` that have
     /// been [submitted](crate::Sampler::submit_batch) and not committed. It draws the one after those.
     ///
@@ -168,6 +217,7 @@ impl Batch {
             scored: None,
             first_place,
             draws_from,
+            unconditional_from: None,
             draft_len: 0,
             ahead: steps,
         });

@@ -19,6 +19,7 @@ pub struct BatchRow {
 }
 
 /// What the logits hold for one entry of a batch.
+#[derive(Default)]
 pub(crate) struct Reading {
     pub(crate) prompt_logprobs: Vec<(usize, Logprobs)>,
     /// The row that it drew from, if it did.
@@ -127,7 +128,10 @@ impl<'a> Layout<'a> {
                 0 => Moment::Next,
                 steps => Moment::Ahead(steps),
             };
+            let unconditional =
+                self.batch.entries[entry].unconditional_from.map(|place| self.row(place));
             tasks.extend(drawing.map(|sequence| Task {
+                unconditional,
                 entry,
                 moment,
                 ..Task::own_row(row, sequence)

@@ -18,6 +18,7 @@ impl Compiler {
     pub(crate) fn origin(
         &self,
         grammar: Grammar,
+        _triggers: Option<&[String]>,
         _stop_tokens: &[u32],
         _: Budget,
         _: CacheLimits,

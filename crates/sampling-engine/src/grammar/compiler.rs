@@ -3,13 +3,16 @@
 use std::fmt;
 use std::sync::{Arc, LazyLock, Mutex, OnceLock};
 
-use llguidance::{ParserFactory, TokenParser};
+use llguidance::TokenParser;
 use lru::LruCache;
 use rayon::{ThreadPool, ThreadPoolBuilder};
 use sampling_params::{Grammar, ParamsError};
 
 use super::guided::{Family, Guided};
-use super::{Budget, CacheLimits, Constraint, Origin, locked, parser};
+use super::index::Index;
+use super::opening::Opening;
+use super::triggered::{Triggered, Triggers};
+use super::{Budget, CacheLimits, Constraint, Lead, Origin, locked, parser};
 use crate::BoxError;
 use crate::callbacks::contained;
 use crate::vocabulary::TokenTable;
@@ -36,18 +39,19 @@ pub(crate) struct Compiler(Arc<Shared>);
 struct Shared {
     table: Arc<TokenTable>,
     vocab_size: usize,
-    /// llguidance's index of the vocabulary, which the first grammar builds.
-    factory: OnceLock<Result<ParserFactory, String>>,
+    /// The first grammar builds it.
+    index: OnceLock<Result<Arc<Index>, String>>,
     /// Samplers that were built from one builder can have other budgets.
     cache: Mutex<LruCache<(Grammar, Budget), Arc<Compilation>>>,
 }
 
 /// One request's grammar.
 struct Compiled {
+    shared: Arc<Shared>,
+    triggers: Option<Arc<Triggers>>,
     compilation: Arc<Compilation>,
     family: OnceLock<Arc<Family>>,
     budget: Budget,
-    vocab_size: usize,
     stop_tokens: Arc<[u32]>,
 }
 
@@ -56,7 +60,7 @@ impl Compiler {
         Self(Arc::new(Shared {
             table,
             vocab_size,
-            factory: OnceLock::new(),
+            index: OnceLock::new(),
             cache: Mutex::new(LruCache::unbounded()),
         }))
     }
@@ -65,10 +69,12 @@ impl Compiler {
     pub(crate) fn origin(
         &self,
         grammar: Grammar,
+        triggers: Option<&[String]>,
         stop_tokens: &[u32],
         budget: Budget,
         limits: CacheLimits,
     ) -> Result<Arc<dyn Origin>, ParamsError> {
+        let triggers = triggers.map(Triggers::new).transpose()?.map(Arc::new);
         let (key, mut is_new) = ((grammar, budget), false);
         let make = || {
             is_new = true;
@@ -79,12 +85,13 @@ impl Compiler {
             self.0.trim(limits);
             self.spawn(key, &compilation, limits);
         }
-        let (vocab_size, stop_tokens) = (self.0.vocab_size, stop_tokens.into());
+        let (shared, stop_tokens) = (self.0.clone(), stop_tokens.into());
         Ok(Arc::new(Compiled {
             compilation,
             family: OnceLock::new(),
             budget,
-            vocab_size,
+            shared,
+            triggers,
             stop_tokens,
         }))
     }
@@ -112,13 +119,19 @@ impl Compiler {
 }
 
 impl Shared {
+    fn index(&self) -> Result<&Arc<Index>, String> {
+        self.index
+            .get_or_init(|| Index::new(self.table.clone(), self.vocab_size).map(Arc::new))
+            .as_ref()
+            .map_err(String::clone)
+    }
+
     fn compile(
         &self,
         grammar: &Grammar,
         budget: &Budget,
     ) -> Result<(Arc<Mutex<TokenParser>>, usize), String> {
-        let factory = self.factory.get_or_init(|| parser::factory(&self.table, self.vocab_size));
-        let compiled = parser::compile(factory.as_ref()?, grammar, budget);
+        let compiled = parser::compile(self.index()?, grammar, budget);
         let (parser, bytes) =
             compiled.map_err(|error| format!("{} is invalid: {error}", grammar.field()))?;
         Ok((Arc::new(Mutex::new(parser)), bytes))
@@ -149,17 +162,27 @@ impl Origin for Compiled {
         self.compilation.get().is_some()
     }
 
-    fn start(&self) -> Result<Box<dyn Constraint>, BoxError> {
-        let (parser, _) = self.compilation.wait().as_ref().map_err(String::as_str)?;
+    fn start(&self, lead: Lead<'_>) -> Result<Box<dyn Constraint>, BoxError> {
+        let ((parser, _), index) =
+            (self.compilation.wait().as_ref().map_err(String::as_str)?, self.shared.index()?);
         let family = || {
             Arc::new(Family::new(
                 parser.clone(),
+                index.clone(),
                 self.budget,
-                self.vocab_size,
                 self.stop_tokens.clone(),
             ))
         };
-        Ok(Box::new(Guided::new(self.family.get_or_init(family).clone())))
+        let mut guided = Guided::new(self.family.get_or_init(family).clone());
+        Ok(match (&self.triggers, lead) {
+            (Some(triggers), Lead::Bytes(bytes)) => {
+                Box::new(Triggered::new(triggers.clone(), guided, bytes)?)
+            }
+            (Some(triggers), _) => Box::new(Triggered::new(triggers.clone(), guided, &[])?),
+            (None, Lead::OpensText) => Box::new(Opening::new(guided)),
+            (None, Lead::Bytes(bytes)) => guided.accept_bytes(bytes).map(|()| Box::new(guided))?,
+            (None, Lead::Plain) => Box::new(guided),
+        })
     }
 
     fn survives_errors(&self) -> bool {
@@ -201,12 +224,13 @@ mod tests {
                 compiler
                     .origin(
                         grammar(text),
+                        None,
                         &[],
                         Budget::DEFAULT,
                         CacheLimits { grammars: 2, bytes: 1 << 20 }
                     )
                     .unwrap()
-                    .start()
+                    .start(Lead::Plain)
                     .is_ok()
             )
         };

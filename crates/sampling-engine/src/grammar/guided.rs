@@ -12,12 +12,15 @@ use llguidance::TokenParser;
 use llguidance::earley::{BiasComputer, ParserRecognizer};
 use llguidance::toktrie::{SimpleVob, TokEnv, TokTrie};
 
+use super::index::Index;
 use super::parser::message;
-use super::{Budget, Constraint, allow, locked};
+use super::{Budget, Constraint, locked};
 use crate::BoxError;
 
 /// A replay fills the lexer's fuel again after this many tokens.
 const TOKENS_PER_FILL: usize = 64;
+
+const REFUSAL: &str = "the grammar does not allow it";
 
 /// What the samples of one request share.
 pub(super) struct Family {
@@ -25,8 +28,8 @@ pub(super) struct Family {
     compiled: Arc<Mutex<TokenParser>>,
     /// The one that a sample joins when it needs a lexer.
     latest: Mutex<Option<Arc<Mutex<Lexer>>>>,
+    index: Arc<Index>,
     budget: Budget,
-    vocab_size: usize,
     stop_tokens: Arc<[u32]>,
 }
 
@@ -54,11 +57,11 @@ type Tried<T> = Result<Result<T, String>, String>;
 impl Family {
     pub(super) fn new(
         compiled: Arc<Mutex<TokenParser>>,
+        index: Arc<Index>,
         budget: Budget,
-        vocab_size: usize,
         stop_tokens: Arc<[u32]>,
     ) -> Self {
-        Self { compiled, latest: Mutex::new(None), budget, vocab_size, stop_tokens }
+        Self { compiled, latest: Mutex::new(None), index, budget, stop_tokens }
     }
 
     fn new_lexer(&self) -> Arc<Mutex<Lexer>> {
@@ -79,6 +82,103 @@ impl Family {
 impl Guided {
     pub(super) fn new(family: Arc<Family>) -> Self {
         Self { family, parser: None, tokens: Vec::new(), is_finished: false }
+    }
+
+    pub(super) fn index(&self) -> Arc<Index> {
+        self.family.index.clone()
+    }
+
+    /// How many tokens it has taken, with one for each loose byte.
+    pub(super) fn taken(&self) -> usize {
+        self.tokens.len()
+    }
+
+    pub(super) fn allows_bytes(&mut self, bytes: &[u8]) -> Result<bool, String> {
+        let tokens: Vec<u32> =
+            bytes.iter().map(|&byte| self.family.index.byte_token(byte)).collect();
+        let is_text = !bytes.contains(&TokTrie::SPECIAL_TOKEN_MARKER);
+        Ok(is_text
+            && self.run(false, |parser| parser.validate_tokens_raw(&tokens).map_err(message))?
+                == tokens.len())
+    }
+
+    /// After an error it is as it was.
+    pub(super) fn accept_bytes(&mut self, bytes: &[u8]) -> Result<(), BoxError> {
+        let (before, index) = (self.taken(), self.index());
+        let taken = bytes.iter().try_for_each(|&byte| self.take(index.byte_token(byte)));
+        taken.or_else(|error| self.roll_back(self.taken() - before).and(Err(error)))
+    }
+
+    /// The mask, with the tokens as the parser's own trie has them, or else as this one does.
+    pub(super) fn mask(
+        &mut self,
+        words: &mut [u32],
+        trie: Option<&TokTrie>,
+    ) -> Result<(), BoxError> {
+        let Family { index, stop_tokens, .. } = &*self.family.clone();
+        let mask = self.run(true, |parser| {
+            let mut mask = match trie {
+                None => parser.compute_mask().map_err(message)?,
+                Some(trie) => mask_with(parser, trie)?,
+            };
+            if !mask.is_allowed(index.twin(index.twinned.len())) {
+                let named = index
+                    .twinned
+                    .iter()
+                    .enumerate()
+                    .filter(|&(at, _)| mask.is_allowed(index.twin(at)));
+                Vec::from_iter(named).into_iter().for_each(|(_, &token)| mask.allow_token(token));
+            }
+            // A stop token ends only a whole output, which a grammar may end by naming it.
+            let can_end = parser.is_accepting();
+            for &token in stop_tokens.iter() {
+                let ends_it = |id: u32| {
+                    let mut after = parser.clone();
+                    after.validate_token(id).is_ok_and(|is_valid| is_valid)
+                        && after.consume_token(id).is_ok()
+                        && after.is_accepting()
+                };
+                let mut names =
+                    index.spellings(token).filter(|&id| id != token || index.table.is_special(id));
+                mask.set(token as usize, can_end || (mask.is_allowed(token) && names.any(ends_it)));
+            }
+            Ok(mask)
+        })?;
+        words.copy_from_slice(&mask.as_slice()[..words.len()]);
+        Ok(())
+    }
+
+    /// As [`Constraint::accept`], for any id of the index.
+    fn take(&mut self, token: u32) -> Result<(), BoxError> {
+        let (index, limit) = (self.index(), self.family.budget.output_work);
+        let taken = self.run(false, |parser| {
+            for token in index.spellings(token) {
+                if parser.validate_token(token).map_err(message)? {
+                    let before = parser.parser_stats().all_items;
+                    parser.consume_token(token).map_err(message)?;
+                    let (items, bytes) = (
+                        parser.parser_stats().all_items - before,
+                        parser.token_env.tok_trie().token_len(token),
+                    );
+                    // Each of a row's items is compared with the others.
+                    let work = (bytes + items + items * items / 16) as u64;
+                    return Ok(Some((token, parser.check_stop().map_err(message)?, work)));
+                }
+            }
+            Ok(None)
+        })?;
+        let (token, is_finished, work) = taken.ok_or(REFUSAL)?;
+        let work = work.saturating_add(self.tokens.last().map_or(0, |last| last.1));
+        self.tokens.push((token, work));
+        self.is_finished = is_finished;
+        if work > limit {
+            self.roll_back(1)?;
+            return Err(format!(
+                "the output takes more than the limit of {limit} steps of the grammar's parser"
+            )
+            .into());
+        }
+        Ok(())
     }
 
     fn run<T>(
@@ -168,51 +268,37 @@ impl BiasComputer for Filler {
     }
 }
 
+/// Walks another trie than the parser's own.
+struct Walker<'a>(&'a TokTrie);
+
+impl BiasComputer for Walker<'_> {
+    fn compute_bias(&self, parser: &mut ParserRecognizer<'_>, start: &[u8]) -> SimpleVob {
+        let mut mask = self.0.alloc_token_set();
+        self.0.add_bias(parser, &mut mask, start);
+        mask
+    }
+
+    fn trie(&self) -> &TokTrie {
+        self.0
+    }
+}
+
+fn mask_with(parser: &mut TokenParser, trie: &TokTrie) -> Result<SimpleVob, String> {
+    // The cached mask is not known by its trie.
+    parser.invalidate_bias_cache();
+    let mask = parser.parser.compute_bias(&Walker(trie), b"");
+    parser.invalidate_bias_cache();
+    parser.parser.get_error().map_or(Ok(mask), |error| Err(error.message()))
+}
+
 impl Constraint for Guided {
     fn fill_mask(&mut self, words: &mut [u32]) -> Result<(), BoxError> {
-        let (mut mask, end) = (
-            self.run(true, |parser| parser.compute_mask().map_err(message))?,
-            self.family.vocab_size as u32,
-        );
-        let can_end = mask.is_allowed(end);
-        mask.disallow_token(end);
-        words.copy_from_slice(&mask.as_slice()[..words.len()]);
-        // A stop token that is also text would otherwise end the output half way.
-        self.family.stop_tokens.iter().for_each(|&token| allow(words, token, can_end));
-        Ok(())
+        self.mask(words, None)
     }
 
     /// After an error it is as it was.
     fn accept(&mut self, token: u32) -> Result<(), BoxError> {
-        let (vocab_size, limit) = (self.family.vocab_size, self.family.budget.output_work);
-        let taken = self.run(false, |parser| {
-            if token as usize >= vocab_size || !parser.validate_token(token).map_err(message)? {
-                return Ok(None);
-            }
-            let before = parser.parser_stats().all_items;
-            parser.consume_token(token).map_err(message)?;
-            let (items, bytes) = (
-                parser.parser_stats().all_items - before,
-                parser.token_env.tok_trie().token_len(token),
-            );
-            // Each of a row's items is compared with the others.
-            Ok(Some((
-                parser.check_stop().map_err(message)?,
-                (bytes + items + items * items / 16) as u64,
-            )))
-        })?;
-        let (is_finished, work) = taken.ok_or("the grammar does not allow it")?;
-        let work = work.saturating_add(self.tokens.last().map_or(0, |last| last.1));
-        self.tokens.push((token, work));
-        self.is_finished = is_finished;
-        if work > limit {
-            self.roll_back(1)?;
-            return Err(format!(
-                "the output takes more than the limit of {limit} steps of the grammar's parser"
-            )
-            .into());
-        }
-        Ok(())
+        if token < self.family.index.vocab_size { self.take(token) } else { Err(REFUSAL.into()) }
     }
 
     fn roll_back(&mut self, tokens: usize) -> Result<(), BoxError> {

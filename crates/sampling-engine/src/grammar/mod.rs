@@ -14,7 +14,15 @@ mod cursor;
 #[cfg(feature = "guided")]
 mod guided;
 #[cfg(feature = "guided")]
+mod index;
+#[cfg(feature = "guided")]
+mod opening;
+#[cfg(feature = "guided")]
 mod parser;
+#[cfg(feature = "guided")]
+mod rules;
+#[cfg(feature = "guided")]
+mod triggered;
 #[cfg(feature = "guided")]
 mod weight;
 
@@ -64,12 +72,23 @@ pub trait Constraint: Send {
     fn is_finished(&self) -> bool;
 }
 
+/// How a guide's text begins, where that is not simply with its first token.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(crate) enum Lead<'a> {
+    #[default]
+    Plain,
+    /// With these bytes of the token that ended the thinking.
+    Bytes(&'a [u8]),
+    /// That token is the first of a whole text, and so may lose its space.
+    OpensText,
+}
+
 /// Where a constraint in its first state comes from.
 pub(crate) trait Origin: Send + Sync {
     /// Whether [`start`](Self::start) would not wait.
     fn is_ready(&self) -> bool;
 
-    fn start(&self) -> Result<Box<dyn Constraint>, BoxError>;
+    fn start(&self, lead: Lead<'_>) -> Result<Box<dyn Constraint>, BoxError>;
 
     /// Whether its constraints are as they were after an error, and can always roll back.
     fn survives_errors(&self) -> bool {
@@ -84,7 +103,7 @@ impl Origin for Attached {
         true
     }
 
-    fn start(&self) -> Result<Box<dyn Constraint>, BoxError> {
+    fn start(&self, _: Lead<'_>) -> Result<Box<dyn Constraint>, BoxError> {
         Ok(locked(&self.0).fork())
     }
 }
@@ -132,6 +151,11 @@ impl Guide {
         self.with_cursor(|_| Ok(()))
     }
 
+    /// Whether its text could begin with these bytes.
+    pub(crate) fn can_begin_with(&self, bytes: &[u8]) -> bool {
+        contained(|| self.origin.start(Lead::Bytes(bytes))).is_ok()
+    }
+
     /// The tokens allowed after `output`. Once it has finished, those are the `stop_tokens`.
     pub(crate) fn mask(
         &self,
@@ -156,7 +180,7 @@ impl Guide {
         // A constraint that has failed or panicked is as a rule in no known state, so it is not put back.
         let taken = slot.take();
         contained(|| {
-            let mut cursor = taken.map_or_else(|| self.origin.start().map(Cursor::new), Ok)?;
+            let mut cursor = taken.map_or_else(|| Cursor::start(&*self.origin, Lead::Plain), Ok)?;
             let result = work(&mut cursor);
             *slot = (result.is_ok() || self.origin.survives_errors()).then_some(cursor);
             result

@@ -1,42 +1,17 @@
-//! From a vocabulary and a grammar to one of llguidance's parsers.
+//! From a grammar to one of llguidance's parsers.
 
 use std::fmt::Display;
-use std::sync::Arc;
 
 use llguidance::api::{GrammarInit, ParserLimits, TopLevelGrammar};
-use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
-use llguidance::{Logger, ParserFactory, TokenParser};
+use llguidance::{Logger, TokenParser};
 use sampling_params::Grammar;
-use serde_json::Value;
 
+use super::index::Index;
+use super::rules::{self, gbnf, tags};
 use super::{Budget, weight};
-use crate::vocabulary::TokenTable;
-
-/// The deepest token that llguidance's trie can hold.
-const LONGEST_TOKEN: usize = 1024;
 
 /// Messages quote the grammar, which can be huge.
 const LONGEST_MESSAGE: usize = 1000;
-
-/// llguidance wants one end token, and requests differ in theirs. So it gets an id of its own, just
-/// past the vocabulary, whose bit in a mask stands for the request's stop tokens.
-pub(super) fn factory(table: &TokenTable, vocab_size: usize) -> Result<ParserFactory, String> {
-    const MARKER: u8 = TokTrie::SPECIAL_TOKEN_MARKER;
-    let word = |id: u32| match table.bytes_of(id) {
-        bytes if bytes.len() > LONGEST_TOKEN || bytes.contains(&MARKER) => Vec::new(),
-        bytes if table.is_special(id) => [&[MARKER], bytes].concat(),
-        bytes => bytes.to_vec(),
-    };
-    let end = vocab_size as u32;
-    let words: Vec<Vec<u8>> =
-        (0..end).map(word).chain([[&[MARKER][..], b"<|end of grammar|>"].concat()]).collect();
-    // This environment forces no tokenisation, so a mask allows every way to spell the output.
-    let tokens: TokEnv =
-        Arc::new(ApproximateTokEnv::new(TokTrie::from(&TokRxInfo::new(end + 1, end), &words)));
-    let mut factory = ParserFactory::new_simple(&tokens).map_err(message)?;
-    factory.quiet();
-    Ok(factory)
-}
 
 /// About what a compiled grammar holds for each symbol of its rules.
 const SYMBOL_BYTES: usize = 200;
@@ -46,24 +21,32 @@ const TEXT_BYTE_BYTES: usize = 16;
 
 /// The parser in its first state, and about how many bytes it holds.
 pub(super) fn compile(
-    factory: &ParserFactory,
+    index: &Index,
     grammar: &Grammar,
     budget: &Budget,
 ) -> Result<(TokenParser, usize), String> {
     let text_bytes = TEXT_BYTE_BYTES * grammar.bytes();
-    let has_rules = matches!(grammar, Grammar::Json(_) | Grammar::Lark(_));
+    let (factory, has_rules) =
+        (&index.factory, !matches!(grammar, Grammar::Regex(_) | Grammar::Choice(_)));
     let grammar = match grammar {
         Grammar::Json(schema) => TopLevelGrammar::from_json_schema(
             serde_json::from_str(schema.as_str()).map_err(message)?,
         ),
         Grammar::Regex(regex) => TopLevelGrammar::from_regex(regex),
         Grammar::Choice(texts) => {
-            let quoted: Vec<String> =
-                texts.iter().map(|text| Value::from(text.as_str()).to_string()).collect();
+            let quoted: Vec<String> = texts.iter().map(|text| rules::quoted(text)).collect();
             // As one terminal, a long list is one automaton and not a rule for each text.
             TopLevelGrammar::from_lark(format!("start: CHOICE\nCHOICE: {}", quoted.join(" | ")))
         }
-        Grammar::Lark(lark) => TopLevelGrammar::from_lark(lark.clone()),
+        Grammar::Rules(text) if gbnf::is_gbnf(text) => {
+            TopLevelGrammar::from_lark(gbnf::to_lark(text)?)
+        }
+        Grammar::Rules(text) => {
+            TopLevelGrammar::from_lark_or_grammar_list(text).map_err(message)?
+        }
+        Grammar::Tags(json) | Grammar::Tools(json) => {
+            TopLevelGrammar::from_lark(tags::to_lark(json, &index.special)?)
+        }
     };
     let limits = ParserLimits {
         max_grammar_size: budget.symbols,

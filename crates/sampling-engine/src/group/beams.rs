@@ -7,9 +7,6 @@ use crate::batch::Reading;
 use crate::sequence::{Draws, Pick, Task};
 use crate::{EarlyStopping, Logprobs, ParamsError, RowError, Sample, Sequence};
 
-/// Each stop token is one more candidate for every beam, and a step weighs at most this many.
-const MOST_CANDIDATES: usize = 1 << 19;
-
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Search {
     width: usize,
@@ -52,11 +49,10 @@ impl Search {
         };
         let listed =
             first.request.candidates_of_each_beam().unwrap_or(0).min(first.request.plan.vocab_size);
-        let (stops, most) = (
-            first.request.stops.tokens().len(),
-            (MOST_CANDIDATES / width).saturating_sub(2 * width),
-        );
-        let fits = listed <= 2 * width || listed.saturating_mul(width) <= MOST_CANDIDATES;
+        let limit = first.request.setup.policy.max_beam_candidates;
+        let (stops, most) =
+            (first.request.stops.tokens().len(), (limit / width).saturating_sub(2 * width));
+        let fits = listed <= 2 * width || listed.saturating_mul(width) <= limit;
         require!(
             fits,
             "the length of stop_token_ids",
@@ -108,7 +104,13 @@ impl Search {
         readings: Vec<Reading>,
     ) -> Result<Vec<Candidate>, RowError> {
         let mut candidates = Vec::new();
-        for (parent, (beam, mut reading)) in group.running.iter().zip(readings).enumerate() {
+        for (parent, (beam, mut reading)) in group
+            .running
+            .iter()
+            .zip(readings)
+            .enumerate()
+            .filter(|(_, (beam, _))| !beam.is_finished())
+        {
             let (row, draw) =
                 reading.row.zip(reading.draws.pop()).ok_or(RowError::BeamsOutOfStep)?;
             let top = match draw {
@@ -120,7 +122,10 @@ impl Search {
             let extend = |(token, value)| Candidate { parent, row, token, sum: sum(value) };
             candidates.extend(top.into_iter().map(extend));
         }
-        if candidates.is_empty() && group.finished.is_empty() {
+        if candidates.is_empty()
+            && group.finished.is_empty()
+            && !group.running.iter().any(Completion::is_finished)
+        {
             return Err(RowError::NoToken);
         }
         candidates.sort_unstable_by(|a, b| {
@@ -148,11 +153,19 @@ impl Search {
 
     pub(super) fn extend(self, group: &mut Group, extensions: Vec<Extension>) -> GroupStep {
         let (before, mut step) = (std::mem::take(&mut group.running), GroupStep::default());
-        for Extension { candidate: Candidate { parent, sum, .. }, sample } in extensions {
-            let mut beam = Completion { score: Some(sum), ..before[parent].clone() };
-            beam.apply(&sample);
+        let extended = extensions.into_iter().map(
+            |Extension { candidate: Candidate { parent, sum, .. }, sample }| {
+                let mut beam = Completion { score: Some(sum), ..before[parent].clone() };
+                beam.apply(&sample);
+                (parent, beam)
+            },
+        );
+        for (parent, mut beam) in
+            before.iter().filter(|beam| beam.is_finished()).cloned().enumerate().chain(extended)
+        {
             if beam.is_finished() {
-                beam.score = Some(self.score(sum, beam.sequence.output().len()));
+                beam.score =
+                    Some(self.score(beam.score.unwrap_or(0.0), beam.sequence.output().len()));
                 let place = group.finished.partition_point(|other| other.score >= beam.score);
                 group.finished.insert(place, beam);
             } else {

@@ -114,7 +114,7 @@ impl Group {
         self.running.iter().map(Completion::sequence)
     }
 
-    /// As [`running`](Self::running), to add processors or stoppers. Later sequences inherit them.
+    /// As [`running`](Self::running), to change their settings, or add processors or stoppers. Later sequences inherit those.
     pub fn running_mut(&mut self) -> impl ExactSizeIterator<Item = &mut Sequence> {
         self.running.iter_mut().map(|member| &mut member.sequence)
     }
@@ -160,6 +160,9 @@ impl Completion {
 
     fn apply(&mut self, sample: &Sample) {
         self.sequence.apply(sample);
+        sample
+            .rewind
+            .inspect(|count| self.logprobs.truncate(self.logprobs.len().saturating_sub(*count)));
         sample.logprobs.iter().for_each(|logprobs| self.logprobs.push(Arc::new(logprobs.clone())));
     }
 }

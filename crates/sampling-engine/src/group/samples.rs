@@ -25,7 +25,7 @@ impl Group {
             let is_idle = reading.draws.is_empty();
             reading.draws.into_iter().map(Some).chain(is_idle.then_some(None))
         });
-        let sequences = self.running().chain(forks).zip(draws);
+        let sequences = self.running().chain(forks).zip(draws.chain(std::iter::repeat(None)));
         sequences
             .map(|(sequence, draw)| draw.map(|drawn| sequence.sample_of(drawn?)).transpose())
             .collect()

@@ -76,7 +76,10 @@ impl<G: Borrow<Group>> Member<G> {
         layout: &Layout<'_>,
         tasks: &mut Few<Task<'t>>,
     ) -> Result<(), RowError> {
-        let mut entries = (self.first_entry..).zip(self.group().running());
+        // New settings can have ended a member since the last step.
+        let mut entries = (self.first_entry..)
+            .zip(self.group().running())
+            .filter(|(_, it)| it.finish_reason().is_none());
         entries.try_for_each(|(entry, sequence)| layout.ask(entry, sequence, &self.forks, tasks))
     }
 
@@ -88,12 +91,19 @@ impl<G: Borrow<Group>> Member<G> {
         score: impl FnOnce(&[Task<'_>]) -> Result<Draws, E>,
     ) -> Result<Update, E> {
         let group = self.group();
-        let read = |(entry, sequence)| layout.read(entry, sequence, self.forks.len(), draws);
+        let read = |(entry, sequence): (usize, &Sequence)| match sequence.finish_reason() {
+            None => layout.read(entry, sequence, self.forks.len(), draws),
+            Some(_) => Ok(Reading::default()),
+        };
         let mut readings: Vec<Reading> =
             (self.first_entry..).zip(group.running()).map(read).collect::<Result<_, _>>()?;
         let scored = readings.first_mut().map(|first| std::mem::take(&mut first.prompt_logprobs));
         let change = match group.method {
-            _ if readings.iter().all(|reading| reading.row.is_none()) => Change::None,
+            _ if readings.iter().all(|reading| reading.row.is_none())
+                && !group.running.iter().any(|it| it.is_finished()) =>
+            {
+                Change::None
+            }
             Method::Samples { .. } => Change::Samples(group.samples(&self.forks, readings)?),
             Method::Beams(search) => Change::Beams(search, search.plan(group, readings, score)?),
         };

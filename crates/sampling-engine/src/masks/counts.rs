@@ -9,6 +9,8 @@ use super::history::History;
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Window {
     length: usize,
+    /// With a slope, the length of its newer half.
+    recent: usize,
     /// Whether the frequency and presence penalties count tokens of the prompt.
     counts_prompt: bool,
     vocab_size: usize,
@@ -19,13 +21,14 @@ impl Window {
         let vocab_size = plan.vocab_size;
         plan.penalties().map(|it| Self {
             length: it.window,
+            recent: it.only_recent.map_or(0, |_| it.window / 2),
             counts_prompt: it.counts_prompt,
             vocab_size,
         })
     }
 
     pub(crate) fn whole(vocab_size: usize) -> Self {
-        Self { length: usize::MAX, counts_prompt: true, vocab_size }
+        Self { length: usize::MAX, recent: 0, counts_prompt: true, vocab_size }
     }
 }
 
@@ -39,15 +42,20 @@ impl WindowCounts {
             return Self::default();
         };
         let start = history.len().saturating_sub(window.length);
-        let window = (start..history.len()).map(|position| occurrence(window, history, position));
-        let mut window: Vec<(u32, bool)> = window.flatten().collect();
-        window.sort_unstable();
+        let mut tokens = Vec::from_iter(
+            (start..history.len()).filter_map(|position| occurrence(window, history, position)),
+        );
+        tokens.sort_unstable();
         let count = |run: &[(u32, bool)]| TokenCount {
             id: run[0].0,
             seen: run.len() as u32,
             counted: run.iter().filter(|&&(_, is_counted)| is_counted).count() as u32,
+            recent: 0,
         };
-        Self(window.chunk_by(|a, b| a.0 == b.0).map(count).collect())
+        let mut counts = Self(tokens.chunk_by(|a, b| a.0 == b.0).map(count).collect());
+        (history.len().saturating_sub(window.recent)..history.len())
+            .for_each(|at| counts.add_recent(history.at(at), 1));
+        counts
     }
 
     pub(crate) fn as_slice(&self) -> &[TokenCount] {
@@ -59,6 +67,7 @@ impl WindowCounts {
     pub(crate) fn slide(&mut self, window: Option<Window>, history: &History) {
         let (newest, expired) = window_ends(window, history);
         newest.into_iter().for_each(|token| self.add(token));
+        self.slide_recent(window, history, 1);
         expired.into_iter().for_each(|token| self.remove(token));
     }
 
@@ -66,7 +75,26 @@ impl WindowCounts {
     pub(crate) fn slide_back(&mut self, window: Option<Window>, history: &History) {
         let (newest, expired) = window_ends(window, history);
         expired.into_iter().for_each(|token| self.add(token));
+        self.slide_recent(window, history, -1);
         newest.into_iter().for_each(|token| self.remove(token));
+    }
+
+    /// Moves the newer half one token on, or back.
+    #[inline]
+    fn slide_recent(&mut self, window: Option<Window>, history: &History, direction: i32) {
+        if let Some(Window { recent: recent @ 1.., .. }) = window {
+            let newest = history.len() - 1;
+            self.add_recent(history.at(newest), direction);
+            newest
+                .checked_sub(recent)
+                .inspect(|&aged| self.add_recent(history.at(aged), -direction));
+        }
+    }
+
+    fn add_recent(&mut self, id: u32, change: i32) {
+        if let Ok(index) = self.find(id) {
+            self.0[index].recent = self.0[index].recent.wrapping_add_signed(change);
+        }
     }
 
     fn find(&self, id: u32) -> Result<usize, usize> {
@@ -75,7 +103,7 @@ impl WindowCounts {
 
     fn add(&mut self, (id, is_counted): Occurrence) {
         let index = self.find(id).unwrap_or_else(|index| {
-            self.0.insert(index, TokenCount { id, seen: 0, counted: 0 });
+            self.0.insert(index, TokenCount { id, seen: 0, counted: 0, recent: 0 });
             index
         });
         self.0[index].seen += 1;
@@ -136,7 +164,7 @@ mod tests {
         }
         assert_eq!(
             counts.as_slice(),
-            [2, 7].map(|id| TokenCount { id, seen: 40_000, counted: 30_000 })
+            [2, 7].map(|id| TokenCount { id, seen: 40_000, counted: 30_000, recent: 0 })
         );
     }
 }

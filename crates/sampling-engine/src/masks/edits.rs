@@ -1,8 +1,9 @@
 //! A caller's own mask and bias for one row of one step.
 
+use candle_core::Tensor;
 use sampling_params::{ParamsError, range, require};
 
-use crate::Error;
+use crate::{Error, Logits};
 
 /// What to do to one row at one step, on top of its request's settings. Nothing is copied.
 ///
@@ -22,6 +23,7 @@ use crate::Error;
 pub struct RowEdits<'a> {
     pub(crate) bitmask: Option<&'a [u32]>,
     pub(crate) bias: &'a [(u32, f32)],
+    pub(crate) unconditional: Option<&'a Tensor>,
 }
 
 impl<'a> RowEdits<'a> {
@@ -44,6 +46,13 @@ impl<'a> RowEdits<'a> {
         self
     }
 
+    /// The row of logits after the negative prompt, for a request with a `guidance_scale`. A
+    /// [`Batch`](crate::Batch::push_unconditional) can name one of its own rows instead.
+    pub fn unconditional(mut self, logits: &'a Tensor) -> Self {
+        self.unconditional = Some(logits);
+        self
+    }
+
     #[inline]
     pub(crate) fn check_count(edits: &[Self], sequences: usize) -> Result<(), Error> {
         if edits.is_empty() || edits.len() == sequences {
@@ -62,6 +71,16 @@ impl<'a> RowEdits<'a> {
             words,
             "at least {needed}, to cover {vocab_size} tokens"
         );
+        if let Some(row) = self.unconditional {
+            let fits = Logits::from(row).checked(vocab_size).is_ok_and(|logits| logits.rows() == 1);
+            let found = format_args!("{:?} in {}", row.dims(), row.dtype().as_str());
+            require!(
+                fits,
+                "the unconditional row",
+                found,
+                "one row of at least {vocab_size} logits in f32, bf16 or f16"
+            );
+        }
         for &(id, bias) in self.bias {
             range::check_token("the step's bias", id, vocab_size)?;
             if !range::BIAS.contains(bias) {

@@ -1,11 +1,12 @@
 //! All that depends on a sequence's history: its masks at each step, its penalty counts and its repeats.
 
-mod bad_words;
 pub(crate) mod breakers;
 pub(crate) mod counts;
 pub(crate) mod edits;
+mod endings;
 pub(crate) mod history;
 pub(crate) mod reasoning;
+pub(crate) mod timestamps;
 
 use sampling_ops::backend::{TokenCount, continuations, is_allowed};
 use sampling_params::plan::Plan;
@@ -14,7 +15,7 @@ use smallvec::SmallVec;
 
 use crate::stopping::StopRules;
 use crate::vocabulary::TokenTable;
-use bad_words::BadWords;
+use endings::Words;
 use history::History;
 
 /// Biases by ascending id, of which a step as a rule has few.
@@ -22,8 +23,11 @@ pub(crate) type Biases = SmallVec<[(u32, f32); 16]>;
 
 #[derive(Debug)]
 pub(crate) struct MaskRules {
-    bad_words: BadWords,
+    words: Words,
     ngram_size: usize,
+    source_ngram_size: usize,
+    /// Unless it is the prompt.
+    source: Option<Vec<u32>>,
     begin_banned: Vec<u32>,
     forced_first: Option<Forced>,
     forced_last: Option<Forced>,
@@ -66,23 +70,25 @@ pub(crate) enum StepMasks {
 }
 
 impl MaskRules {
-    /// Bad words of one token are banned at every step, so they join the biases of `plan`.
+    /// Words of one token hold at every step, so they join the biases of `plan`.
     pub(crate) fn new(
         params: &SamplingParams,
         table: Option<&TokenTable>,
         marker: &[u32],
         plan: &mut Plan,
     ) -> Result<Self, ParamsError> {
-        let (bad_words, lone) = BadWords::new(params, table)?;
-        let bans = lone.into_iter().filter(|&id| (id as usize) < plan.vocab_size);
-        plan.bias = merge(&plan.bias, bans.map(|id| (id, f32::NEG_INFINITY)).collect()).into_vec();
+        let mut words = Words::new(params, table)?;
+        let lone = words.lone.drain(..).filter(|&(id, _)| (id as usize) < plan.vocab_size);
+        plan.bias = merge(&plan.bias, lone.collect()).into_vec();
         let forced = |token: u32| Forced {
             token,
             is_forbidden: params.always_banned().any(|id| id == token)
                 || params.allowed_token_ids.as_ref().is_some_and(|ids| !ids.contains(&token)),
         };
         Ok(Self {
-            bad_words,
+            words,
+            source_ngram_size: params.filled().encoder_no_repeat_ngram_size,
+            source: params.encoder_input_ids.clone(),
             ngram_size: params.filled().no_repeat_ngram_size,
             begin_banned: params.begin_banned_token_ids.clone().unwrap_or_default(),
             forced_first: params.forced_first_token_id.map(forced),
@@ -92,11 +98,37 @@ impl MaskRules {
     }
 
     pub(crate) fn has_ngrams(&self) -> bool {
-        self.ngram_size > 0
+        self.ngram_size > 0 || self.source_ngram_size > 0
     }
 
-    pub(crate) fn has_longer_bad_words(&self) -> bool {
-        !self.bad_words.is_empty()
+    pub(crate) fn has_longer_words(&self) -> bool {
+        self.words.has_longer()
+    }
+
+    /// The tokens that the `encoder_` settings read.
+    pub(crate) fn source<'a>(&'a self, prompt: &'a [u32]) -> &'a [u32] {
+        self.source.as_deref().unwrap_or(prompt)
+    }
+
+    /// The output position at which the begin ban holds.
+    fn beginning(&self) -> usize {
+        usize::from(self.forced_first.is_some())
+    }
+
+    /// Visits the tokens that would repeat a run of the source.
+    fn for_each_source_repeat(&self, history: &History, visit: impl FnMut(u32)) {
+        let source = self.source(&history.prompt);
+        match self.source_ngram_size {
+            0 => {}
+            1 => source.iter().copied().for_each(visit),
+            size if size > source.len().min(history.len() + 1) => {}
+            size => {
+                // No run crosses an id that no token has.
+                let joined =
+                    history.with_latest(size - 1, |latest| [source, &[u32::MAX], latest].concat());
+                continuations(&joined, size - 1).iter().map(|it| it.0).for_each(visit);
+            }
+        }
     }
 
     /// Whether the plan's own masks are sure to be all that the token after `history` has.
@@ -113,11 +145,9 @@ impl MaskRules {
         };
         let (output_len, position) =
             (history.output.len() + extras.ahead, history.len() + extras.ahead);
-        let is_under_way = output_len > 0 && !stops.is_too_short(output_len, position);
-        is_under_way
-            && self.ngram_size == 0
-            && self.forced_last.is_none()
-            && self.bad_words.is_empty()
+        let is_under_way =
+            output_len > self.beginning() && !stops.is_too_short(output_len, position);
+        is_under_way && !self.has_ngrams() && self.forced_last.is_none() && !self.words.has_longer()
     }
 
     /// The masks for the token after `history`.
@@ -130,7 +160,8 @@ impl MaskRules {
     ) -> StepMasks {
         let Extras { bitmask, bias, seen, vetoed, marker_place, awaits_grammar, ahead } = extras;
         let (output_len, position) = (history.output.len() + ahead, history.len() + ahead);
-        let begin_banned = if output_len == 0 { self.begin_banned.as_slice() } else { &[] };
+        let begin_banned =
+            if output_len == self.beginning() { self.begin_banned.as_slice() } else { &[] };
 
         let is_last = stops.limit_reached(output_len + 1, position + 1).is_some();
         let forced = (self.forced_last.filter(|_| is_last))
@@ -144,9 +175,11 @@ impl MaskRules {
         }
 
         let mut added = Biases::from_slice(bias);
-        let mut ban = |id: u32| {
-            added.extend(((id as usize) < plan.vocab_size).then_some((id, f32::NEG_INFINITY)))
-        };
+        let mut add =
+            |edit: (u32, f32)| added.extend(((edit.0 as usize) < plan.vocab_size).then_some(edit));
+        self.words.in_history.for_each_after(history.newest_first(), &mut add);
+        self.words.in_output.for_each_after(history.output.iter().rev().copied(), &mut add);
+        let mut ban = |id: u32| add((id, f32::NEG_INFINITY));
         match self.ngram_size {
             0 => {}
             1 => seen.iter().for_each(|count| ban(count.id)),
@@ -155,7 +188,7 @@ impl MaskRules {
                 .iter()
                 .for_each(|it| ban(it.0)),
         }
-        self.bad_words.for_each_ending(history, &mut ban);
+        self.for_each_source_repeat(history, &mut ban);
         vetoed.iter().chain(begin_banned).copied().for_each(&mut ban);
         // A finished grammar leaves nothing else to draw, so it wins over the minimum length.
         let must_stop =

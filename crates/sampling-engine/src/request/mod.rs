@@ -4,17 +4,22 @@ pub(crate) mod policy;
 
 use std::sync::Arc;
 
-use sampling_ops::backend::{Listing, View, Wants};
-use sampling_params::plan::Plan;
-use sampling_params::{Grammar, LogprobsMode, ParamsError, SamplingParams, TopCount, Warning};
+use sampling_ops::backend::{Listing, TokenSets, View, Wants};
+use sampling_params::plan::{Plan, Step};
+use sampling_params::{
+    Grammar, LogprobsMode, ParamsError, SamplingParams, TopCount, Warning, require,
+};
 
 use crate::grammar::{CacheLimits, Compiler, Origin};
 use crate::masks::MaskRules;
 use crate::masks::breakers::Breakers;
 use crate::masks::counts::Window;
 use crate::masks::reasoning::Reasoning;
-use crate::stopping::{StopRules, StopStrings};
+use crate::masks::timestamps::Timestamps;
+use crate::stopping::{BannedStrings, StopRules, StopStrings};
+use crate::tools::{self, ToolFormat};
 use crate::vocabulary::TokenTable;
+use crate::watermark::Mark;
 use policy::Policy;
 
 /// What a sampler compiles requests against.
@@ -24,6 +29,9 @@ pub(crate) struct Setup {
     pub(crate) table: Option<Arc<TokenTable>>,
     /// There is one with every table.
     pub(crate) compiler: Option<Arc<Compiler>>,
+    pub(crate) tool_format: Option<Arc<ToolFormat>>,
+    /// The width of the model's logits, where a call cannot tell.
+    pub(crate) padded_size: Option<usize>,
     pub(crate) policy: Policy,
 }
 
@@ -38,7 +46,16 @@ pub(crate) struct Request {
     /// The tokens that may not come again, if none may.
     pub(crate) unique_window: Option<Window>,
     pub(crate) grammar: Option<Arc<dyn Origin>>,
+    /// Whether that grammar is its tools'.
+    pub(crate) has_tools: bool,
     pub(crate) reasoning: Reasoning,
+    pub(crate) timestamps: Option<Timestamps>,
+    pub(crate) mark: Option<Mark>,
+    pub(crate) banned_strings: BannedStrings,
+    /// Unless it is the prompt's last token.
+    pub(crate) negative_prompt: Option<Vec<u32>>,
+    /// Whether a row is changed as a whole before its job starts.
+    pub(crate) amends_rows: bool,
     pub(crate) breakers: Breakers,
     pub(crate) stops: StopRules,
     pub(crate) stop_strings: StopStrings,
@@ -58,7 +75,10 @@ impl Request {
         let mut plan = Plan::compile(&params, setup.vocab_size)?;
         let stops = StopRules::new(&params, setup.policy.context_length);
         stops.check_prompt(prompt_len)?;
-        let reasoning = Reasoning::new(&params, table, setup.vocab_size)?;
+        let reasoning = Reasoning::new(&params, setup.table.as_ref(), setup.vocab_size)?;
+        let calls = tools::grammar(&params, setup.tool_format.as_deref(), &mut warnings)?;
+        let (has_tools, triggers) =
+            (calls.is_some(), params.grammar_triggers.as_deref().filter(|_| calls.is_none()));
         let compile = |grammar: Grammar| {
             let compiler =
                 setup.compiler.as_ref().ok_or(ParamsError::no_vocabulary(grammar.field()))?;
@@ -66,10 +86,38 @@ impl Request {
                 grammars: setup.policy.grammar_cache,
                 bytes: setup.policy.grammar_cache_bytes,
             };
-            compiler.origin(grammar, stops.ending_tokens(), setup.policy.grammar_budget, cache)
+            compiler.origin(
+                grammar,
+                triggers,
+                stops.ending_tokens(),
+                setup.policy.grammar_budget,
+                cache,
+            )
         };
-        let grammar = params.grammars().next().map(compile).transpose()?;
+        let grammar = calls.or_else(|| params.grammars().next()).map(compile).transpose()?;
+        let is_guided = params.filled().guidance_scale != 1.0;
+        let negative_prompt = match params.negative_prompt.as_ref().filter(|_| is_guided) {
+            Some(text) => Some(
+                table
+                    .ok_or(ParamsError::no_vocabulary("negative_prompt"))?
+                    .encode("negative_prompt", text)?,
+            ),
+            None => params.negative_prompt_ids.clone(),
+        };
+        let has_start = !is_guided || negative_prompt.is_some() || prompt_len > 0;
+        require!(
+            has_start,
+            "negative_prompt_ids",
+            "not set",
+            "set for a guidance_scale with an empty prompt"
+        );
         let mut request = Self {
+            has_tools,
+            negative_prompt,
+            amends_rows: is_guided || params.remove_invalid_values == Some(true),
+            timestamps: Timestamps::new(&params),
+            mark: Mark::new(&params),
+            banned_strings: BannedStrings::new(&params, table.is_some())?,
             setup: setup.clone(),
             masks: MaskRules::new(&params, table, reasoning.marker(), &mut plan)?,
             penalty_window: Window::of_penalties(&plan),
@@ -85,14 +133,80 @@ impl Request {
             warnings,
             wants_only_tokens: false,
         };
-        let Wants { raw_logprob, untruncated_logprob, .. } = request.wants();
-        request.wants_only_tokens = !(raw_logprob || untruncated_logprob || request.is_beam());
+        request.wants_only_tokens = !(request.wants().is_any() || request.is_beam());
         Ok(Arc::new(request))
     }
 
     /// Empty if there is no vocabulary.
     pub(crate) fn bytes_of(&self, token: u32) -> &[u8] {
         self.setup.table.as_ref().map_or(&[], |table| table.bytes_of(token))
+    }
+
+    /// Whether the token is left out of the text. Markers stay, so that the text can be taken apart.
+    #[inline]
+    pub(crate) fn skips(&self, token: u32) -> bool {
+        let Some(table) =
+            self.setup.table.as_ref().filter(|_| self.params.skip_special_tokens == Some(true))
+        else {
+            return false;
+        };
+        let calls = self
+            .setup
+            .tool_format
+            .iter()
+            .filter(|_| self.has_tools)
+            .flat_map(|format| format.texts());
+        let mut markers = calls.chain([self.reasoning.start.as_str(), &self.reasoning.end]);
+        table.is_special(token)
+            && !markers.any(|marker| {
+                memchr::memmem::find(marker.as_bytes(), table.bytes_of(token)).is_some()
+            })
+    }
+
+    pub(crate) fn repairs_rows(&self) -> bool {
+        self.params.remove_invalid_values == Some(true)
+    }
+
+    /// The tokens that its steps single out, unless none does.
+    pub(crate) fn token_sets(&self, prompt: &[u32]) -> Option<Arc<TokenSets>> {
+        let mut sets = TokenSets::default();
+        for step in &self.plan.steps {
+            match step {
+                Step::SourcePenalty(_) => sets.source = self.masks.source(prompt).to_vec(),
+                Step::LengthDecay => sets.stops = self.stops.tokens().to_vec(),
+                Step::Xtc { .. } => {
+                    sets.spared = self.params.xtc_spared_ids.clone().unwrap_or_default();
+                    if self.params.xtc_spares_ends == Some(true) {
+                        let newline = self
+                            .setup
+                            .table
+                            .as_ref()
+                            .and_then(|table| table.encode("a newline", "\n").ok()?.pop());
+                        sets.spared.extend(self.stops.tokens().iter().copied().chain(newline));
+                    }
+                }
+                _ => {}
+            }
+        }
+        let mut has_any = false;
+        for ids in [&mut sets.source, &mut sets.stops, &mut sets.spared] {
+            ids.retain(|&id| (id as usize) < self.plan.vocab_size);
+            ids.sort_unstable();
+            ids.dedup();
+            has_any |= !ids.is_empty();
+        }
+        has_any.then(|| sets.into())
+    }
+
+    /// Whether the two hold their sequences to the same grammar.
+    pub(crate) fn has_grammar_of(&self, other: &Self) -> bool {
+        let (own, others) = (&self.params, &other.params);
+        let tools = |it: &SamplingParams| {
+            (it.tools.clone(), it.tool_choice.clone(), it.parallel_tool_calls)
+        };
+        own.grammars().eq(others.grammars())
+            && own.grammar_triggers == others.grammar_triggers
+            && (!(self.has_tools || other.has_tools) || tools(own) == tools(others))
     }
 
     pub(crate) fn is_beam(&self) -> bool {
@@ -124,6 +238,8 @@ impl Request {
             raw_logprob: listing.is_some() || self.is_ranked(),
             untruncated_logprob: self.stops.watches_for_loops() && !self.is_beam(),
             listing,
+            entropy: (params.return_entropy == Some(true)).then(|| self.output_listing().view),
+            survivors: params.return_sampling_mask == Some(true),
         }
     }
 

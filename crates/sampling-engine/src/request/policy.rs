@@ -15,6 +15,8 @@ pub(crate) struct Policy {
     pub(crate) max_stop_bytes: usize,
     pub(crate) max_grammar_bytes: usize,
     pub(crate) max_bad_words: usize,
+    /// Each stop token is one more candidate for every beam, and a step weighs at most this many.
+    pub(crate) max_beam_candidates: usize,
     pub(crate) grammar_budget: Budget,
     pub(crate) grammar_cache: usize,
     pub(crate) grammar_cache_bytes: usize,
@@ -35,6 +37,7 @@ impl Default for Policy {
             max_stop_bytes: 1 << 14,
             max_grammar_bytes: 1 << 20,
             max_bad_words: usize::MAX,
+            max_beam_candidates: 1 << 19,
             grammar_budget: Budget::DEFAULT,
             grammar_cache: 64,
             grammar_cache_bytes: 256 << 20,
@@ -57,6 +60,7 @@ impl Policy {
             max_stop_bytes: 1 << 12,
             max_grammar_bytes: 1 << 18,
             max_bad_words: 4096,
+            max_beam_candidates: 1 << 16,
             grammar_budget: Budget::UNTRUSTED,
             ..self.clone()
         }
@@ -124,6 +128,17 @@ impl Policy {
             ("the length of logprob_token_ids", len(&params.logprob_token_ids)),
             ("the length of stop_token_ids", len(&params.stop_token_ids)),
             ("the length of logit_bias", params.logit_bias.as_ref().map(|biases| biases.len())),
+            ("the length of encoder_input_ids", len(&params.encoder_input_ids)),
+            ("the length of negative_prompt_ids", len(&params.negative_prompt_ids)),
+            ("the length of xtc_spared_ids", len(&params.xtc_spared_ids)),
+            (
+                "the number of bytes in negative_prompt",
+                params.negative_prompt.as_ref().map(String::len),
+            ),
+            (
+                "the number of ids in sequence_bias",
+                Some(params.sequence_bias.iter().flatten().map(|it| it.0.len()).sum()),
+            ),
             ("the length of stop", params.stop.as_ref().map(Vec::len)),
             ("the number of ids in bad_words_ids", Some(word_ids)),
             ("the number of bytes in bad_words", bytes(&params.bad_words)),
@@ -138,6 +153,26 @@ impl Policy {
             "the length of bad_words",
             params.bad_words.as_ref().map(Vec::len),
             self.max_bad_words,
+        )?;
+        check(
+            "the number of bytes in tools",
+            params.tools.as_ref().map(|tools| tools.as_str().len()),
+            self.max_grammar_bytes,
+        )?;
+        check(
+            "the number of bytes in grammar_triggers",
+            bytes(&params.grammar_triggers),
+            self.max_stop_bytes,
+        )?;
+        check(
+            "the number of bytes in banned_strings",
+            bytes(&params.banned_strings),
+            self.max_stop_bytes.saturating_mul(16),
+        )?;
+        check(
+            "the number of bytes in reasoning_start",
+            params.reasoning_start.as_ref().map(String::len),
+            self.max_stop_bytes,
         )?;
         let marker = params.reasoning_end.as_ref().map(String::len);
         check("the number of bytes in reasoning_end", marker, self.max_stop_bytes)?;

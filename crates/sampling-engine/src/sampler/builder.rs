@@ -8,7 +8,7 @@ use sampling_ops::backend::{Route, Router};
 use crate::callbacks::Callback;
 use crate::grammar::Compiler;
 use crate::vocabulary::TokenTable;
-use crate::{LogprobsMode, Sampler, SamplingPath, Sequence, Vocabulary};
+use crate::{LogprobsMode, Sampler, SamplingPath, Sequence, ToolFormat, Vocabulary};
 
 /// Builds a [`Sampler`] that differs from the default.
 ///
@@ -63,6 +63,20 @@ impl SamplerBuilder {
         self
     }
 
+    /// Tells it how the model writes tool calls, so that a request's `tools` become a grammar. That needs a
+    /// vocabulary and the `guided` feature.
+    pub fn tool_format(mut self, format: ToolFormat) -> Self {
+        self.0.setup.tool_format = Some(Arc::new(format));
+        self
+    }
+
+    /// The width of the model's logits with their padding, on which a green list depends. By default it is that of each
+    /// call's logits, so set it if those are sharded, or [projected](Sampler::project) without the padding.
+    pub fn padded_vocab_size(mut self, width: usize) -> Self {
+        self.0.setup.padded_size = Some(width);
+        self
+    }
+
     /// Runs `processor` on every batch, before anything else and in the order added.
     ///
     /// It gets the logits as `[batch, vocab]` in f32, on their device, with a row for each sequence
@@ -106,8 +120,8 @@ impl SamplerBuilder {
         /// Limits the entries of each list of ids, of `logit_bias` and of `stop`, the ids in
         /// `bad_words_ids`, and the bytes in `bad_words`. The default is 2²⁰.
         max_list_len(limit: usize),
-        /// Limits the bytes of a request's stop strings together, and of its `reasoning_end`.
-        /// The default is 16,384.
+        /// Limits the bytes of a request's stop strings together, of its `grammar_triggers`, and of each marker of its
+        /// thinking. Its `banned_strings` can have 16 times as many. The default is 16,384.
         max_stop_bytes(limit: usize),
         /// Limits the bytes of a schema, regex, grammar or list of choices. The default is 2²⁰.
         max_grammar_bytes(limit: usize),

@@ -5,6 +5,7 @@ mod builder;
 mod call;
 mod execute;
 mod pending;
+mod processed;
 mod projection;
 mod rows;
 mod sharded;
@@ -21,7 +22,9 @@ use sampling_params::{ParamsError, SamplingParams};
 use crate::callbacks::Callback;
 use crate::request::Setup;
 use crate::request::policy::Policy;
-use crate::{Error, Fallback, Group, Logits, RowEdits, Sequence, Snapshot, SnapshotError};
+use crate::{
+    Error, Fallback, Group, Logits, RowEdits, Sequence, Snapshot, SnapshotError, Vocabulary,
+};
 pub use builder::SamplerBuilder;
 use call::Call;
 pub use pending::{Pending, PendingBatch, PendingGroups};
@@ -74,7 +77,14 @@ impl Sampler {
     ///
     /// The size must be from 1 to 2²⁴, which [`sequence`](Self::sequence) checks.
     pub fn new(vocab_size: usize) -> Self {
-        let setup = Setup { vocab_size, table: None, compiler: None, policy: Policy::default() };
+        let setup = Setup {
+            vocab_size,
+            table: None,
+            compiler: None,
+            tool_format: None,
+            padded_size: None,
+            policy: Policy::default(),
+        };
         Self { setup, path: SamplingPath::Fused, router: Arc::default(), processors: Vec::new() }
     }
 
@@ -86,6 +96,11 @@ impl Sampler {
     /// The number of real tokens.
     pub fn vocab_size(&self) -> usize {
         self.setup.vocab_size
+    }
+
+    /// The vocabulary that it was given.
+    pub fn vocabulary(&self) -> Option<&dyn Vocabulary> {
+        self.setup.table.as_ref().map(|table| &*table.vocabulary)
     }
 
     /// The path that this sampler takes.

@@ -3,7 +3,8 @@
 use std::borrow::Borrow;
 
 use candle_core::{DType, Device, Tensor};
-use sampling_ops::backend::{Drawn, Few, Goal, empty};
+use sampling_ops::backend::{Drawn, Few, Goal, Job, Wants, empty};
+use sampling_params::refuse;
 
 use super::Sampler;
 use super::call::{Call, Decision, as_drawn};
@@ -116,6 +117,40 @@ impl Sampler {
         sequences: impl IntoIterator<Item = &'a Sequence>,
     ) -> Result<Vec<Result<Tensor, RowError>>, Error> {
         self.filtered_logits_with(logits, sequences, &[])
+    }
+
+    /// Whisper's chance that a clip has no speech. `logits` is the one row that its decoder gives at the
+    /// start-of-transcript token, and `sequence` has the model's `no_timestamps_token_id`.
+    ///
+    /// # Errors
+    ///
+    /// That id is not set or is 0, the logits do not fit, or one is NaN.
+    pub fn no_speech_probability<'l>(
+        &self,
+        logits: impl Into<Logits<'l>>,
+        sequence: &Sequence,
+    ) -> Result<f32, Error> {
+        let id = sequence.params().no_timestamps_token_id;
+        let Some(no_speech) =
+            id.and_then(|id| id.checked_sub(1)).filter(|&id| (id as usize) < self.vocab_size())
+        else {
+            refuse!(
+                "no_timestamps_token_id",
+                id.map_or("not set".into(), |id| id.to_string()),
+                "the token after that for no speech"
+            )
+        };
+        let (logits, wants) = (
+            logits.into().checked(self.vocab_size())?,
+            Wants { raw_logprob: true, ..Wants::default() },
+        );
+        Error::check_row_count(logits.rows(), 1)?;
+        let scored =
+            self.router.run(&logits, &[Job::scoring(0, no_speech, wants)], Goal::Token)?.remove(0);
+        Ok(scored
+            .map_err(|fault| candle_core::Error::from(RowError::from(fault)))?
+            .raw_logprob
+            .exp())
     }
 
     /// As [`filtered_logits`](Self::filtered_logits), with the caller's own edits.

@@ -143,7 +143,9 @@ impl Call<'_, '_> {
     /// On the CPU a round takes one position of each sequence, so rows after a rejection are never read.
     /// Where a round costs more than its rows, it takes every position that it can foresee.
     fn check_all(&mut self, layout: &Layout<'_>, checks: &mut [Check<'_>]) -> Result<(), Error> {
-        let is_costly = self.wire.is_some() || self.sampler.router.uses_gpu(self.logits.device());
+        let is_costly = self.wire.is_some()
+            || self.logits.as_head().is_some()
+            || self.sampler.router.uses_gpu(self.logits.device());
         let looks_ahead = is_costly && self.sampler.processors.is_empty();
         let mut is_first = true;
         while is_first || !checks.iter().all(Check::is_done) {
@@ -174,6 +176,11 @@ impl Call<'_, '_> {
                 |(_, check), round| check.take(round),
             )?;
             is_first = false;
+        }
+        for check in checks.iter_mut() {
+            check.judge_as_block(layout, &mut |goal, task| {
+                Ok(self.draw(goal, &[task])?.remove(0))
+            })?;
         }
         if let Some(wire) = &mut self.wire {
             let mut tokens: Vec<_> = checks.iter().map(Check::tokens).collect();

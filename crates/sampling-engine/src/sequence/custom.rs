@@ -106,9 +106,39 @@ impl Sequence {
         contained(run).map_err(|message| RowError::Processor { message })
     }
 
-    /// Its own stages, placed among the steps that are on now.
+    #[inline]
+    pub(super) fn has_host_stages(&self) -> bool {
+        !self.stages.is_empty() || self.request.mark.is_some() || self.request.timestamps.is_some()
+    }
+
+    /// Whisper's rules, its own stages and its watermark, for a row of this width. Nothing removes a forced token.
     #[inline(never)]
-    pub(super) fn custom_stages(&self) -> Vec<CustomStage<'_>> {
+    pub(super) fn host_stages(&self, width: usize, is_forced: bool) -> Vec<CustomStage<'_>> {
+        fn stage<'a>(
+            place: usize,
+            change: impl Fn(&[u32], &mut [f32]) + Sync + 'a,
+        ) -> CustomStage<'a> {
+            let change = move |ids: &[u32], logits: &mut [f32]| {
+                change(ids, logits);
+                Ok(())
+            };
+            CustomStage { place, change: Box::new(change) }
+        }
+        let (request, history) = (&self.request, &self.history);
+        let timestamps = request.timestamps.filter(|_| !is_forced).map(|rules| {
+            stage(request.plan.leading_penalties(), move |ids, logits| {
+                rules.apply(&history.output, ids, logits)
+            })
+        });
+        let mark = request.mark.as_ref().filter(|mark| !mark.is_keyed_draw());
+        let mark = mark.map(|mark| {
+            stage(usize::MAX, move |ids, logits| mark.reshape(history, width, ids, logits))
+        });
+        timestamps.into_iter().chain(self.custom_stages()).chain(mark).collect()
+    }
+
+    /// Its own stages, placed among the steps that are on now.
+    fn custom_stages(&self) -> Vec<CustomStage<'_>> {
         let (plan, mut stages) = (&self.request.plan, Vec::from_iter(&self.stages));
         // The index in the order that it precedes, and its turn among the others there.
         let slot = |place: Place| match place {

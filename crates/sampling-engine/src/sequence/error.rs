@@ -108,6 +108,11 @@ pub enum RowError {
         /// The first such setting.
         setting: &'static str,
     },
+    /// The request has a `guidance_scale`, and the call has no row after its negative prompt.
+    #[error(
+        "guidance_scale needs the logits after the negative prompt too: give them with Batch::push_unconditional or RowEdits::unconditional"
+    )]
+    NeedsUnconditional,
 }
 
 impl RowError {

@@ -1,7 +1,9 @@
 //! A sequence's next draw, as a back end sees it.
 
 use candle_core::Tensor;
-use sampling_ops::backend::{CustomStage, Drawn, Few, Job, Listing, Masks, Trial, View, Wants};
+use sampling_ops::backend::{
+    CustomStage, Drawn, Few, Job, KeyedNoise, Listing, Masks, TokenSets, Trial, View, Wants,
+};
 
 use super::shaping::{Outlook, Shaping};
 use super::{Role, RowError, Sequence};
@@ -14,6 +16,8 @@ use crate::{RowEdits, Stopper};
 pub(crate) struct Task<'a> {
     pub(crate) sequence: &'a Sequence,
     pub(crate) row: usize,
+    /// The row after its negative prompt.
+    pub(crate) unconditional: Option<usize>,
     /// Which of the call's edits are its own.
     pub(crate) entry: usize,
     pub(crate) pick: Pick<'a>,
@@ -53,15 +57,17 @@ pub(crate) type Draws = Few<Result<Drawn, RowError>>;
 pub(crate) struct Prepared<'a> {
     shaping: Shaping<'a>,
     custom: Vec<CustomStage<'a>>,
+    keyed: Option<KeyedNoise>,
 }
 
 impl<'a> Prepared<'a> {
-    /// Works out this step's masks. A task that only scores has none.
+    /// Works out this step's masks. A task that only scores has none. `width` is that of its row, with any padding.
     #[inline]
     pub(crate) fn fill(
         &mut self,
         task: &Task<'a>,
         vocab_size: usize,
+        width: impl FnOnce() -> usize,
         edits: RowEdits<'a>,
     ) -> Result<(), RowError> {
         let ahead = match task.moment {
@@ -71,8 +77,15 @@ impl<'a> Prepared<'a> {
             Moment::Ahead(steps) => steps,
         };
         self.shaping.fill(task.sequence, vocab_size, edits, ahead)?;
-        if !task.sequence.stages.is_empty() {
-            self.custom = task.sequence.custom_stages();
+        if task.sequence.has_host_stages() {
+            let sequence @ Sequence { request, history, .. } = task.sequence;
+            self.custom =
+                sequence.host_stages(width(), matches!(self.shaping.masks, StepMasks::Forced(_)));
+            self.keyed = request
+                .mark
+                .as_ref()
+                .filter(|_| sequence.attempt() == 0)
+                .and_then(|mark| mark.noise(history));
         }
         Ok(())
     }
@@ -81,7 +94,14 @@ impl<'a> Prepared<'a> {
 impl<'a> Task<'a> {
     /// A draw from the row with the sequence's own number in the batch.
     pub(crate) fn own_row(row: usize, sequence: &'a Sequence) -> Self {
-        Self { sequence, row, entry: row, pick: Pick::Draw, moment: Moment::Next }
+        Self {
+            sequence,
+            row,
+            unconditional: None,
+            entry: row,
+            pick: Pick::Draw,
+            moment: Moment::Next,
+        }
     }
 
     pub(crate) fn only_scores(&self) -> bool {
@@ -119,6 +139,9 @@ impl<'a> Task<'a> {
             custom: &prepared.custom,
             counts,
             repeats: &shaping.repeats,
+            sets: sequence.sets.as_deref().unwrap_or(TokenSets::NONE),
+            growth: shaping.growth.unwrap_or(1.0),
+            keyed: prepared.keyed.as_ref(),
             choice: sequence.memory().choice(request.plan.selector),
             key,
             given,
@@ -148,11 +171,18 @@ impl Sequence {
             Listing { view: View::Processed, is_normalized, top, named: &[] }
         };
         if let Some(candidates) = self.request.candidates_of_each_beam() {
-            return Wants { listing: Some(processed(candidates, false)), ..Wants::default() };
+            return Wants {
+                listing: Some(processed(
+                    candidates,
+                    self.params().renormalize_logits == Some(true),
+                )),
+                ..Wants::default()
+            };
         }
         let mut wants = self.request.wants();
         if let Role::Draft { logprobs } = self.role {
             (wants.raw_logprob, wants.listing) = (false, logprobs.map(|top| processed(top, true)));
+            (wants.entropy, wants.survivors) = (None, false);
         }
         // One that panics here does so again when it judges the token, which fails the row.
         let reads = |stopper: &Callback<dyn Stopper>| {

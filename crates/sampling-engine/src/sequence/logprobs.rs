@@ -83,7 +83,7 @@ impl LogprobTensors {
     }
 }
 
-fn finite(value: f32) -> f32 {
+pub(crate) fn finite(value: f32) -> f32 {
     if value == f32::NEG_INFINITY { -9999.0 } else { value.min(f32::MAX) }
 }
 

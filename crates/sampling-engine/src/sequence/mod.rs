@@ -3,7 +3,8 @@
 //! [`shaping`] works out its masks, [`job`] describes its next draw to a back end, [`advance`]
 //! adds a token, [`revise`] changes what
 //! is already there, [`guidance`] holds it to a grammar, [`custom`] to the caller's own code, and
-//! [`snapshot`] stores it.
+//! [`snapshot`] stores it. [`thinking`] finds its answer, [`rewind`] keeps banned strings out, and [`unconditional`]
+//! is its second row under guidance.
 
 mod advance;
 pub(crate) mod custom;
@@ -12,17 +13,21 @@ mod guidance;
 mod job;
 pub(crate) mod logprobs;
 mod revise;
+mod rewind;
 mod sample;
 mod selector;
 mod shaping;
 mod snapshot;
 pub(crate) mod stopper;
 mod text;
+mod thinking;
+mod unconditional;
 
 use std::borrow::Cow;
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use sampling_ops::backend::{Choice, DrawKey};
+use sampling_ops::backend::{Choice, DrawKey, TokenSets};
 use sampling_params::{ParamsError, SamplingParams, Seed, Warning};
 
 use crate::callbacks::Callback;
@@ -36,6 +41,7 @@ use custom::{OwnStage, Place, RowProcessor};
 pub use error::RowError;
 pub(crate) use job::{Draws, Moment, Pick, Prepared, Task};
 pub(crate) use revise::Checkpoint;
+use rewind::Retry;
 use sample::Entry;
 pub use sample::Sample;
 use selector::Memory;
@@ -70,6 +76,13 @@ pub struct Sequence {
     constraint: Option<Guide>,
     /// Where the thinking ends in the output, once it has.
     answer_start: Option<usize>,
+    /// Whether it is up to the output to open the thinking.
+    may_think: bool,
+    /// Whether its output is the start of a text, and so loses a space.
+    opens_text: bool,
+    sets: Option<Arc<TokenSets>>,
+    /// For each place in the output that a banned string has sent it back over.
+    retries: BTreeMap<usize, Retry>,
     pub(crate) role: Role,
     pub(crate) key: DrawKey,
     finish_reason: Option<FinishReason>,
@@ -104,7 +117,11 @@ impl Sequence {
             seen: WindowCounts::of(request.unique_window, &history),
             grammar: request.grammar.clone().map(|origin| Guide::new(origin, 0)),
             constraint: None,
-            answer_start: request.reasoning.answer_start(&[]),
+            answer_start: request.reasoning.answer_start(false, &[]),
+            may_think: request.reasoning.is_optional_after(prompt),
+            opens_text: setup.table.as_ref().is_some_and(|table| table.opens_text_after(prompt)),
+            sets: request.token_sets(prompt),
+            retries: BTreeMap::new(),
             role: Role::Output,
             request,
             history,

@@ -1,7 +1,9 @@
 //! Changing a sequence other than by adding a token.
 
+use std::borrow::Cow;
+
 use sampling_ops::backend::DrawKey;
-use sampling_params::{ParamsError, SamplingParams};
+use sampling_params::{ParamsError, SamplingParams, require};
 
 use super::sample::fingerprint_of_prompt;
 use super::{Sequence, resolve_seed};
@@ -34,7 +36,7 @@ impl Sequence {
         self.journal.truncate(output_len);
         self.finish_reason = None;
         self.start_position();
-        self.answer_start.take_if(|start| *start > output_len);
+        self.pull_answer_back();
         self.pull_guides_back();
         self.settle_limits();
     }
@@ -62,6 +64,14 @@ impl Sequence {
         self.history = History::new(&[self.prompt(), self.output(), tokens].concat());
         self.prompt_fingerprint = fingerprint_of_prompt(self.prompt());
         self.recount();
+        self.sets = self.request.token_sets(self.prompt());
+        self.opens_text = self
+            .request
+            .setup
+            .table
+            .as_ref()
+            .is_some_and(|table| table.opens_text_after(self.prompt()));
+        self.retries.clear();
         self.opening_memory = self.memory();
         self.journal.truncate(0);
         self.finish_reason = None;
@@ -77,13 +87,15 @@ impl Sequence {
     /// ended it lets it go on. So does replacing the grammar that ended it. A new grammar starts at
     /// the next token, and one that stays the same keeps its place.
     ///
+    /// A member of a [`Group`](crate::Group) takes them alone. If they end it, it leaves the running ones at the next step.
+    ///
     /// # Errors
     ///
     /// As [`Sampler::sequence`](crate::Sampler::sequence). The sequence is then unchanged.
     pub fn set_params(&mut self, params: &SamplingParams) -> Result<(), ParamsError> {
-        params.check_single()?;
-        let request = Request::new(&self.request.setup, params, self.prompt().len())?;
-        let is_same_grammar = self.params().grammars().eq(params.grammars());
+        let request =
+            Request::new(&self.request.setup, &*self.in_own_group(params)?, self.prompt().len())?;
+        let is_same_grammar = request.has_grammar_of(&self.request);
         let kept = self.grammar.as_ref().filter(|_| is_same_grammar);
         let start = kept.map_or(self.output().len(), |guide| guide.start);
         // A grammar's masks have the stop tokens in them.
@@ -91,6 +103,7 @@ impl Sequence {
             self.grammar = request.grammar.clone().map(|origin| Guide::new(origin, start));
         }
         let before = std::mem::replace(&mut self.request, request);
+        self.sets = self.request.token_sets(self.prompt());
         let windows = |request: &Request| (request.penalty_window, request.unique_window);
         if windows(&before) != windows(&self.request) {
             self.recount();
@@ -98,12 +111,38 @@ impl Sequence {
         if params.seed.is_some() {
             self.key.seed = resolve_seed(params.seed);
         }
-        if before.reasoning.marker() != self.request.reasoning.marker() {
+        if !before.reasoning.has_same_markers(&self.request.reasoning) {
             self.settle_guides();
         }
         self.reopen_after_grammar();
         self.settle_limits();
         Ok(())
+    }
+
+    /// A member stays in its group, whose counts the new settings can repeat or leave out.
+    fn in_own_group<'p>(
+        &self,
+        params: &'p SamplingParams,
+    ) -> Result<Cow<'p, SamplingParams>, ParamsError> {
+        let own = self.params();
+        if own.check_single().is_ok() {
+            return params.check_single().map(|()| Cow::Borrowed(params));
+        }
+        let mut params = params.clone();
+        for (field, count, own) in [
+            ("n", &mut params.n, own.n),
+            ("best_of", &mut params.best_of, own.best_of),
+            ("beam_width", &mut params.beam_width, own.beam_width),
+        ] {
+            let asked = std::mem::replace(count, own).unwrap_or(1);
+            require!(
+                asked == 1 || Some(asked) == own,
+                field,
+                asked,
+                "1, or as it is in the sequence's group"
+            );
+        }
+        Ok(Cow::Owned(params))
     }
 
     /// Makes the finish reason agree with the length limits now in force.

@@ -18,6 +18,14 @@ pub struct Sample {
     /// The text that becomes safe to send with this token, if the sampler has a vocabulary.
     /// The samples' texts add up to [`Sequence::text`](crate::Sequence::text).
     pub text: String,
+    /// With `return_entropy`, that of the distribution that `logprobs_mode` names, in nats.
+    pub entropy: Option<f32>,
+    /// With `return_sampling_mask`, the tokens that it was drawn among, ascending.
+    pub sampling_mask: Option<Vec<u32>>,
+    /// Set if the token would complete one of `banned_strings`. It is then not kept, and committing the sample drops
+    /// this many earlier tokens too. None of their text has been sent. Cut the sequence's cache to all of its
+    /// tokens but the last.
+    pub rewind: Option<usize>,
     pub(super) receipt: Receipt,
 }
 

@@ -8,6 +8,7 @@ use super::guidance::intersect;
 use super::{RowError, Sequence};
 use crate::RowEdits;
 use crate::masks::counts::WindowCounts;
+use crate::masks::reasoning::Pressure;
 use crate::masks::{Extras, StepMasks};
 use crate::request::Request;
 
@@ -19,6 +20,8 @@ pub(super) struct Shaping<'a> {
     guided: Option<Arc<Vec<u32>>>,
     pub(super) masks: StepMasks,
     pub(super) repeats: Repeats,
+    /// That of the length decay, once it has started.
+    pub(super) growth: Option<f32>,
 }
 
 impl<'a> Shaping<'a> {
@@ -39,7 +42,7 @@ impl<'a> Shaping<'a> {
     ) -> Result<(), RowError> {
         sequence.check_unfinished()?;
         sequence.check_vocab_size(vocab_size)?;
-        if edits.bitmask.is_some() || !edits.bias.is_empty() {
+        if edits.bitmask.is_some() || !edits.bias.is_empty() || edits.unconditional.is_some() {
             edits.validate(vocab_size).map_err(RowError::InvalidEdits)?;
         }
         self.edited = edits.bitmask;
@@ -50,14 +53,30 @@ impl<'a> Shaping<'a> {
             self.guided = Some(words);
         }
         let Request { plan, masks, breakers, stops, reasoning, .. } = &*sequence.request;
-        let thinking = sequence.answer_start.is_none().then(|| sequence.output());
+        let is_thinking = sequence.answer_start.is_none() && !sequence.is_undecided();
+        let marker_place = match is_thinking
+            .then(|| reasoning.pressure(sequence.output(), vocab_size))
+            .flatten()
+        {
+            None => None,
+            Some(Pressure::Marker(place)) => Some(place),
+            Some(Pressure::Character(mut words)) => {
+                self.bitmask().inspect(|others| intersect(&mut words, others));
+                self.guided = Some(words.into());
+                None
+            }
+        };
+        if let Some((start, factor)) = sequence.params().exponential_decay_length_penalty {
+            let steps = (sequence.output().len() + ahead).saturating_sub(start);
+            self.growth = Some((f64::from(factor).powf(steps as f64) as f32).min(f32::MAX));
+        }
         let extras = Extras {
             bitmask: self.bitmask(),
             seen: sequence.seen.as_slice(),
             bias: edits.bias,
             vetoed: if ahead == 0 { &sequence.vetoed } else { &[] },
-            marker_place: thinking.and_then(|thinking| reasoning.forced_place(thinking)),
-            awaits_grammar: thinking.is_some() && sequence.is_guided(),
+            marker_place,
+            awaits_grammar: is_thinking && sequence.is_guided(),
             ahead,
         };
         if !masks.adds_nothing(stops, &sequence.history, &extras) {
@@ -96,9 +115,11 @@ impl<'a> Outlook<'a> {
 
 impl Sequence {
     /// Whether a draw follows from the tokens before it alone. A selector also learns from their
-    /// logits, and the caller's own code is shown the sequence itself.
+    /// logits, and code on the host is shown the sequence itself.
     pub(crate) fn has_outlooks(&self) -> bool {
-        self.request.plan.selector.is_none() && self.processors.is_empty() && self.stages.is_empty()
+        self.request.plan.selector.is_none()
+            && self.processors.is_empty()
+            && !self.has_host_stages()
     }
 
     /// Fails if a draw depends on what the tokens before it are, and not only on how many they are.
@@ -108,7 +129,11 @@ impl Sequence {
             (plan.penalties().is_some(), "a repetition, frequency or presence penalty"),
             (plan.dry().is_some(), "DRY"),
             (masks.has_ngrams(), "no_repeat_ngram_size"),
-            (masks.has_longer_bad_words(), "a bad word of several tokens"),
+            (masks.has_longer_words(), "a bad word or a sequence_bias of several tokens"),
+            (!self.request.banned_strings.is_empty(), "banned_strings"),
+            (self.guidance_scale().is_some(), "guidance_scale"),
+            (self.request.mark.is_some(), "a watermark"),
+            (self.request.timestamps.is_some(), "return_timestamps"),
             (plan.selector.is_some(), "mirostat or adaptive-p"),
             (self.is_guided(), "a grammar or constraint"),
             (self.answer_start.is_none() && reasoning.has_budget(), "thinking_budget"),

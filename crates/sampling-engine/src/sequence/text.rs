@@ -22,6 +22,29 @@ impl Sequence {
         String::from_utf8_lossy(&self.bytes_from(0)[..end]).into_owned().into()
     }
 
+    /// The bytes that `token` adds to the text after these tokens of the output.
+    #[inline]
+    pub(super) fn spelling(&self, before: &[u32], token: u32) -> &[u8] {
+        match &self.request.setup.table {
+            _ if self.request.skips(token) => &[],
+            Some(table) if self.opens_text && before.iter().all(|&id| self.request.skips(id)) => {
+                table.opening_bytes_of(token)
+            }
+            _ => self.request.bytes_of(token),
+        }
+    }
+
+    /// Those that a token added, known by how many they were, as the settings may have changed since.
+    pub(super) fn spelling_of_length(&self, token: u32, length: usize) -> Option<&[u8]> {
+        let opening =
+            || self.request.setup.table.as_ref().map(|table| table.opening_bytes_of(token));
+        let fits = |bytes: &&[u8]| bytes.len() == length;
+        [&[], self.request.bytes_of(token)]
+            .into_iter()
+            .find(fits)
+            .or_else(|| opening().filter(fits))
+    }
+
     /// The output's bytes from this one on.
     #[inline(never)]
     pub(super) fn bytes_from(&self, start: usize) -> SmallVec<[u8; 64]> {
@@ -30,11 +53,12 @@ impl Sequence {
         let count = self.journal.len();
         let first = (0..=count).rev().find(|&tokens| end_of(tokens) <= start).unwrap_or(0);
         let mut bytes = SmallVec::new();
-        // A stop token has no bytes in the output.
-        for at in (first..count).filter(|&at| end_of(at + 1) > end_of(at)) {
-            bytes.extend_from_slice(
-                &self.request.bytes_of(self.output()[at])[start.saturating_sub(end_of(at))..],
-            );
+        for at in first..count {
+            let own = self
+                .spelling_of_length(self.output()[at], end_of(at + 1) - end_of(at))
+                .unwrap_or_default();
+            bytes
+                .extend_from_slice(own.get(start.saturating_sub(end_of(at))..).unwrap_or_default());
         }
         bytes
     }

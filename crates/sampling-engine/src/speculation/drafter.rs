@@ -2,7 +2,7 @@
 
 use candle_core::Tensor;
 
-use super::Draft;
+use super::{Acceptance, Draft};
 use crate::sequence::Role;
 use crate::{Sample, Sequence};
 
@@ -32,6 +32,13 @@ impl Drafter {
         self
     }
 
+    /// Drafts for [block verification](Acceptance::Block): it keeps the distributions, and draws each further token with
+    /// other noise than the next round will use at its position. Ask for this before the first token.
+    pub fn for_block_verification(mut self) -> Self {
+        self.draft.acceptance = Acceptance::Block;
+        self.with_probabilities()
+    }
+
     /// Gives each sample its processed logprobs, with the `top` likeliest tokens.
     pub fn with_logprobs(mut self, top: usize) -> Self {
         self.sequence.role = Role::Draft { logprobs: Some(top) };
@@ -55,6 +62,10 @@ impl Drafter {
     pub(crate) fn add(&mut self, sample: &Sample, probabilities: Option<Tensor>) {
         self.sequence.apply(sample);
         self.draft.tokens.push(sample.token);
+        if self.draft.acceptance == Acceptance::Block {
+            // A draft is far shorter than the counter.
+            _ = self.sequence.set_attempt(self.draft.tokens.len() as u32);
+        }
         self.draft
             .probabilities
             .iter_mut()

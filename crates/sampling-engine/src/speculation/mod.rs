@@ -22,10 +22,12 @@
 
 pub(crate) mod check;
 mod drafter;
+mod ngram;
 
 pub use crate::batch::draft::{Acceptance, Draft, Relaxed};
 use crate::{Logprobs, RowError, Sample};
 pub use drafter::Drafter;
+pub use ngram::NgramDrafter;
 
 /// What one sequence got from [`Sampler::verify`](crate::Sampler::verify).
 #[derive(Clone, Debug, Default, PartialEq)]

@@ -1,12 +1,14 @@
 //! When a sequence ends.
 
+mod banned;
 mod strings;
 
 use std::fmt;
 
 use sampling_params::plan::Filled;
-use sampling_params::{ParamsError, SamplingParams, require};
+use sampling_params::{ParamsError, RepetitionDetection, SamplingParams, require};
 
+pub(crate) use banned::BannedStrings;
 pub(crate) use strings::{StopStrings, whole_characters};
 
 /// Why a sequence ended. If several hold at once, the first of these is reported.
@@ -30,6 +32,8 @@ pub enum FinishReason {
     /// The prompt and output together filled the sampler's
     /// [context](crate::SamplerBuilder::context_length).
     ContextLength,
+    /// The output ended with copies of one pattern, as `repetition_detection` describes.
+    Repetition,
 }
 
 impl FinishReason {
@@ -50,6 +54,7 @@ impl fmt::Display for FinishReason {
             Self::StopString(text) => write!(f, "stop string {text:?}"),
             Self::Grammar => f.write_str("the grammar is complete"),
             Self::Loop => f.write_str("a loop of near-certain tokens"),
+            Self::Repetition => f.write_str("repetition"),
             Self::Custom(reason) => f.write_str(reason),
             Self::ContextLength => f.write_str("the context is full"),
             Self::MaxTokens => f.write_str("max_tokens reached"),
@@ -64,6 +69,7 @@ pub(crate) struct StopRules {
     tokens: Vec<u32>,
     ignores_tokens: bool,
     limits: Filled,
+    repetition: Option<RepetitionDetection>,
     context_length: usize,
 }
 
@@ -73,7 +79,13 @@ impl StopRules {
         tokens.sort_unstable();
         tokens.dedup();
         let ignores_tokens = params.ignore_eos == Some(true);
-        Self { tokens, ignores_tokens, limits: params.filled(), context_length }
+        Self {
+            tokens,
+            ignores_tokens,
+            limits: params.filled(),
+            repetition: params.repetition_detection,
+            context_length,
+        }
     }
 
     /// Refuses a prompt that leaves no room for a token.
@@ -105,6 +117,25 @@ impl StopRules {
     pub(crate) fn is_loop(&self, probabilities: impl Iterator<Item = Option<f32>>) -> bool {
         let mut run = probabilities.take_while(|&it| it > Some(self.limits.early_stop_threshold));
         self.watches_for_loops() && run.nth(self.limits.early_stop_window - 1).is_some()
+    }
+
+    /// Whether `output` and then `token` end with enough copies of one pattern.
+    #[inline]
+    pub(crate) fn is_repetition(&self, output: &[u32], token: u32) -> bool {
+        let Some(rule) = self
+            .repetition
+            .filter(|rule| rule.max_pattern_size > 0 && output.len() + 1 >= self.limits.min_tokens)
+        else {
+            return false;
+        };
+        let length = output.len() + 1;
+        (rule.min_pattern_size.max(1)..=rule.max_pattern_size.min(length / rule.min_count)).any(
+            |size| {
+                let copies = &output[length - size * rule.min_count..];
+                output[output.len() - size] == token
+                    && copies[size..].iter().rev().eq(copies[..copies.len() - size].iter().rev())
+            },
+        )
     }
 
     /// The longest output after a prompt that has been checked, if anything limits it.

@@ -41,6 +41,10 @@ impl StopStrings {
         (0..whole).find(|&start| self.could_grow_from(&unsent[start..])).unwrap_or(whole)
     }
 
+    pub(crate) fn is_empty(&self) -> bool {
+        self.texts.is_empty()
+    }
+
     /// In bytes.
     pub(crate) fn longest(&self) -> usize {
         self.texts.iter().map(String::len).max().unwrap_or(0)

@@ -17,6 +17,17 @@ pub trait Vocabulary: Send + Sync {
     /// `None` for an id with no token.
     fn token_bytes(&self, id: u32) -> Option<&[u8]>;
 
+    /// The bytes that it has as the first token of a text, where SentencePiece and WordPiece drop its space.
+    fn opening_bytes(&self, id: u32) -> Option<&[u8]> {
+        self.token_bytes(id)
+    }
+
+    /// The bytes that the first release gave it, by which that release's snapshots know their text.
+    #[doc(hidden)]
+    fn first_release_bytes(&self, id: u32) -> Option<&[u8]> {
+        self.token_bytes(id)
+    }
+
     /// The tokens of `text` as it would stand in the middle of a text: with no special tokens
     /// around it, and no space put before it.
     ///
@@ -34,6 +45,14 @@ pub trait Vocabulary: Send + Sync {
 impl<V: Vocabulary + ?Sized> Vocabulary for Arc<V> {
     fn token_bytes(&self, id: u32) -> Option<&[u8]> {
         (**self).token_bytes(id)
+    }
+
+    fn opening_bytes(&self, id: u32) -> Option<&[u8]> {
+        (**self).opening_bytes(id)
+    }
+
+    fn first_release_bytes(&self, id: u32) -> Option<&[u8]> {
+        (**self).first_release_bytes(id)
     }
 
     fn encode(&self, text: &str) -> Result<Vec<u32>, BoxError> {

@@ -10,7 +10,9 @@ use super::Vocabulary;
 use crate::callbacks::contained;
 
 pub(crate) struct TokenTable {
-    vocabulary: Box<dyn Vocabulary>,
+    pub(crate) vocabulary: Box<dyn Vocabulary>,
+    /// Whether any token differs at the start of a text.
+    has_openings: bool,
     /// Every token's bytes, one after the other, so that one search covers them all.
     bytes: Vec<u8>,
     /// Where each token ends in `bytes`.
@@ -25,8 +27,28 @@ impl TokenTable {
             bytes.len()
         };
         // A larger size is refused when a sequence is made.
-        let ends = (0..vocab_size.min(MAX_VOCAB_SIZE)).map(end_of).collect();
-        Self { vocabulary, bytes, ends }
+        let ends: Vec<usize> = (0..vocab_size.min(MAX_VOCAB_SIZE)).map(end_of).collect();
+        let has_openings = (0..ends.len() as u32)
+            .any(|id| vocabulary.opening_bytes(id) != vocabulary.token_bytes(id));
+        Self { vocabulary, has_openings, bytes, ends }
+    }
+
+    /// Each token with its bytes.
+    pub(crate) fn tokens(&self) -> impl Iterator<Item = (u32, &[u8])> {
+        (0..self.ends.len() as u32).map(|id| (id, self.bytes_of(id)))
+    }
+
+    pub(crate) fn opening_bytes_of(&self, id: u32) -> &[u8] {
+        self.vocabulary
+            .opening_bytes(id)
+            .filter(|_| (id as usize) < self.ends.len())
+            .unwrap_or_default()
+    }
+
+    /// Whether the token after `prompt` is the first of a text, and that makes a difference.
+    pub(crate) fn opens_text_after(&self, prompt: &[u32]) -> bool {
+        self.has_openings
+            && prompt.iter().rev().all(|&id| self.is_special(id) || self.bytes_of(id).is_empty())
     }
 
     /// Empty for an id with no token.
@@ -35,7 +57,6 @@ impl TokenTable {
         start.zip(self.ends.get(id as usize)).map_or(&[], |(&start, &end)| &self.bytes[start..end])
     }
 
-    #[cfg(feature = "guided")]
     pub(crate) fn is_special(&self, id: u32) -> bool {
         self.vocabulary.is_special(id)
     }

@@ -16,6 +16,9 @@ pub struct TokenizerVocabulary {
     tokenizer: Tokenizer,
     bytes: Vec<Option<Vec<u8>>>,
     special: HashSet<u32>,
+    /// These two have only the tokens that differ.
+    openings: HashMap<u32, Vec<u8>>,
+    first_release: HashMap<u32, Vec<u8>>,
 }
 
 /// A tokenizer that cannot be read.
@@ -54,21 +57,41 @@ impl TokenizerVocabulary {
         // Some files keep the truncation and padding that they were trained with.
         tokenizer.with_padding(None).with_truncation(None)?;
         let (added, alphabet) = (tokenizer.get_added_tokens_decoder(), byte_level_alphabet());
-        let mut bytes = Vec::new();
+        let (mut bytes, mut openings, mut first_release) =
+            (Vec::new(), HashMap::new(), HashMap::new());
         for (piece, id) in tokenizer.get_vocab(true) {
             if id as usize >= MAX_VOCAB_SIZE {
                 return Err(format!("token id {id} is not below {MAX_VOCAB_SIZE}").into());
             }
             bytes.resize(bytes.len().max(id as usize + 1), None);
-            bytes[id as usize] = Some(match tokenizer.get_decoder() {
-                Some(decoder) if !added.contains_key(&id) => {
-                    decode(piece.into(), decoder, &alphabet)?
-                }
-                _ => piece.into(),
-            });
+            let Some(decoder) = tokenizer.get_decoder() else {
+                bytes[id as usize] = Some(piece.into());
+                continue;
+            };
+            let own = decode(piece.clone().into(), decoder, &alphabet)?;
+            if !matches!(decoder, DecoderWrapper::ByteLevel(_)) {
+                openings.extend(
+                    decode_opening(&piece, decoder, &alphabet)?
+                        .filter(|it| *it != own)
+                        .map(|it| (id, it)),
+                );
+            }
+            // That release left added tokens as they are, and did not clean up after WordPiece.
+            let earlier = match decoder {
+                _ if added.contains_key(&id) => Some(piece),
+                DecoderWrapper::WordPiece(it) => Some(
+                    piece
+                        .strip_prefix(&it.prefix)
+                        .map_or_else(|| format!(" {piece}"), str::to_owned),
+                ),
+                _ => None,
+            };
+            first_release
+                .extend(earlier.map(String::into_bytes).filter(|it| *it != own).map(|it| (id, it)));
+            bytes[id as usize] = Some(own);
         }
         let special = added.iter().filter(|(_, token)| token.special).map(|(&id, _)| id).collect();
-        Ok(Self { tokenizer, bytes, special })
+        Ok(Self { tokenizer, bytes, special, openings, first_release })
     }
 
     fn encode_as_is(&self, text: &str) -> Result<Vec<u32>, BoxError> {
@@ -89,6 +112,14 @@ impl TokenizerVocabulary {
 impl Vocabulary for TokenizerVocabulary {
     fn token_bytes(&self, id: u32) -> Option<&[u8]> {
         self.bytes.get(id as usize)?.as_deref()
+    }
+
+    fn opening_bytes(&self, id: u32) -> Option<&[u8]> {
+        self.openings.get(&id).map(Vec::as_slice).or_else(|| self.token_bytes(id))
+    }
+
+    fn first_release_bytes(&self, id: u32) -> Option<&[u8]> {
+        self.first_release.get(&id).map(Vec::as_slice).or_else(|| self.token_bytes(id))
     }
 
     fn encode(&self, text: &str) -> Result<Vec<u32>, BoxError> {
@@ -147,14 +178,25 @@ fn decode(
         }
         DecoderWrapper::Replace(replace) => replace.decode(vec![text.to_owned()])?.into(),
         DecoderWrapper::BPE(bpe) => text.replace(&bpe.suffix, " ").into(),
-        DecoderWrapper::WordPiece(word_piece) => match text.strip_prefix(&word_piece.prefix) {
-            Some(rest) => rest.into(),
-            None => format!(" {text}").into(),
-        },
+        DecoderWrapper::WordPiece(word_piece) => {
+            word_piece.decode(vec![String::new(), text.into()])?.into()
+        }
         DecoderWrapper::CTC(ctc) => text.replace(&ctc.word_delimiter_token, " ").into(),
         // These act on the whole text.
         DecoderWrapper::Fuse(_) | DecoderWrapper::Strip(_) => piece,
     })
+}
+
+/// What `decoder` makes of a piece at the start of a text. Another piece follows it, so that it is not also the end.
+fn decode_opening(
+    piece: &str,
+    decoder: &DecoderWrapper,
+    alphabet: &HashMap<char, u8>,
+) -> Result<Option<Vec<u8>>, BoxError> {
+    const NEXT: &str = "a";
+    let text = decoder.decode(vec![piece.into(), NEXT.into()])?;
+    let opening = text.as_bytes().strip_suffix(&decode(NEXT.into(), decoder, alphabet)?[..]);
+    Ok(opening.filter(|_| !text.contains(char::REPLACEMENT_CHARACTER)).map(<[u8]>::to_vec))
 }
 
 /// Byte-level pieces write printable bytes as themselves, and the others as U+0100 onwards.

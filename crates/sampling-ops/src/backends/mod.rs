@@ -5,10 +5,6 @@ pub(crate) mod gpu;
 pub(crate) mod router;
 pub(crate) mod sharded;
 mod tensor;
-mod weighing;
+pub(crate) mod weighing;
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
+use crate::threads::lock;

@@ -66,11 +66,12 @@ impl Router {
         jobs: &[Job<'_>],
         goal: Goal,
     ) -> Result<Few<Outcome>, Error> {
-        if jobs.len() == 1 && self.route == Route::Device && logits.device().is_cpu() {
+        let stays_together = jobs.len() == 1 || logits.as_head().is_some();
+        if stays_together && self.route == Route::Device && logits.device().is_cpu() {
             return self.on_host(logits, jobs, goal);
         }
         // The caller's own stages run on the calling thread, which need not hold up the others.
-        let is_built_in = |job: &Job<'_>| job.custom.is_empty();
+        let is_built_in = |job: &Job<'_>| !job.needs_host();
         split(jobs.into(), is_built_in, |&is_built_in, jobs| match is_built_in {
             true => self.as_preferred(logits, jobs, goal),
             false => self.on_host(logits, &jobs, goal),
@@ -79,7 +80,7 @@ impl Router {
 
     /// Whether a job can be [submitted](Self::submit): it is sure not to come back to the host.
     pub fn can_submit(&self, job: &Job<'_>, vocab_size: usize) -> bool {
-        job.custom.is_empty() && (self.is_strict || !may_need_host(job, vocab_size))
+        !job.needs_host() && (self.is_strict || !may_need_host(job, vocab_size))
     }
 
     /// Runs the jobs, and does not wait for a GPU kernel.

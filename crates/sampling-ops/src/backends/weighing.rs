@@ -79,7 +79,7 @@ impl Target {
         let Some(Trial::Rejection(token, draft)) = job.trial else {
             return Ok(Ok((plain, job.given.and_then(|token| self.standing(token)))));
         };
-        let draft = match draft.map(normalized).transpose()?.transpose() {
+        let draft = match draft.map(draft_probabilities).transpose()?.transpose() {
             Ok(draft) => draft,
             Err(fault) => return Ok(Err(fault)),
         };
@@ -135,7 +135,7 @@ impl Target {
 }
 
 /// A draft model may give its padding a share, so the sum is over the whole row.
-fn normalized(draft: &Tensor) -> Result<Result<Vec<f32>, RowFault>, Error> {
+pub fn draft_probabilities(draft: &Tensor) -> Result<Result<Vec<f32>, RowFault>, Error> {
     let on_host = draft.force_contiguous()?.to_device(&candle_core::Device::Cpu)?;
     let values: Vec<f32> = on_host.to_dtype(DType::F32)?.to_vec1()?;
     let sum: f64 =

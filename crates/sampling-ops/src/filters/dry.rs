@@ -73,6 +73,8 @@ pub fn dry(
         let excess = lengths.broadcast_sub(&allowed.column(logits)?)?;
         let growth =
             excess.broadcast_mul(&base.column(logits)?.log()?)?.exp()?.minimum(f32::MAX)?;
+        // Even for a base of 0.
+        let growth = where_or(&excess.gt(0f32)?, &growth, 1.0)?;
         let penalty = growth.broadcast_mul(&multiplier.column(logits)?)?.minimum(f32::MAX)?;
         Ok(edit_finite(logits, &(logits - where_or(&excess.ge(0f32)?, &penalty, 0.0)?)?)?)
     })

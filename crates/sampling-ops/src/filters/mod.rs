@@ -83,6 +83,7 @@ pub use penalties::{
 pub use per_row::PerRow;
 pub use smoothing::smoothing;
 pub use softmax::probabilities;
+pub(crate) use tail_free::survivor_tail_free;
 pub use tail_free::tail_free;
 pub use temperature::{greedy, temperature};
 pub use top_a::top_a;

@@ -93,12 +93,12 @@ pub(super) fn keep_only(logits: &Tensor, mask: &Tensor) -> Result<Tensor> {
 }
 
 /// `filtered` in the rows where the column `is_on` is set, and `logits` in the others.
-pub(super) fn only_in_rows(is_on: &Tensor, filtered: &Tensor, logits: &Tensor) -> Result<Tensor> {
+pub(crate) fn only_in_rows(is_on: &Tensor, filtered: &Tensor, logits: &Tensor) -> Result<Tensor> {
     is_on.broadcast_as(logits.shape())?.where_cond(filtered, logits)
 }
 
 /// Replaces the finite logits with `edited`, saturating so that they stay finite.
-pub(super) fn edit_finite(logits: &Tensor, edited: &Tensor) -> Result<Tensor> {
+pub(crate) fn edit_finite(logits: &Tensor, edited: &Tensor) -> Result<Tensor> {
     is_finite(logits)?.where_cond(&edited.clamp(f32::MIN, f32::MAX)?, logits)
 }
 

@@ -3,7 +3,8 @@
 use candle_core::Tensor;
 
 use super::rows::{
-    count, filter_rows, one_minus_exp_neg, only_in_rows, running_sums, survivors, weights, where_or,
+    column_indices, count, filter_rows, one_minus_exp_neg, only_in_rows, running_sums, survivors,
+    weights, where_or,
 };
 use super::sorting::largest;
 use super::top_k::keep_count;
@@ -36,18 +37,41 @@ pub fn tail_free(
         if vocab_size < 3 {
             return Ok(logits.clone());
         }
-        // Subtracting close probabilities would leave mostly rounding, so start from the logits.
-        let sorted = largest(logits, vocab_size)?;
-        let (upper, lower) = neighbours(&sorted)?;
-        let gaps = where_or(&survivors(&lower)?, &(&upper - lower)?, f32::MAX)?;
-        let (upper, lower) = neighbours(&(weights(&upper)? * one_minus_exp_neg(&gaps)?)?)?;
-
-        let running = running_sums(&(upper - lower)?.abs()?)?;
+        let running = running_sums(&bends(logits)?)?;
         let total = running.max_keepdim(1)?;
         let within = count(&running.broadcast_le(&(&tfs * &total)?)?)?;
         let kept = keep_count(logits, &(within + 1.0)?, min_keep)?;
         Ok(only_in_rows(&tfs.lt(1f32)?.minimum(&total.gt(0f32)?)?, &kept, logits)?)
     })
+}
+
+/// KoboldCpp's rule: d is taken over the survivors alone, and one rank fewer is kept, but at least one.
+/// If no running sum after the first is past `tfs` · Σd, all are kept.
+pub(crate) fn survivor_tail_free(
+    logits: &Tensor,
+    tfs: &PerRow<kind::Tfs>,
+    min_keep: Option<&PerRow<kind::MinKeep>>,
+) -> Result<Tensor, Error> {
+    filter_rows(logits, |logits| {
+        if logits.dim(1)? < 3 {
+            return Ok(logits.clone());
+        }
+        let (bends, terms) = (bends(logits)?, (count(&survivors(logits)?)? - 2.0)?);
+        let is_inside = column_indices(&bends)?.broadcast_lt(&terms)?;
+        let running = running_sums(&where_or(&is_inside, &bends, 0.0)?)?;
+        let limit = (tfs.column(logits)? * running.max_keepdim(1)?)?;
+        let within = count(&running.broadcast_le(&limit)?)?.maximum(1f32)?;
+        Ok(only_in_rows(&within.lt(&terms)?, &keep_count(logits, &within, min_keep)?, logits)?)
+    })
+}
+
+/// The size of each second difference of the sorted weights.
+fn bends(logits: &Tensor) -> candle_core::Result<Tensor> {
+    // Subtracting close probabilities would leave mostly rounding, so start from the logits.
+    let (upper, lower) = neighbours(&largest(logits, logits.dim(1)?)?)?;
+    let gaps = where_or(&survivors(&lower)?, &(&upper - lower)?, f32::MAX)?;
+    let (upper, lower) = neighbours(&(weights(&upper)? * one_minus_exp_neg(&gaps)?)?)?;
+    (upper - lower)?.abs()
 }
 
 /// All columns but the last, and all but the first.

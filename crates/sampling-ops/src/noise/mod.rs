@@ -1,9 +1,11 @@
 //! Randomness as a pure function of (seed, stream, position, purpose, attempt).
 
+mod keyed;
 mod philox;
 
 use sampling_params::{ParamsError, require};
 
+pub use keyed::KeyedNoise;
 use philox::philox;
 
 /// The attempt shares a 32-bit counter word with the 8-bit purpose.

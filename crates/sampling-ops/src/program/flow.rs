@@ -20,12 +20,12 @@ impl<'a> Job<'a> {
         match (goal, self.is_greedy(), self.selector_op()) {
             (Goal::Token, false, None) => {
                 self.lower_choice(emit);
-                list(processed, emit);
+                self.describe(processed, emit);
             }
             (Goal::Token, false, Some(selector)) => self.lower_selection(selector, processed, emit),
             (Goal::Token, true, selector) => {
                 emit(self.given.map_or(Op::TakeFirst, Op::Take));
-                list(processed, emit);
+                self.describe(processed, emit);
                 if selector.is_some() || self.trial.is_some() {
                     self.lower_after_greedy(emit);
                 }
@@ -39,6 +39,19 @@ impl<'a> Job<'a> {
         {
             self.lower_logprobs(emit);
         }
+        if let Some(View::Raw { temperature, top_p }) = self.wants.entropy {
+            emit(Op::Restart);
+            rescale(temperature, top_p, emit);
+            emit(Op::ReportEntropy);
+        }
+    }
+
+    /// What it wants to know about the row that its token has just been chosen from.
+    #[inline]
+    fn describe(&self, listing: Option<Listing<'a>>, emit: &mut impl FnMut(Op<'a>)) {
+        list(listing, emit);
+        (self.wants.entropy == Some(View::Processed)).then(|| emit(Op::ReportEntropy));
+        self.wants.survivors.then(|| emit(Op::ListSurvivors { only_token: self.is_greedy() }));
     }
 
     /// From the model's own logits through the masks.
@@ -70,7 +83,7 @@ impl<'a> Job<'a> {
     fn lower_choice(&self, emit: &mut impl FnMut(Op<'a>)) {
         emit(match self.trial {
             Some(Trial::Rejection(token, draft)) => Op::Reject(self.key, token, draft),
-            _ => self.given.map_or(Op::Draw(self.key), Op::Take),
+            _ => self.given.map_or(self.keyed.map_or(Op::Draw(self.key), Op::DrawKeyed), Op::Take),
         });
         if let Some(Trial::Standing) = self.trial {
             emit(Op::Stand);
@@ -98,7 +111,7 @@ impl<'a> Job<'a> {
         emit(selector);
         self.lower_choice(emit);
         learns_before_cut.then(|| emit(Op::Report(Slot::Learnt)));
-        list(listing, emit);
+        self.describe(listing, emit);
         if let Op::Peak(_) = selector {
             emit(Op::UndoPeak);
         }
@@ -118,9 +131,7 @@ impl<'a> Job<'a> {
         {
             emit(Op::Restart);
             if listing.is_normalized {
-                emit(Op::ResolveInfinities { needs_token: false });
-                (temperature != 1.0).then(|| emit(Op::Divide(temperature)));
-                (top_p < 1.0).then(|| emit(Op::Keep(Cut::Mass(top_p), 1)));
+                rescale(temperature, top_p, emit);
             }
             list(Some(listing), emit);
             // The listing has measured the very row that the raw logprob needs.
@@ -140,6 +151,12 @@ impl<'a> Job<'a> {
         let steps = self.steps.iter().filter(|step| step.precedes_truncation());
         steps.filter_map(|step| self.op_of(step))
     }
+}
+
+fn rescale<'a>(temperature: f32, top_p: f32, emit: &mut impl FnMut(Op<'a>)) {
+    emit(Op::ResolveInfinities { needs_token: false });
+    (temperature != 1.0).then(|| emit(Op::Divide(temperature)));
+    (top_p < 1.0).then(|| emit(Op::Keep(Cut::Mass(top_p), 1)));
 }
 
 fn list<'a>(listing: Option<Listing<'a>>, emit: &mut impl FnMut(Op<'a>)) {

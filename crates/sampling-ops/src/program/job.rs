@@ -1,10 +1,10 @@
 //! One token to draw, as the engine describes it.
 
 use candle_core::Tensor;
-use sampling_params::plan::Step;
+use sampling_params::plan::{Penalties, Step};
 
 use super::outcome::RowFault;
-use crate::noise::DrawKey;
+use crate::noise::{DrawKey, KeyedNoise};
 
 /// What a batch of jobs is run for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -24,6 +24,30 @@ pub struct TokenCount {
     pub seen: u32,
     /// Those of them that the frequency and presence penalties count.
     pub counted: u32,
+    /// With a slope, those in the newer half of the window.
+    pub recent: u32,
+}
+
+impl TokenCount {
+    pub(crate) fn is_penalised_by(&self, penalties: &Penalties) -> bool {
+        penalties.only_recent.is_none_or(|is_recent| is_recent == (self.recent > 0))
+    }
+}
+
+/// The tokens that some of a job's steps single out. Each list ascends, and is in the vocabulary.
+#[derive(Debug, Default)]
+pub struct TokenSets {
+    /// For the source penalty.
+    pub source: Vec<u32>,
+    /// For the length decay.
+    pub stops: Vec<u32>,
+    /// For XTC.
+    pub spared: Vec<u32>,
+}
+
+impl TokenSets {
+    /// All empty.
+    pub const NONE: &Self = &Self { source: Vec::new(), stops: Vec::new(), spared: Vec::new() };
 }
 
 /// What a job does before its stages. Every id is in the vocabulary.
@@ -75,6 +99,21 @@ pub struct Wants<'a> {
     pub untruncated_logprob: bool,
     /// Its value and rank, among other tokens'.
     pub listing: Option<Listing<'a>>,
+    /// The entropy of this form of the row.
+    pub entropy: Option<View>,
+    /// The tokens that it was drawn among.
+    pub survivors: bool,
+}
+
+impl Wants<'_> {
+    /// Whether it wants anything.
+    pub fn is_any(&self) -> bool {
+        self.raw_logprob
+            || self.untruncated_logprob
+            || self.listing.is_some()
+            || self.entropy.is_some()
+            || self.survivors
+    }
 }
 
 /// Which values to list.
@@ -152,6 +191,12 @@ pub struct Job<'a> {
     pub counts: &'a [TokenCount],
     /// The tokens that DRY penalises, by ascending id, each with the length of its repeat.
     pub repeats: &'a [(u32, u32)],
+    /// The tokens that its steps single out.
+    pub sets: &'a TokenSets,
+    /// How much the length decay has grown: 1 until it starts.
+    pub growth: f32,
+    /// A watermark's noise, which replaces that of the key in a draw.
+    pub keyed: Option<&'a KeyedNoise>,
     /// How the token is chosen.
     pub choice: Choice,
     /// Where the noise comes from.
@@ -175,6 +220,9 @@ impl<'a> Job<'a> {
             custom: &[],
             counts: &[],
             repeats: &[],
+            sets: TokenSets::NONE,
+            growth: 1.0,
+            keyed: None,
             choice: Choice::Plain,
             key,
             given: None,
@@ -189,13 +237,24 @@ impl<'a> Job<'a> {
         Self { masks: Masks::Forced(Some(token)), wants, ..plain }
     }
 
+    /// Whether it has a primitive that only the CPU kernel runs.
+    #[inline]
+    pub(crate) fn needs_host(&self) -> bool {
+        !self.custom.is_empty()
+            || self.keyed.is_some()
+            || self.wants.entropy.is_some()
+            || self.wants.survivors
+    }
+
     /// Whether all that it names is in the vocabulary. A GPU kernel checks no bounds of its own.
     pub(crate) fn is_within(&self, vocab_size: usize) -> bool {
         let named = self.wants.listing.iter().flat_map(|listing| listing.named).copied();
         let edited = (self.bias().iter().map(|edit| edit.0))
             .chain(self.counts.iter().map(|count| count.id))
             .chain(self.repeats.iter().map(|repeat| repeat.0));
-        edited.chain(named).chain(self.given).all(|id| (id as usize) < vocab_size)
+        let sets =
+            [&self.sets.source, &self.sets.stops].into_iter().filter_map(|ids| ids.last().copied());
+        edited.chain(sets).chain(named).chain(self.given).all(|id| (id as usize) < vocab_size)
             && self.draft().is_none_or(|draft| draft.elem_count() >= vocab_size)
     }
 

@@ -15,7 +15,8 @@ pub(crate) mod survey;
 
 use crate::{Error, Logits};
 pub use job::{
-    Choice, CustomStage, Goal, Job, Listing, Masks, TokenCount, Trial, View, Wants, is_allowed,
+    Choice, CustomStage, Goal, Job, Listing, Masks, TokenCount, TokenSets, Trial, View, Wants,
+    is_allowed,
 };
 pub use outcome::{
     Drawn, Normalizer, Outcome, RowFault, Scores, Standing, Submitted, Token, by_rank,

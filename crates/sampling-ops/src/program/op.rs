@@ -8,7 +8,7 @@ use sampling_params::plan::{Dry, Penalties};
 
 use super::job::{CustomStage, Listing, TokenCount};
 use crate::filters::{adaptive_p::WIDTH, smoothing::DEEPEST};
-use crate::noise::DrawKey;
+use crate::noise::{DrawKey, KeyedNoise};
 use crate::simd::saturate;
 
 #[derive(Clone, Copy)]
@@ -45,16 +45,19 @@ pub(crate) enum Op<'a> {
     Normalize,
     /// Keeps what the cut does, and at least this many ranks.
     Keep(Cut, usize),
-    /// Of the tokens with this probability, keeps only the last, unless too few would remain.
+    /// Of the tokens with this probability, keeps only the last, unless too few would remain or one
+    /// that is spared would go.
     RemoveLeaders {
+        spared: &'a [u32],
         probability: f32,
         min_keep: usize,
     },
     Custom(&'a CustomStage<'a>),
     /// Sets the normaliser from the row.
     Measure(Precision),
-    /// These four set the token.
+    /// These five set the token.
     Draw(DrawKey),
+    DrawKeyed(&'a KeyedNoise),
     /// A [rejection](super::Trial::Rejection).
     Reject(DrawKey, u32, Option<&'a Tensor>),
     TakeFirst,
@@ -65,6 +68,12 @@ pub(crate) enum Op<'a> {
     Report(Slot),
     /// Answers with a listing of normalised logits.
     List(Listing<'a>),
+    /// Answers with the row's entropy.
+    ReportEntropy,
+    /// Answers with the survivors, or else with the token alone.
+    ListSurvivors {
+        only_token: bool,
+    },
     /// Answers with the row.
     WriteRow,
 }
@@ -85,6 +94,8 @@ pub(crate) enum Cut {
     Entropy(f32),
     /// At this share of the second differences of all the sorted weights.
     Curvature(f32),
+    /// The same for the survivors' weights alone, and one rank earlier.
+    SurvivorCurvature(f32),
     /// Where a Zipf curve through the leading ranks gives this surprise.
     Zipf(f32),
 }
@@ -161,6 +172,8 @@ pub(crate) enum Edits<'a> {
     Biases(&'a [(u32, f32)]),
     Counts(&'a [TokenCount], &'a Penalties),
     Repeats(&'a [(u32, u32)], &'a Dry),
+    /// Only these [factors](Self::factors).
+    Scaled(&'a [u32], [f32; 2]),
 }
 
 impl Edits<'_> {
@@ -169,11 +182,15 @@ impl Edits<'_> {
     pub(crate) fn for_each(self, mut visit: impl FnMut(u32, f32)) {
         match self {
             Self::Biases(biases) => biases.iter().for_each(|&(id, bias)| visit(id, bias)),
-            Self::Counts(counts, &Penalties { frequency, presence, .. }) => {
+            Self::Scaled(ids, _) => ids.iter().for_each(|&id| visit(id, 0.0)),
+            Self::Counts(counts, penalties @ &Penalties { frequency, presence, .. }) => {
                 let amount = |count: u32| {
                     if count == 0 { 0.0 } else { -(frequency * count as f32 + presence) }
                 };
-                counts.iter().for_each(|count| visit(count.id, amount(count.counted)));
+                counts
+                    .iter()
+                    .filter(|count| count.is_penalised_by(penalties))
+                    .for_each(|count| visit(count.id, amount(count.counted)));
             }
             Self::Repeats(repeats, dry) => {
                 let growth =
@@ -189,12 +206,17 @@ impl Edits<'_> {
             Self::Biases(biases) => biases.len(),
             Self::Counts(counts, _) => counts.len(),
             Self::Repeats(repeats, _) => repeats.len(),
+            Self::Scaled(ids, _) => ids.len(),
         }
     }
 
-    /// What divides a positive logit and multiplies any other, before its amount is added.
-    pub(crate) fn factor(self) -> f32 {
-        if let Self::Counts(_, penalties) = self { penalties.repetition } else { 1.0 }
+    /// What divides a positive logit, and what multiplies any other, before its amount is added.
+    pub(crate) fn factors(self) -> [f32; 2] {
+        match self {
+            Self::Counts(_, penalties) => [penalties.repetition; 2],
+            Self::Scaled(_, factors) => factors,
+            _ => [1.0; 2],
+        }
     }
 
     pub(crate) fn can_ban(self) -> bool {
@@ -203,9 +225,9 @@ impl Edits<'_> {
 
     /// From a logit and its amount to the edited logit.
     pub(crate) fn change(self) -> impl Fn(f32, f32) -> f32 {
-        let (factor, can_ban) = (self.factor(), self.can_ban());
+        let ([divisor, factor], can_ban) = (self.factors(), self.can_ban());
         move |logit, amount| {
-            let scaled = saturate(if logit > 0.0 { logit / factor } else { logit * factor });
+            let scaled = saturate(if logit > 0.0 { logit / divisor } else { logit * factor });
             let edited = if logit.is_finite() { saturate(scaled + amount) } else { logit };
             if can_ban && amount == f32::NEG_INFINITY { amount } else { edited }
         }

@@ -57,6 +57,10 @@ pub struct Drawn {
     pub raw_logprob: f32,
     /// Its logprob before any truncation.
     pub untruncated_logprob: f32,
+    /// In nats.
+    pub entropy: f32,
+    /// The tokens that it was drawn among, ascending.
+    pub survivors: Option<Vec<u32>>,
     /// The answer to the job's listing.
     pub scores: Option<Scores>,
     /// The answer to a trial of the token's standing, unless it does not survive.

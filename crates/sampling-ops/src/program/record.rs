@@ -55,7 +55,7 @@ impl Layout {
                 scores: self.0.as_ref().map(|(top, named)| scores(listed, *top, named)),
                 standing: NonZeroU32::new(record[5] as u32)
                     .map(|rank| Standing { rank, share_before: record[6] }),
-                row: None,
+                ..Drawn::default()
             }),
             NAN => Err(RowFault::NaN(token)),
             NEEDS_HOST => Err(RowFault::NeedsHost),

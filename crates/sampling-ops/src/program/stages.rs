@@ -16,6 +16,18 @@ impl<'a> Job<'a> {
             Step::Dry(_) if self.repeats.is_empty() => return None,
             Step::Penalties(ref penalties) => Op::Edit(Edits::Counts(self.counts, penalties)),
             Step::Dry(ref dry) => Op::Edit(Edits::Repeats(self.repeats, dry)),
+            Step::SourcePenalty(_) if self.sets.source.is_empty() => return None,
+            Step::LengthDecay if self.sets.stops.is_empty() || self.growth == 1.0 => return None,
+            Step::SourcePenalty(factor) => {
+                Op::Edit(Edits::Scaled(&self.sets.source, [inverse(factor); 2]))
+            }
+            // z + |z| · (growth − 1), for each sign of z.
+            Step::LengthDecay => {
+                Op::Edit(Edits::Scaled(&self.sets.stops, [inverse(self.growth), 2.0 - self.growth]))
+            }
+            Step::SurvivorTailFree { value, min_keep } => {
+                Op::Keep(Cut::SurvivorCurvature(value), min_keep)
+            }
             Step::Temperature(temperature) => Op::Divide(temperature),
             Step::DynamicTemperature { min, max, exponent } => {
                 Op::DivideByEntropy { min, max, exponent }
@@ -26,7 +38,7 @@ impl<'a> Job<'a> {
             Step::Smoothing { factor, curve } => Op::Cubic { factor, curve },
             Step::Xtc { probability, .. } if !self.key.xtc_fires(probability) => return None,
             Step::Xtc { threshold, min_keep, .. } => {
-                Op::RemoveLeaders { probability: threshold, min_keep }
+                Op::RemoveLeaders { probability: threshold, min_keep, spared: &self.sets.spared }
             }
         })
     }
@@ -42,6 +54,11 @@ impl<'a> Job<'a> {
             Choice::Adaptive(target) => Some(Op::Peak(target)),
         }
     }
+}
+
+/// A normal number, which no device flushes to zero.
+fn inverse(factor: f32) -> f32 {
+    factor.recip().clamp(f32::MIN_POSITIVE, f32::MAX)
 }
 
 fn cut_of(rule: Rule, value: f32) -> Cut {

@@ -84,6 +84,13 @@ pub(crate) fn scale(level: Level, logits: &mut [f32], scale: Scale) {
     });
 }
 
+#[inline]
+pub(crate) fn map(level: Level, logits: &mut [f32], change: impl Fn(f32) -> f32) {
+    dispatch!(level, _ => for logit in logits {
+        *logit = change(*logit);
+    });
+}
+
 pub(crate) fn remove_below(level: Level, logits: &mut [f32], floor: f32) {
     dispatch!(level, _ => for logit in logits {
         *logit = logit.min(if *logit < floor { f32::NEG_INFINITY } else { f32::INFINITY });
@@ -163,7 +170,7 @@ pub(crate) fn fill_words(level: Level, noise: Generator, count: usize, words: &m
 
 /// Every level that this machine can run.
 #[cfg(test)]
-fn levels() -> Vec<Level> {
+pub(crate) fn levels() -> Vec<Level> {
     [vec![Level::fallback()], level::simd_levels()].concat()
 }
 

@@ -1,16 +1,32 @@
-//! The classic sampler of aphrodite-engine.
+//! aphrodite-engine: its classic sampler, and that of version 0.6.
 
 use super::openai;
 use super::reader::{Reader, Setting, Unsupported, sampler_names};
 use crate::Stage::{self, *};
 use crate::document::value::Value;
-use crate::{Layer, ParamsError};
+use crate::{Layer, ParamsError, Warning};
 
 /// Top-p comes first, as the engine measures the nucleus on the whole row.
 #[rustfmt::skip]
 const ORDER: &[Stage] = &[
     Penalties, Dry, Temperature, TopNSigma, TopH, TopP, TopK, TopA, MinP, Tfs, EtaCutoff,
     EpsilonCutoff, TypicalP, Smoothing, Xtc,
+];
+
+#[rustfmt::skip]
+const ORDER_0_6: &[Stage] = &[
+    Dry, Penalties, Temperature, TopNSigma, TopH, TopK, TopP, TopA, MinP, Tfs, EtaCutoff,
+    EpsilonCutoff, TypicalP, Smoothing, Xtc,
+];
+
+/// The switches of what the classic sampler lacks. Each is off at 0.
+const LATER_KEYS: [&str; 6] = [
+    "nsigma",
+    "dry_multiplier",
+    "xtc_probability",
+    "sampler_priority",
+    "temperature_last",
+    "no_repeat_ngram_size",
 ];
 
 /// The names in `sampler_priority`, each at the index that is its number there.
@@ -32,20 +48,22 @@ const SAMPLERS: [(&str, &[Stage]); 14] = [
 ];
 
 const UNSUPPORTED: &Unsupported = &[
-    ("dry_early_exit_match_len", &[0.0]),
-    ("dry_max_ngram", &[0.0]),
-    ("dry_max_occurrences", &[0.0]),
+    ("dry_early_exit_match_len", &[0.0, 8.0]),
+    ("dry_max_ngram", &[0.0, 12.0]),
+    ("dry_max_occurrences", &[0.0, 8.0]),
     ("skew", &[0.0]),
     ("token_ban_ranges", &[]),
 ];
 
 pub(super) fn read(settings: Vec<(String, Value)>) -> Result<Layer, ParamsError> {
     let mut reader = Reader::new(settings, ORDER);
+    for key in LATER_KEYS {
+        if reader.is_on(key, &[0.0]) {
+            reader.warn(Warning::LaterVersion { key: key.into(), dialect: "aphrodite-0.6" });
+        }
+    }
     reader.cutoffs_in_ten_thousandths()?;
-    reader.rename("top_n_sigma", &["nsigma", "top_n_sigma"])?;
     reader.rename("mirostat", &["mirostat_mode", "mirostat"])?;
-    reader.rename("banned_token_ids", &["custom_token_bans", "banned_token_ids"])?;
-    reader.rename("dry_breaker_ids", &["dry_sequence_breaker_ids", "dry_breaker_ids"])?;
     reader.layer.stated.dry_last_n = reader.window(&["dry_range", "dry_last_n"], &[0])?;
     if let Some(setting) = reader.take_preferring("sampler_priority", "order") {
         match setting.key {
@@ -54,6 +72,31 @@ pub(super) fn read(settings: Vec<(String, Value)>) -> Result<Layer, ParamsError>
             _ => reader.layer.stated.order = Some(sampler_priority(&setting)?),
         }
     }
+    finish(reader)
+}
+
+pub(super) fn read_0_6(settings: Vec<(String, Value)>) -> Result<Layer, ParamsError> {
+    let mut reader = Reader::new(settings, ORDER_0_6);
+    reader.ignore(&[("mirostat_mode", &[0.0]), ("mirostat", &[0.0])], "aphrodite 0.6 ignores it");
+    reader.layer.stated.dry_last_n =
+        reader.window(&["dry_range", "dry_penalty_last_n", "dry_last_n"], &[0])?;
+    let priority = reader.take_any(&["sampler_priority", "sampler_order"])?;
+    if let Some(setting) = priority.filter(|setting| !setting.value.is_empty()) {
+        let mut order = sampler_priority(&setting)?;
+        order.iter().position(|&stage| stage == TopP).inspect(|&at| order.swap(at, at + 1));
+        reader.layer.stated.order = Some(order);
+        reader.ignore(
+            &[("temperature_last", &[])],
+            "aphrodite 0.6 ignores it beside a sampler_priority",
+        );
+    }
+    finish(reader)
+}
+
+fn finish(mut reader: Reader) -> Result<Layer, ParamsError> {
+    reader.rename("top_n_sigma", &["nsigma", "top_n_sigma"])?;
+    reader.rename("banned_token_ids", &["custom_token_bans", "banned_token_ids"])?;
+    reader.rename("dry_breaker_ids", &["dry_sequence_breaker_ids", "dry_breaker_ids"])?;
     openai::read_shared_keys(&mut reader)?;
     Ok(reader.finish(openai::UNRELATED, &[openai::UNSUPPORTED, UNSUPPORTED].concat()))
 }

@@ -2,6 +2,7 @@
 
 use std::collections::HashSet;
 
+use super::priority::{self, Sampler};
 use crate::{ParamsError, SamplingParams, Stage, Warning, require};
 
 /// Stands for "no limit" in a layer, where it must override a limit below. Resolving removes it.
@@ -44,7 +45,16 @@ pub(crate) struct Deferred {
     pub(crate) dynatemp_high: Option<f32>,
     pub(crate) adaptive: Option<Adaptive>,
     pub(crate) lists_adaptive: Option<bool>,
-    pub(crate) mirostat_runs_alone: bool,
+    /// With mirostat the engine runs only these stages, and the rest of this sentence says so.
+    pub(crate) with_mirostat: Option<(&'static [Stage], &'static str)>,
+    /// Whether a temperature of 0 needs its place in the order, as any other does.
+    pub(crate) greedy_needs_place: bool,
+    /// An engine's order, and what rearranges it.
+    pub(crate) priority: Option<(Vec<Stage>, Vec<Sampler>)>,
+    /// The frequency and presence penalties of a file for transformers, which only vLLM reads there.
+    pub(crate) unread_penalties: [Option<f32>; 2],
+    /// Whether the prompt is scored as the output is.
+    pub(crate) echoes: bool,
     pub(crate) use_beam_search: Option<bool>,
     /// A switch beside the count.
     pub(crate) has_logprobs: Option<bool>,
@@ -68,7 +78,15 @@ impl Deferred {
             dynatemp_high: self.dynatemp_high.or(defaults.dynatemp_high),
             adaptive: self.adaptive.or(defaults.adaptive),
             lists_adaptive: self.lists_adaptive.or(defaults.lists_adaptive),
-            mirostat_runs_alone: self.mirostat_runs_alone || defaults.mirostat_runs_alone,
+            with_mirostat: self.with_mirostat.or(defaults.with_mirostat),
+            greedy_needs_place: self.greedy_needs_place
+                || (defaults.greedy_needs_place && stated.temperature.is_none()),
+            priority: self
+                .priority
+                .or_else(|| defaults.priority.clone().filter(|_| stated.order.is_none())),
+            unread_penalties: [0, 1]
+                .map(|at| self.unread_penalties[at].or(defaults.unread_penalties[at])),
+            echoes: self.echoes || defaults.echoes,
             use_beam_search: self
                 .use_beam_search
                 .or(defaults.use_beam_search.filter(|_| stated.beam_width.is_none())),
@@ -86,10 +104,17 @@ impl Deferred {
         warnings: &mut Vec<Warning>,
     ) -> Result<SamplingParams, ParamsError> {
         let mut params = stated.clone().or(implied);
-        let runs_alone = self.mirostat_runs_alone && params.mirostat > Some(0);
+        let with_mirostat = self.with_mirostat.filter(|_| params.mirostat > Some(0));
+        let runs_alone = with_mirostat.is_some();
         self.settle_beams(&mut params, warnings);
         self.settle_adaptive(&mut params, runs_alone, warnings);
         self.settle_dynatemp(&mut params, runs_alone, warnings)?;
+        self.settle_order(&mut params, runs_alone, warnings);
+        let unread =
+            ["frequency_penalty", "presence_penalty"].into_iter().zip(self.unread_penalties);
+        warnings.extend(
+            unread.filter_map(|(key, value)| value.map(|_| Warning::UnknownKey(key.into()))),
+        );
 
         // Only what someone wrote is worth a warning; a dialect's defaults give way silently.
         let is_dynamic = params.dynamic_temperature().is_some();
@@ -100,14 +125,12 @@ impl Deferred {
             // transformers writes its own default into files that never asked for it.
             params.top_k.take_if(|k| *k == TRANSFORMERS_TOP_K);
             warnings.extend(params.make_greedy(is_stated).into_iter().map(Warning::NeedsDoSample));
-        } else if runs_alone {
-            for &stage in Stage::DEFAULT_ORDER.iter().filter(|&&stage| stage != Stage::Temperature)
-            {
+        } else if let Some((order, reason)) = with_mirostat {
+            for &stage in Stage::DEFAULT_ORDER.iter().filter(|stage| !order.contains(stage)) {
                 params.turn_off(stage);
-                let reason = "with mirostat, llama.cpp runs only temperature";
                 warnings.extend(is_stated(stage).then(|| Warning::no_effect(stage, reason)));
             }
-            params.order = None;
+            params.order = (order.len() > 1).then(|| order.to_vec());
         }
         let mut idle: Vec<Stage> = params.left_out().collect();
         if params.beams().is_some() {
@@ -119,10 +142,33 @@ impl Deferred {
 
         self.settle_logprobs(&mut params);
         self.settle_stopping(&mut params);
-        for limit in [&mut params.penalty_last_n, &mut params.dry_last_n, &mut params.max_tokens] {
+        drop_idle_defaults(&mut params, &stated);
+        for limit in [
+            &mut params.penalty_last_n,
+            &mut params.dry_last_n,
+            &mut params.max_tokens,
+            &mut params.thinking_budget,
+        ] {
             limit.take_if(|limit| *limit == UNLIMITED);
         }
         Ok(params)
+    }
+
+    fn settle_order(
+        &self,
+        params: &mut SamplingParams,
+        runs_alone: bool,
+        warnings: &mut Vec<Warning>,
+    ) {
+        if let Some((mut order, priority)) = self.priority.clone() {
+            priority::reorder(&mut order, &priority, params);
+            params.order = Some(order);
+        }
+        let is_left_out = !runs_alone && !params.full_order().contains(&Stage::Temperature);
+        if self.greedy_needs_place && is_left_out && params.is_greedy() {
+            params.temperature = None;
+            warnings.push(Warning::LeftOutOfOrder(Stage::Temperature));
+        }
     }
 
     /// vLLM took the width from `best_of`, and later from `n`.
@@ -151,6 +197,7 @@ impl Deferred {
             Some(true) => params.logprobs = params.logprobs.or(Some(0.into())),
             Some(false) => params.logprobs = None,
         }
+        params.prompt_logprobs = params.prompt_logprobs.or(params.logprobs.filter(|_| self.echoes));
     }
 
     fn settle_adaptive(
@@ -220,5 +267,22 @@ impl Deferred {
             let stops: HashSet<&u32> = params.stop_token_ids.iter().flatten().collect();
             words.retain(|word| !matches!(&word[..], [only] if stops.contains(only)));
         }
+    }
+}
+
+/// A dialect's default for a setting that is off says nothing.
+fn drop_idle_defaults(params: &mut SamplingParams, stated: &SamplingParams) {
+    if params.step(Stage::Dry).is_none() && params.dry_last_n != Some(0) {
+        (params.dry_last_n, params.dry_sequence_breakers) =
+            (stated.dry_last_n, stated.dry_sequence_breakers.clone());
+    }
+    if params.step(Stage::Xtc).is_none() {
+        params.xtc_spares_ends = stated.xtc_spares_ends;
+    }
+    if params.step(Stage::Tfs).is_none() {
+        params.tfs_over_survivors = stated.tfs_over_survivors;
+    }
+    if params.bad_words.is_none() {
+        params.bad_words_in_output_only = stated.bad_words_in_output_only;
     }
 }

@@ -1,14 +1,11 @@
 //! The `generation_config.json` of Hugging Face transformers.
 
-use std::collections::BTreeMap;
-
 use super::deferred::TRANSFORMERS_TOP_K;
 use super::outputs;
 use super::reader::{Reader, Setting, Unsupported};
 use crate::Stage::{self, *};
 use crate::document::value::Value;
-use crate::params::field::Field;
-use crate::{Layer, ParamsError, Warning, range, refuse};
+use crate::{Layer, ParamsError, Warning, range};
 
 #[rustfmt::skip]
 const ORDER: &[Stage] = &[
@@ -24,26 +21,22 @@ const UNRELATED: &[&str] = &[
     "disable_compile", "generation_kwargs", "is_assistant", "low_memory", "max_matching_ngram_size",
     "num_assistant_tokens", "num_assistant_tokens_schedule", "output_attentions",
     "output_hidden_states", "output_logits", "output_scores", "prefill_chunk_size",
-    "prompt_lookup_num_tokens", "renormalize_logits", "return_dict_in_generate",
-    "return_legacy_cache", "target_lookbehind", "use_cache",
+    "prompt_lookup_num_tokens", "return_dict_in_generate", "return_legacy_cache",
+    "target_lookbehind", "use_cache",
+    // Speech models build their prompts from these.
+    "alignment_heads", "assistant_token_id", "forced_decoder_ids", "is_multilingual", "lang_to_id",
+    "prev_sot_token_id", "task_to_id", "user_token_id",
 ];
 
 const UNSUPPORTED: &Unsupported = &[
     ("constraints", &[]),
     ("diversity_penalty", &[0.0]),
     ("dola_layers", &[]),
-    ("encoder_no_repeat_ngram_size", &[0.0]),
-    ("encoder_repetition_penalty", &[1.0]),
-    ("exponential_decay_length_penalty", &[]),
     ("force_words_ids", &[]),
-    ("forced_decoder_ids", &[]),
-    ("guidance_scale", &[1.0]),
     ("max_time", &[]),
     ("num_beam_groups", &[1.0]),
     ("penalty_alpha", &[0.0]),
-    ("remove_invalid_values", &[]),
     ("token_healing", &[]),
-    ("watermarking_config", &[]),
 ];
 
 pub(super) fn read(settings: Vec<(String, Value)>) -> Result<Layer, ParamsError> {
@@ -56,6 +49,9 @@ pub(super) fn read(settings: Vec<(String, Value)>) -> Result<Layer, ParamsError>
     reader.copy(&[
         "bad_words_ids", "epsilon_cutoff", "eta_cutoff", "min_p", "no_repeat_ngram_size",
         "repetition_penalty", "seed", "temperature", "top_h", "top_k", "top_p", "typical_p",
+        "encoder_no_repeat_ngram_size", "encoder_repetition_penalty", "exponential_decay_length_penalty",
+        "guidance_scale", "max_initial_timestamp_index", "negative_prompt_ids", "no_timestamps_token_id",
+        "remove_invalid_values", "renormalize_logits", "return_timestamps", "watermarking_config",
     ])?;
     reader.rename("banned_token_ids", &["suppress_tokens"])?;
     reader.rename("begin_banned_token_ids", &["begin_suppress_tokens"])?;
@@ -67,7 +63,13 @@ pub(super) fn read(settings: Vec<(String, Value)>) -> Result<Layer, ParamsError>
     reader.rename("n", &["num_return_sequences"])?;
     outputs::stop_strings(&mut reader, "stop_strings")?;
     reader.layer.deferred.do_sample = reader.read(&["do_sample"])?;
-    reader.layer.deferred.min_length = reader.read(&["min_length"])?;
+    reader.raise("min_length", 0);
+    reader.layer.deferred.min_length = reader.read(&["min_length"])?.filter(|&length| length > 0);
+    for (at, key) in ["frequency_penalty", "presence_penalty"].into_iter().enumerate() {
+        reader.layer.deferred.unread_penalties[at] = reader.read(&[key])?;
+        // transformers itself has no such key.
+        reader.layer.keys.warned.extend(reader.layer.keys.used.pop());
+    }
 
     if let Some(setting) = reader.take("max_length") {
         let length = setting.read().ok().filter(|&length: &usize| length > 0);
@@ -75,7 +77,15 @@ pub(super) fn read(settings: Vec<(String, Value)>) -> Result<Layer, ParamsError>
         reader.layer.deferred.max_length = Some(length);
     }
     if let Some(setting) = reader.take("eos_token_id") {
-        reader.layer.stated.stop_token_ids = Some(one_or_more_ids(&setting)?);
+        let is_id = |id: &Value| id.as_integer().is_none_or(|id| id >= 0);
+        reader.layer.stated.stop_token_ids = match &setting.value {
+            Value::List(ids) => Some(
+                setting
+                    .with(Value::List(ids.iter().filter(|id| is_id(id)).cloned().collect()))
+                    .read()?,
+            ),
+            id => is_id(id).then(|| one_or_more_ids(&setting)).transpose()?,
+        };
     }
     if let Some(setting) = reader.take("forced_eos_token_id") {
         let ids = one_or_more_ids(&setting)?;
@@ -86,7 +96,12 @@ pub(super) fn read(settings: Vec<(String, Value)>) -> Result<Layer, ParamsError>
         }
     }
     if let Some(setting) = reader.take("sequence_bias") {
-        reader.layer.stated.logit_bias = Some(sequence_bias(&setting, &mut reader)?);
+        reader.state(setting.key, &setting)?;
+        let biases = reader.layer.stated.sequence_bias.take().into_iter().flatten();
+        let (lone, longer): (Vec<_>, Vec<_>) = biases.partition(|(ids, _)| ids.len() == 1);
+        reader.layer.stated.logit_bias =
+            Some(lone.into_iter().map(|(ids, bias)| (ids[0], bias)).collect());
+        reader.layer.stated.sequence_bias = Some(longer).filter(|longer| !longer.is_empty());
     }
     Ok(reader.finish(UNRELATED, UNSUPPORTED))
 }
@@ -96,29 +111,4 @@ fn one_or_more_ids(setting: &Setting) -> Result<Vec<u32>, ParamsError> {
         Value::List(_) => setting.read(),
         _ => Ok(vec![setting.read()?]),
     }
-}
-
-/// Reads `[[ids, bias], …]`. As in transformers, the last entry for a token counts.
-fn sequence_bias(
-    setting: &Setting,
-    reader: &mut Reader,
-) -> Result<BTreeMap<u32, f32>, ParamsError> {
-    let Setting { key, value: Value::List(entries) } = setting else {
-        return Err(setting.invalid("a list of [token ids, bias] pairs"));
-    };
-    let mut biases = BTreeMap::new();
-    for entry in entries {
-        let (ids, bias) = match entry {
-            Value::List(pair) if pair.len() == 2 => {
-                (Vec::<u32>::read(key, &pair[0])?, f32::read(key, &pair[1])?)
-            }
-            _ => refuse!(&format!("an entry in {key}"), entry, "a [token ids, bias] pair"),
-        };
-        range::BIAS.check(&format!("a bias in {key}"), bias)?;
-        match ids[..] {
-            [id] => drop(biases.insert(id, bias)),
-            _ => reader.warn(Warning::Unsupported(format!("{key} for the sequence {ids:?}"))),
-        }
-    }
-    Ok(biases)
 }

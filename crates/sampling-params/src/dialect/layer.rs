@@ -1,7 +1,7 @@
 //! Putting a request over a model's defaults.
 
 use super::deferred::{Adaptive, Deferred, Dynatemp};
-use crate::{ParamsError, SamplingParams, Warning};
+use crate::{Dialect, ParamsError, SamplingParams, Warning};
 
 /// Validated parameters, and the settings that will have no effect.
 #[derive(Clone, Debug, PartialEq)]
@@ -33,8 +33,18 @@ pub struct Layer {
     pub(crate) implied: SamplingParams,
     pub(crate) deferred: Deferred,
     pub(crate) warnings: Vec<Warning>,
-    /// The keys that its dialect looked for.
-    pub(crate) keys: Vec<&'static str>,
+    pub(crate) dialect: Dialect,
+    pub(crate) keys: Keys,
+    /// From the nearest down. What a layer gives can depend on the dialect of one above, so they merge last.
+    pub(crate) below: Vec<Layer>,
+}
+
+/// The keys that a dialect looked for.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Keys {
+    pub(crate) used: Vec<&'static str>,
+    /// These only give a warning.
+    pub(crate) warned: Vec<&'static str>,
 }
 
 impl From<SamplingParams> for Layer {
@@ -50,8 +60,25 @@ impl Layer {
     ///
     /// Lists and maps replace those below them; they are not merged. The exception is
     /// `stop_token_ids` in an OpenAI-style request, which adds to the model's.
+    ///
+    /// Under a request in another engine's dialect, a `generation_config.json` gives only what it says,
+    /// and not transformers' defaults.
     #[must_use]
     pub fn over(mut self, defaults: &Self) -> Self {
+        let mut defaults = defaults.clone();
+        let further = std::mem::take(&mut defaults.below);
+        self.below.extend([defaults].into_iter().chain(further));
+        self
+    }
+
+    /// Whether some layer itself has a value for the native parameter of this name. Any other value
+    /// that the result has is a dialect's default, or follows from several keys.
+    pub fn states(&self, name: &str) -> bool {
+        self.stated.to_value().get(name).is_some()
+            || self.below.iter().any(|layer| layer.states(name))
+    }
+
+    fn merged_with(mut self, defaults: &Self) -> Self {
         self.warnings.extend_from_slice(&defaults.warnings);
         let below = defaults.stated.clone().giving_way_to(&self.stated);
         Self {
@@ -68,6 +95,13 @@ impl Layer {
     ///
     /// As [`SamplingParams::validate`].
     pub fn resolve(mut self) -> Result<Parsed, ParamsError> {
+        for mut below in std::mem::take(&mut self.below) {
+            below.give_way_to(self.dialect);
+            self = self.merged_with(&below);
+            if self.dialect == Dialect::Native {
+                self.dialect = below.dialect;
+            }
+        }
         self.stated.validate_each()?;
         let params = self.deferred.resolve(self.stated, self.implied, &mut self.warnings)?;
         params.validate()?;

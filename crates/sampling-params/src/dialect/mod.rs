@@ -1,19 +1,23 @@
 //! Other engines' spellings and defaults, mapped to the native parameters.
 
+mod advice;
 mod aphrodite;
 mod bias;
+mod defaults;
 mod deferred;
 mod formats;
 mod hf;
+mod kobold;
 pub(crate) mod layer;
 mod llama_cpp;
+mod lmstudio;
 mod ollama;
 mod openai;
 mod outputs;
+mod priority;
 mod reader;
 mod textgen;
 
-use std::collections::HashSet;
 use std::fmt;
 use std::str::FromStr;
 use std::sync::LazyLock;
@@ -22,6 +26,7 @@ use crate::document::body;
 use crate::document::value::Value;
 use crate::params::native;
 use crate::{Format, Layer, ParamsError, Parsed, SamplingParams, document, require};
+use layer::Keys;
 
 /// Whose names, defaults and stage order a settings document uses.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -42,10 +47,16 @@ pub enum Dialect {
     Ollama,
     /// A text-generation-webui or SillyTavern preset.
     Textgen,
+    /// A request to KoboldCpp, or SillyTavern's preset for it.
+    Kobold,
+    /// A preset of LM Studio, in either of its formats.
+    LmStudio,
+    /// A request to aphrodite-engine 0.6.
+    Aphrodite06,
 }
 
 impl Dialect {
-    const ALL: [Self; 7] = [
+    const ALL: [Self; 10] = [
         Self::Native,
         Self::Hf,
         Self::OpenAi,
@@ -53,6 +64,9 @@ impl Dialect {
         Self::LlamaCpp,
         Self::Ollama,
         Self::Textgen,
+        Self::Kobold,
+        Self::LmStudio,
+        Self::Aphrodite06,
     ];
 
     /// The name that [`FromStr`] reads.
@@ -65,6 +79,9 @@ impl Dialect {
             Self::LlamaCpp => "llama.cpp",
             Self::Ollama => "ollama",
             Self::Textgen => "textgen",
+            Self::Kobold => "kobold",
+            Self::LmStudio => "lmstudio",
+            Self::Aphrodite06 => "aphrodite-0.6",
         }
     }
 
@@ -78,32 +95,42 @@ impl Dialect {
 
     /// Whether the value of this key makes a difference.
     fn reads(self, key: &str) -> bool {
+        self.keys().used.contains(&key) || self.keys().warned.contains(&key)
+    }
+
+    fn keys(self) -> &'static Keys {
         // A reader looks for every key that it knows, whatever the document has.
-        static KEYS: LazyLock<[HashSet<&str>; Dialect::ALL.len()]> = LazyLock::new(|| {
+        static KEYS: LazyLock<[Keys; Dialect::ALL.len()]> = LazyLock::new(|| {
             Dialect::ALL.map(|dialect| match dialect {
-                Dialect::Native => SamplingParams::NAMES.iter().copied().collect(),
-                _ => dialect
-                    .read_value(Value::Null)
-                    .into_iter()
-                    .flat_map(|layer| layer.keys)
-                    .collect(),
+                Dialect::Native => {
+                    Keys { used: SamplingParams::NAMES.to_vec(), warned: Vec::new() }
+                }
+                _ => dialect.read_value(Value::Null).unwrap_or_default().keys,
             })
         });
-        Self::ALL.iter().zip(&*KEYS).any(|(&dialect, keys)| dialect == self && keys.contains(key))
+        &KEYS[self as usize]
     }
 
     fn read_value(self, document: Value) -> Result<Layer, ParamsError> {
         let settings = document.into_settings()?;
         let layer = match self {
-            Self::Native => native::read(&settings).map(Layer::from),
+            Self::Native => native::read(&settings).map(Layer::from).map_err(|mut error| {
+                if let ParamsError::UnknownKey { key, advice, .. } = &mut error {
+                    *advice = advice::other_dialects(key);
+                }
+                error
+            }),
             Self::Hf => hf::read(settings),
             Self::OpenAi => openai::read(settings),
             Self::Aphrodite => aphrodite::read(settings),
             Self::LlamaCpp => llama_cpp::read(settings),
             Self::Ollama => ollama::read(settings),
             Self::Textgen => textgen::read(settings),
+            Self::Kobold => kobold::read(settings),
+            Self::LmStudio => lmstudio::read(settings),
+            Self::Aphrodite06 => aphrodite::read_0_6(settings),
         }?;
-        layer.stated.validate_each().map(|()| layer)
+        layer.stated.validate_each().map(|()| Layer { dialect: self, ..layer })
     }
 }
 

@@ -56,9 +56,34 @@ impl Reader {
     }
 
     pub(super) fn take(&mut self, key: &'static str) -> Option<Setting> {
-        self.layer.keys.push(key);
+        self.layer.keys.used.push(key);
         let at = self.unread.iter().position(|(name, _)| name == key)?;
         Some(Setting { key, value: self.unread.remove(at).1 })
+    }
+
+    /// Whether the key is there, unread, and is switched on.
+    pub(super) fn is_on(&self, key: &str, off_values: &[f32]) -> bool {
+        self.unread.iter().any(|(name, value)| name == key && !is_off(value, off_values))
+    }
+
+    /// Drops keys that the engine itself does not read, and says so of each that is switched on.
+    pub(super) fn ignore(&mut self, keys: &Unsupported, reason: &str) {
+        for &(key, off_values) in keys {
+            if self.is_on(key, off_values) {
+                self.warn(Warning::no_effect(key, reason));
+            }
+            self.unread.retain(|(name, _)| name != key);
+            self.layer.keys.warned.push(key);
+        }
+    }
+
+    /// Puts `new` in the place of a number for which `is_meant`, as an engine does.
+    pub(super) fn replace(&mut self, key: &str, is_meant: impl Fn(f32) -> bool, new: &Value) {
+        for (_, value) in self.unread.iter_mut().filter(|(name, _)| name == key) {
+            if f32::read(key, value).is_ok_and(|number| number.is_finite() && is_meant(number)) {
+                value.clone_from(new);
+            }
+        }
     }
 
     /// The setting under any of `spellings`, which must agree.
@@ -81,13 +106,18 @@ impl Reader {
         preferred: &'static str,
         other: &'static str,
     ) -> Option<Setting> {
-        match (self.take(preferred), self.take(other)) {
-            (Some(winner), Some(loser)) if !winner.agrees_with(&loser) => {
-                self.warn(Warning::no_effect(other, format!("{preferred} replaces it")));
-                Some(winner)
-            }
-            (winner, loser) => winner.or(loser),
+        self.take_first(&[preferred, other])
+    }
+
+    /// The first of some spellings that is there, as the engine itself chooses.
+    pub(super) fn take_first(&mut self, spellings: &[&'static str]) -> Option<Setting> {
+        let mut found =
+            Vec::from_iter(spellings.iter().filter_map(|key| self.take(key))).into_iter();
+        let winner = found.next()?;
+        for loser in found.filter(|loser| !winner.agrees_with(loser)) {
+            self.warn(Warning::no_effect(loser.key, format!("{} replaces it", winner.key)));
         }
+        Some(winner)
     }
 
     pub(super) fn read<T: Field>(
@@ -125,14 +155,7 @@ impl Reader {
 
     /// Raises a number that is below `least`, for engines that treat all such values alike.
     pub(super) fn raise(&mut self, key: &str, least: u8) {
-        let is_below = |value: &Value| {
-            f32::read(key, value).is_ok_and(|x| (f32::MIN..least.into()).contains(&x))
-        };
-        for (_, value) in
-            self.unread.iter_mut().filter(|(name, value)| name == key && is_below(value))
-        {
-            *value = Value::Integer(least.into());
-        }
+        self.replace(key, |number| number < least.into(), &Value::Integer(least.into()));
     }
 
     /// A count of latest tokens, for which each of `whole_history` means all of them.
@@ -185,7 +208,7 @@ impl Reader {
         self.layer
             .warnings
             .extend((more > 0).then(|| Warning::UnknownKey(format!("each of {more} more keys"))));
-        self.layer.keys.extend(unsupported.iter().map(|&(key, _)| key));
+        self.layer.keys.warned.extend(unsupported.iter().map(|&(key, _)| key));
         self.layer
     }
 }

@@ -3,6 +3,7 @@
 use super::bias::{self, ids_in_text};
 use super::deferred::{Adaptive, Dynatemp};
 use super::outputs;
+use super::priority::Sampler;
 use super::reader::{Reader, Setting, Unsupported, list_items, sampler_names};
 use crate::Stage::{self, *};
 use crate::document::read_json;
@@ -19,17 +20,13 @@ const ORDER: &[Stage] = &[
 #[rustfmt::skip]
 const UNRELATED: &[&str] = &[
     "add_bos_token", "auto_max_new_tokens", "enable_thinking", "extensions", "include_reasoning",
-    "json_schema_allow_empty", "max_length", "max_tokens_second", "name", "negative_prompt",
+    "json_schema_allow_empty", "max_length", "max_tokens_second", "name",
     "preset", "prompt_lookup_num_tokens", "reasoning_effort", "sampler_order", "samplers",
-    "samplers_priorities", "skip_special_tokens", "spaces_between_special_tokens",
+    "samplers_priorities", "spaces_between_special_tokens",
     "speculative_ngram", "static_cache", "streaming", "truncation_length",
 ];
 
 const UNSUPPORTED: &Unsupported = &[
-    ("encoder_rep_pen", &[1.0]),
-    ("encoder_repetition_penalty", &[1.0]),
-    ("grammar_string", &[]),
-    ("guidance_scale", &[1.0]),
     ("penalty_alpha", &[0.0]),
     ("rep_pen_decay", &[0.0]),
     ("rep_pen_size", &[0.0]),
@@ -38,8 +35,16 @@ const UNSUPPORTED: &Unsupported = &[
 ];
 
 pub(super) fn read(mut settings: Vec<(String, Value)>) -> Result<Layer, ParamsError> {
+    // SillyTavern's "Master Export" has the settings beside its prompt formats.
+    if let Some(at) =
+        settings.iter().position(|(key, value)| key == "preset" && matches!(value, Value::Map(_)))
+    {
+        settings = settings.swap_remove(at).1.into_settings()?;
+    }
     settings.retain(|(_, value)| !value.is_empty());
     let mut reader = Reader::new(settings, ORDER);
+    reader.layer.keys.used.push("preset");
+    reader.layer.implied.xtc_spares_ends = Some(true);
     reader.layer.implied.penalize_prompt = Some(true);
     reader.layer.implied.mirostat_renormalize = Some(true);
     reader.layer.deferred.samples_by_default = Some(true);
@@ -53,7 +58,8 @@ pub(super) fn read(mut settings: Vec<(String, Value)>) -> Result<Layer, ParamsEr
     read_masks(&mut reader)?;
     read_outputs(&mut reader)?;
     if let Some(setting) = reader.take("sampler_priority") {
-        reader.layer.stated.order = Some(sampler_priority(&setting, &mut reader)?);
+        reader.layer.deferred.priority =
+            Some((Stage::completing(ORDER), sampler_priority(&setting, &mut reader)?));
     }
     Ok(reader.finish(UNRELATED, UNSUPPORTED))
 }
@@ -62,19 +68,12 @@ fn read_stages(reader: &mut Reader) -> Result<(), ParamsError> {
     reader.raise("min_keep", 1);
     #[rustfmt::skip]
     reader.copy(&[
-        "dry_multiplier", "dynatemp_exponent", "min_keep", "min_p", "mirostat_eta", "mirostat_tau",
-        "seed", "smoothing_factor", "temperature_last", "tfs", "top_a", "top_k", "top_p",
+        "dynatemp_exponent", "min_keep", "min_p", "mirostat_eta", "mirostat_tau",
+        "seed", "temperature_last", "tfs", "top_a", "top_k", "top_p",
         "typical_p", "xtc_probability", "xtc_threshold",
     ])?;
-    // Presets often zero every slider of a sampler that they turn off.
-    if reader.layer.stated.dry_multiplier == Some(0.0) {
-        reader.raise("dry_allowed_length", 1);
-        reader.raise("dry_base", 1);
-    }
-    if reader.layer.stated.smoothing_factor == Some(0.0) {
-        reader.raise("smoothing_curve", 1);
-    }
-    reader.copy(&["dry_allowed_length", "dry_base", "smoothing_curve"])?;
+    read_dry(reader)?;
+    read_smoothing(reader)?;
     for spellings in [
         ["temperature", "temp"],
         ["repetition_penalty", "rep_pen"],
@@ -82,6 +81,7 @@ fn read_stages(reader: &mut Reader) -> Result<(), ParamsError> {
         ["presence_penalty", "presence_pen"],
         ["top_n_sigma", "nsigma"],
         ["mirostat", "mirostat_mode"],
+        ["encoder_repetition_penalty", "encoder_rep_pen"],
     ] {
         reader.rename(spellings[0], &spellings)?;
     }
@@ -89,10 +89,48 @@ fn read_stages(reader: &mut Reader) -> Result<(), ParamsError> {
     reader.layer.stated.penalty_last_n =
         reader.window(&["repetition_penalty_range", "rep_pen_range"], &[0, -1])?;
     reader.layer.stated.dry_last_n = reader.window(&["dry_penalty_last_n"], &[0, -1])?;
-    if let Some(setting) = reader.take("dry_sequence_breakers") {
-        reader.state(setting.key, &setting.with(texts(&setting)?))?;
+    reader.copy(&["guidance_scale"])?;
+    // Presets keep the text while guidance is off.
+    match reader.take("negative_prompt") {
+        Some(text) if reader.layer.stated.filled().guidance_scale != 1.0 => {
+            reader.state(text.key, &text)
+        }
+        _ => Ok(()),
     }
-    Ok(())
+}
+
+pub(super) fn read_dry(reader: &mut Reader) -> Result<(), ParamsError> {
+    reader.copy(&["dry_multiplier", "dry_base"])?;
+    if let Some(setting) = reader.take("dry_allowed_length") {
+        let is_zero = setting.value.as_integer() == Some(0);
+        reader.state(
+            setting.key,
+            &if is_zero {
+                setting.with(Value::Integer(1))
+            } else {
+                setting.with(setting.value.clone())
+            },
+        )?;
+        // A repeat has at least one token, which is then already one too many.
+        let factor = if is_zero { reader.layer.stated.filled().dry_base } else { 1.0 };
+        reader
+            .layer
+            .stated
+            .dry_multiplier
+            .iter_mut()
+            .for_each(|multiplier| *multiplier = (*multiplier * factor).min(f32::MAX));
+    }
+    let breakers = reader.take("dry_sequence_breakers");
+    breakers.map_or(Ok(()), |setting| reader.state(setting.key, &setting.with(texts(&setting)?)))
+}
+
+pub(super) fn read_smoothing(reader: &mut Reader) -> Result<(), ParamsError> {
+    reader.copy(&["smoothing_factor"])?;
+    // Presets often zero every slider of a sampler that they turn off.
+    if reader.layer.stated.smoothing_factor == Some(0.0) {
+        reader.raise("smoothing_curve", 1);
+    }
+    reader.copy(&["smoothing_curve"])
 }
 
 /// A list, or one written as JSON inside text, with or without its brackets.
@@ -160,7 +198,14 @@ fn read_masks(reader: &mut Reader) -> Result<(), ParamsError> {
 }
 
 fn read_outputs(reader: &mut Reader) -> Result<(), ParamsError> {
-    reader.copy(&["early_stopping", "json_schema", "length_penalty", "n"])?;
+    reader.copy(&[
+        "early_stopping",
+        "json_schema",
+        "length_penalty",
+        "n",
+        "skip_special_tokens",
+    ])?;
+    reader.rename("grammar", &["grammar_string"])?;
     reader.rename("beam_width", &["num_beams"])?;
     if let Some(setting) = reader.take("custom_stopping_strings") {
         reader.state("stop", &setting.with(texts(&setting)?))?;
@@ -168,29 +213,27 @@ fn read_outputs(reader: &mut Reader) -> Result<(), ParamsError> {
     ["stopping_strings", "stop"].into_iter().try_for_each(|key| outputs::stop_strings(reader, key))
 }
 
-/// The stages that are named trade places among themselves; the others stay where they are.
-fn sampler_priority(setting: &Setting, reader: &mut Reader) -> Result<Vec<Stage>, ParamsError> {
-    let mut named: Vec<Stage> = Vec::new();
+fn sampler_priority(setting: &Setting, reader: &mut Reader) -> Result<Vec<Sampler>, ParamsError> {
+    let mut samplers = Vec::new();
     for name in sampler_names(setting, &['\n', ','])? {
         let name: String = setting.with(name).read()?;
-        let stage = match name.as_str() {
-            "repetition_penalty" | "presence_penalty" | "frequency_penalty" => Some(Penalties),
-            "dynamic_temperature" => Some(Temperature),
-            "quadratic_sampling" => Some(Smoothing),
+        let sampler = match name.as_str() {
+            "repetition_penalty" => Some(Sampler::Repetition),
+            "presence_penalty" => Some(Sampler::Presence),
+            "frequency_penalty" => Some(Sampler::Frequency),
+            "temperature" => Some(Sampler::FixedTemperature),
+            "dynamic_temperature" => Some(Sampler::DynamicTemperature),
+            "quadratic_sampling" => Some(Sampler::Other(Smoothing)),
             // A mask or a selector has a fixed place.
             "adaptive_p" | "encoder_repetition_penalty" | "mirostat" | "no_repeat_ngram" => {
                 continue;
             }
-            native => native.parse().ok(),
+            native => native.parse().ok().map(Sampler::Other),
         };
-        match stage {
-            Some(stage) if named.contains(&stage) => {}
-            Some(stage) => named.push(stage),
+        match sampler {
+            Some(sampler) => samplers.push(sampler),
             None => reader.warn(Warning::Unsupported(format!("{name} in {}", setting.key))),
         }
     }
-    let mut order = Stage::completing(ORDER);
-    let places = order.iter_mut().filter(|stage| named.contains(stage));
-    places.zip(&named).for_each(|(place, &stage)| *place = stage);
-    Ok(order)
+    Ok(samplers)
 }

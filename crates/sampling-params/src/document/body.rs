@@ -43,7 +43,12 @@ pub(crate) fn from_text(
     text: &str,
     is_wanted: &dyn Fn(&str) -> bool,
 ) -> Result<Value, ParamsError> {
-    let mut json = serde_json::Deserializer::from_str(text.trim_start_matches('\u{feff}'));
+    let text = text.trim_start_matches('\u{feff}').as_bytes();
+    read(text, is_wanted).or_else(|_| read(&super::with_infinities_quoted(text), is_wanted))
+}
+
+fn read(text: &[u8], is_wanted: &dyn Fn(&str) -> bool) -> Result<Value, ParamsError> {
+    let mut json = serde_json::Deserializer::from_slice(text);
     let value = json.deserialize_map(Entries { budget: &Budget::of_document(), is_wanted });
     value.and_then(|value| json.end().map(|()| value)).map_err(syntax("JSON"))
 }

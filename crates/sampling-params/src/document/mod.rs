@@ -96,10 +96,31 @@ pub(crate) fn read_json(text: &str) -> Result<Value, ParamsError> {
     }
     // Block comments lose their line breaks, which errors need for their line numbers.
     text.match_indices('\n').for_each(|(at, _)| stripped[at] = b'\n');
+    let stripped = with_infinities_quoted(&stripped);
     let mut json = serde_json::Deserializer::from_slice(&stripped);
     let value = Budget::of_document().tree().deserialize(&mut json).map_err(syntax("JSON"))?;
     json.end().map_err(syntax("JSON"))?;
     Ok(value)
+}
+
+/// Python writes a bare `-Infinity`, which is not JSON. A number can be that word in quotes.
+fn with_infinities_quoted(json: &[u8]) -> Cow<'_, [u8]> {
+    let (mut quoted, mut copied, mut is_in_text) = (Vec::new(), 0, false);
+    let mut bytes = json.iter().enumerate();
+    while let Some((at, byte)) = bytes.next() {
+        match byte {
+            b'\\' => drop(bytes.next()),
+            b'"' => is_in_text = !is_in_text,
+            b'I' if !is_in_text && json[at..].starts_with(b"Infinity") => {
+                let (start, end) =
+                    (at - usize::from(json[..at].ends_with(b"-")), at + "Infinity".len());
+                quoted.extend([&json[copied..start], b"\"", &json[start..end], b"\""].concat());
+                copied = end;
+            }
+            _ => {}
+        }
+    }
+    if copied == 0 { json.into() } else { [&quoted, &json[copied..]].concat().into() }
 }
 
 /// The line of a slash that starts no comment: the last byte blanked before stripping gave up.
@@ -111,8 +132,19 @@ fn stray_slash(text: &str, stripped: &[u8]) -> usize {
 #[cfg(feature = "toml")]
 fn read_toml(text: &str) -> Result<Value, ParamsError> {
     nesting::check_toml(text).map_err(syntax("TOML"))?;
-    let toml = toml::Deserializer::parse(text).map_err(syntax("TOML"))?;
-    Budget::of_document().tree().deserialize(toml).map_err(syntax("TOML"))
+    // The parser quotes the line, which can hold a watermark's key.
+    let fault = |error: toml::de::Error| {
+        let before = text.as_bytes().iter().take(error.span().map_or(0, |span| span.start));
+        syntax("TOML")(format!(
+            "{} at line {}",
+            error.message().trim_end(),
+            1 + before.filter(|&&byte| byte == b'\n').count()
+        ))
+    };
+    Budget::of_document()
+        .tree()
+        .deserialize(toml::Deserializer::parse(text).map_err(fault)?)
+        .map_err(fault)
 }
 
 #[cfg(feature = "yaml")]

@@ -5,8 +5,8 @@ use std::collections::HashMap;
 use super::value::Value;
 
 #[rustfmt::skip]
-const INSTRUCTIONS: [&str; 10] = [
-    "ADAPTER", "FROM", "LICENSE", "MESSAGE", "PARAMETER", "PARSER", "RENDERER", "REQUIRES", "SYSTEM",
+const INSTRUCTIONS: [&str; 11] = [
+    "ADAPTER", "DRAFT", "FROM", "LICENSE", "MESSAGE", "PARAMETER", "PARSER", "RENDERER", "REQUIRES", "SYSTEM",
     "TEMPLATE",
 ];
 
@@ -16,7 +16,7 @@ pub(super) fn is_instruction(line: &str) -> bool {
     INSTRUCTIONS.contains(&word.to_ascii_uppercase().as_str()) && !rest.starts_with([':', '='])
 }
 
-/// The parameters as a map, with every `stop` in one list.
+/// The parameters as a map, with every `stop` in one list. Of any other, the last counts.
 pub(super) fn read(text: &str) -> Result<Value, String> {
     let mut parameters: Vec<(Value, Value)> = Vec::new();
     let mut places: HashMap<&str, usize> = HashMap::new();
@@ -46,12 +46,9 @@ pub(super) fn read(text: &str) -> Result<Value, String> {
         }
         let value = scalar(&argument);
         let place = *places.entry(name).or_insert(parameters.len());
-        match parameters.get(place) {
+        match parameters.get_mut(place) {
             None => parameters.push((Value::Text(name.to_owned()), value)),
-            Some((_, earlier)) if *earlier == value => {}
-            Some((_, earlier)) => {
-                return Err(fault(format!("{name} is {earlier} earlier, and {value}")));
-            }
+            Some((_, earlier)) => *earlier = value,
         }
     }
     if !stops.is_empty() {

@@ -6,6 +6,9 @@ use super::field::{Field, read_nullable};
 use super::macros::{parameters, stages};
 use super::modes::{EarlyStopping, JsonSchema, LogprobsMode, Seed, TopCount};
 use super::range::{self, Range};
+use super::records::RepetitionDetection;
+use super::tools::{JsonText, ToolChoice};
+use super::watermarks::{KeyedGumbel, WatermarkingConfig};
 use crate::ParamsError;
 use crate::document::value::Value;
 
@@ -49,19 +52,41 @@ stages! {
 //
 // `= argument => conversion` gives the builder's method a handier argument than the field's type.
 parameters! {
+    /// Classifier-free guidance: moves the logprobs this many times their distance from those after a
+    /// negative prompt. Finite; 1 is off. The caller supplies that second row.
+    guidance_scale: f32 { FINITE, default 1.0 },
+    /// The negative prompt: at least one id. By default it is the prompt's last token.
+    negative_prompt_ids: Vec<u32> = impl IntoIterator<Item = u32> => Vec::from_iter,
+    /// As `negative_prompt_ids`, with the tokens of this text. Needs a vocabulary.
+    negative_prompt: String = impl Into<String> => Into::into,
+    /// Turns a logit of NaN into 0, and an infinite one into the nearest finite number.
+    remove_invalid_values: bool,
+
     /// Only these tokens can be drawn. At least one id.
     allowed_token_ids: Vec<u32> = impl IntoIterator<Item = u32> => Vec::from_iter,
     /// These tokens are never drawn.
     banned_token_ids: Vec<u32> = impl IntoIterator<Item = u32> => Vec::from_iter,
     /// Added to the tokens' logits. Finite, or −∞ to ban.
     logit_bias: BTreeMap<u32, f32> = impl IntoIterator<Item = (u32, f32)> => BTreeMap::from_iter,
+    /// Each bias is added to the last of its tokens, if the history ends with the others. Of equal
+    /// lists, the last counts.
+    sequence_bias: Vec<(Vec<u32>, f32)> = impl IntoIterator<Item = (Vec<u32>, f32)> => Vec::from_iter,
     /// Token sequences that are never completed. None of them is empty.
     bad_words_ids: Vec<Vec<u32>> = impl IntoIterator<Item = Vec<u32>> => Vec::from_iter,
     /// As `bad_words_ids`, for each text with and without a leading space. Needs a vocabulary.
     bad_words: Vec<String> = impl IntoIterator<Item = impl Into<String>> => texts,
+    /// A word of `bad_words` that starts in the prompt is not banned.
+    bad_words_in_output_only: bool,
+    /// Texts that the output never holds, in any case and however they are tokenised. The sequence goes
+    /// back to where one starts. Needs a vocabulary.
+    banned_strings: Vec<String> = impl IntoIterator<Item = impl Into<String>> => texts,
+    /// The source that the two `encoder_` settings read. By default it is the prompt.
+    encoder_input_ids: Vec<u32> = impl IntoIterator<Item = u32> => Vec::from_iter,
+    /// No run of this many tokens of the source is repeated. 0 is off.
+    encoder_no_repeat_ngram_size: usize { COUNT, default 0 },
     /// No run of this many tokens occurs twice in the prompt and output. 0 is off.
     no_repeat_ngram_size: usize { COUNT, default 0 },
-    /// These tokens cannot start the output.
+    /// These tokens cannot start the output or, with a forced first token, follow that.
     begin_banned_token_ids: Vec<u32> = impl IntoIterator<Item = u32> => Vec::from_iter,
     /// The output starts with this token.
     forced_first_token_id: u32,
@@ -75,12 +100,26 @@ parameters! {
     regex: String = impl Into<String> => Into::into,
     /// The output is one of these texts.
     choice: Vec<String> = impl IntoIterator<Item = impl Into<String>> => texts,
-    /// The output follows this grammar, in llguidance's form of Lark.
+    /// The output follows this grammar: GBNF, llguidance's form of Lark, or its JSON list of grammars.
     grammar: String = impl Into<String> => Into::into,
+    /// The output follows this structural tag, in the form of vLLM or of xgrammar.
+    structural_tag: JsonText = impl Into<JsonText> => Into::into,
+    /// The output is free until one of these regular expressions matches. The grammar then applies
+    /// from the start of its first group that is not empty, or else of the match.
+    grammar_triggers: Vec<String> = impl IntoIterator<Item = impl Into<String>> => texts,
+    /// The functions that the model can call, as OpenAI's list. The sampler needs the model's call format.
+    tools: JsonText = impl Into<JsonText> => Into::into,
+    /// Whether it must call one. By default it may.
+    tool_choice: ToolChoice,
+    /// Whether it can make several calls, as it can by default.
+    parallel_tool_calls: bool,
+    /// The text that opens the thinking, in the prompt or at the start of the output. Without it, the
+    /// output always starts as thinking. Needs a vocabulary.
+    reasoning_start: String = impl Into<String> => Into::into,
     /// The output starts with free thinking, which these tokens in a row end. The grammar applies
     /// to what follows them.
     reasoning_end_token_ids: Vec<u32> = impl IntoIterator<Item = u32> => Vec::from_iter,
-    /// As `reasoning_end_token_ids`, with the tokens of this text. Needs a vocabulary.
+    /// As `reasoning_end_token_ids`, for this text, whichever tokens spell it. Needs a vocabulary.
     reasoning_end: String = impl Into<String> => Into::into,
     /// After this many tokens of thinking, its end is forced.
     thinking_budget: usize { COUNT, default usize::MAX },
@@ -96,11 +135,26 @@ parameters! {
     penalty_last_n: usize { COUNT, default usize::MAX },
     /// The frequency and presence penalties count the prompt too.
     penalize_prompt: bool,
+    /// Scales how far `repetition_penalty` is from 1, for tokens that are only in the older half of the
+    /// window. 0 to 1; 1 is off.
+    penalty_slope: f32 { UNIT, default 1.0 },
+    /// Multiplies the positive logits and divides the negative logits of the source's tokens. Above 0; 1 is off.
+    encoder_repetition_penalty: f32 { POSITIVE, default 1.0 },
+    /// `(start, factor)`: at `n` tokens past the start, a stop token's logit rises by its size times
+    /// factorⁿ − 1.
+    exponential_decay_length_penalty: (usize, f32),
+
+    /// Whisper's rules for timestamps. They need `no_timestamps_token_id` and one stop token.
+    return_timestamps: bool,
+    /// The token just before the timestamps.
+    no_timestamps_token_id: u32,
+    /// The latest timestamp that can start the output, counted from the first.
+    max_initial_timestamp_index: usize { COUNT, default usize::MAX },
 
     /// The strength of DRY, the penalty for extending a repeat. At least 0, which is off.
     dry_multiplier: f32 { NON_NEGATIVE, default 0.0, switches Dry },
-    /// DRY grows by this factor for each further token of a repeat. At least 1; 1.75 by default.
-    dry_base: f32 { AT_LEAST_ONE, default 1.75 },
+    /// DRY grows by this factor for each further token of a repeat. At least 0; 1.75 by default.
+    dry_base: f32 { NON_NEGATIVE, default 1.75 },
     /// The shortest repeat that DRY penalises extending. At least 1; 2 by default.
     dry_allowed_length: usize { POSITIVE_COUNT, default 2 },
     /// DRY sees only this many of the latest tokens. 0 turns it off.
@@ -133,6 +187,8 @@ parameters! {
     min_p: f32 { UNIT, default 0.0, cuts MinP },
     /// Tail-free sampling: keeps ranks up to this fraction of the curvature. 0 to 1; 1 is off.
     tfs: f32 { UNIT, default 1.0, cuts Tfs },
+    /// KoboldCpp's form of `tfs`, which looks only at the survivors and as a rule keeps one fewer.
+    tfs_over_survivors: bool,
     /// As `epsilon_cutoff`, with a threshold that falls as the entropy rises. 0 to 1; 0 is off.
     eta_cutoff: f32 { UNIT, default 0.0, cuts EtaCutoff },
     /// Keeps tokens with at least this probability. 0 to 1; 0 is off.
@@ -148,6 +204,10 @@ parameters! {
     xtc_probability: f32 { UNIT, default 0.0, switches Xtc },
     /// The probability that makes a token a top choice. 0 to 1; 0.1 by default.
     xtc_threshold: f32 { UNIT, default 0.1 },
+    /// XTC does nothing at a step where it would remove one of these tokens.
+    xtc_spared_ids: Vec<u32> = impl IntoIterator<Item = u32> => Vec::from_iter,
+    /// XTC spares the stop tokens too, and with a vocabulary the newline.
+    xtc_spares_ends: bool,
     /// Every truncation but top-k keeps at least this many tokens. At least 1.
     min_keep: usize { POSITIVE_COUNT, default 1 },
     /// The stages to run, in order. Those left out do not run, but greedy decoding always does.
@@ -167,6 +227,13 @@ parameters! {
     adaptive_target: f32 { UNIT },
     /// How long adaptive-p remembers its choices. 0 to 0.99; 0.9 by default.
     adaptive_decay: f32 { DECAY, default 0.9 },
+
+    /// Marks the text with a green list or with SynthID, as transformers does on a CPU.
+    watermarking_config: WatermarkingConfig = impl Into<WatermarkingConfig> => Into::into,
+    /// Marks the text by drawing with keyed noise, as vLLM does.
+    watermark_config: KeyedGumbel,
+    /// False turns `watermark_config` off.
+    watermarking: bool,
 
     /// Makes the draws repeatable. Without it, each sequence gets a random seed and reports it.
     seed: Seed = impl Into<Seed> => Into::into,
@@ -190,6 +257,10 @@ parameters! {
     stop: Vec<String> = impl IntoIterator<Item = impl Into<String>> => texts,
     /// The text keeps the stop string that ended it.
     include_stop_str_in_output: bool,
+    /// Special tokens have no text, unless they are part of a marker of thinking or of a tool call.
+    skip_special_tokens: bool,
+    /// The sequence ends when its output ends with copies of one pattern.
+    repetition_detection: RepetitionDetection,
     /// The sequence ends as a loop after this many near-certain tokens in a row. 0 is off.
     early_stop_window: usize { COUNT, default 0 },
     /// The probability above which a token is near-certain. 0 to 1; 0.99 by default.
@@ -207,6 +278,10 @@ parameters! {
     temp_scaled_logprobs: bool,
     /// Raw logprobs are renormalised over their `top_p` nucleus, and are −∞ outside it.
     top_p_normalized_logprobs: bool,
+    /// Each sample carries the entropy of the distribution that `logprobs_mode` names.
+    return_entropy: bool,
+    /// Each sample carries the tokens that it was drawn among.
+    return_sampling_mask: bool,
 
     /// How many completions to return. At least 1.
     n: usize { POSITIVE_COUNT, default 1 },
@@ -218,6 +293,8 @@ parameters! {
     length_penalty: f32 { FINITE, default 1.0 },
     /// When a beam search ends.
     early_stopping: EarlyStopping,
+    /// A beam's logprobs are normalised again after the masks and penalties.
+    renormalize_logits: bool,
 }
 
 fn texts(texts: impl IntoIterator<Item = impl Into<String>>) -> Vec<String> {

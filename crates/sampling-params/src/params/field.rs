@@ -96,7 +96,9 @@ impl Field for String {
     fn read(name: &str, value: &Value) -> Result<Self, ParamsError> {
         match value {
             Value::Text(text) => Ok(text.clone()),
-            _ if ["grammar", "reasoning_end", "regex"].contains(&name) => {
+            _ if ["grammar", "negative_prompt", "reasoning_end", "reasoning_start", "regex"]
+                .contains(&name) =>
+            {
                 Err(ParamsError::invalid(name, value, "text in quotes"))
             }
             _ => Err(ParamsError::invalid(&format!("an entry in {name}"), value, "text in quotes")),
@@ -142,6 +144,26 @@ impl<T: Field> Field for Vec<T> {
 
     fn check_ids(&self, name: &'static str, vocab_size: usize) -> Result<(), ParamsError> {
         self.iter().try_for_each(|item| item.check_ids(name, vocab_size))
+    }
+}
+
+/// A list of two.
+impl<A: Field, B: Field> Field for (A, B) {
+    fn read(name: &str, value: &Value) -> Result<Self, ParamsError> {
+        match value {
+            Value::List(pair) if pair.len() == 2 => {
+                Ok((A::read(name, &pair[0])?, B::read(name, &pair[1])?))
+            }
+            _ => Err(ParamsError::invalid(&format!("a pair in {name}"), value, "a list of two")),
+        }
+    }
+
+    fn write(&self) -> Value {
+        Value::List(vec![self.0.write(), self.1.write()])
+    }
+
+    fn check_ids(&self, name: &'static str, vocab_size: usize) -> Result<(), ParamsError> {
+        self.0.check_ids(name, vocab_size)
     }
 }
 

@@ -3,7 +3,7 @@
 use serde::de::IgnoredAny;
 
 use super::field::Field;
-use crate::{JsonSchema, ParamsError, SamplingParams, refuse, require};
+use crate::{JsonSchema, JsonText, ParamsError, SamplingParams, refuse, require};
 
 pub(crate) const ONE_GRAMMAR: &str = "the output can follow only one grammar";
 
@@ -17,7 +17,11 @@ pub enum Grammar {
     /// From `choice`.
     Choice(Vec<String>),
     /// From `grammar`.
-    Lark(String),
+    Rules(String),
+    /// From `structural_tag`.
+    Tags(String),
+    /// From `tools`, as a structural tag.
+    Tools(String),
 }
 
 impl Grammar {
@@ -27,7 +31,9 @@ impl Grammar {
             Self::Json(_) => "json_schema",
             Self::Regex(_) => "regex",
             Self::Choice(_) => "choice",
-            Self::Lark(_) => "grammar",
+            Self::Rules(_) => "grammar",
+            Self::Tags(_) => "structural_tag",
+            Self::Tools(_) => "tools",
         }
     }
 
@@ -35,7 +41,9 @@ impl Grammar {
     pub fn bytes(&self) -> usize {
         match self {
             Self::Json(schema) => schema.as_str().len(),
-            Self::Regex(text) | Self::Lark(text) => text.len(),
+            Self::Regex(text) | Self::Rules(text) | Self::Tags(text) | Self::Tools(text) => {
+                text.len()
+            }
             Self::Choice(texts) => texts.iter().map(String::len).sum(),
         }
     }
@@ -49,7 +57,8 @@ impl SamplingParams {
             self.json_schema.clone().map(Grammar::Json),
             self.regex.clone().map(Grammar::Regex),
             self.choice.clone().map(Grammar::Choice),
-            self.grammar.clone().map(Grammar::Lark),
+            self.grammar.clone().map(Grammar::Rules),
+            self.structural_tag.as_ref().map(|tag| Grammar::Tags(tag.as_str().into())),
         ]
         .into_iter()
         .flatten()
@@ -59,9 +68,16 @@ impl SamplingParams {
     pub(crate) fn giving_way_to(mut self, upper: &Self) -> Self {
         if upper.grammars().next().is_some() {
             (self.json_schema, self.regex, self.choice, self.grammar) = (None, None, None, None);
+            (self.structural_tag, self.grammar_triggers) = (None, None);
         }
         if upper.has_reasoning_end() {
             (self.reasoning_end, self.reasoning_end_token_ids) = (None, None);
+        }
+        if upper.negative_prompt.is_some() || upper.negative_prompt_ids.is_some() {
+            (self.negative_prompt, self.negative_prompt_ids) = (None, None);
+        }
+        if upper.watermark_config.is_some() || upper.watermarking_config.is_some() {
+            (self.watermark_config, self.watermarking_config) = (None, None);
         }
         self
     }
@@ -82,15 +98,23 @@ impl SamplingParams {
         }
         for (field, length) in [
             ("choice", self.choice.as_ref().map(Vec::len)),
+            ("grammar_triggers", self.grammar_triggers.as_ref().map(Vec::len)),
+            ("reasoning_start", self.reasoning_start.as_ref().map(String::len)),
             ("reasoning_end", text.map(String::len)),
             ("reasoning_end_token_ids", ids.map(Vec::len)),
         ] {
             require!(length != Some(0), field, "empty", "not empty, or unset");
         }
-        if let Some(schema) = &self.json_schema
-            && let Err(error) = serde_json::from_str::<IgnoredAny>(schema.as_str())
-        {
-            refuse!("json_schema", schema.write(), "valid JSON ({error})");
+        for (field, json) in [
+            ("json_schema", self.json_schema.as_ref().map(JsonSchema::as_str)),
+            ("structural_tag", self.structural_tag.as_ref().map(JsonText::as_str)),
+            ("tools", self.tools.as_ref().map(JsonText::as_str)),
+        ] {
+            if let Some((json, Err(error))) =
+                json.map(|json| (json, serde_json::from_str::<IgnoredAny>(json)))
+            {
+                refuse!(field, json.to_owned().write(), "valid JSON ({error})");
+            }
         }
         Ok(())
     }

@@ -82,6 +82,11 @@ macro_rules! parameters {
                 Ok(true)
             }
 
+            /// Unsets every parameter but those of these names, and returns the others.
+            pub(crate) fn keep_only(&mut self, names: &[&str]) -> Self {
+                Self { $($name: self.$name.take_if(|_| !names.contains(&stringify!($name))),)* }
+            }
+
             pub(crate) fn to_value(&self) -> Value {
                 let fields = [$((stringify!($name), self.$name.as_ref().map(Field::write))),*];
                 let entry = |(name, value): (&str, Option<Value>)| {

@@ -17,7 +17,11 @@ pub(crate) fn read(settings: &[(String, Value)]) -> Result<SamplingParams, Param
     let mut params = SamplingParams::default();
     for (key, value) in settings {
         if !params.set(key, value)? && !UNRELATED_EVERYWHERE.contains(&key.as_str()) {
-            return Err(ParamsError::UnknownKey { key: excerpt(key), nearest: nearest_name(key) });
+            return Err(ParamsError::UnknownKey {
+                key: excerpt(key),
+                nearest: nearest_name(key),
+                advice: String::new(),
+            });
         }
     }
     Ok(params)

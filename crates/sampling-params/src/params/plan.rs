@@ -15,8 +15,8 @@ pub struct Plan {
     pub bias: Vec<(u32, f32)>,
     /// What runs after the masks. Nothing follows [`Step::Greedy`].
     pub steps: Vec<Step>,
-    /// The stage of each step but a beam's last.
-    stages: Vec<Stage>,
+    /// The index in the order of each step but a beam's last.
+    places: Vec<usize>,
     order: Vec<Stage>,
     /// What ends the row, if not a plain draw.
     pub selector: Option<Selector>,
@@ -29,6 +29,10 @@ pub enum Step {
     Penalties(Penalties),
     /// Lowers the logits of tokens that would extend a repeat.
     Dry(Dry),
+    /// Raises the logits of the source's tokens by this factor.
+    SourcePenalty(f32),
+    /// Raises the stop tokens' logits as the output grows.
+    LengthDecay,
     /// Divides the logits.
     Temperature(f32),
     /// Divides the logits by a temperature that follows their entropy.
@@ -49,6 +53,13 @@ pub enum Step {
         /// Which one.
         rule: Rule,
         /// The value of its parameter.
+        value: f32,
+        /// The fewest tokens to keep.
+        min_keep: usize,
+    },
+    /// KoboldCpp's tail-free rule.
+    SurvivorTailFree {
+        /// The value of `tfs`.
         value: f32,
         /// The fewest tokens to keep.
         min_keep: usize,
@@ -74,8 +85,15 @@ pub enum Step {
 impl Step {
     /// Whether it counts towards the probability that the loop stopper sees.
     pub fn precedes_truncation(self) -> bool {
-        use Step::{Dry, DynamicTemperature, Penalties, Temperature};
-        matches!(self, Penalties(_) | Dry(_) | Temperature(_) | DynamicTemperature { .. })
+        self.is_penalty() || matches!(self, Self::Temperature(_) | Self::DynamicTemperature { .. })
+    }
+
+    /// Whether it changes only some tokens, by the history.
+    pub fn is_penalty(self) -> bool {
+        matches!(
+            self,
+            Self::Penalties(_) | Self::Dry(_) | Self::SourcePenalty(_) | Self::LengthDecay
+        )
     }
 }
 
@@ -128,6 +146,9 @@ pub struct Penalties {
     pub window: usize,
     /// Whether occurrences in the prompt are counted.
     pub counts_prompt: bool,
+    /// With a slope the stage is two steps: one for the tokens that are in the newer half of the
+    /// window, and one for those that are not.
+    pub only_recent: Option<bool>,
 }
 
 impl Plan {
@@ -148,17 +169,18 @@ impl Plan {
             ids.dedup();
             ids
         });
-        let stages = params.stages();
-        let steps = stages.iter().filter_map(|&stage| params.step(stage));
+        let order = params.full_order();
+        let (places, steps): (Vec<usize>, Vec<Step>) =
+            params.placed_steps(&order).into_iter().unzip();
         // A beam reads the row as it reaches a greedy choice.
-        let steps = steps.chain(params.beams().map(|_| Step::Greedy));
+        let steps = steps.into_iter().chain(params.beams().map(|_| Step::Greedy));
         Ok(Self {
             vocab_size,
             allowed,
             bias: bias.into_iter().collect(),
             steps: steps.collect(),
-            stages,
-            order: params.full_order(),
+            places,
+            order,
             selector: params.selector(),
         })
     }
@@ -170,7 +192,12 @@ impl Plan {
 
     /// How many of the steps come before that index of the order.
     pub fn steps_before(&self, index: usize) -> usize {
-        self.stages.iter().filter(|&&stage| self.index_of(stage) < index).count()
+        self.places.iter().filter(|&&place| place < index).count()
+    }
+
+    /// How many penalties the steps start with.
+    pub fn leading_penalties(&self) -> usize {
+        self.steps.iter().take_while(|step| step.is_penalty()).count()
     }
 
     /// The penalties, if they run.
@@ -200,6 +227,30 @@ impl Plan {
 }
 
 impl SamplingParams {
+    /// Each step that runs, after its stage's index in the order. One with no stage has its neighbour's.
+    fn placed_steps(&self, order: &[Stage]) -> Vec<(usize, Step)> {
+        let Filled { encoder_repetition_penalty: factor, penalty_slope: slope, .. } = self.filled();
+        let mut steps = Vec::from_iter((factor != 1.0).then_some((0, Step::SourcePenalty(factor))));
+        for stage in self.stages() {
+            let place = order.iter().take_while(|&&other| other != stage).count();
+            match self.step(stage) {
+                Some(Step::Penalties(whole)) if slope < 1.0 && whole.repetition != 1.0 => {
+                    let older = 1.0 + (whole.repetition - 1.0) * slope;
+                    for (is_recent, repetition) in [(true, whole.repetition), (false, older)] {
+                        let half = Penalties { repetition, only_recent: Some(is_recent), ..whole };
+                        steps.push((place, Step::Penalties(half)));
+                    }
+                }
+                step => steps.extend(step.map(|step| (place, step))),
+            }
+        }
+        if self.exponential_decay_length_penalty.is_some() {
+            let at = steps.iter().take_while(|(_, step)| step.is_penalty()).count();
+            steps.insert(at, (steps[..at].last().map_or(0, |last| last.0), Step::LengthDecay));
+        }
+        steps
+    }
+
     /// The tokens that nothing can bring back, not even forcing them.
     #[doc(hidden)]
     pub fn always_banned(&self) -> impl Iterator<Item = u32> {

@@ -32,8 +32,6 @@ pub const POSITIVE: Range = Range::new(f32::from_bits(1), f32::MAX, "finite and 
 pub const FINITE: Range = Range::new(f32::MIN, f32::MAX, "finite");
 /// Probabilities.
 pub const UNIT: Range = Range::new(0.0, 1.0, "from 0 to 1");
-/// Bases of exponential growth.
-pub const AT_LEAST_ONE: Range = Range::new(1.0, f32::MAX, "finite and at least 1");
 /// The smoothing curve.
 pub const CURVE: Range = Range::new(1.0, 10.0, "from 1 to 10");
 /// Adaptive-p's decay.

@@ -2,7 +2,7 @@
 
 use super::plan::{Dry, Filled, Penalties, Rule, Selector, Step};
 use super::range::GREEDY_BELOW;
-use crate::{SamplingParams, Stage};
+use crate::{KeyedGumbel, SamplingParams, Stage};
 
 impl SamplingParams {
     /// The step for `stage`, unless it is off.
@@ -13,8 +13,14 @@ impl SamplingParams {
                 let Filled { repetition_penalty: repetition, penalty_last_n: window, .. } = values;
                 let (frequency, presence) = (values.frequency_penalty, values.presence_penalty);
                 let counts_prompt = self.penalize_prompt == Some(true);
-                let penalties =
-                    Penalties { repetition, frequency, presence, window, counts_prompt };
+                let penalties = Penalties {
+                    repetition,
+                    frequency,
+                    presence,
+                    window,
+                    counts_prompt,
+                    only_recent: None,
+                };
                 let is_on = (repetition, frequency, presence) != (1.0, 0.0, 0.0) && window > 0;
                 is_on.then_some(Step::Penalties(penalties))
             }
@@ -40,6 +46,9 @@ impl SamplingParams {
             _ => {
                 // Top-h alone is off at both ends of its range.
                 let (rule, value) = self.cut(stage).filter(|&cut| cut != (Rule::TopH, 1.0))?;
+                if rule == Rule::Tfs && self.tfs_over_survivors == Some(true) {
+                    return Some(Step::SurvivorTailFree { value, min_keep });
+                }
                 Some(Step::Cut { rule, value, min_keep })
             }
         }
@@ -58,6 +67,12 @@ impl SamplingParams {
     #[doc(hidden)]
     pub fn beams(&self) -> Option<usize> {
         self.beam_width.filter(|&width| width > 1)
+    }
+
+    /// The keyed draw, unless it is switched off.
+    #[doc(hidden)]
+    pub fn keyed_gumbel(&self) -> Option<&KeyedGumbel> {
+        self.watermark_config.as_ref().filter(|_| self.watermarking != Some(false))
     }
 
     /// Whether samples carry logprobs.

@@ -1,7 +1,5 @@
 //! Settings that are valid, but will not do what their author probably meant.
 
-use std::fmt;
-
 use super::plan::Step;
 use crate::error::excerpt;
 use crate::{LogprobsMode, SamplingParams, Stage};
@@ -30,6 +28,14 @@ pub enum Warning {
     AdaptiveWithoutTruncation,
     /// DRY runs without its text breakers, as the sampler has no vocabulary.
     BreakersNeedVocabulary,
+    /// The key works, but only a later version of the engine has it, whose order and units differ.
+    #[non_exhaustive]
+    LaterVersion {
+        /// The key.
+        key: String,
+        /// The name of that version's dialect.
+        dialect: &'static str,
+    },
 }
 
 impl Warning {
@@ -44,28 +50,6 @@ impl Warning {
             Self::UnknownKey(key) => Self::UnknownKey(excerpt(key)),
             Self::Unsupported(key) => Self::Unsupported(excerpt(key)),
             other => other,
-        }
-    }
-}
-
-impl fmt::Display for Warning {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::UnknownKey(key) => write!(f, "{key} is not a known key and has no effect"),
-            Self::Unsupported(key) => write!(f, "{key} is not supported and has no effect"),
-            Self::LeftOutOfOrder(stage) => {
-                write!(f, "{stage} is set but does not run, as order leaves it out")
-            }
-            Self::NeedsDoSample(key) => {
-                write!(f, "{key} has no effect: without do_sample, decoding is greedy")
-            }
-            Self::NoEffect { key, reason } => write!(f, "{key} has no effect: {reason}"),
-            Self::AdaptiveWithoutTruncation => f.write_str(
-                "adaptive_target draws from the far tail, as no truncation runs before it; add min_p",
-            ),
-            Self::BreakersNeedVocabulary => f.write_str(
-                "dry_sequence_breakers are left out, as the sampler has no vocabulary",
-            ),
         }
     }
 }
@@ -86,18 +70,53 @@ impl SamplingParams {
             warnings.push(Warning::no_effect("forced_last_token_id", reason));
         }
         let truncates = |stage: Stage| {
-            matches!(self.step(stage), Some(Step::Greedy | Step::TopK(_) | Step::Cut { .. }))
+            matches!(
+                self.step(stage),
+                Some(
+                    Step::Greedy | Step::TopK(_) | Step::Cut { .. } | Step::SurvivorTailFree { .. }
+                )
+            )
         };
         if self.adaptive_target.is_some() && !self.stages().into_iter().any(truncates) {
             warnings.push(Warning::AdaptiveWithoutTruncation);
         }
-        if self.thinking_budget.is_some() && !self.has_reasoning_end() {
-            let reason = "neither reasoning_end nor reasoning_end_token_ids is set";
-            warnings.push(Warning::no_effect("thinking_budget", reason));
-        }
+        warnings.extend(self.lacking_companions());
         warnings.extend(self.unused_by_beams());
         warnings.extend(self.unused_rescalings());
         warnings
+    }
+
+    /// The settings that work only together with another.
+    fn lacking_companions(&self) -> impl Iterator<Item = Warning> {
+        let no_end = (!self.has_reasoning_end())
+            .then_some("neither reasoning_end nor reasoning_end_token_ids is set");
+        let unguided = (self.filled().guidance_scale == 1.0).then_some("guidance_scale is 1");
+        let no_grammar = || self.grammars().next().is_none().then_some("there is no grammar");
+        let no_stops = self
+            .stop_token_ids
+            .iter()
+            .flatten()
+            .next()
+            .is_none()
+            .then_some("there are no stop tokens");
+        [
+            ("thinking_budget", self.thinking_budget.and(no_end)),
+            ("reasoning_start", self.reasoning_start.as_ref().and(no_end)),
+            ("negative_prompt", self.negative_prompt.as_ref().and(unguided)),
+            ("negative_prompt_ids", self.negative_prompt_ids.as_ref().and(unguided)),
+            ("grammar_triggers", self.grammar_triggers.as_ref().and_then(|_| no_grammar())),
+            (
+                "exponential_decay_length_penalty",
+                self.exponential_decay_length_penalty.and(no_stops),
+            ),
+            (
+                "watermark_config",
+                self.keyed_gumbel()
+                    .and(self.is_greedy().then_some("a greedy choice draws nothing")),
+            ),
+        ]
+        .into_iter()
+        .filter_map(|(key, obstacle)| Some(Warning::no_effect(key, obstacle?)))
     }
 
     fn unused_by_beams(&self) -> Vec<Warning> {

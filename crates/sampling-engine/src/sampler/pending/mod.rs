@@ -11,7 +11,7 @@ use sampling_ops::backend::{DrawKey, Drawn, Few, Goal, Submitted, Token, split};
 use sampling_params::require;
 
 use super::call::{Call, Decision, TaskCounts};
-use super::execute::Ready;
+use super::processed::Ready;
 use crate::request::Request;
 use crate::sequence::{Draws, Task};
 use crate::sharded::agreement;

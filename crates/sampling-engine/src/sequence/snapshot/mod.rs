@@ -25,13 +25,23 @@ const VERSION: u32 = 1;
 /// ```
 // These three fields never change, so that even a format that knows fields by position can tell
 // the version of a snapshot that it cannot read.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Snapshot {
     version: u32,
     /// Of `state`.
     crc32: u32,
     /// JSON, in the version's own layout.
     state: String,
+}
+
+/// Without its state, which can hold a watermark's key.
+impl std::fmt::Debug for Snapshot {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Snapshot")
+            .field("version", &self.version)
+            .field("bytes", &self.state.len())
+            .finish_non_exhaustive()
+    }
 }
 
 /// A snapshot that cannot be taken or opened.

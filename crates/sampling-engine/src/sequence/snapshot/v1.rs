@@ -1,10 +1,13 @@
 //! Version 1 of a snapshot's state. Stored data depends on every name here: add only fields that
 //! may be absent. Floats are held as their bits, which keeps them exact, −∞ included.
 
+use std::collections::HashMap;
+
 use serde::{Deserialize, Serialize};
 
 use super::{SnapshotError, corrupt};
 use crate::request::Setup;
+use crate::sequence::rewind::Retry;
 use crate::sequence::sample::{Entry, Evidence, fingerprint_after};
 use crate::sequence::selector::Memory;
 use crate::{FinishReason, SamplingParams, Sequence};
@@ -28,6 +31,12 @@ pub(super) struct State {
     /// The first output token that the grammar applies to, if it is not the very first.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     grammar_start: Option<usize>,
+    /// The place and the number of bytes of each token that was skipped, or lost its space.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    shortened: Vec<(usize, usize)>,
+    /// The place, the attempt and the bans of each token that a banned string has made it draw again.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    retries: Vec<(usize, u32, Vec<u32>)>,
 }
 
 /// The id, the selector's memory, the raw logprob, the probability, and the bytes released.
@@ -46,6 +55,7 @@ enum Stop {
     Grammar,
     Loop,
     Custom(String),
+    Repetition,
 }
 
 impl State {
@@ -57,7 +67,22 @@ impl State {
             StoredToken(token, StoredMemory::of(memory), raw_logprob, probability, entry.released)
         };
         let has_text = sequence.request.setup.table.is_some();
+        let has_stop_token = matches!(sequence.finish_reason, Some(FinishReason::StopToken(_)));
+        let ends = || sequence.journal.iter().map(|entry| entry.byte_len);
+        let lengths = ends().zip([0].into_iter().chain(ends())).map(|(end, start)| end - start);
+        let lengths =
+            lengths.take(sequence.output().len().saturating_sub(has_stop_token.into())).enumerate();
         Self {
+            shortened: lengths
+                .filter(|&(at, length)| {
+                    length != sequence.request.bytes_of(sequence.output()[at]).len()
+                })
+                .collect(),
+            retries: sequence
+                .retries
+                .iter()
+                .map(|(&at, retry)| (at, retry.attempt, sequence.bans_at(at).to_vec()))
+                .collect(),
             vocab_size: sequence.request.plan.vocab_size,
             params: sequence.params().clone(),
             seed: sequence.seed(),
@@ -83,6 +108,11 @@ impl State {
         sequence.opening_memory = self.opening_memory.open()?;
         self.fill_output(&mut sequence)?;
         sequence.recount();
+        for (at, attempt, bans) in self.retries {
+            sequence.key.set_attempt(attempt).map_err(corrupt)?;
+            let fingerprint = sequence.fingerprint_at(at.min(sequence.output().len()));
+            sequence.retries.insert(at, Retry { attempt, bans, fingerprint });
+        }
         sequence.start_position();
         (sequence.key.seed, sequence.key.stream) = (self.seed, self.stream);
         sequence.key.set_attempt(self.attempt).map_err(corrupt)?;
@@ -96,18 +126,29 @@ impl State {
 
     fn fill_output(&self, sequence: &mut Sequence) -> Result<(), SnapshotError> {
         let (has_text, mut byte_len) = (sequence.request.setup.table.is_some(), 0);
+        let shortened: HashMap<usize, usize> =
+            self.shortened.iter().copied().filter(|_| has_text).collect();
+        let earlier_ends = self.first_release_ends(sequence);
         for (count, StoredToken(token, memory, raw_logprob, probability, released)) in
             (1..).zip(&self.output)
         {
             if count < self.output.len() || !matches!(self.stop, Some(Stop::Token(_))) {
-                byte_len += sequence.request.bytes_of(*token).len();
+                let length = shortened
+                    .get(&(count - 1))
+                    .map_or(sequence.request.bytes_of(*token).len(), |&length| length);
+                byte_len +=
+                    sequence.spelling_of_length(*token, length).ok_or_else(other_text)?.len();
             }
             let evidence = Evidence {
                 memory: memory.open()?,
                 raw_logprob: raw_logprob.map(f32::from_bits),
                 probability: probability.map(f32::from_bits),
             };
-            let released = if has_text { *released } else { 0 };
+            let released = match &earlier_ends {
+                Some(ends) => byte_len.saturating_sub(ends[count - 1].saturating_sub(*released)),
+                None if has_text => *released,
+                None => 0,
+            };
             sequence.history.output.push(*token);
             let fingerprint = fingerprint_after(sequence.fingerprint(), *token);
             sequence.journal.push(Entry {
@@ -119,18 +160,40 @@ impl State {
             });
         }
         if has_text
+            && earlier_ends.is_none()
             && self
                 .text_crc32
                 .is_some_and(|crc32| crc32 != crc32fast::hash(&sequence.bytes_from(0)))
         {
-            let message = "its output has other text here".to_owned();
-            return Err(SnapshotError::OtherVocabulary { message });
+            return Err(other_text());
         }
         if sequence.journal.iter().any(|entry| entry.released > entry.byte_len) {
             return Err(corrupt("it has sent more text than its output has"));
         }
         Ok(())
     }
+
+    /// Where each token ended in the text, if that is the first release's and differs from today's.
+    fn first_release_ends(&self, sequence: &Sequence) -> Option<Vec<usize>> {
+        let (table, mut text, mut has_changed) =
+            (sequence.request.setup.table.as_ref()?, Vec::new(), false);
+        let with_text =
+            self.output.len().saturating_sub(matches!(self.stop, Some(Stop::Token(_))).into());
+        let end = |(at, &StoredToken(token, ..)): (usize, &StoredToken)| {
+            if at < with_text && (token as usize) < self.vocab_size {
+                let bytes = table.vocabulary.first_release_bytes(token).unwrap_or_default();
+                has_changed |= bytes != table.bytes_of(token);
+                text.extend_from_slice(bytes);
+            }
+            text.len()
+        };
+        let ends = self.output.iter().enumerate().map(end).collect();
+        (has_changed && self.text_crc32 == Some(crc32fast::hash(&text))).then_some(ends)
+    }
+}
+
+fn other_text() -> SnapshotError {
+    SnapshotError::OtherVocabulary { message: "its output has other text here".into() }
 }
 
 impl StoredMemory {
@@ -161,6 +224,7 @@ impl Stop {
             FinishReason::StopString(text) => Some(Self::String(text)),
             FinishReason::Grammar => Some(Self::Grammar),
             FinishReason::Loop => Some(Self::Loop),
+            FinishReason::Repetition => Some(Self::Repetition),
             FinishReason::Custom(reason) => Some(Self::Custom(reason)),
             FinishReason::MaxTokens
             | FinishReason::MaxTotalTokens
@@ -174,6 +238,7 @@ impl Stop {
             Self::String(text) => FinishReason::StopString(text),
             Self::Grammar => FinishReason::Grammar,
             Self::Loop => FinishReason::Loop,
+            Self::Repetition => FinishReason::Repetition,
             Self::Custom(reason) => FinishReason::Custom(reason),
         }
     }

@@ -38,6 +38,17 @@ pub(super) fn run(source: Source<'_>, job: &Job<'_>, goal: Goal) -> Outcome {
     outcome
 }
 
+/// What makes a row's logits into logprobs, and whether its +∞ tokens have all of its mass.
+pub(super) fn measure(source: Source<'_>) -> Result<(Normalizer, bool), RowFault> {
+    let mut scratch = SCRATCH.take().unwrap_or_default();
+    let measured = Row::scan(simd::level::current(), source, &mut scratch).map(|mut row| {
+        let has_infinity = row.max() == f32::INFINITY;
+        (Normalizer::new(row.resolve_infinities(), || row.quick_mass()), has_infinity)
+    });
+    SCRATCH.set(Some(scratch));
+    measured
+}
+
 impl<'a> Machine<'a> {
     #[inline(never)]
     fn run(&mut self, op: Op<'a>) {
@@ -52,7 +63,7 @@ impl<'a> Machine<'a> {
                 self.is_empty = row.resolve_infinities() == f32::NEG_INFINITY;
                 self.fault = (self.is_empty && needs_token).then_some(RowFault::NoToken);
             }
-            Op::Divide(_) | Op::Keep(..) if self.is_empty => {}
+            Op::Divide(_) | Op::Keep(..) | Op::ReportEntropy if self.is_empty => {}
             Op::Divide(temperature) => row.divide(temperature),
             Op::DivideByEntropy { min, max, exponent } => {
                 row.divide_by_entropy(min.into(), max.into(), exponent.into());
@@ -68,8 +79,8 @@ impl<'a> Machine<'a> {
                 row.map(move |logit| normalizer.apply(logit));
             }
             Op::Keep(cut, min_keep) => row.keep(cut, min_keep, known_mass),
-            Op::RemoveLeaders { probability, min_keep } => {
-                row.remove_leaders(probability, min_keep)
+            Op::RemoveLeaders { probability, min_keep, spared } => {
+                row.remove_leaders(probability, min_keep, spared)
             }
             Op::Custom(stage) => self.fault = row.hand_to(&stage.change).err(),
             Op::Measure(Precision::None) => self.normalizer = Normalizer::default(),
@@ -81,6 +92,15 @@ impl<'a> Machine<'a> {
                 self.normalizer = Normalizer::new(row.max(), || mass);
             }
             Op::Draw(key) => self.drawn.token = row.draw(key),
+            Op::DrawKeyed(noise) => {
+                let list = row.list_all();
+                self.drawn.token = noise.winner(&list.ids, &list.logits);
+            }
+            Op::ReportEntropy => self.drawn.entropy = row.entropy() as f32,
+            Op::ListSurvivors { only_token: true } => {
+                self.drawn.survivors = Some(vec![self.drawn.token])
+            }
+            Op::ListSurvivors { .. } => self.drawn.survivors = Some(row.list_all().ids.clone()),
             Op::Reject(..) | Op::Stand => unreachable!("the router weighs drafts on written rows"),
             Op::TakeFirst => self.drawn.token = row.leader(),
             Op::Take(token) => self.drawn.token = token,

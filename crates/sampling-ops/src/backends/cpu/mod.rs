@@ -4,9 +4,11 @@
 //! its maximum, and weighs at most 256 times what that does, so later work can rule out most blocks
 //! without reading them again. A truncation leaves a short list ([`candidates`]), on which the
 //! remaining stages run. [`row`] hides which of the two forms a row has, [`race`] draws from either,
-//! and [`machine`] runs a job's program on it.
+//! and [`machine`] runs a job's program on it. [`bounded`] makes that row from hidden states.
 
+pub(crate) mod amend;
 mod blocks;
+mod bounded;
 mod candidates;
 mod machine;
 mod nucleus;
@@ -15,16 +17,10 @@ mod rank;
 mod row;
 mod sorted;
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::Mutex;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-
 use candle_core::Device;
-use rayon::prelude::*;
 
-use super::lock;
 use crate::program::{Backend, Drawn, Few, Goal, Job, Outcome};
-use crate::{Error, Logits};
+use crate::{Error, Logits, threads};
 
 /// With fewer logits than this in the batch, waking another thread takes longer than the work.
 const PARALLEL_FROM_LOGITS: usize = 1 << 18;
@@ -54,6 +50,9 @@ impl Backend for Cpu {
 
 #[inline(never)]
 fn on_copy(logits: &Logits<'_>, jobs: &[Job<'_>], goal: Goal) -> Result<Few<Outcome>, Error> {
+    if let Some((head, hidden)) = logits.as_head().filter(|_| logits.device().is_cpu()) {
+        return bounded::run(head, hidden, logits.vocab_size(), jobs, goal);
+    }
     let (rows, jobs) = Job::on_copied_rows(jobs);
     let copy = logits.copy(&rows)?.to_device(&Device::Cpu)?;
     let mut outcomes = Cpu.run(&Logits::from(&copy).checked(logits.vocab_size())?, &jobs, goal)?;
@@ -74,24 +73,7 @@ fn in_parallel(
     if has_custom || jobs.len().saturating_mul(columns) < PARALLEL_FROM_LOGITS {
         return jobs.iter().map(run).collect();
     }
-    // Once a job on candle's pool has panicked, whoever's it was, every later use of the pool panics.
-    static IS_POOL_BROKEN: AtomicBool = AtomicBool::new(false);
-    if rayon::current_thread_index().is_none() && !IS_POOL_BROKEN.load(Relaxed) {
-        match catch_unwind(AssertUnwindSafe(|| on_candles_pool(jobs, run))) {
-            Ok(outcomes) => return outcomes,
-            Err(_) => IS_POOL_BROKEN.store(true, Relaxed),
-        }
-    }
-    jobs.par_iter().map(run).collect()
-}
-
-/// Rows differ in cost, so each thread takes the next one when it is free.
-fn on_candles_pool(jobs: &[Job<'_>], run: &(dyn Fn(&Job<'_>) -> Outcome + Sync)) -> Vec<Outcome> {
     let mut outcomes = vec![Ok(Drawn::default()); jobs.len()];
-    let queue = Mutex::new(jobs.iter().zip(&mut outcomes));
-    let next = || lock(&queue).next();
-    candle_core::utils::barrier_pool().execute(|_| {
-        std::iter::from_fn(next).for_each(|(job, outcome)| *outcome = run(job));
-    });
+    threads::for_each(jobs.iter().zip(&mut outcomes), |(job, outcome)| *outcome = run(job));
     outcomes
 }

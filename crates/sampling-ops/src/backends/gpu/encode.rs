@@ -161,6 +161,7 @@ impl Encoder<'_> {
                     Cut::Deviations(count) => (Code::KeepDeviations, &[], &[count]),
                     Cut::Entropy(share) => (Code::KeepEntropy, &[], &[share]),
                     Cut::Curvature(share) => (Code::KeepCurvature, &[], &[share]),
+                    Cut::SurvivorCurvature(share) => (Code::KeepSurvivorCurvature, &[], &[share]),
                     Cut::Zipf(surprise) => (Code::KeepZipf, &[], &[surprise]),
                     Cut::Threshold(threshold) => {
                         let weights = threshold.weights.iter().flat_map(|weight| {
@@ -175,10 +176,14 @@ impl Encoder<'_> {
                     }
                 }
             }
-            Op::RemoveLeaders { probability, min_keep } => {
-                (Code::RemoveLeaders, &[count(min_keep)], &[probability])
+            Op::RemoveLeaders { probability, min_keep, spared } => {
+                self.words.extend([count(min_keep), probability.to_bits(), spared.len() as u32]);
+                (Code::RemoveLeaders, spared, &[])
             }
-            Op::Custom(_) | Op::UndoPeak => (Code::HandBack, &[], &[]),
+            Op::DrawKeyed(noise) => (Code::HandBack, &[], &[noise.uniform(0)]),
+            Op::Custom(_) | Op::UndoPeak | Op::ReportEntropy | Op::ListSurvivors { .. } => {
+                (Code::HandBack, &[], &[])
+            }
             Op::Measure(precision) => {
                 (Code::Measure, &[(precision != Precision::None).into()], &[])
             }
@@ -212,7 +217,8 @@ impl Encoder<'_> {
         let bucket_len =
             (2 * self.window.len() / edits.len().max(1)).max(crate::BLOCK).next_power_of_two();
         let (start, bits) = (self.words.len(), bucket_len.ilog2());
-        self.words.extend([edits.factor().to_bits(), edits.can_ban().into(), bits]);
+        self.words.extend(edits.factors().map(f32::to_bits));
+        self.words.extend([edits.can_ban().into(), bits]);
         let (index, buckets) = (self.words.len(), self.window.len().div_ceil(bucket_len));
         self.words.resize(index + buckets + 1, 0);
         let mut started = 0;

@@ -170,5 +170,7 @@ pub(crate) fn may_need_host(job: &Job<'_>, vocab_size: usize) -> bool {
     let ops = job.steps.iter().filter_map(|step| job.op_of(step));
     let mut on_wide_row =
         ops.take_while(|op| !matches!(op, Op::Keep(Cut::Count, ..=LIST_CAPACITY)));
-    vocab_size > LIST_CAPACITY && on_wide_row.any(|op| matches!(op, Op::Keep(Cut::Curvature(_), _)))
+    vocab_size > LIST_CAPACITY
+        && on_wide_row
+            .any(|op| matches!(op, Op::Keep(Cut::Curvature(_) | Cut::SurvivorCurvature(_), _)))
 }

@@ -30,7 +30,14 @@ pub(super) fn probe(
 
     let cut = |rule: Rule, value: f32| Step::Cut { rule, value, min_keep: 1 };
     let (repetition, frequency, presence) = (1.5, 0.5, 0.0);
-    let penalties = Penalties { repetition, frequency, presence, window: 9, counts_prompt: true };
+    let penalties = Penalties {
+        repetition,
+        frequency,
+        presence,
+        window: 9,
+        counts_prompt: true,
+        only_recent: None,
+    };
     let smoothing = Step::Smoothing { factor: 0.05, curve: 1.0 };
     let plans: [&[Step]; 9] = [
         &[Step::Greedy],
@@ -56,10 +63,15 @@ pub(super) fn probe(
         let bitmask = index.is_multiple_of(3).then_some(&bitmask[..]);
         Job {
             masks: Masks::Edits { allowed: None, bitmask, bias: &[(1, 4.0)] },
-            counts: &[TokenCount { id: 1, seen: 2, counted: 2 }],
+            counts: &[TokenCount { id: 1, seen: 2, counted: 2, recent: 0 }],
             given: matches!(trial, Some(Trial::Standing)).then_some(1),
             trial,
-            wants: Wants { raw_logprob: true, untruncated_logprob: true, listing: Some(listing) },
+            wants: Wants {
+                raw_logprob: true,
+                untruncated_logprob: true,
+                listing: Some(listing),
+                ..Wants::default()
+            },
             ..Job::plain(index % 4, plans[index / 4], DrawKey::new(index as u64, 5))
         }
     };

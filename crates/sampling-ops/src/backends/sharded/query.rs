@@ -33,7 +33,7 @@ impl<'a> Query<'a> {
             None => (job.choice == Choice::Plain).then_some(None),
             Some(op) => ending_with(op),
         };
-        let Wants { raw_logprob, untruncated_logprob, listing } = job.wants;
+        let Wants { raw_logprob, untruncated_logprob, listing, .. } = job.wants;
         let is_forced = matches!(job.masks, Masks::Forced(_));
         let is_cut_first = job.steps.len() > local + usize::from(job.is_greedy());
         let is_listed_by_kernel = listing
@@ -41,7 +41,7 @@ impl<'a> Query<'a> {
         if job.starts_normalized
             || job.given.is_some()
             || job.trial.is_some()
-            || !job.custom.is_empty()
+            || job.needs_host()
             || (ending.is_none() && !is_forced)
             || (untruncated_logprob && !is_forced && !job.untruncated_ops().all(Piece::is_local))
             || listing.is_some_and(|listing| {

@@ -42,7 +42,7 @@ fn signature(job: &Job<'_>) -> impl Eq + Hash + use<> {
         Choice::Mirostat { version, renormalize, .. } => Ok((version, renormalize)),
         other => Err(discriminant(&other)),
     };
-    let Wants { raw_logprob, untruncated_logprob, listing } = job.wants;
+    let Wants { raw_logprob, untruncated_logprob, listing, .. } = job.wants;
     let listing =
         listing.map(|it| (discriminant(&it.view), it.is_normalized, it.top, it.named.len()));
     let start = (job.starts_normalized, matches!(job.masks, Masks::Forced(_)));

@@ -4,8 +4,9 @@ use candle_core::Tensor;
 use sampling_params::plan::Step;
 
 use crate::Error;
+use crate::filters::rows::{edit_finite, only_in_rows, survivors};
 use crate::filters::{self, PerRow};
-use crate::program::{Choice, Job};
+use crate::program::{Choice, Job, TokenCount};
 
 /// Runs those of the jobs' steps that `runs` picks.
 pub(super) fn run(
@@ -48,16 +49,16 @@ fn run_step(logits: &Tensor, jobs: &[Job<'_>], place: usize) -> Result<Tensor, E
         ($($pick:tt)*) => { &PerRow::new(&values!($($pick)*), logits.device())? };
     }
     // Without it, a filter saves a search.
-    let least = values!(Step::Cut { min_keep, .. } | Step::Xtc { min_keep, .. } => min_keep);
+    let least = values!(Step::Cut { min_keep, .. } | Step::Xtc { min_keep, .. } | Step::SurvivorTailFree { min_keep, .. } => min_keep);
     let min_keep =
         least.iter().any(|&count| count > 1).then(|| PerRow::new(&least, logits.device()));
     let min_keep = min_keep.transpose()?;
 
     match jobs[0].steps[place] {
         Step::Penalties(_) => {
-            let seen = table(jobs, logits, |job| job.counts.iter().map(|it| (it.id, it.seen)))?;
+            let seen = table(jobs, logits, |job| penalised(job, place).map(|it| (it.id, it.seen)))?;
             let counted =
-                table(jobs, logits, |job| job.counts.iter().map(|it| (it.id, it.counted)))?;
+                table(jobs, logits, |job| penalised(job, place).map(|it| (it.id, it.counted)))?;
             filters::frequency_presence_penalty(
                 &filters::repetition_penalty(
                     logits,
@@ -75,6 +76,24 @@ fn run_step(logits: &Tensor, jobs: &[Job<'_>], place: usize) -> Result<Tensor, E
             per_row!(Step::Dry(dry) => dry.multiplier),
             per_row!(Step::Dry(dry) => dry.base),
             per_row!(Step::Dry(dry) => dry.allowed_length),
+        ),
+        Step::SourcePenalty(_) => filters::repetition_penalty(
+            logits,
+            &table(jobs, logits, |job| job.sets.source.iter().map(|&id| (id, 1)))?,
+            per_row!(Step::SourcePenalty(factor) => factor.recip().min(f32::MAX)),
+        ),
+        Step::LengthDecay => {
+            let is_stop =
+                table(jobs, logits, |job| job.sets.stops.iter().map(|&id| (id, 1)))?.gt(0u32)?;
+            let rises =
+                Tensor::from_iter(jobs.iter().map(|job| job.growth - 1.0), logits.device())?;
+            let raised = (logits + logits.abs()?.broadcast_mul(&rises.unsqueeze(1)?)?)?;
+            Ok(edit_finite(logits, &is_stop.where_cond(&raised, logits)?)?)
+        }
+        Step::SurvivorTailFree { .. } => filters::survivor_tail_free(
+            logits,
+            per_row!(Step::SurvivorTailFree { value, .. } => value),
+            min_keep.as_ref(),
         ),
         Step::Temperature(_) => filters::temperature(logits, per_row!(Step::Temperature(t) => t)),
         Step::DynamicTemperature { .. } => filters::dynamic_temperature(
@@ -101,9 +120,24 @@ fn run_step(logits: &Tensor, jobs: &[Job<'_>], place: usize) -> Result<Tensor, E
             let threshold = per_row!(Step::Xtc { probability, threshold, .. }, key => {
                 if key.xtc_fires(probability) { threshold } else { OFF }
             });
-            filters::xtc(logits, threshold, min_keep.as_ref())
+            let kept = filters::xtc(logits, threshold, min_keep.as_ref())?;
+            if jobs.iter().all(|job| job.sets.spared.is_empty()) {
+                return Ok(kept);
+            }
+            let is_spared =
+                table(jobs, logits, |job| job.sets.spared.iter().map(|&id| (id, 1)))?.gt(0u32)?;
+            let is_lost = survivors(&kept)?.lt(&survivors(logits)?)?.minimum(&is_spared)?;
+            Ok(only_in_rows(&is_lost.max_keepdim(1)?, logits, &kept)?)
         }
     }
+}
+
+/// The tokens of the penalties at this place among a job's steps.
+fn penalised<'a>(job: &Job<'a>, place: usize) -> impl Iterator<Item = &'a TokenCount> + use<'a> {
+    let step = job.steps[place];
+    job.counts
+        .iter()
+        .filter(move |count| matches!(&step, Step::Penalties(it) if count.is_penalised_by(it)))
 }
 
 /// A u32 for each token: 0, but for each job's `(id, value)` entries.

@@ -201,8 +201,7 @@ impl<'a> Row<'a> {
         if survivors == 1 {
             return;
         }
-        let (mass, mean_depth) = self.moments();
-        let flatness = ((mass.ln() - mean_depth) / (survivors as f64).ln()).clamp(0.0, 1.0);
+        let flatness = (self.entropy() / (survivors as f64).ln()).clamp(0.0, 1.0);
         match (min + (max - min) * flatness.powf(exponent)) as f32 {
             ..GREEDY_BELOW => self.keep_ranks(1),
             temperature => self.divide(temperature),

@@ -55,6 +55,12 @@ impl Row<'_> {
         (mass, moment / mass)
     }
 
+    /// In nats.
+    pub(crate) fn entropy(&self) -> f64 {
+        let (mass, mean_depth) = self.moments();
+        (mass.ln() - mean_depth).max(0.0)
+    }
+
     pub(crate) fn survivors(&self) -> usize {
         self.rank_of(f32::MIN)
     }

@@ -33,7 +33,17 @@ impl Row<'_> {
                 let count = sorted::by_entropy(self.leading_ranks(), share.into());
                 self.keep_listed_ranks(count.max(min_keep));
             }
-            Cut::Curvature(share) => self.keep_curvature(share.into(), min_keep),
+            Cut::Curvature(share) => {
+                let count = self.count_by_curvature(share.into(), self.vocab_size);
+                self.keep_listed_ranks(count.max(min_keep));
+            }
+            Cut::SurvivorCurvature(share) => {
+                let survivors = self.survivors();
+                let count = (self.count_by_curvature(share.into(), survivors) - 1).max(1);
+                if count + 3 <= survivors {
+                    self.keep_listed_ranks(count.max(min_keep));
+                }
+            }
             Cut::Zipf(surprise) => {
                 let vocab_size = self.vocab_size;
                 let count = sorted::by_zipf(self.leading_ranks(), surprise.into(), vocab_size);
@@ -60,19 +70,19 @@ impl Row<'_> {
 
     /// Sorts only as much of the row as it takes for the rest to be unable to move the cut.
     #[inline(never)]
-    fn keep_curvature(&mut self, share: f64, min_keep: usize) {
+    fn count_by_curvature(&mut self, share: f64, ranks: usize) -> usize {
         for depth in [-9.0, -13.0, -19.0, -28.0, f64::NEG_INFINITY] {
-            let (vocab_size, mut heaviest_unlisted) = (self.vocab_size, 0.0);
+            let mut heaviest_unlisted = 0.0;
             if let Some(blocks) = &self.blocks {
                 blocks.collect(at_least(blocks.max(), depth), self.list);
                 heaviest_unlisted = depth.exp();
             }
             let logits = self.sort_list(usize::MAX);
-            if let Some(count) = sorted::by_curvature(logits, heaviest_unlisted, vocab_size, share)
-            {
-                return self.keep_listed_ranks(count.max(min_keep));
+            if let Some(count) = sorted::by_curvature(logits, heaviest_unlisted, ranks, share) {
+                return count;
             }
         }
+        unreachable!("the last depth lists every survivor")
     }
 
     fn sort_list(&mut self, k: usize) -> &[f32] {
@@ -177,8 +187,8 @@ impl Row<'_> {
     }
 
     /// Of the tokens with at least this probability, removes all but the last-ranked,
-    /// unless fewer than `min_keep` tokens would remain.
-    pub(crate) fn remove_leaders(&mut self, probability: f32, min_keep: usize) {
+    /// unless fewer than `min_keep` tokens would remain or one of `spared` would go.
+    pub(crate) fn remove_leaders(&mut self, probability: f32, min_keep: usize, spared: &[u32]) {
         let depth = depth_of(f64::from(probability) * self.mass());
         if depth > 0.0 {
             return;
@@ -188,12 +198,16 @@ impl Row<'_> {
             blocks.collect(floor, self.list);
         }
         let leaders = || self.list.ranks(Key::Logit).filter(|&rank| rank >= Rank::last_with(floor));
-        let spared = leaders().min();
+        let last = leaders().min();
         let mut removed = std::mem::take(self.bans);
         removed.clear();
-        let others = leaders().filter(|&rank| Some(rank) != spared);
+        let others = leaders().filter(|&rank| Some(rank) != last);
         removed.extend(others.map(|rank| (rank.id(), f32::NEG_INFINITY)));
-        if !removed.is_empty() && (min_keep == 1 || self.survivors() - removed.len() >= min_keep) {
+        let is_spared = removed.iter().any(|(id, _)| spared.binary_search(id).is_ok());
+        if !removed.is_empty()
+            && !is_spared
+            && (min_keep == 1 || self.survivors() - removed.len() >= min_keep)
+        {
             self.edit(Edits::Biases(&removed));
         }
         *self.bans = removed;

@@ -3,5 +3,5 @@ enum Code {
     End, HandBack, Restart, Bitmask, Force, Edit, ResolveInfinities,
     Divide, DivideByEntropy, MapCubic, MapPeak, Normalize, RemoveLeaders,
     KeepCount, KeepMass, KeepTypical, KeepThreshold, KeepDeviations, KeepEntropy, KeepCurvature, KeepZipf,
-    Measure, Draw, Reject, TakeFirst, Take, Stand, Report, List, Survey, WriteMasses, WriteRow
+    KeepSurvivorCurvature, Measure, Draw, Reject, TakeFirst, Take, Stand, Report, List, Survey, WriteMasses, WriteRow
 }

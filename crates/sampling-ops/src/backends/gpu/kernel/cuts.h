@@ -22,9 +22,9 @@ FN bool cut(THREAD Row &row, u32 op, GLOBAL const float *values, u32 min_keep, T
     Order order = by_logit(row);
     Need need = {min_keep, 0.0f, NO_RANK};
     Moments moments = {1.0f, 0.0f};
-    if (op == KeepEntropy || op == KeepCurvature || op == KeepZipf) {
-        Need leaders = {LEADING_RANKS, 0.0f, op == KeepCurvature ? last_rank_with(-LARGEST) : NO_RANK};
-        if (op == KeepCurvature) leaders.count = 1u;
+    if (op == KeepEntropy || is_by_curvature(op) || op == KeepZipf) {
+        Need leaders = {LEADING_RANKS, 0.0f, is_by_curvature(op) ? last_rank_with(-LARGEST) : NO_RANK};
+        if (is_by_curvature(op)) leaders.count = 1u;
         u32 listed = find_prefix(row, order, leaders, 0.0f).listed;
         if (listed == 0u) return false;
         row.is_sorted = true;
@@ -52,7 +52,8 @@ FN bool cut(THREAD Row &row, u32 op, GLOBAL const float *values, u32 min_keep, T
     return true;
 }
 
-FN Change remove_leaders(THREAD const Row &row, float threshold, u32 min_keep) {
+// `spared` is a count, and then that many tokens.
+FN Change remove_leaders(THREAD const Row &row, float threshold, u32 min_keep, GLOBAL const u32 *spared) {
     float depth = log_of(threshold * mass_of(row));
     if (depth > 0.0f) return no_change();
     float least = at_least(row.top, depth), removed = count_from(row, least) - 1.0f;
@@ -61,5 +62,11 @@ FN Change remove_leaders(THREAD const Row &row, float threshold, u32 min_keep) {
     // The best of the inverted ranks is the last.
     u64 inverted = 0;
     FOR_SURVIVORS(row, least) inverted = better(inverted, ~rank_of(walk.item.logit, walk.item.id));
-    return keep_ranks(by_logit(row), last_rank_with(-LARGEST), ~best_rank(row.group, inverted));
+    u64 last = ~best_rank(row.group, inverted), best_spared = 0;
+    FOR_SHARE(row.group, spared[0]) {
+        Item item = {spared[at + 1u], logit_of(row, spared[at + 1u])};
+        best_spared = better(best_spared, rank_in(by_logit(row), item));
+    }
+    if (spared[0] != 0u && best_rank(row.group, best_spared) > last) return no_change();
+    return keep_ranks(by_logit(row), last_rank_with(-LARGEST), last);
 }

@@ -3,7 +3,7 @@
 
 // The arguments of an edit, as in `encode.rs`. Its tokens ascend, and an index says where those of
 // each bucket of 2^BUCKET_BITS ids start.
-enum { FACTOR, CAN_BAN, BUCKET_BITS, BUCKET_STARTS };
+enum { DIVISOR, FACTOR, CAN_BAN, BUCKET_BITS, BUCKET_STARTS };
 
 FN void mask_octet(THREAD Octet &octet, u32 first, GLOBAL const u32 *bitmask) {
     u32 bits = bitmask[first / 32u] >> first % 32u;
@@ -14,7 +14,7 @@ FN float edited(float logit, float amount, GLOBAL const u32 *edits) {
     // Otherwise an amount of -inf is only a very large penalty.
     if (edits[CAN_BAN] != 0u && amount == GONE) return GONE;
     if (logit == INFINITE || logit == GONE) return logit;
-    float factor = float_from_bits(edits[FACTOR]);
+    float factor = float_from_bits(edits[logit > 0.0f ? DIVISOR : FACTOR]);
     return kept_finite(kept_finite(logit > 0.0f ? logit / factor : logit * factor) + amount);
 }
 

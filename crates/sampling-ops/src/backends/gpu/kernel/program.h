@@ -106,11 +106,12 @@ FN Outcome run_program(Group group, Memory memory, Job job) {
             op = KeepCount;
             break;
         case KeepCount: case KeepMass: case KeepTypical: case KeepThreshold:
-        case KeepDeviations: case KeepEntropy: case KeepCurvature: case KeepZipf: min_keep = word[0]; break;
+        case KeepDeviations: case KeepEntropy: case KeepCurvature: case KeepZipf:
+        case KeepSurvivorCurvature: min_keep = word[0]; break;
         case MapCubic: change = cubic(row.top, real[0], real[1]); break;
         case MapPeak: change = peak(row.top, mass_of(row), real[0]); break;
         case Normalize: change = affine(normalizer.top, 1.0f, normalizer.log_mass); break;
-        case RemoveLeaders: change = remove_leaders(row, real[1], word[0]); break;
+        case RemoveLeaders: change = remove_leaders(row, real[1], word[0], word + 2); break;
         case Measure:
             normalizer.top = normalizer.log_mass = 0.0f;
             if (word[0] == 0u || row.top == GONE) continue;

@@ -58,13 +58,19 @@ FN u32 count_by_zipf(SHARED const u64 *ranks, u32 count, u32 vocab_size, float m
     return (u32)smaller(larger(kept, 1.0f), (float)vocab_size);
 }
 
+FN bool is_by_curvature(u32 op) { return op == KeepCurvature || op == KeepSurvivorCurvature; }
+
 FN u32 count_from_sorted(THREAD const Row &row, u32 op, u32 listed, float value) {
     SHARED const u64 *ranks = row.group.shared->list;
     u32 count = 0;
     if (row.group.index == 0u) {
-        if (op == KeepCurvature) count = count_by_curvature(ranks, listed, row.vocab_size, value);
+        if (is_by_curvature(op)) count = count_by_curvature(ranks, listed, op == KeepCurvature ? row.vocab_size : listed, value);
         else if (op == KeepEntropy) count = count_by_entropy(ranks, listed, value);
         else count = count_by_zipf(ranks, listed, row.vocab_size, value);
+        if (op == KeepSurvivorCurvature) {
+            count = count > 1u ? count - 1u : 1u;
+            if (count + 3u > listed) count = listed;
+        }
     }
     return from_first(row.group, count);
 }

@@ -3,7 +3,10 @@
 //! It goes a token at a time, exactly as plain decoding would. A round of draws may answer for later
 //! positions too, as their masks follow from the drafted tokens before them; those answers wait their turn.
 
+mod block;
+
 use sampling_ops::backend::{Drawn, Standing};
+use sampling_params::plan::Step;
 use sampling_params::require;
 
 use super::{Acceptance, Draft, Relaxed, Verdict};
@@ -19,6 +22,10 @@ pub(crate) struct Check<'a> {
     draft: &'a Draft,
     /// The batch's place for the row that predicts the first drafted token.
     first_place: usize,
+    /// The same for the row after the negative prompt.
+    unconditional_place: Option<usize>,
+    /// Whether it is judged as a whole, apart from the rounds.
+    is_block: bool,
     edits: OwnEdits<'a>,
     /// The sampler's.
     vocab_size: usize,
@@ -84,15 +91,21 @@ impl<'a> Check<'a> {
         edits: OwnEdits<'a>,
         vocab_size: usize,
     ) -> Self {
-        let error = check_lengths(draft, entry.draft_len).map_err(RowError::InvalidDraft).err();
+        let error = check_lengths(draft, entry.draft_len)
+            .and(check_rule(draft, sequence))
+            .map_err(RowError::InvalidDraft)
+            .err();
+        let is_block = draft.acceptance == Acceptance::Block && entry.draws_from.is_some();
         let mut check = Self {
-            state: if entry.draws_from.is_some() && error.is_none() {
+            state: if entry.draws_from.is_some() && error.is_none() && !is_block {
                 State::Open
             } else {
                 State::Done
             },
             start: sequence.checkpoint(),
             first_place: entry.draws_from.unwrap_or(0),
+            unconditional_place: entry.unconditional_from,
+            is_block,
             verdict: Verdict::default(),
             outlooks: Vec::new(),
             answers: vec![[None, None]; entry.draft_len + 1],
@@ -150,16 +163,21 @@ impl<'a> Check<'a> {
 
     /// Its share of the next round.
     pub(crate) fn tasks<'t>(&'t self, layout: &Layout<'_>) -> impl Iterator<Item = Task<'t>> {
-        self.asks().map(|(at, _, pick)| Task {
+        self.asks().map(|(at, _, pick)| self.task(layout, at, pick))
+    }
+
+    fn task<'t>(&'t self, layout: &Layout<'_>, at: usize, pick: Pick<'t>) -> Task<'t> {
+        Task {
             sequence: self.sequence,
             row: layout.row(self.first_place + at),
+            unconditional: self.unconditional_place.map(|place| layout.row(place + at)),
             entry: self.edits.index(at),
             pick,
             moment: self
                 .outlooks
                 .get(at - self.verdict.accepted)
                 .map_or(Moment::Next, Moment::Drafted),
-        })
+        }
     }
 
     /// Takes the results of those tasks, and goes as far as they allow.
@@ -212,8 +230,8 @@ impl<'a> Check<'a> {
     fn pick(&self, at: usize, ask: Ask) -> Result<Pick<'a>, RowError> {
         Ok(match (ask, self.draft.acceptance, self.draft.tokens.get(at)) {
             (Ask::Weigh, _, Some(&token)) => Pick::Weighed(token),
-            (_, Acceptance::Rejection, None) => Pick::Residual,
-            (_, Acceptance::Rejection, Some(&token)) => {
+            (_, Acceptance::Rejection | Acceptance::Block, None) => Pick::Residual,
+            (_, Acceptance::Rejection | Acceptance::Block, Some(&token)) => {
                 let (row, fewest) =
                     (self.draft.probabilities.as_ref().map(|rows| &rows[at]), self.vocab_size);
                 let fits = |dims: &[usize]| matches!(*dims, [columns] if (fewest..=MOST_COLUMNS).contains(&columns));
@@ -312,6 +330,35 @@ impl<'a> Check<'a> {
             self.verdict.accepted = accepted;
         }
     }
+}
+
+/// The settings that a draft, or its rule, cannot go with.
+fn check_rule(draft: &Draft, sequence: &Sequence) -> Result<(), ParamsError> {
+    let (request, rule) = (&sequence.request, format!("{:?}", draft.acceptance));
+    let can_draft = draft.tokens.is_empty() || request.banned_strings.is_empty();
+    require!(
+        can_draft,
+        "the draft's length",
+        draft.tokens.len(),
+        "0 with banned_strings, which can take tokens back"
+    );
+    let is_keyed = request.mark.as_ref().is_some_and(|mark| mark.is_keyed_draw());
+    require!(
+        !is_keyed || draft.acceptance == Acceptance::Match,
+        "the draft's acceptance",
+        &rule,
+        "Match with watermark_config"
+    );
+    // The verdict would look at XTC's coins for positions that are then drawn again with the same ones.
+    let has_coins =
+        request.plan.steps.iter().any(|step| matches!(step, Step::Xtc { probability: ..1.0, .. }));
+    require!(
+        !has_coins || draft.acceptance != Acceptance::Block,
+        "the draft's acceptance",
+        &rule,
+        "another with an xtc_probability below 1"
+    );
+    Ok(())
 }
 
 fn check_lengths(draft: &Draft, pushed: usize) -> Result<(), ParamsError> {

@@ -1,0 +1,155 @@
+//! A head's true logits: a few, or whole rows.
+
+use candle_core::{DType, Device, Result, Tensor};
+use fearless_simd::{Level, dispatch};
+
+use super::Head;
+use crate::device::{as_matrix, stack_rows};
+use crate::simd::{self, Source};
+use crate::threads;
+
+/// The weights that a thread takes at a time. For fewer, waking another takes longer than the work.
+const TASK_WEIGHTS: usize = 1 << 15;
+/// From this many rows candle's product, which first packs the weights, is the faster.
+const PACKED_FROM_ROWS: usize = 6;
+
+impl Head {
+    /// Some rows of hidden states that have been checked, as a matrix.
+    pub(crate) fn select(hidden: &Tensor, rows: &[usize]) -> Result<Tensor> {
+        let hidden = as_matrix("hidden", hidden)?;
+        if rows.iter().copied().eq(0..hidden.dim(0)?) {
+            return hidden.contiguous();
+        }
+        stack_rows(&rows.iter().map(|&row| hidden.get(row)).collect::<Result<Vec<_>>>()?)
+    }
+
+    /// The first `columns` logits of at least one row. On the CPU they are f32, whatever the weights are.
+    pub(crate) fn product(
+        &self,
+        hidden: &Tensor,
+        rows: &[usize],
+        columns: usize,
+    ) -> Result<Tensor> {
+        self.count(rows.len(), rows.len() * columns);
+        let (hidden, is_cpu) = (Self::select(hidden, rows)?, self.weights.device().is_cpu());
+        let dtype = if is_cpu { DType::F32 } else { self.weights.dtype() };
+        let hidden = hidden.to_dtype(dtype)?;
+        if is_cpu && rows.len() < PACKED_FROM_ROWS {
+            return self.streamed_product(&hidden.to_vec2()?, columns);
+        }
+        // Half weights are widened a piece at a time.
+        let piece = if dtype == self.weights.dtype() {
+            columns.max(1)
+        } else {
+            (16 * TASK_WEIGHTS).div_ceil(self.width())
+        };
+        let part = |start: usize| {
+            hidden.matmul(
+                &self.weights.narrow(0, start, piece.min(columns - start))?.to_dtype(dtype)?.t()?,
+            )
+        };
+        let mut logits =
+            Tensor::cat(&(0..columns).step_by(piece).map(part).collect::<Result<Vec<_>>>()?, 1)?;
+        if let Some(bias) = &self.bias {
+            logits = logits.to_dtype(DType::F32)?.broadcast_add(&bias.narrow(0, 0, columns)?)?;
+        }
+        if self.scale != 1.0 {
+            logits = (logits.to_dtype(DType::F32)? * f64::from(self.scale))?;
+        }
+        match self.soft_cap.map(f64::from) {
+            Some(cap) => (logits.to_dtype(DType::F32)? / cap)?.tanh()? * cap,
+            None => Ok(logits),
+        }
+    }
+
+    /// Reads each row of the weights once, for all the states.
+    fn streamed_product(&self, states: &[Vec<f32>], columns: usize) -> Result<Tensor> {
+        let (level, piece) = (simd::level::current(), (8 * TASK_WEIGHTS).div_ceil(self.width()));
+        let mut logits = vec![0.0; states.len() * columns];
+        let mut rows =
+            Vec::from_iter(logits.chunks_mut(columns.max(1)).map(|row| row.chunks_mut(piece)));
+        let tasks = (0..columns)
+            .step_by(piece)
+            .map(|start| (start, Vec::from_iter(rows.iter_mut().filter_map(Iterator::next))));
+        self.with_weights(|weights| {
+            threads::for_each(tasks, |(start, mut pieces)| {
+                let mut buffer = Vec::new();
+                for (at, id) in (start..columns).take(piece).enumerate() {
+                    let (row, bias) = self.row(level, weights, id, &mut buffer);
+                    pieces
+                        .iter_mut()
+                        .zip(states)
+                        .for_each(|(logits, state)| logits[at] = dot(level, row, state) + bias);
+                }
+                pieces.into_iter().for_each(|logits| self.finish(logits));
+            });
+        });
+        Tensor::from_vec(logits, (states.len(), columns), &Device::Cpu)
+    }
+
+    /// The logits of these tokens, on the CPU.
+    pub(crate) fn logits_of(&self, state: &[f32], ids: &[u32]) -> Vec<f32> {
+        self.count(0, ids.len());
+        let (level, piece, mut logits) =
+            (simd::level::current(), TASK_WEIGHTS.div_ceil(self.width()), vec![0.0; ids.len()]);
+        self.with_weights(|weights| {
+            let run = |(ids, logits): (&[u32], &mut [f32])| {
+                let mut buffer = Vec::new();
+                for (&id, logit) in ids.iter().zip(&mut *logits) {
+                    let (row, bias) = self.row(level, weights, id as usize, &mut buffer);
+                    *logit = dot(level, row, state) + bias;
+                }
+                self.finish(logits);
+            };
+            match ids.len() <= piece {
+                true => run((ids, &mut logits)),
+                false => threads::for_each(ids.chunks(piece).zip(logits.chunks_mut(piece)), run),
+            }
+        });
+        logits
+    }
+
+    /// A token's weights as f32, and its bias.
+    #[inline]
+    fn row<'a>(
+        &self,
+        level: Level,
+        weights: Source<'a>,
+        id: usize,
+        buffer: &'a mut Vec<f32>,
+    ) -> (&'a [f32], f32) {
+        let (width, bias) =
+            (self.width(), self.coarse.as_ref().map_or(0.0, |coarse| coarse.biases[id]));
+        match weights.slice(id * width..(id + 1) * width) {
+            Source::F32(row) => (row, bias),
+            narrow => {
+                buffer.resize(width, 0.0);
+                narrow.copy_to(level, buffer);
+                (buffer, bias)
+            }
+        }
+    }
+}
+
+/// The same at every SIMD level.
+#[inline]
+fn dot(level: Level, weights: &[f32], state: &[f32]) -> f32 {
+    #[inline(always)]
+    fn kernel(weights: &[f32], state: &[f32]) -> f32 {
+        const LANES: usize = 32;
+        let ((weights, last_weights), (state, last_state)) =
+            (weights.as_chunks::<LANES>(), state.as_chunks::<LANES>());
+        let mut sums = [0.0; LANES];
+        for (weights, state) in weights.iter().zip(state) {
+            (0..LANES).for_each(|lane| sums[lane] += weights[lane] * state[lane]);
+        }
+        let folded: [f32; 8] = std::array::from_fn(|lane| {
+            (sums[lane] + sums[lane + 8]) + (sums[lane + 16] + sums[lane + 24])
+        });
+        folded
+            .into_iter()
+            .chain(last_weights.iter().zip(last_state).map(|(weight, value)| weight * value))
+            .sum()
+    }
+    dispatch!(level, _ => kernel(weights, state))
+}
