@@ -8,7 +8,9 @@ use sampling_engine::Dialect::*;
 use sampling_engine::SamplingParams;
 
 libfuzzer_sys::fuzz_target!(|text: &str| {
-    for dialect in [Native, OpenAi, Aphrodite, Hf, LlamaCpp, Ollama, Textgen] {
+    for dialect in
+        [Native, OpenAi, Aphrodite, Hf, LlamaCpp, Ollama, Textgen, Kobold, LmStudio, Aphrodite06]
+    {
         let Ok(parsed) = SamplingParams::parse(text, dialect) else { continue };
         let stored = serde_json::to_string(&parsed.params).unwrap();
         assert_eq!(serde_json::from_str::<SamplingParams>(&stored).unwrap(), parsed.params);

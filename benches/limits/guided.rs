@@ -13,6 +13,7 @@ use serde_json::json;
 
 const WIDTH: usize = 49_152;
 const REQUESTS: u64 = 200;
+const JSON_TEXT: &str = r#"{"name": "Ada Lovelace", "born": 1815, "notes": ["wrote about the engine", {"pages": 65.5, "read": true}], "home": null}"#;
 const MOST_RATIO: f64 = 1.15;
 
 /// Each request is timed in three ways in turn, over the same tokens.
@@ -88,5 +89,30 @@ pub fn print_table() -> Result<()> {
         let verdict = if ratio <= MOST_RATIO { "met" } else { "MISSED" };
         println!("| {settings} | {mask:.0} | {plain:.0} | {guided:.0} | {ratio:.2} | {verdict} |");
     }
+
+    // The same tokens go through both, so each has the same masks to make.
+    let settings =
+        [json!({"json_schema": {"type": "object"}}), json!({"grammar": include_str!("json.gbnf")})];
+    let tokens = vocabulary.encode(JSON_TEXT).map_err(anyhow::Error::from_boxed)?;
+    let mut seconds = [0.0; 2];
+    for _ in 0..REQUESTS {
+        for (settings, total) in settings.iter().zip(&mut seconds) {
+            let mut sequence = sampler
+                .sequence(&SamplingParams::from_body(settings, Dialect::Native)?.params, &[1])?;
+            sequence.wait_for_grammar()?;
+            let started = Instant::now();
+            for &token in &tokens {
+                sampler.prepare_masks([&sequence]);
+                sequence.push(token)?;
+            }
+            *total += started.elapsed().as_secs_f64();
+        }
+    }
+    let [schema, gbnf] =
+        seconds.map(|total| 1e6 * total / (REQUESTS as usize * tokens.len()) as f64);
+    let verdict = if gbnf <= 3.0 * schema { "met" } else { "MISSED" };
+    println!(
+        "\nA mask for any JSON object takes {schema:.0} µs as a schema and {gbnf:.0} µs in GBNF. At most 3×: {verdict}"
+    );
     Ok(())
 }

@@ -34,8 +34,8 @@ pub fn costliest(width: usize) -> Vec<(&'static str, Value)> {
         ("no setting", json!({})),
         ("n 128", json!({"n": 128, "max_tokens": 100})),
         (
-            "beam_width 32, 16,000 stop tokens",
-            json!({"beam_width": 32, "stop_token_ids": most_ids[..16_000], "max_tokens": 50}),
+            "beam_width 32, 1,900 stop tokens",
+            json!({"beam_width": 32, "stop_token_ids": most_ids[..1900], "max_tokens": 50}),
         ),
         (
             "logprobs 256",

@@ -11,8 +11,10 @@ mod contestants;
 #[cfg(any(feature = "cuda", feature = "metal"))]
 mod gpu;
 mod growth;
+mod head;
 mod llama_cpp;
 mod logprobs;
+mod marks;
 #[cfg(feature = "emulator")]
 mod passes;
 mod peers;
@@ -42,7 +44,7 @@ const THREAD_VARIABLES: [&str; 2] = ["CANDLE_NUM_THREADS", "RAYON_NUM_THREADS"];
 /// Times the sampler, in microseconds per row on one thread unless a table says otherwise.
 #[derive(Debug, Parser)]
 struct Flags {
-    /// The tables to print [default: all but share]
+    /// The tables to print [default: all but head and share]
     tables: Vec<Part>,
     /// llama.cpp's shared library, to time its sampler chain too
     #[arg(long, value_name = "FILE")]
@@ -80,6 +82,10 @@ enum Part {
     Stages,
     /// What logprobs add
     Logprobs,
+    /// What watermarks and guidance add
+    Marks,
+    /// Sampling from hidden states, beside the whole product; it downloads two models
+    Head,
     /// Batches on a GPU
     Gpu,
     /// The GPU kernel's loads, counted in the emulator
@@ -98,7 +104,7 @@ fn main() -> ExitCode {
 
 fn print_each_in_a_process(flags: &Flags) -> Result<()> {
     let is_asked = |part: &Part| match flags.tables.as_slice() {
-        [] => *part != Part::Share,
+        [] => ![Part::Share, Part::Head].contains(part),
         tables => tables.contains(part),
     };
     ensure!(flags.chart.is_none() || is_asked(&Part::Cold), "--chart needs the cold table");
@@ -107,7 +113,7 @@ fn print_each_in_a_process(flags: &Flags) -> Result<()> {
         let mut command = Command::new(std::env::current_exe()?);
         command.args(std::env::args_os().skip(1)).args(["--here", name.get_name()]);
         match part {
-            Part::Share => &mut command,
+            Part::Share | Part::Head => &mut command,
             Part::Threads => command.envs(THREAD_VARIABLES.map(|name| (name, "2"))),
             _ => command.envs(THREAD_VARIABLES.map(|name| (name, "1"))),
         };
@@ -135,6 +141,8 @@ fn print(part: Part, flags: &Flags) -> Result<()> {
         Part::Worst => worst::print_table(wide, library.as_ref()),
         Part::Threads => threads::print_table(&files),
         Part::Growth => growth::print_table(wide),
+        Part::Marks => marks::print_table(wide),
+        Part::Head => head::print_tables(),
         Part::Stages => stages::print_table(&files),
         Part::Logprobs => logprobs::print_table(&files),
         #[cfg(not(any(feature = "cuda", feature = "metal")))]

@@ -1,10 +1,11 @@
-//! A small continuous-batching runner: OpenAI-style requests in, results out, one JSON line each.
+//! A small continuous-batching runner: OpenAI requests in, OpenAI responses out, one JSON line each.
 //!
 //! ```text
 //! cargo run --release --example batch -- examples/batch/requests.jsonl
 //! ```
 
 mod request;
+mod response;
 #[cfg(test)]
 mod tests;
 
@@ -77,7 +78,7 @@ fn run(flags: &Flags, out: &mut impl Write) -> Result<()> {
         }
         engine.step(running.iter_mut().map(|accepted| &mut accepted.request))?;
         for accepted in running.extract_if(.., |accepted| !accepted.request.is_running()) {
-            finish(accepted.result())?;
+            finish(accepted.result(&model))?;
         }
         progress.set_message(format!("{} running, {} tokens", running.len(), engine.timing.tokens));
     }

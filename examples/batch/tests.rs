@@ -74,3 +74,27 @@ fn a_bad_request_fails_alone() {
         (&json!(12), &json!("ee"))
     );
 }
+
+#[test]
+fn results_are_openais_responses() {
+    let requests = [
+        json!({"messages": [{"role": "user", "content": "b"}], "logprobs": true, "top_logprobs": 2, "max_tokens": 2, "allowed_token_ids": [7, 8]}),
+        json!({"prompt": "b c d", "echo": true, "logprobs": 1, "max_tokens": 0}),
+    ];
+    let results = batch(requests.map(|request| request.to_string()).join("\n").as_bytes(), &[]);
+    let [chat, echo] = [0, 1].map(|line| &results[line]["choices"][0]);
+    assert_eq!(
+        [&results[0]["object"], &results[1]["object"]],
+        ["chat.completion", "text_completion"]
+    );
+    assert_eq!(chat["message"]["content"], chat["text"]);
+    assert_eq!(chat["logprobs"]["content"][1]["top_logprobs"].as_array().unwrap().len(), 2);
+    assert_eq!([&echo["text"], &echo["finish_reason"]], ["b c d", "length"]);
+    assert_eq!(results[1]["usage"]["completion_tokens"], 0);
+    let scores = echo["logprobs"]["token_logprobs"].as_array().unwrap();
+    assert!(
+        scores[0].is_null()
+            && scores[1].is_number()
+            && json!(scores.len()) == results[1]["usage"]["prompt_tokens"]
+    );
+}

@@ -283,3 +283,98 @@ fn a_real_models_answer_is_the_same_when_the_test_device_draws_it() {
     assert_eq!(sequence.output().len(), 32);
     assert_eq!(on_device.row_counts().gpu, if device.is_cpu() { 0 } else { 32 });
 }
+
+fn lines_given(input: &str, arguments: &[&str]) -> Vec<Value> {
+    let start = ["generate", "--model", TINY_LLAMA, "--json", "--seed", "1", "--max-tokens", "3"];
+    let mut out = Vec::new();
+    run_on(&Flags::parse_from([&start, arguments].concat()), input.as_bytes(), &mut out).unwrap();
+    serde_json::Deserializer::from_slice(&out).into_iter().map(Result::unwrap).collect()
+}
+
+#[test]
+fn stdin_is_the_prompt_or_the_turns_of_a_chat() {
+    let flagged = lines_given("", &["--prompt", "b c"]);
+    assert_eq!(lines_given("\u{feff}b c\r\n", &[]), flagged);
+    let length = |line: &Value| line["prompt"].as_array().unwrap().len();
+    assert!(length(&lines_given("b c", &["--system", "d e"])[0]) > length(&flagged[0]));
+    let turns = lines_given("b c\n\nb c\n", &["--chat"]);
+    assert_eq!((turns.len(), &turns[0]), (2, &flagged[0]));
+    assert!(length(&turns[1]) > length(&turns[0]) + 2);
+}
+
+#[test]
+fn guidance_changes_nothing_if_both_prompts_are_the_same() {
+    let tokens = |settings: &str| {
+        with_file(
+            settings,
+            &["--raw", "--prompt", "b c", "--temperature", "0", "--max-tokens", "12"],
+        )
+    };
+    let plain = tokens("{}");
+    let guided =
+        |ids: &Value| tokens(&json!({"guidance_scale": 4, "negative_prompt_ids": ids}).to_string());
+    assert_eq!(guided(&plain["prompt"]), plain);
+    assert_ne!(guided(&json!([9, 8, 7])), plain);
+}
+
+fn real_choices(arguments: &[&str]) -> Vec<Value> {
+    let mut out = Vec::new();
+    run(
+        &Flags::parse_from([&["generate", "--json", "--cpu", "--seed", "1"], arguments].concat()),
+        &mut out,
+    )
+    .unwrap();
+    serde_json::from_value(serde_json::from_slice::<Value>(&out).unwrap()["choices"].take())
+        .unwrap()
+}
+
+#[test]
+#[ignore = "downloads SmolLM2-135M-Instruct"]
+fn hot_generations_of_a_real_model_are_valid_tool_calls() {
+    #[rustfmt::skip]
+    let choices = real_choices(&[
+        "--prompt", "What is the weather in Oslo?", "--tools", "examples/generate/tools.json", "--tool-choice", "required",
+        "--temperature", "1.2", "--top-k", "0", "-n", "20",
+    ]);
+    assert_eq!(choices.len(), 20);
+    for choice in &choices {
+        assert_eq!(choice["finish_reason"], "stop", "{choice}");
+        for call in choice["tool_calls"].as_array().unwrap() {
+            let arguments: Value =
+                serde_json::from_str(call["arguments"].as_str().unwrap()).unwrap();
+            match call["name"].as_str().unwrap() {
+                "get_weather" => assert!(arguments["city"].is_string(), "{call}"),
+                name => assert!(
+                    name == "set_timer"
+                        && (1..=60).contains(&arguments["minutes"].as_u64().unwrap()),
+                    "{call}"
+                ),
+            }
+        }
+    }
+}
+
+#[test]
+#[ignore = "downloads SmolLM2-135M-Instruct"]
+fn hot_generations_of_a_real_model_are_those_of_the_whole_head() {
+    let arguments = [
+        "--prompt",
+        "Tell a story.",
+        "--temperature",
+        "1",
+        "--top-k",
+        "0",
+        "--top-p",
+        "0.95",
+        "-n",
+        "4",
+        "--min-tokens",
+        "125",
+        "--max-tokens",
+        "125",
+    ];
+    assert_eq!(
+        real_choices(&arguments),
+        real_choices(&[&arguments[..], &["--whole-head"]].concat())
+    );
+}

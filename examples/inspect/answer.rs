@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use candle_core::{Device, Tensor};
-use sampling_engine::{Logprobs, Sequence, Warning};
+use sampling_engine::{Logprobs, RowEdits, Sequence, Warning};
 use serde_json::{Value, json};
 
 use crate::request::Request;
@@ -77,8 +77,13 @@ pub fn answer_together(requests: &[&Request]) -> Result<Vec<Result<Answer>>> {
     let logits = logits.to_device(requests[0].logits.device())?;
     let mut sequences: Vec<Sequence> =
         requests.iter().map(|request| request.sequence.clone()).collect();
-    let filtered = sampler.filtered_logits(&logits, &sequences)?;
-    let rows = sampler.step(&logits, &mut sequences)?.into_iter().zip(filtered).zip(sequences);
+    let edits: Vec<RowEdits<'_>> = requests.iter().map(|request| request.edits()).collect();
+    let filtered = sampler.filtered_logits_with(&logits, &sequences, &edits)?;
+    let rows = sampler
+        .step_with(&logits, &mut sequences, &edits)?
+        .into_iter()
+        .zip(filtered)
+        .zip(sequences);
     let answers = rows.zip(requests).map(|(((sample, filtered), stepped), request)| {
         let sample = sample?;
         Ok(Answer {
@@ -105,9 +110,11 @@ fn draw_streams(request: &Request, count: u32) -> Result<Vec<u32>> {
     for first in (0..count).step_by(STREAMS_AT_ONCE) {
         let sequences: Vec<Sequence> =
             (first..count).take(STREAMS_AT_ONCE).map(on_stream).collect();
-        for sample in
-            request.sampler.sample(&request.logits.broadcast_left(sequences.len())?, &sequences)?
-        {
+        let (logits, edits) = (
+            request.logits.broadcast_left(sequences.len())?,
+            vec![request.edits(); sequences.len()],
+        );
+        for sample in request.sampler.sample_with(&logits, &sequences, &edits)? {
             tokens.push(sample?.token);
         }
     }

@@ -9,7 +9,8 @@ use candle_core::{DType, Device, Tensor};
 use runner::files::read_text;
 use runner::logits_file;
 use sampling_engine::{
-    Dialect, Parsed, Sampler, SamplingParams, SamplingPath, Sequence, Warning, filters,
+    Dialect, Layer, Parsed, RowEdits, Sampler, SamplingParams, SamplingPath, Sequence, Warning,
+    filters, watermark,
 };
 use serde::Deserialize;
 use serde_json::Value;
@@ -18,14 +19,23 @@ use serde_json::value::RawValue;
 const MAX_DRAWS: u32 = 1_000_000;
 
 #[derive(Deserialize)]
-struct Line {
+struct Settings {
     dialect: Option<String>,
     /// Left as text, for the library to judge.
     params: Option<Box<RawValue>>,
     params_file: Option<PathBuf>,
+    /// The layer under these.
+    defaults: Option<Box<Settings>>,
+}
+
+#[derive(Deserialize)]
+struct Line {
     prompt: Option<Vec<u32>>,
     output: Option<Vec<u32>>,
-    logits: Value,
+    logits: Option<Value>,
+    guidance_logits: Option<Value>,
+    /// For a watermark's detector.
+    tokens: Option<Vec<u32>>,
     vocab_size: Option<usize>,
     draws: Option<u32>,
 }
@@ -43,10 +53,22 @@ pub struct Request {
     pub sequence: Sequence,
     /// One row, with any padding.
     pub logits: Tensor,
+    pub guidance_logits: Option<Tensor>,
     pub draws: Option<u32>,
 }
 
+/// What a line asks for.
+pub enum Question {
+    Draw(Box<Request>),
+    /// It needs no sampler, so this is its answer.
+    Detection(Value),
+}
+
 impl Request {
+    pub fn edits(&self) -> RowEdits<'_> {
+        self.guidance_logits.iter().fold(RowEdits::default(), |edits, row| edits.unconditional(row))
+    }
+
     pub fn warnings(&self) -> impl Iterator<Item = &Warning> {
         self.parsed.warnings.iter().chain(self.sequence.warnings())
     }
@@ -78,28 +100,47 @@ impl Loader {
     }
 
     /// The line's id, which is there even if the rest is wrong, and its request.
-    pub fn read(&mut self, text: &str, line_number: usize) -> (Value, Result<Request>) {
+    pub fn read(&mut self, text: &str, line_number: usize) -> (Value, Result<Question>) {
         #[derive(Deserialize)]
         struct Named {
             id: Value,
         }
 
         let id = serde_json::from_str(text).map_or(Value::Null, |named: Named| named.id);
-        let line = serde_json::from_str(text)
-            .with_context(|| format!("line {line_number} is not a request"));
-        (id, line.and_then(|line| self.request(line)))
+        (id, self.question(text, line_number))
     }
 
-    fn request(&mut self, line: Line) -> Result<Request> {
+    fn question(&mut self, text: &str, line_number: usize) -> Result<Question> {
+        let unread = || format!("line {line_number} is not a request");
+        let line: Line = serde_json::from_str(text).with_context(unread)?;
+        let parsed = self.layer(serde_json::from_str(text).with_context(unread)?)?.resolve()?;
+        let Some(tokens) = &line.tokens else {
+            return Ok(Question::Draw(self.request(line, parsed)?.into()));
+        };
+        let width = line.vocab_size.context("a line with tokens must have a vocab_size")?;
+        let mut verdict =
+            runner::answer::detection(&watermark::detect(&parsed.params, tokens, width)?);
+        verdict["warnings"] = parsed.warnings.iter().map(ToString::to_string).collect();
+        Ok(Question::Detection(verdict))
+    }
+
+    fn layer(&self, settings: Settings) -> Result<Layer> {
         let dialect: Dialect =
-            line.dialect.as_deref().map(str::parse).transpose()?.unwrap_or_default();
-        let settings = match (line.params, line.params_file) {
+            settings.dialect.as_deref().map(str::parse).transpose()?.unwrap_or_default();
+        let text = match (settings.params, settings.params_file) {
             (Some(_), Some(_)) => bail!("give params or params_file, not both"),
             (Some(params), None) => params.get().to_owned(),
             (None, Some(file)) => read_text(&self.folder.join(file))?,
             (None, None) => String::new(),
         };
-        let mut parsed = SamplingParams::parse(&settings, dialect)?;
+        let layer = Layer::parse(&text, dialect)?;
+        match settings.defaults {
+            Some(defaults) => Ok(layer.over(&self.layer(*defaults).context("in defaults")?)),
+            None => Ok(layer),
+        }
+    }
+
+    fn request(&mut self, line: Line, mut parsed: Parsed) -> Result<Request> {
         // One draw is shown, and these do not change it: it is the first sample's, and has no text.
         (parsed.params.n, parsed.params.best_of, parsed.params.stop) = (None, None, None);
         if let Some(width @ 2..) = parsed.params.beam_width {
@@ -108,20 +149,29 @@ impl Loader {
         let draws = line.draws.unwrap_or(0);
         ensure!(draws <= MAX_DRAWS, "draws is {draws}, but must be at most {MAX_DRAWS}");
 
-        let logits = self.logits(line.logits)?;
-        let logits = logits.to_dtype(self.dtype.unwrap_or(logits.dtype()))?;
+        let logits = self.row(line.logits.context("missing field `logits`")?)?;
+        let guidance_logits = line
+            .guidance_logits
+            .map(|row| self.row(row))
+            .transpose()
+            .context("in guidance_logits")?;
         let vocab_size = line.vocab_size.unwrap_or(logits.elem_count());
-        // Uploading a view would copy every row of its file.
-        // A GPU cannot hold an empty row, which the sampler will refuse by name.
-        let device = if logits.elem_count() == 0 { &Device::Cpu } else { &self.device };
-        let logits = logits.force_contiguous()?.to_device(device)?;
         // A wrong width or dtype would otherwise fail the whole call, and not this request alone.
         filters::drop_padding(&logits, vocab_size)?;
 
         let sampler = Sampler::builder(vocab_size).path(self.path).build();
         let (prompt, output) = (line.prompt.unwrap_or_default(), line.output.unwrap_or_default());
         let sequence = replay(&sampler, &parsed.params, &prompt, &output)?;
-        Ok(Request { sampler, parsed, sequence, logits, draws: line.draws })
+        Ok(Request { sampler, parsed, sequence, logits, guidance_logits, draws: line.draws })
+    }
+
+    fn row(&mut self, logits: Value) -> Result<Tensor> {
+        let logits = self.logits(logits)?;
+        let logits = logits.to_dtype(self.dtype.unwrap_or(logits.dtype()))?;
+        // Uploading a view would copy every row of its file.
+        // A GPU cannot hold an empty row, which the sampler will refuse by name.
+        let device = if logits.elem_count() == 0 { &Device::Cpu } else { &self.device };
+        Ok(logits.force_contiguous()?.to_device(device)?)
     }
 
     fn logits(&mut self, logits: Value) -> Result<Tensor> {

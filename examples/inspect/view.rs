@@ -4,7 +4,7 @@ use std::io::Write;
 
 use anyhow::Result;
 use runner::report::{describe_selector, describe_stage};
-use sampling_engine::{SamplingParams, Stage};
+use sampling_engine::{RowEdits, SamplingParams, Stage};
 use serde_json::Value;
 
 use crate::answer::{Answer, Distribution};
@@ -34,8 +34,11 @@ pub fn show(id: &Value, request: &Request, answer: &Answer, out: &mut impl Write
             request.sequence.prompt(),
             request.sequence.output(),
         )?;
+        let edits =
+            [if params.guidance_scale.is_some() { request.edits() } else { RowEdits::default() }];
         // A forced token can rescue a row in which the model left nothing.
-        let Ok(filtered) = request.sampler.filtered_logits(&request.logits, [&sequence])?.remove(0)
+        let Ok(filtered) =
+            request.sampler.filtered_logits_with(&request.logits, [&sequence], &edits)?.remove(0)
         else {
             continue;
         };

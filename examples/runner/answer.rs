@@ -1,5 +1,6 @@
 //! A request's result as JSON.
 
+use sampling_engine::watermark::Detection;
 use sampling_engine::{Completion, FinishReason, Logprobs, RowError, Sequence};
 use serde_json::{Value, json};
 
@@ -66,7 +67,14 @@ pub fn choice<'a>(sequence: &Sequence, logprobs: impl IntoIterator<Item = &'a Lo
     match sequence.finish_reason() {
         Some(FinishReason::StopString(text)) => choice["stop_reason"] = json!(text),
         Some(FinishReason::Loop) => choice["stop_reason"] = json!("loop"),
+        Some(FinishReason::Repetition) => choice["stop_reason"] = json!("repetition"),
         _ => {}
+    }
+    let message = sequence.message();
+    if !message.tool_calls.is_empty() {
+        let calls = message.tool_calls.iter();
+        choice["tool_calls"] =
+            calls.map(|call| json!({"name": call.name, "arguments": call.arguments})).collect();
     }
     let logprobs: Vec<&Logprobs> = logprobs.into_iter().collect();
     if !logprobs.is_empty() {
@@ -77,4 +85,10 @@ pub fn choice<'a>(sequence: &Sequence, logprobs: impl IntoIterator<Item = &'a Lo
         choice["cumulative_logprob"] = json!(if sum.is_finite() { sum } else { -9999.0 });
     }
     choice
+}
+
+/// What a watermark's detector found.
+pub fn detection(found: &Detection) -> Value {
+    let Detection { scored, hits, score, p_value, watermarked, .. } = found;
+    json!({"scored": scored, "hits": hits, "score": score, "p_value": p_value, "watermarked": watermarked})
 }

@@ -34,7 +34,8 @@ impl ChatTemplate {
     }
 
     /// The text of a list of messages, followed by the start of the assistant's answer.
-    pub fn render(&self, messages: &Value) -> Result<String> {
+    /// A template that has no place for `tools` gets them in the system message.
+    pub fn render(&self, messages: &Value, tools: Option<&Value>) -> Result<String> {
         // Templates are written for the environment that transformers sets up.
         let mut environment = Environment::new();
         environment
@@ -49,11 +50,26 @@ impl ChatTemplate {
         });
 
         let mut variables = self.special_tokens.clone();
-        variables.insert("messages".to_owned(), messages.clone());
+        let messages = match tools {
+            Some(tools) if !self.source.contains("tools") => telling_of(tools, messages),
+            _ => messages.clone(),
+        };
+        variables.insert("messages".to_owned(), messages);
+        variables.extend(tools.map(|tools| ("tools".to_owned(), tools.clone())));
         variables.insert("add_generation_prompt".to_owned(), json!(true));
         let text = environment.render_str(&self.source, Serde(variables));
         text.context("cannot apply the model's chat template; --raw skips it")
     }
+}
+
+fn telling_of(tools: &Value, messages: &Value) -> Value {
+    let mut messages = messages.as_array().cloned().unwrap_or_default();
+    let mut text = format!("You can call these tools: {tools}");
+    if messages.first().is_some_and(|first| first["role"] == "system") {
+        text = format!("{}\n\n{text}", messages.remove(0)["content"].as_str().unwrap_or_default());
+    }
+    messages.insert(0, json!({"role": "system", "content": text}));
+    messages.into()
 }
 
 /// The template is either text, or a list of named templates.
@@ -83,12 +99,17 @@ mod tests {
             "chat_template": [{"name": "tools", "template": ""}, {"name": "default", "template": source}],
         });
         let template = ChatTemplate::new(template_in(&config).unwrap(), &config);
-        assert_eq!(template.render(&json!([{"content": " a < b "}])).unwrap(), "<s>\na < b</s>4");
+        assert_eq!(
+            template.render(&json!([{"content": " a < b "}]), None).unwrap(),
+            "<s>\na < b</s>4"
+        );
     }
 
     #[test]
     fn a_templates_own_error_is_passed_on() {
         let template = ChatTemplate::new("{{ raise_exception('no users') }}".into(), &Value::Null);
-        assert!(format!("{:#}", template.render(&json!([])).unwrap_err()).contains("no users"));
+        assert!(
+            format!("{:#}", template.render(&json!([]), None).unwrap_err()).contains("no users")
+        );
     }
 }

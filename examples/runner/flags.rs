@@ -52,15 +52,18 @@ pub struct SamplingFlags {
     /// A settings file: JSON, YAML, TOML or a Modelfile
     #[arg(long, value_name = "FILE")]
     params: Option<PathBuf>,
-    /// Whose names and defaults the file uses: native, hf, openai, aphrodite, llama.cpp, ollama or textgen
+    /// Whose names and defaults the file uses: native, hf, openai, aphrodite, aphrodite-0.6, llama.cpp, ollama, textgen, kobold or lmstudio
     #[arg(long, value_name = "NAME", default_value_t, requires = "params")]
     dialect: Dialect,
     /// Write JSON that fits the JSON Schema in this file
     #[arg(long, value_name = "FILE", conflicts_with_all = ["grammar", "regex", "choice"])]
     json_schema: Option<PathBuf>,
-    /// Follow the Lark grammar in this file
+    /// Follow the Lark or GBNF grammar in this file
     #[arg(long, value_name = "FILE", conflicts_with_all = ["regex", "choice"])]
     grammar: Option<PathBuf>,
+    /// Let the model call the tools in this file: the `tools` list of an OpenAI request
+    #[arg(long, value_name = "FILE")]
+    tools: Option<PathBuf>,
     #[command(flatten)]
     overrides: Overrides,
 }
@@ -119,6 +122,18 @@ struct Overrides {
     /// Never write this text. Repeat the flag for several
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     bad_words: Option<Vec<String>>,
+    /// Take back any tokens that would write this text. Repeat the flag for several
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    banned_strings: Option<Vec<String>>,
+    /// Steer away from what the negative prompt would lead to; 1 is off
+    #[arg(long, allow_negative_numbers = true, value_parser = finite)]
+    guidance_scale: Option<f64>,
+    /// That prompt, which is used as it is [default: the prompt's last token]
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    negative_prompt: Option<String>,
+    /// auto, required or none
+    #[arg(long, value_name = "CHOICE")]
+    tool_choice: Option<String>,
     /// The stages to run, separated by commas
     #[arg(long, value_name = "STAGES", value_delimiter = ',')]
     order: Option<Vec<String>>,
@@ -178,7 +193,9 @@ impl SamplingFlags {
     /// The flags over the file.
     pub fn layer(&self) -> Result<Layer> {
         let mut flags = Layer::parse(&serde_json::to_string(&self.overrides)?, Dialect::Native)?;
-        for (key, path) in [("json_schema", &self.json_schema), ("grammar", &self.grammar)] {
+        for (key, path) in
+            [("json_schema", &self.json_schema), ("grammar", &self.grammar), ("tools", &self.tools)]
+        {
             if let Some(path) = path {
                 let grammar =
                     Layer::parse(&json!({key: read_text(path)?}).to_string(), Dialect::Native);

@@ -12,13 +12,13 @@ use crate::serving::Request;
 
 /// A request for each prompt. They share the first one's seed, so that one number repeats the whole run.
 pub fn requests(
-    model: &Model,
     flags: &PromptFlags,
+    encode: impl Fn(&str) -> Result<Vec<u32>>,
     parsed: &mut Parsed,
     mut group: impl FnMut(&SamplingParams, &[u32]) -> Result<Group, ParamsError>,
 ) -> Result<Vec<Request>> {
     let request = |prompt: &String| {
-        let prompt = model.encode(prompt)?;
+        let prompt = encode(prompt)?;
         let request = Request::of(group(&parsed.params, &prompt)?, &parsed.params, prompt);
         parsed.params.seed = Some(Seed::Fixed(request.seed));
         Ok(request)

@@ -4,9 +4,10 @@ use std::sync::Arc;
 
 use anyhow::{Context, Error, Result, bail, ensure};
 use candle_core::{DType, Device};
-use clap::Args;
+use clap::{Args, ValueEnum};
 use sampling_engine::{
     Dialect, Layer, Parsed, Sampler, SamplerBuilder, SamplingParams, TokenizerVocabulary,
+    ToolFormat,
 };
 use serde_json::{Value, json};
 use tokenizers::Tokenizer;
@@ -33,6 +34,30 @@ pub struct ModelFlags {
     /// Run on the CPU even if candle was built for a GPU
     #[arg(long)]
     cpu: bool,
+    /// How the model writes tool calls
+    #[arg(long, default_value = "hermes")]
+    tool_format: ToolFormatName,
+}
+
+#[derive(Clone, Copy, Debug, ValueEnum)]
+enum ToolFormatName {
+    /// Qwen's too
+    Hermes,
+    Llama3,
+    Mistral,
+    /// Mistral's from tokenizer version 11
+    MistralArgs,
+}
+
+impl From<ToolFormatName> for ToolFormat {
+    fn from(name: ToolFormatName) -> Self {
+        match name {
+            ToolFormatName::Hermes => Self::HERMES,
+            ToolFormatName::Llama3 => Self::LLAMA_3,
+            ToolFormatName::Mistral => Self::MISTRAL,
+            ToolFormatName::MistralArgs => Self::MISTRAL_ARGS,
+        }
+    }
 }
 
 impl ModelFlags {
@@ -67,7 +92,12 @@ pub struct Model {
     pub defaults: Layer,
     /// The number of tokens that have text. The logits may be padded past it.
     pub vocab_size: usize,
+    /// As the flag gave it.
+    pub name: String,
+    /// The width of the logits.
+    columns: usize,
     template: Option<ChatTemplate>,
+    tool_format: ToolFormatName,
 }
 
 impl Model {
@@ -91,6 +121,9 @@ impl Model {
         let last_id = tokenizer.get_vocab(true).into_values().max().unwrap_or(0);
         Ok(Self {
             vocab_size: config.vocab_size.min(last_id as usize + 1),
+            name: flags.model.clone(),
+            columns: config.vocab_size,
+            tool_format: flags.tool_format,
             vocabulary: Arc::new(TokenizerVocabulary::from_file(files.require("tokenizer.json")?)?),
             defaults: load_defaults(&files, &config)?,
             llama: Llama::load(&files, config, dtype, &device)?,
@@ -103,6 +136,8 @@ impl Model {
     pub fn sampler(&self) -> SamplerBuilder {
         Sampler::builder(self.vocab_size)
             .vocabulary(self.vocabulary.clone())
+            .padded_vocab_size(self.columns)
+            .tool_format(self.tool_format.into())
             .context_length(self.llama.context_length())
     }
 
@@ -117,20 +152,25 @@ impl Model {
         Ok(Layer::from(limit).over(&settings).resolve()?)
     }
 
+    /// Whether it can be given messages.
+    pub fn has_template(&self) -> bool {
+        self.template.is_some()
+    }
+
     /// A user's message as tokens, inside the chat template if there is one.
     pub fn encode(&self, prompt: &str) -> Result<Vec<u32>> {
         match self.template {
-            Some(_) => self.encode_chat(&json!([{"role": "user", "content": prompt}])),
+            Some(_) => self.encode_chat(&json!([{"role": "user", "content": prompt}]), None),
             None => self.encode_text(prompt),
         }
     }
 
-    /// A list of messages as tokens.
-    pub fn encode_chat(&self, messages: &Value) -> Result<Vec<u32>> {
+    /// A list of messages as tokens, with the tools that the model may call.
+    pub fn encode_chat(&self, messages: &Value, tools: Option<&Value>) -> Result<Vec<u32>> {
         let template =
             self.template.as_ref().context("messages need a chat template, and none is in use")?;
         // The template writes the special tokens itself.
-        self.tokenize(&template.render(messages)?, false)
+        self.tokenize(&template.render(messages, tools)?, false)
     }
 
     /// A text to continue, as tokens.
@@ -160,7 +200,8 @@ impl Model {
     }
 }
 
-fn load_tokenizer(files: &ModelFiles) -> Result<Tokenizer> {
+/// A model's tokenizer, which neither pads nor truncates.
+pub fn load_tokenizer(files: &ModelFiles) -> Result<Tokenizer> {
     let mut tokenizer =
         Tokenizer::from_file(files.require("tokenizer.json")?).map_err(Error::from_boxed)?;
     // Some files keep the truncation and padding that they were trained with.

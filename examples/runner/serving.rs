@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 use candle_core::Tensor;
 use sampling_engine::{
-    Batch, Error, Group, GroupStep, Logprobs, RowError, Sampler, SamplingParams, Sequence,
+    Batch, Error, Group, GroupStep, Head, Logprobs, RowError, Sampler, SamplingParams, Sequence,
 };
 
 use crate::llama::KvCache;
@@ -31,7 +31,14 @@ pub struct Request {
     pub error: Option<RowError>,
     has_grammar: bool,
     /// One for each running sequence.
-    caches: Vec<KvCache>,
+    caches: Vec<Caches>,
+}
+
+#[derive(Clone, Default)]
+struct Caches {
+    own: KvCache,
+    /// Of the negative prompt and the output, under classifier-free guidance.
+    unconditional: KvCache,
 }
 
 impl Request {
@@ -53,8 +60,10 @@ impl Request {
             has_grammar: params.json_schema.is_some()
                 || params.regex.is_some()
                 || params.choice.is_some()
-                || params.grammar.is_some(),
-            caches: vec![KvCache::default()],
+                || params.grammar.is_some()
+                || params.structural_tag.is_some()
+                || params.tools.is_some(),
+            caches: vec![Caches::default()],
         }
     }
 
@@ -92,8 +101,9 @@ pub struct Timing {
     pub tokens: usize,
     /// In the model.
     pub model: Duration,
-    /// In the sampler.
+    /// In the sampler, which includes the LM head if that is a [`Head`].
     pub sampler: Duration,
+    includes_head: bool,
 }
 
 impl Timing {
@@ -103,9 +113,10 @@ impl Timing {
             (self.sampler.as_secs_f64(), (self.model + self.sampler).as_secs_f64());
         if self.tokens > 0 {
             eprintln!(
-                "{} tokens in {total:.2} s, prompts included: {:.1} tokens/s; the sampler took {:.3}% ({:.0} µs per token)",
+                "{} tokens in {total:.2} s, prompts included: {:.1} tokens/s; the {} took {:.3}% ({:.0} µs per token)",
                 self.tokens,
                 self.tokens as f64 / total,
+                if self.includes_head { "LM head and the sampler" } else { "sampler" },
                 100.0 * sampler / total,
                 1e6 * sampler / self.tokens as f64,
             );
@@ -120,6 +131,7 @@ pub struct Engine<'a> {
     /// The most tokens of one prompt in a step.
     chunk: usize,
     batch: Batch,
+    head: Option<&'a Head>,
     /// The totals so far.
     pub timing: Timing,
 }
@@ -127,15 +139,30 @@ pub struct Engine<'a> {
 impl<'a> Engine<'a> {
     /// `chunk` is at least 1.
     pub fn new(model: &'a Model, sampler: &'a Sampler, chunk: usize) -> Self {
-        Self { model, sampler, chunk, batch: Batch::new(), timing: Timing::default() }
+        Self { model, sampler, chunk, batch: Batch::new(), head: None, timing: Timing::default() }
+    }
+
+    /// Samples straight from the hidden states, if there is a `head`.
+    pub fn with_head(mut self, head: Option<&'a Head>) -> Self {
+        (self.head, self.timing.includes_head) = (head, head.is_some());
+        self
     }
 
     /// Gives each running request a chunk of its prompt, or one more token.
     pub fn step<'r>(&mut self, requests: impl IntoIterator<Item = &'r mut Request>) -> Result<()> {
-        let (sampler, head) = (self.sampler, self.model.llama.head());
+        let (sampler, weights) = (self.sampler, self.model.llama.head());
+        if let Some(head) = self.head {
+            return self.step_with(
+                requests,
+                |hidden| Ok(hidden.clone()),
+                |hidden, batch, groups| {
+                    sampler.step_groups(head.logits(hidden)?, batch, groups, &[])
+                },
+            );
+        }
         self.step_with(
             requests,
-            |hidden| Ok(sampler.project(hidden, head, None)?),
+            |hidden| Ok(sampler.project(hidden, weights, None)?),
             |logits, batch, groups| sampler.step_groups(logits, batch, groups, &[]),
         )
     }
@@ -159,22 +186,40 @@ impl<'a> Engine<'a> {
 
         let started = Instant::now();
         self.batch.clear();
-        let mut unread: Vec<(Cow<'_, [u32]>, &mut KvCache)> = Vec::new();
+        let mut unread: Vec<(Cow<'_, [u32]>, usize, &mut KvCache)> = Vec::new();
         let mut guided: Vec<&Sequence> = Vec::new();
         for Request { group, caches, has_grammar, .. } in
             running.iter_mut().map(|request| &mut **request)
         {
-            for (sequence, cache) in group.running().zip(caches) {
-                let end = sequence.position().min(cache.tokens().saturating_add(self.chunk));
-                self.batch.push(sequence, cache.tokens()..end)?;
-                self.timing.tokens += usize::from(end == sequence.position());
+            for (sequence, Caches { own, unconditional }) in group.running().zip(caches) {
+                // A banned string takes tokens back.
+                if own.tokens() >= sequence.position() {
+                    own.truncate(sequence.position() - 1)?;
+                }
+                let start = own.tokens();
+                let end = sequence.position().min(start.saturating_add(self.chunk));
+                self.batch.push(sequence, start..end)?;
                 guided.extend(has_grammar.then_some(sequence));
-                unread.push((sequence.tokens_from(cache.tokens()), cache));
+                unread.push((sequence.tokens_from(start), end - start, own));
+                if end < sequence.position() {
+                    continue;
+                }
+                self.timing.tokens += 1;
+                if let Some(end) = sequence.unconditional_position() {
+                    unconditional.truncate(end - 1)?;
+                    let start = unconditional.tokens();
+                    self.batch.push_unconditional(sequence, start..end)?;
+                    unread.push((
+                        sequence.unconditional_tokens_from(start).into(),
+                        end - start,
+                        unconditional,
+                    ));
+                }
             }
         }
         let mut chunks: Vec<(&[u32], &mut KvCache)> = unread
             .iter_mut()
-            .map(|(tokens, cache)| (&tokens[..tokens.len().min(self.chunk)], &mut **cache))
+            .map(|(tokens, count, cache)| (&tokens[..*count], &mut **cache))
             .collect();
         let hidden = std::thread::scope(|scope| {
             if !guided.is_empty() {

@@ -65,10 +65,12 @@ fn run(flags: &Flags, world: SimpleCommunicator) -> Result<()> {
     let sampler = model.sampler().build();
     let mut sharded = ShardedSampler::new(sampler.clone(), Mpi(world), columns)?;
 
-    let mut requests =
-        generation::requests(&model, &flags.prompts, &mut parsed, |params, prompt| {
-            sharded.group(params, prompt)
-        })?;
+    let mut requests = generation::requests(
+        &flags.prompts,
+        |prompt| model.encode(prompt),
+        &mut parsed,
+        |params, prompt| sharded.group(params, prompt),
+    )?;
     if rank == 0 {
         runner::report::settings(&parsed, requests[0].seed);
     }

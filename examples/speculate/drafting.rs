@@ -4,11 +4,8 @@ use anyhow::Result;
 use runner::llama::KvCache;
 use runner::model::Model;
 use runner::serving::PROMPT_CHUNK;
-use sampling_engine::speculation::{Acceptance, Draft, Drafter};
+use sampling_engine::speculation::{Acceptance, Draft, Drafter, NgramDrafter};
 use sampling_engine::{Sampler, Sequence};
-
-/// The lengths of the endings to look for, in turn.
-const NGRAM_SIZES: [usize; 3] = [4, 3, 2];
 
 pub struct Drafting<'a> {
     /// Without one, drafts are looked up in the sequence.
@@ -28,7 +25,7 @@ impl<'a> Drafting<'a> {
         let length = self.length.min(room);
         let draft = match self.model {
             Some(model) => self.draw(model, sampler, sequence, length)?,
-            None => Draft::new(look_up(&sequence.tokens()).iter().copied().take(length)),
+            None => NgramDrafter::new(2, 4)?.draft(sequence, length),
         };
         Ok(draft.acceptance(self.acceptance))
     }
@@ -40,10 +37,11 @@ impl<'a> Drafting<'a> {
         sequence: &Sequence,
         length: usize,
     ) -> Result<Draft> {
-        let mut drafter = Drafter::new(sequence);
-        if self.acceptance == Acceptance::Rejection {
-            drafter = drafter.with_probabilities();
-        }
+        let mut drafter = match self.acceptance {
+            Acceptance::Rejection => Drafter::new(sequence).with_probabilities(),
+            Acceptance::Block => Drafter::new(sequence).for_block_verification(),
+            _ => Drafter::new(sequence),
+        };
         for _ in 0..length.min(model.llama.context_length().saturating_sub(sequence.position())) {
             let mut last = None;
             for chunk in drafter.sequence().tokens_from(self.cache.tokens()).chunks(PROMPT_CHUNK) {
@@ -64,18 +62,4 @@ impl<'a> Drafting<'a> {
         }
         Ok(drafter.into_draft())
     }
-}
-
-/// What followed the latest earlier occurrence of the tokens' ending.
-pub fn look_up(tokens: &[u32]) -> &[u32] {
-    let after = |size: usize| {
-        let ending = &tokens[tokens.len().checked_sub(size)?..];
-        Some(
-            &tokens[tokens[..tokens.len() - 1]
-                .windows(size)
-                .rposition(|window| window == ending)?
-                + size..],
-        )
-    };
-    NGRAM_SIZES.into_iter().find_map(after).unwrap_or_default()
 }

@@ -60,6 +60,8 @@ enum Rule {
     Match,
     /// By rejection sampling. The text has the model's distribution
     Rejection,
+    /// By block verification, which judges the draft as a whole. The text has the model's distribution
+    Block,
     /// When it is among the model's favourites. This changes the distribution
     Relaxed,
     /// Always, for benchmarks
@@ -73,6 +75,7 @@ impl From<Rule> for Acceptance {
         match rule {
             Rule::Match => Self::Match,
             Rule::Rejection => Self::Rejection,
+            Rule::Block => Self::Block,
             Rule::Relaxed => Self::Relaxed(Relaxed::default()),
             Rule::All => Self::All,
             Rule::Never => Self::Never,
@@ -97,6 +100,11 @@ fn run(flags: &Flags, out: &mut impl Write) -> Result<Totals> {
     let settings = flags.sampling.layer()?;
     let model = Model::load(&flags.model)?;
     let (mut parsed, sampler) = (model.resolve(settings)?, model.sampler().build());
+    if let Some(scale) = parsed.params.guidance_scale.filter(|&scale| scale != 1.0) {
+        bail!(
+            "guidance_scale is {scale}, but must be 1 here, as this example keeps no second cache; generate takes it"
+        );
+    }
     let prompts: Vec<Vec<u32>> =
         flags.prompt.iter().map(|prompt| model.encode(prompt)).collect::<Result<_>>()?;
     let first = match sampler.sequence(&parsed.params, &prompts[0]) {

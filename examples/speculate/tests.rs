@@ -35,13 +35,6 @@ fn any_drafts_give_the_tokens_of_plain_decoding() {
 }
 
 #[test]
-fn lookup_prefers_the_longest_ending_and_then_the_latest() {
-    assert_eq!(drafting::look_up(&[1, 2, 3, 7, 2, 3, 8, 1, 2, 3]), [7, 2, 3, 8, 1, 2, 3]);
-    assert_eq!(drafting::look_up(&[2, 3, 7, 2, 3, 8, 2, 3]), [8, 2, 3]);
-    assert!(drafting::look_up(&[1, 2, 3]).is_empty() && drafting::look_up(&[]).is_empty());
-}
-
-#[test]
 fn several_sequences_are_refused_by_name() {
     let error = speculate(&["--ngram", "--beam-width", "2"]).err().unwrap();
     assert!(error.to_string().starts_with("beam_width is 2, but must be 1 here"), "{error}");

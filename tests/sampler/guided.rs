@@ -10,8 +10,8 @@ use serde_json::{Value, json};
 
 use crate::{params, paths, tensor, toy};
 
-const WIDTH: usize = 100;
-const END: u32 = 99;
+pub const WIDTH: usize = 100;
+pub const END: u32 = 99;
 
 /// The printable ASCII characters, three longer tokens, and two special ones.
 struct Ascii(Vec<Vec<u8>>);
@@ -30,17 +30,17 @@ impl Vocabulary for Ascii {
     }
 }
 
-fn ids(text: &str) -> Vec<u32> {
+pub fn ids(text: &str) -> Vec<u32> {
     text.bytes().map(|byte| u32::from(byte - b' ')).collect()
 }
 
-fn builder() -> SamplerBuilder {
+pub fn builder() -> SamplerBuilder {
     let longer = ["ab", "\":", "true", "<s>", "</s>"].map(|piece| piece.as_bytes().to_vec());
     Sampler::builder(WIDTH)
         .vocabulary(Ascii((b' '..=b'~').map(|byte| vec![byte]).chain(longer).collect()))
 }
 
-fn start(sampler: &Sampler, mut settings: Value) -> Sequence {
+pub fn start(sampler: &Sampler, mut settings: Value) -> Sequence {
     for (key, value) in
         [("stop_token_ids", json!([END])), ("max_tokens", json!(200)), ("seed", json!(1))]
     {
@@ -49,7 +49,7 @@ fn start(sampler: &Sampler, mut settings: Value) -> Sequence {
     sampler.sequence(&params(&settings.to_string()), &[98]).unwrap()
 }
 
-fn allowed(sampler: &Sampler, sequence: &Sequence) -> Result<Vec<u32>, RowError> {
+pub fn allowed(sampler: &Sampler, sequence: &Sequence) -> Result<Vec<u32>, RowError> {
     let row = sampler.filtered_logits(&tensor(&[0f32; WIDTH]), [sequence]).unwrap().remove(0)?;
     Ok((0..)
         .zip(row.to_vec1::<f32>().unwrap())
@@ -58,7 +58,7 @@ fn allowed(sampler: &Sampler, sequence: &Sequence) -> Result<Vec<u32>, RowError>
         .collect())
 }
 
-fn push(sequence: &mut Sequence, text: &str) {
+pub fn push(sequence: &mut Sequence, text: &str) {
     ids(text).into_iter().for_each(|token| sequence.push(token).unwrap());
 }
 
@@ -171,7 +171,7 @@ fn a_bad_grammar_fails_its_own_request_every_time() {
         ("json_schema", json!({"$ref": "#/$defs/missing"})),
         ("regex", json!("(")),
         ("regex", json!("(".repeat(100_000))),
-        ("grammar", json!("root ::= \"a\"")),
+        ("grammar", json!("root ::= missing")),
         ("grammar", json!(format!("start: {}", "(".repeat(100_000)))),
         ("grammar", json!(format!("start: R0\n{chain}"))),
     ] {

@@ -7,9 +7,12 @@ mod custom;
 mod draws;
 mod edits;
 mod engine;
+mod extras;
 mod filters;
+mod gbnf;
 mod groups;
 mod guided;
+mod head;
 mod isolation;
 mod kernels;
 mod limits;
@@ -17,6 +20,7 @@ mod logprobs;
 mod masks;
 mod pending;
 mod properties;
+mod real_text;
 mod selectors;
 mod sharded;
 mod simulation;
@@ -26,7 +30,9 @@ mod state;
 mod stateless;
 mod stops;
 mod text;
+mod tools;
 mod toy;
+mod watermarks;
 
 use std::borrow::Borrow;
 
@@ -40,10 +46,13 @@ const FUSED: SamplingPath = SamplingPath::Emulated;
 const FUSED: SamplingPath = SamplingPath::Fused;
 const GONE: f32 = f32::NEG_INFINITY;
 
+fn is_emulated() -> bool {
+    cfg!(feature = "emulator") || is_stand_in()
+}
+
 /// Where the GPU kernel is emulated, the second path is the CPU kernel.
 fn paths() -> [SamplingPath; 2] {
-    let is_emulated = cfg!(feature = "emulator") || is_stand_in();
-    [FUSED, if is_emulated { SamplingPath::Host } else { SamplingPath::Tensor }]
+    [FUSED, if is_emulated() { SamplingPath::Host } else { SamplingPath::Tensor }]
 }
 
 /// A GPU kernel that does not work fails the test, where a user's sampler would use the host.

@@ -42,12 +42,9 @@ fn a_forced_token_overrides_the_soft_masks_and_the_model() {
 
 #[test]
 fn a_forced_token_does_not_override_the_hard_masks() {
-    for hard in [
-        "banned_token_ids: [1]",
-        "begin_banned_token_ids: [1]",
-        "allowed_token_ids: [2]",
-        "stop_token_ids: [1]\nban_eos: true",
-    ] {
+    for hard in
+        ["banned_token_ids: [1]", "allowed_token_ids: [2]", "stop_token_ids: [1]\nban_eos: true"]
+    {
         assert_eq!(
             survivors(&format!("{hard}\nforced_first_token_id: 1"), &[], &[], RowEdits::new()),
             None

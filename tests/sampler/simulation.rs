@@ -199,6 +199,9 @@ fn step(
             rows.push(vec![f32::NAN; WIDTH]);
         }
     }
+    if rows.is_empty() {
+        return;
+    }
     let mut logits = crate::on_host(rows);
     if chaos.is_some_and(|rng| rng.random()) {
         logits = batch.select(&logits).unwrap();

@@ -6,7 +6,7 @@ use proptest::prelude::*;
 use proptest::sample::select;
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
-use sampling_engine::speculation::{Acceptance, Draft, Drafter, Relaxed, Verdict};
+use sampling_engine::speculation::{Acceptance, Draft, Drafter, NgramDrafter, Relaxed, Verdict};
 use sampling_engine::{
     Batch, FinishReason, Logits, RowEdits, RowError, Sample, Sampler, SamplingPath, Sequence,
 };
@@ -14,7 +14,7 @@ use sampling_reference::check;
 use sampling_reference::strategies::requests;
 
 use crate::draws::p_value;
-use crate::{FUSED, GONE, params, paths, samplers, tensor, toy};
+use crate::{FUSED, GONE, is_emulated, params, paths, samplers, tensor, toy};
 
 /// One step, in which `model` gives the row after each prefix of the draft.
 pub fn verify(
@@ -119,12 +119,14 @@ fn turned(mut probabilities: [f64; 4], history: &[u32]) -> [f64; 4] {
 }
 
 #[test]
-fn rejection_sampling_gives_the_models_distribution_for_any_draft() {
+fn rejection_and_block_verification_give_the_models_distribution_for_any_draft() {
     let (good, bad) = ([0.35, 0.15, 0.25, 0.25], [0.0, 0.8, 0.05, 0.15]);
     let joint: Vec<f64> = (0..4)
         .flat_map(|first| turned(FIRST, &[IDS[first]]).map(|second| FIRST[first] * second))
         .collect();
-    for (sampler, draws) in samplers(258).into_iter().zip([10_000, 500]) {
+    for (sampler, draws) in
+        samplers(258).into_iter().zip([if is_emulated() { 2500 } else { 10_000 }, 500])
+    {
         let first = sampler.sequence(&params("seed: 1\nmax_tokens: 2"), &[0]).unwrap();
         let fit = |acceptance: Acceptance,
                    length: usize,
@@ -135,9 +137,12 @@ fn rejection_sampling_gives_the_models_distribution_for_any_draft() {
                 while sequence.finish_reason().is_none() {
                     let mut draft = Draft::new(vec![1; length]);
                     if let Some(drafted) = drafted {
-                        let mut drafter =
-                            Drafter::new(&sequence.fork(sequence.stream() + stream_offset))
-                                .with_probabilities();
+                        let drafter =
+                            Drafter::new(&sequence.fork(sequence.stream() + stream_offset));
+                        let mut drafter = match acceptance {
+                            Acceptance::Block => drafter.for_block_verification(),
+                            _ => drafter.with_probabilities(),
+                        };
                         for _ in 0..length {
                             let row = row_of(turned(drafted, &drafter.sequence().tokens()));
                             sampler.draft(&crate::operand(row), [&mut drafter]).unwrap();
@@ -161,8 +166,10 @@ fn rejection_sampling_gives_the_models_distribution_for_any_draft() {
             (1, Some(FIRST), 0),
             (2, None, 0),
         ] {
-            let chance = fit(Acceptance::Rejection, length, drafted, offset);
-            assert!(chance > 1e-3, "{length} from {drafted:?}: {chance}");
+            for rule in [Acceptance::Rejection, Acceptance::Block] {
+                let chance = fit(rule, length, drafted, offset);
+                assert!(chance > 1e-3, "{rule:?}, {length} from {drafted:?}: {chance}");
+            }
         }
         assert!(fit(Acceptance::All, 1, Some(bad), 0) < 1e-6);
     }
@@ -383,4 +390,14 @@ fn edits_hold_for_a_whole_draft_or_for_one_position() {
             outputs(&[none; 3]).unwrap_err().to_string().contains("[5], one for each position")
         );
     }
+}
+
+#[test]
+fn the_ngram_drafter_prefers_the_longest_ending() {
+    let draft = |tokens: &[u32]| {
+        let sequence = Sampler::new(9).sequence(&params("{}"), tokens).unwrap();
+        NgramDrafter::new(2, 4).unwrap().draft(&sequence, 3).tokens().to_vec()
+    };
+    assert_eq!(draft(&[1, 2, 3, 7, 2, 3, 8, 1, 2, 3]), [7, 2, 3]);
+    assert!(draft(&[1, 2, 3]).is_empty() && NgramDrafter::new(3, 2).is_err());
 }

@@ -99,10 +99,11 @@ fn a_byte_level_tokenizer_gives_raw_bytes() {
     let level = json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false});
     let added = json!([{"id": 6, "content": "<é>", "special": true, "single_word": false, "lstrip": false, "rstrip": false, "normalized": false}]);
     let parts = json!({"pre_tokenizer": level, "decoder": level, "added_tokens": added});
+    // The tokenizer's own decoder reads an added token as bytes too.
     let vocabulary = bpe(&["a", "Ġ", "Ġa", "Ċ", "Ã", "©"], &["Ġ a"], parts);
     assert_eq!(
         all_bytes(&vocabulary),
-        [&b"a"[..], b" ", b" a", b"\n", b"\xC3", b"\xA9", "<é>".as_bytes()]
+        [&b"a"[..], b" ", b" a", b"\n", b"\xC3", b"\xA9", b"<\xE9>"]
     );
     assert_eq!(vocabulary.encode("a aé").unwrap(), [0, 2, 4, 5]);
 }

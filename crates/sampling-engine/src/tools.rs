@@ -44,14 +44,14 @@ impl ToolFormat {
     pub const LLAMA_3: Self =
         Self::of(["", "{\"name\": \"", "\", \"parameters\": ", "}", "; ", ""], "{\"name\"", true);
 
-    /// That of Mistral 7B v0.3 and Nemo: `[TOOL_CALLS][{"name": "f", "arguments": {…}}]`.
+    /// That of Mistral Nemo: `[TOOL_CALLS][{"name": "f", "arguments": {…}}]`.
     pub const MISTRAL: Self = Self::of(
         ["[TOOL_CALLS][", "{\"name\": \"", "\", \"arguments\": ", "}", ", ", "]"],
         "[TOOL_CALLS]",
         false,
     );
 
-    /// That of Mistral Small 3.2 and later: `[TOOL_CALLS]f[ARGS]{…}`.
+    /// That of Ministral 3: `[TOOL_CALLS]f[ARGS]{…}`.
     pub const MISTRAL_ARGS: Self =
         Self::of(["", "[TOOL_CALLS]", "[ARGS]", "", "", ""], "[TOOL_CALLS]", false);
 

@@ -1,6 +1,8 @@
 //! Each engine's own spellings, defaults and order.
 
-use sampling_params::Dialect::{self, Aphrodite, Hf, LlamaCpp, Native, Ollama, OpenAi, Textgen};
+use sampling_params::Dialect::{
+    self, Aphrodite, Aphrodite06, Hf, Kobold, LlamaCpp, LmStudio, Native, Ollama, OpenAi, Textgen,
+};
 use sampling_params::{Layer, Parsed, SamplingParams};
 use serde_json::{Value, json};
 
@@ -80,7 +82,7 @@ fn aphrodite() {
             "eta_cutoff: 9\nepsilon_cutoff: 3\nnsigma: 2\nmirostat_mode: 2\ndry_range: 0\ncustom_token_bans: [4]\nskew: 1",
         )],
         json!({"eta_cutoff": 0.0009, "epsilon_cutoff": 0.0003, "top_n_sigma": 2.0, "mirostat": 2, "dry_last_n": null, "banned_token_ids": [4]}),
-        &["skew"],
+        &["nsigma is from a later version", "skew"],
     );
     let text =
         "temperature: 2\ntop_k: 5\nmin_p: 0.1\nsampler_priority: [2, TOP_P_TOP_K, temperature]";
@@ -228,7 +230,7 @@ fn what_a_model_states_wins_over_what_a_requests_dialect_assumes() {
         &[],
     );
     check(&[(LlamaCpp, "{}"), (Hf, "{}")], json!({"temperature": 0.8, "top_k": 40}), &[]);
-    check(&[(OpenAi, "{}"), (Hf, "{}")], json!({"temperature": 0.0}), &[]);
+    check(&[(OpenAi, "{}"), (Hf, "{}")], json!({"temperature": null}), &[]);
 }
 
 #[test]
@@ -251,7 +253,7 @@ fn errors_name_the_key_as_it_was_written() {
         (Ollama, "PARAMETER temperature 0,5", "temperature is \"0,5\""),
         (Textgen, "temp: 1\ntemperature: 2", "temperature 2 and temp 1 cannot both be set"),
         (Textgen, "mirostat_mode: 3", "mirostat_mode is 3"),
-        (Textgen, "dry_multiplier: 1\ndry_base: 0", "dry_base is 0.0"),
+        (Textgen, "dry_multiplier: 1\ndry_base: -1", "dry_base is -1.0"),
         (Textgen, "dry_sequence_breakers: a, b", "dry_sequence_breakers is \"a, b\""),
         (Textgen, "dynatemp: true\nmin_temp: 2\nmax_temp: 1", "dynatemp_high (max_temp) is 1.0"),
     ] {
@@ -393,11 +395,7 @@ fn grammars_in_each_dialect() {
         json!({"regex": "a", "choice": null}),
         &[],
     );
-    check(
-        &[(LlamaCpp, "grammar: 'root ::= x'")],
-        json!({"grammar": null}),
-        &["grammar is not supported"],
-    );
+    check(&[(LlamaCpp, "grammar: 'root ::= x'")], json!({"grammar": "root ::= x"}), &[]);
     check(
         &[(OpenAi, "thinking_token_budget: 3")],
         json!({"thinking_budget": 3}),
@@ -415,4 +413,52 @@ fn grammars_in_each_dialect() {
         let error = SamplingParams::parse(text, OpenAi).unwrap_err().to_string();
         assert!(error.contains(message), "{error}");
     }
+}
+
+#[test]
+fn kobold() {
+    let preset = r#"{"temp": 0.5, "rep_pen": 1.25, "rep_pen_range": 0, "rep_pen_slope": 0.5, "tfs": 0.5, "top_k": 0,
+        "sampler_order": [6, 5, 3, 2], "genamt": 9, "max_length": 4096, "frequency_penalty": 1}"#;
+    let native = json!({"temperature": 0.5, "repetition_penalty": 1.25, "penalty_last_n": 1, "tfs_over_survivors": true, "max_tokens": 9});
+    check(&[(Kobold, preset)], native, &["frequency_penalty"]);
+    assert_eq!(stages(Kobold, preset), "penalties temperature tfs top_p");
+}
+
+#[test]
+fn lm_studio() {
+    let old = r#"{"name": "x", "inference_params": {"temp": 0.5, "antiprompt": ["", "User:"], "input_prefix": "a"}}"#;
+    check(
+        &[(LmStudio, old)],
+        json!({"temperature": 0.5, "stop": ["User:"], "repetition_penalty": 1.1}),
+        &[],
+    );
+    let new = r#"{"operation": {"fields": [{"key": "llm.prediction.topKSampling", "value": 7},
+        {"key": "llm.prediction.repeatPenalty", "value": {"checked": false, "value": 1.5}}]}}"#;
+    assert_eq!(stages(LmStudio, new), "top_k top_p min_p temperature");
+}
+
+#[test]
+fn later_aphrodite_scales_no_cutoff() {
+    check(
+        &[(Aphrodite06, "eta_cutoff: 0.25\nnsigma: 2")],
+        json!({"eta_cutoff": 0.25, "top_n_sigma": 2.0}),
+        &[],
+    );
+}
+
+#[test]
+fn a_byte_order_mark_and_crlf_change_nothing() {
+    for (dialect, text) in [
+        (Kobold, "{\n\"rep_pen\": 1.5,\n\"sampler_order\": [6, 5]\n}\n"),
+        (LmStudio, "{\n\"inference_params\": {\"temp\": 0.5}\n}\n"),
+        (Aphrodite06, "nsigma: 2\ntop_k: 3\n"),
+    ] {
+        let saved = format!("\u{feff}{}", text.replace('\n', "\r\n"));
+        assert_eq!(layered(&[(dialect, &saved)]), layered(&[(dialect, text)]));
+    }
+}
+
+#[test]
+fn an_unknown_key_names_the_dialect_that_knows_it() {
+    check(&[(Hf, "genamt: 9")], json!({}), &["kobold"]);
 }

@@ -43,7 +43,6 @@ fn syntax_errors_name_the_format_and_the_line() {
         ("FROM x\nPARAMETERS top_k 1", "Modelfile"),
         ("FROM x\nPARAMETER top_k", "Modelfile"),
         ("FROM x\nSYSTEM \"\"\"open\nPARAMETER top_k 1", "Modelfile"),
-        ("PARAMETER top_k 1\nPARAMETER top_k 2", "Modelfile"),
     ] {
         let message = error(text, Dialect::Ollama);
         assert!(message.contains(format) && message.contains("line 2"), "{text}: {message}");
@@ -54,6 +53,7 @@ fn syntax_errors_name_the_format_and_the_line() {
 fn only_a_modelfiles_own_parameter_lines_count() {
     let modelfile = "\u{feff}# mine\r\nfrom x\r\nTEMPLATE \"\"\"{{ .System }} \"a\"\r\nPARAMETER top_k 1\r\n\"\"\"\r\n\
         MESSAGE user \"two\nPARAMETER top_k 2\"\n\tparameter  top_k\t10 # ten\nPARAMETER top_k 10\nPARAMETER temperature \"5e-1\"";
+    assert_eq!(parse("PARAMETER top_k 1\nPARAMETER top_k 2", Dialect::Ollama).top_k, Some(2));
     assert_eq!(parse("FROM x\rPARAMETER top_k 3", Dialect::Ollama).top_k, Some(3));
     let request = r#"{"model": "x", "options": {"top_k": 10, "temperature": 0.5}}"#;
     assert_eq!(parse(modelfile, Dialect::Ollama), parse(request, Dialect::Ollama));

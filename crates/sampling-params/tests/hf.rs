@@ -50,11 +50,7 @@ fn keys_without_effect_warn_only_when_switched_on() {
     let on = r#"{"penalty_alpha": 0.6, "topk": 3, "sequence_bias": [[[1, 2], 1]]}"#;
     assert_eq!(
         resolve(hf(on)).warnings,
-        [
-            Warning::Unsupported("sequence_bias for the sequence [1, 2]".into()),
-            Warning::Unsupported("penalty_alpha".into()),
-            Warning::UnknownKey("topk".into()),
-        ]
+        [Warning::Unsupported("penalty_alpha".into()), Warning::UnknownKey("topk".into()),]
     );
 }
 
@@ -65,7 +61,7 @@ fn errors_use_the_dialects_own_key() {
         ("max_length: -5", "max_length is -5"),
         ("eos_token_id: end", "a token id in eos_token_id is \"end\""),
         ("do_sample: 1", "do_sample is 1"),
-        ("sequence_bias: [3]", "an entry in sequence_bias is 3"),
+        ("sequence_bias: [3]", "a pair in sequence_bias is 3"),
         ("temperature: -1", "temperature is -1"),
     ] {
         let message = SamplingParams::parse(text, Dialect::Hf).unwrap_err().to_string();

@@ -69,7 +69,7 @@ fn errors_name_the_field_the_value_and_the_range() {
             "allowed_token_ids: []",
             "allowed_token_ids is [], but must be at least one id, or no token could be drawn",
         ),
-        ("dry_base: 0.5", "dry_base is 0.5, but must be finite and at least 1"),
+        ("dry_base: -0.5", "dry_base is -0.5, but must be finite and at least 0"),
         (
             "dry_allowed_length: 0",
             "dry_allowed_length is 0, but must be a whole number, at least 1",

@@ -10,6 +10,7 @@
 //! coordinates is bounded nearly as well as any other.
 
 use std::array::from_fn;
+use std::cell::RefCell;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use fearless_simd::{Level, dispatch};
@@ -51,6 +52,33 @@ struct Tile {
 pub(crate) struct Bounds {
     pub(crate) lower: Vec<f32>,
     pub(crate) upper: Vec<f32>,
+}
+
+thread_local! {
+    /// A fresh buffer of a row's size would take longer to fault in than to fill.
+    static SPARE: RefCell<Vec<Vec<f32>>> = const { RefCell::new(Vec::new()) };
+}
+
+impl Bounds {
+    /// Their values are whatever was there before.
+    pub(crate) fn reused(len: usize) -> Self {
+        let [lower, upper] = [(); 2].map(|()| {
+            let mut buffer = SPARE.with_borrow_mut(Vec::pop).unwrap_or_default();
+            buffer.resize(len, 0.0);
+            buffer
+        });
+        Self { lower, upper }
+    }
+}
+
+impl Drop for Bounds {
+    fn drop(&mut self) {
+        const MOST_SPARE: usize = 48;
+        let buffers = [&mut self.lower, &mut self.upper].map(std::mem::take);
+        SPARE.with_borrow_mut(|spare| {
+            spare.extend(buffers.into_iter().take(MOST_SPARE - spare.len()))
+        });
+    }
 }
 
 /// A state as integers, and what a row's radius takes from it.
@@ -119,9 +147,7 @@ impl Coarse {
         let (level, pairs, padded) =
             (simd::level::current(), self.means.len().div_ceil(2), columns.next_multiple_of(BLOCK));
         let queries: Vec<Option<Query>> = states.iter().map(|state| self.query(state)).collect();
-        let blank = |query: &Option<Query>| {
-            query.as_ref().map(|_| Bounds { lower: vec![0.0; padded], upper: vec![0.0; padded] })
-        };
+        let blank = |query: &Option<Query>| query.as_ref().map(|_| Bounds::reused(padded));
         let mut bounds: Vec<Option<Bounds>> = queries.iter().map(blank).collect();
         let mut is_wild = vec![false; states.len() * padded.div_ceil(TASK_ROWS)];
 

@@ -137,6 +137,10 @@ impl Head {
             .for_each(|(count, more)| _ = count.fetch_add(more as u64, Relaxed));
     }
 
+    pub(crate) fn is_f32(&self) -> bool {
+        self.weights.dtype() == DType::F32
+    }
+
     pub(crate) fn columns(&self) -> usize {
         self.weights.dims()[0]
     }
@@ -294,7 +298,7 @@ mod tests {
                 let head =
                     Head::new(&weights, Some(&Tensor::new(&biases[..], &Device::Cpu).unwrap()))
                         .unwrap();
-                let Some(Bounds { lower, upper }) = head.bounds(&[&state], columns).remove(0)
+                let Some(Bounds { lower, upper }) = &head.bounds(&[&state], columns).remove(0)
                 else {
                     continue;
                 };

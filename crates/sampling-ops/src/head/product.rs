@@ -10,7 +10,7 @@ use crate::threads;
 
 /// The weights that a thread takes at a time. For fewer, waking another takes longer than the work.
 const TASK_WEIGHTS: usize = 1 << 15;
-/// From this many rows candle's product, which first packs the weights, is the faster.
+/// From this many rows it pays to widen half weights for candle's product.
 const PACKED_FROM_ROWS: usize = 6;
 
 impl Head {
@@ -34,7 +34,7 @@ impl Head {
         let (hidden, is_cpu) = (Self::select(hidden, rows)?, self.weights.device().is_cpu());
         let dtype = if is_cpu { DType::F32 } else { self.weights.dtype() };
         let hidden = hidden.to_dtype(dtype)?;
-        if is_cpu && rows.len() < PACKED_FROM_ROWS {
+        if is_cpu && !self.is_f32() && rows.len() < PACKED_FROM_ROWS {
             return self.streamed_product(&hidden.to_vec2()?, columns);
         }
         // Half weights are widened a piece at a time.

@@ -132,14 +132,14 @@ fn add_json_options(reader: &mut Reader, options: Vec<(&str, Value)>) -> Result<
     reader.state("json_schema", &Setting { key: "json_schema", value: Value::Map(entries) })
 }
 
-/// OpenAI's tools, also under their older names.
+/// OpenAI's tools, also under their older names, which clients often send beside the newer ones.
 pub(super) fn tools(reader: &mut Reader) -> Result<(), ParamsError> {
     if let Some(tools) =
-        reader.take_preferring("tools", "functions").filter(|tools| !tools.value.is_empty())
+        reader.take("tools").or(reader.take("functions")).filter(|tools| !tools.value.is_empty())
     {
         reader.state("tools", &tools)?;
     }
-    if let Some(choice) = reader.take_preferring("tool_choice", "function_call") {
+    if let Some(choice) = reader.take("tool_choice").or(reader.take("function_call")) {
         match choice.value.get("type") {
             Some(kind) if *kind != Value::Text("function".into()) => {
                 reader.warn(Warning::Unsupported(format!("a tool_choice of type {kind}")));

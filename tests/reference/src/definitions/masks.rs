@@ -17,7 +17,8 @@ pub fn apply(logits: &[f32], request: &Request) -> Vec<Token> {
         !in_bitmask(id)
             || (params.allowed_token_ids.is_some() && !has(&params.allowed_token_ids, id))
             || has(&params.banned_token_ids, id)
-            || (produced == 0 && has(&params.begin_banned_token_ids, id))
+            || (produced == usize::from(params.forced_first_token_id.is_some())
+                && has(&params.begin_banned_token_ids, id))
             || (params.ban_eos == Some(true) && is_stop(id))
     };
 

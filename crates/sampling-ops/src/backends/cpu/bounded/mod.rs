@@ -15,7 +15,9 @@ use crate::{Error, Head, Logits};
 use needs::{Known, TooMany, is_prunable};
 
 /// From this many rows the plain product, which is bound by arithmetic and no longer by memory, is as fast.
-const PLAIN_FROM_ROWS: usize = 64;
+/// Half weights must first be widened for it.
+const PLAIN_FROM_ROWS: usize = 24;
+const PLAIN_FROM_ROWS_OF_HALVES: usize = 64;
 
 pub(super) fn run(
     head: &Head,
@@ -27,11 +29,12 @@ pub(super) fn run(
     let (rows, on_rows) = Job::on_copied_rows(jobs);
     let mut outcomes: Vec<Option<Outcome>> = vec![None; jobs.len()];
     // If one row needs all the weights to be read, that reading serves the others for little.
-    if rows.len() < PLAIN_FROM_ROWS && jobs.iter().all(|job| is_prunable(job, goal)) {
+    let plain_from = if head.is_f32() { PLAIN_FROM_ROWS } else { PLAIN_FROM_ROWS_OF_HALVES };
+    if rows.len() < plain_from && jobs.iter().all(|job| is_prunable(job, goal)) {
         let states: Vec<Vec<f32>> = Head::select(hidden, &rows)?.to_dtype(DType::F32)?.to_vec2()?;
         let bounds = head.bounds(&Vec::from_iter(states.iter().map(Vec::as_slice)), columns);
         // Rows read their own weights, so together they must not read them all many times.
-        let budget = columns / (1 + rows.len().isqrt());
+        let budget = columns / (2 + rows.len().isqrt());
         let known = |(state, bounds): (_, Option<Bounds>)| {
             Some(Known::new(head, state, bounds?, columns, budget))
         };

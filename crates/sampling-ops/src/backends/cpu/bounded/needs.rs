@@ -85,7 +85,7 @@ impl<'a> Known<'a> {
         columns: usize,
         budget: usize,
     ) -> Self {
-        let [now, weights] = [(); 2].map(|()| Bounds { lower: Vec::new(), upper: Vec::new() });
+        let [now, weights] = [(); 2].map(|()| Bounds::reused(raw.lower.len()));
         Self { head, state, level: simd::level::current(), raw, now, weights, columns, budget }
     }
 
@@ -204,15 +204,14 @@ impl<'a> Known<'a> {
     fn nucleus_floors(&mut self, share: f32) -> [f32; 2] {
         let (top, [least, most]) = self.weigh();
         let targets = [least / SURE_LEAD, most * SURE_LEAD].map(|mass| f64::from(share) * mass);
+        // Together, the tokens below this weigh too little for the nucleus to reach them.
+        let spare = (least - targets[1]) / (2 * self.columns) as f64;
+        let floor = if spare > 0.0 { top + spare.ln() as f32 } else { f32::MIN };
+        let ids = search::within(self.level, &self.now.lower, floor.max(f32::MIN), f32::INFINITY);
+        let (logits, weights): (Vec<f32>, Vec<f32>) =
+            ids.map(|id| (self.now.lower[id], self.weights.lower[id])).unzip();
         targets.map(|target| {
-            select::by_weight(
-                self.level,
-                &self.now.lower,
-                &self.weights.lower,
-                top,
-                target.max(1e-30),
-            )
-            .key
+            select::by_weight(self.level, &logits, &weights, top, target.max(1e-30)).key
         })
     }
 
@@ -274,11 +273,14 @@ impl<'a> Known<'a> {
     fn know_mass(&mut self, doubt: f64, changes: &[Change<'_>]) -> Result<(), TooMany> {
         self.know_from(self.rank_floor(1), changes)?;
         let (top, [mass, _]) = self.weigh();
+        // The tokens below this weigh a quarter of the doubt at most, so the search is among the others.
+        let floor = top + (doubt * mass / (4 * self.columns) as f64).ln() as f32;
+        let ids = search::within(self.level, &self.now.upper, floor.max(f32::MIN), f32::INFINITY);
         // The selection goes from the highest key down, so its keys are depths.
-        let depths = &mut self.weights.lower;
-        simd::combine(self.level, &self.now.upper, depths, |logit, _| (top - logit).min(100.0));
+        let (depths, weights): (Vec<f32>, Vec<f32>) =
+            ids.map(|id| ((top - self.now.upper[id]).min(100.0), self.weights.upper[id])).unzip();
         let depth =
-            select::by_weight(self.level, depths, &self.weights.upper, 100.0, doubt * mass).key;
+            select::by_weight(self.level, &depths, &weights, 100.0, 0.75 * doubt * mass).key;
         self.know_from(top - (depth + 1e-5 * (1.0 + top.abs())), changes)
     }
 
