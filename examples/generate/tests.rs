@@ -295,11 +295,10 @@ fn lines_given(input: &str, arguments: &[&str]) -> Vec<Value> {
 fn stdin_is_the_prompt_or_the_turns_of_a_chat() {
     let flagged = lines_given("", &["--prompt", "b c"]);
     assert_eq!(lines_given("\u{feff}b c\r\n", &[]), flagged);
-    let length = |line: &Value| line["prompt"].as_array().unwrap().len();
-    assert!(length(&lines_given("b c", &["--system", "d e"])[0]) > length(&flagged[0]));
-    let turns = lines_given("b c\n\nb c\n", &["--chat"]);
-    assert_eq!((turns.len(), &turns[0]), (2, &flagged[0]));
-    assert!(length(&turns[1]) > length(&turns[0]) + 2);
+    // This model's template reads the first message alone.
+    assert_eq!(lines_given("f", &["--system", "b c"]), flagged);
+    let turns = lines_given("b c\n\nd e\n", &["--chat"]);
+    assert_eq!(turns, [flagged.clone(), flagged].concat());
 }
 
 #[test]
@@ -334,6 +333,7 @@ fn hot_generations_of_a_real_model_are_valid_tool_calls() {
     #[rustfmt::skip]
     let choices = real_choices(&[
         "--prompt", "What is the weather in Oslo?", "--tools", "examples/generate/tools.json", "--tool-choice", "required",
+        "--parallel-tool-calls", "false",
         "--temperature", "1.2", "--top-k", "0", "-n", "20",
     ]);
     assert_eq!(choices.len(), 20);

@@ -4,11 +4,11 @@ use std::io::Write;
 
 use anyhow::Result;
 use runner::report::{describe_selector, describe_stage};
-use sampling_engine::{Dialect, Layer};
+use sampling_engine::{Dialect, Layer, SamplingParams};
 
 pub fn show(text: &str, dialect: Dialect, out: &mut impl Write) -> Result<()> {
     let layer = Layer::parse(text, dialect)?;
-    let (parsed, bare) = (layer.clone().resolve()?, Layer::parse("", dialect)?.resolve()?);
+    let parsed = layer.clone().resolve()?;
     for warning in &parsed.warnings {
         writeln!(out, "warning: {warning}")?;
     }
@@ -21,7 +21,13 @@ pub fn show(text: &str, dialect: Dialect, out: &mut impl Write) -> Result<()> {
         if steps.is_empty() { "plain sampling".to_owned() } else { steps.join(", ") }
     )?;
 
-    let (fields, defaults) = (serde_json::to_value(params)?, serde_json::to_value(&bare.params)?);
+    // Some defaults apply only once sampling is on.
+    let bare = ["", r#"{"do_sample": true}"#]
+        .into_iter()
+        .filter_map(|text| SamplingParams::parse(text, dialect).ok());
+    let defaults =
+        bare.map(|bare| serde_json::to_value(bare.params)).collect::<Result<Vec<_>, _>>()?;
+    let fields = serde_json::to_value(params)?;
     let mut fields: Vec<_> =
         fields.as_object().into_iter().flatten().filter(|(_, value)| !value.is_null()).collect();
     // A stage's parameters are named after it, but for the penalties.
@@ -36,7 +42,7 @@ pub fn show(text: &str, dialect: Dialect, out: &mut impl Write) -> Result<()> {
     };
     fields.sort_by_key(|(name, _)| place(name));
     for (name, value) in fields {
-        let is_default = !layer.states(name) && defaults[name] == *value;
+        let is_default = !layer.states(name) && defaults.iter().any(|bare| bare[name] == *value);
         let source =
             if is_default { format!("{dialect}'s default") } else { "the file".to_owned() };
         let value = match value.as_f64() {

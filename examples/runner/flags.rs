@@ -134,6 +134,9 @@ struct Overrides {
     /// auto, required or none
     #[arg(long, value_name = "CHOICE")]
     tool_choice: Option<String>,
+    /// Whether one answer can have several calls
+    #[arg(long, value_name = "true|false")]
+    parallel_tool_calls: Option<bool>,
     /// The stages to run, separated by commas
     #[arg(long, value_name = "STAGES", value_delimiter = ',')]
     order: Option<Vec<String>>,

@@ -264,7 +264,7 @@ fn function(at: usize, tool: &Value) -> Result<(&str, Value), ParamsError> {
     // This is how models write their calls, and it leaves no room for endless white space.
     if schema.get("x-guidance").is_none() {
         schema["x-guidance"] =
-            json!({"whitespace_flexible": false, "item_separator": ", ", "key_separator": ": "});
+            json!({"whitespace_flexible": false, "item_separator": ", ?", "key_separator": ": ?"});
     }
     Ok((name, schema))
 }

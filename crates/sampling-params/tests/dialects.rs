@@ -246,7 +246,7 @@ fn errors_name_the_key_as_it_was_written() {
             "repeat_last_n: -2",
             "repeat_last_n is -2, but must be a number of tokens, or -1",
         ),
-        (LlamaCpp, "n_predict: 0", "n_predict is 0"),
+        (LlamaCpp, "n_predict: 0.5", "n_predict is 0.5"),
         (LlamaCpp, "temperature: -.inf", "temperature is -inf"),
         (LlamaCpp, "logit_bias: [[1, true]]", "logit_bias[1] is true"),
         (Ollama, "top_k: 1\noptions: {top_k: 2}", "the settings document has top_k more than once"),

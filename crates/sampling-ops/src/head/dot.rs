@@ -49,6 +49,9 @@ mod x86 {
 
     use super::{Pairs, TILE_ROWS, joined};
 
+    /// The bytes to ask for in advance, as the hardware's own prefetching stops at each page.
+    const AHEAD: usize = 4096;
+
     kernel!(
         #[inline]
         pub(super) fn with_avx2(
@@ -58,6 +61,7 @@ mod x86 {
         ) -> [i32; TILE_ROWS] {
             let mut lanes = [_mm256_setzero_si256(); 4];
             for (pairs, &state) in tile.iter().zip(state) {
+                _mm_prefetch::<_MM_HINT_T0>(pairs.as_ptr().cast::<i8>().wrapping_add(AHEAD));
                 let state = _mm256_set1_epi32(joined(state));
                 for (sums, weights) in lanes.iter_mut().zip(pairs.as_chunks::<16>().0) {
                     let weights = _mm256_cvtepi8_epi16(i8x16::from_slice(token, weights).into());
@@ -81,6 +85,7 @@ mod x86 {
         ) -> [i32; TILE_ROWS] {
             let mut lanes = [_mm512_setzero_si512(); 2];
             for (pairs, &state) in tile.iter().zip(state) {
+                _mm_prefetch::<_MM_HINT_T0>(pairs.as_ptr().cast::<i8>().wrapping_add(AHEAD));
                 let state = _mm512_set1_epi32(joined(state));
                 for (sums, weights) in lanes.iter_mut().zip(pairs.as_chunks::<32>().0) {
                     let weights = _mm512_cvtepi8_epi16(i8x32::from_slice(token, weights).into());

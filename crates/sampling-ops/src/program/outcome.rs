@@ -117,8 +117,10 @@ impl Normalizer {
     #[inline(always)]
     pub(crate) fn apply(self, logit: f32) -> f32 {
         // Subtracting in two steps keeps the mass even beside a huge maximum.
-        let value = (logit - self.max - self.log_mass).max(f32::MIN);
-        if logit == f32::NEG_INFINITY { logit } else { value }
+        let value = logit - self.max - self.log_mass;
+        // Unlike `max`, a comparison is one vector instruction.
+        let floor = if logit == f32::NEG_INFINITY { logit } else { f32::MIN };
+        if value > floor { value } else { floor }
     }
 }
 

@@ -68,5 +68,5 @@ fn guide(conditional: Source<'_>, unconditional: Source<'_>, scale: f32) -> Vec<
 fn mix(own: Normalizer, other: Normalizer, c: f32, u: f32, scale: f32) -> f32 {
     let (c, u) = (own.apply(c), other.apply(u));
     let mixed = saturate(u + scale * (c - u));
-    if c == f32::NEG_INFINITY || u == f32::NEG_INFINITY { c } else { mixed }
+    if (c == f32::NEG_INFINITY) | (u == f32::NEG_INFINITY) { c } else { mixed }
 }
