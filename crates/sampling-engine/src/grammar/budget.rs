@@ -42,7 +42,7 @@ impl Budget {
         symbols: 100_000,
         completion_steps: 4_000_000,
         row_items: 400,
-        mask_items: 12_000,
+        mask_items: 6_000,
         mask_fuel: 150_000,
         lexer_bytes: 12 << 20,
         output_work: 400_000,

@@ -26,6 +26,10 @@ pub struct RowEdits<'a> {
     pub(crate) unconditional: Option<&'a Tensor>,
 }
 
+// The tensor is only read, so a panic cannot leave it half changed.
+impl std::panic::UnwindSafe for RowEdits<'_> {}
+impl std::panic::RefUnwindSafe for RowEdits<'_> {}
+
 impl<'a> RowEdits<'a> {
     /// No edits.
     pub fn new() -> Self {
