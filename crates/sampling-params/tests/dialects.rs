@@ -249,7 +249,6 @@ fn errors_name_the_key_as_it_was_written() {
         (LlamaCpp, "n_predict: 0.5", "n_predict is 0.5"),
         (LlamaCpp, "temperature: -.inf", "temperature is -inf"),
         (LlamaCpp, "logit_bias: [[1, true]]", "logit_bias[1] is true"),
-        (Ollama, "top_k: 1\noptions: {top_k: 2}", "the settings document has top_k more than once"),
         (Ollama, "PARAMETER temperature 0,5", "temperature is \"0,5\""),
         (Textgen, "temp: 1\ntemperature: 2", "temperature 2 and temp 1 cannot both be set"),
         (Textgen, "mirostat_mode: 3", "mirostat_mode is 3"),
@@ -461,4 +460,13 @@ fn a_byte_order_mark_and_crlf_change_nothing() {
 #[test]
 fn an_unknown_key_names_the_dialect_that_knows_it() {
     check(&[(Hf, "genamt: 9")], json!({}), &["kobold"]);
+}
+
+#[test]
+fn ollama_ignores_a_setting_beside_its_options() {
+    check(
+        &[(Ollama, "top_k: 1\noptions: {top_k: 2}")],
+        json!({"top_k": 2}),
+        &["only inside options"],
+    );
 }
