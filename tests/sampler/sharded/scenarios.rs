@@ -38,12 +38,16 @@ fn sampler(width: usize) -> Sampler {
 }
 
 pub fn assert_close(got: &Logprobs, wanted: &Logprobs) {
+    assert_within(1e-6, got, wanted);
+}
+
+fn assert_within(share: f32, got: &Logprobs, wanted: &Logprobs) {
     let pairs = |all: &Logprobs| [&[(all.token, all.logprob)], &all.top[..], &all.named].concat();
     assert_eq!((got.rank, pairs(got).len()), (wanted.rank, pairs(wanted).len()));
     for (got, wanted) in pairs(got).into_iter().zip(pairs(wanted)) {
         assert!(
             got == wanted
-                || (got.0 == wanted.0 && (got.1 - wanted.1).abs() < 2e-5 + 1e-6 * wanted.1.abs()),
+                || (got.0 == wanted.0 && (got.1 - wanted.1).abs() < 2e-5 + share * wanted.1.abs()),
             "{got:?} {wanted:?}"
         );
     }
@@ -77,10 +81,12 @@ fn compare(
         assert_eq!(token(got), token(wanted), "{:?}", plain.params());
         let logprobs =
             [got, wanted].map(|row| row.as_ref().ok().and_then(|sample| sample.logprobs.as_ref()));
+        // A dynamic temperature comes from a sum over the row, whose rounding then scales every logit.
+        let share = if plain.params().dynatemp_max.is_some() { 2e-5 } else { 1e-6 };
         logprobs[0]
             .zip(logprobs[1])
             .into_iter()
-            .for_each(|(got, wanted)| assert_close(got, wanted));
+            .for_each(|(got, wanted)| assert_within(share, got, wanted));
         let numbers = |sequence: &Sequence| {
             [sequence.cumulative_logprob(), sequence.mirostat_mu().map(f64::from)]
         };
