@@ -16,7 +16,7 @@ use clap::Parser;
 use runner::flags::{PromptFlags, SamplingFlags};
 use runner::generation;
 use runner::model::{Model, ModelFlags};
-use runner::serving::{Engine, PROMPT_CHUNK, Request};
+use runner::serving::{Engine, PROMPT_CHUNK};
 use sampling_engine::Head;
 
 use conversation::Conversation;
@@ -75,9 +75,7 @@ fn run_on(flags: &Flags, input: impl BufRead, out: &mut impl Write) -> Result<()
         if turn == 0 {
             runner::report::settings(&parsed, requests[0].seed);
         }
-        generation::answer(&model, &prompts, &mut requests, out, |requests: &mut [Request]| {
-            engine.step(requests)
-        })?;
+        generation::answer(&model, &prompts, &mut requests, out, |requests| engine.step(requests))?;
         runner::serving::check_all(&requests)?;
         if let Some(first) = requests[0].group.completions().first() {
             conversation.record(&prompts.prompt[0], &first.sequence().text());

@@ -193,9 +193,7 @@ impl<'a> Engine<'a> {
         {
             for (sequence, Caches { own, unconditional }) in group.running().zip(caches) {
                 // A banned string takes tokens back.
-                if own.tokens() >= sequence.position() {
-                    own.truncate(sequence.position() - 1)?;
-                }
+                own.truncate(sequence.position().saturating_sub(1))?;
                 let start = own.tokens();
                 let end = sequence.position().min(start.saturating_add(self.chunk));
                 self.batch.push(sequence, start..end)?;

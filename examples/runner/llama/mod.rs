@@ -36,7 +36,10 @@ impl KvCache {
 
     /// Forgets all but the first `tokens` tokens.
     pub fn truncate(&mut self, tokens: usize) -> Result<()> {
-        self.tokens = self.tokens.min(tokens);
+        if tokens >= self.tokens {
+            return Ok(());
+        }
+        self.tokens = tokens;
         self.layers.iter_mut().flatten().try_for_each(|layer| layer.truncate(self.tokens))
     }
 }
