@@ -1,6 +1,6 @@
 //! The arithmetic of sampling, with no notion of a request.
 //!
-//! [`filters`] has each stage as a function of plain candle tensor ops, and [`Generator`] is the
+//! [`filters`] has each setting that changes a row as a function of plain candle tensor ops, and [`Generator`] is the
 //! seeded noise. The fused kernels live here too; use them through `sampling-engine`, which
 //! re-exports the rest.
 
@@ -8,6 +8,7 @@
 
 #[allow(clippy::missing_errors_doc, reason = "only hidden items can fail")]
 mod backends;
+mod compat;
 mod device;
 mod error;
 pub mod filters;
@@ -42,24 +43,26 @@ const BLOCK: usize = 256;
 #[doc(hidden)]
 pub mod backend {
     pub use crate::backends::cpu::Cpu;
-    pub use crate::backends::cpu::amend::{guided_row, repair_row};
     #[cfg(feature = "cuda")]
     pub use crate::backends::gpu::cuda;
     #[cfg(feature = "emulator")]
     pub use crate::backends::gpu::emulator::{EmulatedWork, take_emulated_work};
     pub use crate::backends::gpu::encode::encode;
+    pub use crate::backends::gpu::kernel_supports;
     #[cfg(feature = "metal")]
     pub use crate::backends::gpu::metal;
     #[cfg(feature = "cuda")]
     pub use crate::backends::gpu::nvrtc;
     pub use crate::backends::router::{Route, Router};
+    pub use crate::backends::sharded::shards_support;
     pub use crate::backends::sharded::wire::Wire;
-    pub use crate::backends::weighing::draft_probabilities;
+    pub use crate::backends::weighing::{Excess, draft_probabilities};
+    pub use crate::compat::{penalize_tokens, tempered_probabilities};
     pub use crate::device::{as_matrix, empty, upload};
     pub use crate::filters::repeats::{Repeats, continuations, unbroken_continuations};
-    pub use crate::filters::rows::quotient;
-    pub use crate::filters::softmax::log_softmax;
-    pub use crate::noise::{DrawKey, KeyedNoise};
+    pub use crate::filters::timestamps::TimestampIds;
+    pub use crate::head::{ComputedRows, project};
+    pub use crate::noise::{DrawKey, GreenSet, KeyedNoise, Tournament};
     pub use crate::program::*;
     pub use crate::simd::level::{set_thread_simd_level, simd_levels};
 }

@@ -6,6 +6,7 @@ use half::{bf16, f16};
 use crate::device::{check_not_capturing, rows_and_columns, stack_rows};
 #[cfg(feature = "cuda")]
 use crate::foreign::{CudaLogits, CudaRows};
+use crate::head::{ComputedRows, HeadRows};
 use crate::simd::Source;
 use crate::{Error, Head};
 
@@ -31,7 +32,7 @@ enum Form<'a> {
     Tensor(&'a Tensor),
     List(&'a [Tensor]),
     Slice(Source<'a>, usize),
-    Head(&'a Head, &'a Tensor),
+    Head(HeadRows<'a>),
     #[cfg(feature = "cuda")]
     Cuda(&'a CudaRows),
 }
@@ -86,7 +87,8 @@ impl Head {
     ///
     /// The states have another width or device than the weights, or are neither of their dtype nor f32.
     pub fn logits<'a>(&'a self, hidden: &'a Tensor) -> Result<Logits<'a>, Error> {
-        self.check(hidden).map(|()| Logits::new(Form::Head(self, hidden)))
+        self.check(hidden)?;
+        Ok(Logits::new(Form::Head(HeadRows { head: self, hidden, computed: None })))
     }
 }
 
@@ -139,7 +141,7 @@ impl<'a> Logits<'a> {
                 }
                 rows.len()
             }
-            Form::Head(head, hidden) => match head.columns() {
+            Form::Head(HeadRows { head, hidden, .. }) => match head.columns() {
                 columns if columns < vocab_size => {
                     return Err(Error::TooFewColumns { columns, vocab_size });
                 }
@@ -179,23 +181,36 @@ impl<'a> Logits<'a> {
             }
             Form::List([]) => self.vocab_size,
             Form::Slice(_, stride) => stride,
-            Form::Head(head, _) => head.columns(),
+            Form::Head(rows) => rows.head.columns(),
             #[cfg(feature = "cuda")]
             Form::Cuda(rows) => rows.shape.1,
         }
     }
 
-    /// The head and the hidden states, if the logits have yet to be computed.
+    /// Whether the logits are a head's, and so have yet to be computed.
+    pub fn is_of_head(&self) -> bool {
+        self.as_head().is_some()
+    }
+
     #[inline]
-    pub fn as_head(&self) -> Option<(&'a Head, &'a Tensor)> {
-        if let Form::Head(head, hidden) = self.form { Some((head, hidden)) } else { None }
+    pub(crate) fn as_head(&self) -> Option<HeadRows<'a>> {
+        if let Form::Head(rows) = self.form { Some(rows) } else { None }
+    }
+
+    /// The same logits. If they are a head's, each row that is computed is kept in `computed`, and is not computed again.
+    #[inline]
+    #[must_use]
+    pub fn kept_in(mut self, computed: &'a ComputedRows) -> Self {
+        if let Form::Head(rows) = &mut self.form {
+            rows.computed = Some(computed);
+        }
+        self
     }
 
     pub fn device(&self) -> &'a Device {
         match self.form {
-            Form::Tensor(tensor) | Form::List([tensor, ..]) | Form::Head(_, tensor) => {
-                tensor.device()
-            }
+            Form::Tensor(tensor) | Form::List([tensor, ..]) => tensor.device(),
+            Form::Head(rows) => rows.hidden.device(),
             #[cfg(feature = "cuda")]
             Form::Cuda(rows) => &rows.device,
             _ => &Device::Cpu,
@@ -213,8 +228,8 @@ impl<'a> Logits<'a> {
         if let Form::Cuda(foreign) = self.form {
             return foreign.copy(rows, self.vocab_size);
         }
-        if let Form::Head(head, hidden) = self.form {
-            return head.product(hidden, rows, self.vocab_size);
+        if let Form::Head(head_rows) = self.form {
+            return head_rows.whole(rows, self.vocab_size);
         }
         let view = |&row: &usize| {
             let Some((tensor, indices)) = self.locate(row) else {

@@ -1,4 +1,7 @@
 //! Choosing the back end of each job.
+//!
+//! The router knows no setting. It asks the preferred back end whether it supports each primitive of a job, and
+//! gives the job to the CPU kernel, which supports them all, if it does not.
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Mutex, Once};
@@ -6,17 +9,19 @@ use std::sync::{Mutex, Once};
 use candle_core::Device;
 
 use super::cpu::Cpu;
-use super::gpu::{Gpu, may_need_host};
+use super::gpu::{Gpu, may_hand_back};
 use super::lock;
 use super::sharded::wire::Wire;
 use super::tensor::TensorOps;
 use super::weighing::Weighing;
 use crate::device::{check_not_capturing, upload};
 use crate::program::survey::Surveyor;
-use crate::program::{Backend, Few, Goal, Job, Outcome, RowFault, Submitted, Token, split};
+use crate::program::{
+    Backend, Few, Goal, Job, Outcome, Primitive, RowFault, Submitted, Token, split,
+};
 use crate::{Error, Fallback, Logits};
 
-/// The CPU kernel, for any job.
+/// The CPU kernel, with the trials of drafted tokens. It runs any job.
 pub(super) const HOST: Weighing<Cpu> = Weighing(Cpu);
 
 /// Runs jobs on the back end that is preferred, and on the CPU kernel where that one cannot.
@@ -27,7 +32,7 @@ pub struct Router {
     pub is_strict: bool,
     /// How many jobs a GPU kernel has answered.
     pub gpu_jobs: AtomicU64,
-    /// How many the CPU kernel has.
+    /// How many jobs the CPU kernel has answered.
     pub cpu_jobs: AtomicU64,
     last_fallback: Mutex<Option<Fallback>>,
 }
@@ -47,8 +52,17 @@ pub enum Route {
     Emulator,
 }
 
+/// Where one job goes.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Destination {
+    Preferred,
+    Host,
+    /// The GPU kernel lacks this primitive, and a strict router may not use the host in its place.
+    Nowhere(Primitive),
+}
+
 impl Router {
-    /// With counts of 0.
+    /// A router that has run no job yet.
     pub fn new(route: Route, is_strict: bool) -> Self {
         Self { route, is_strict, ..Self::default() }
     }
@@ -58,7 +72,7 @@ impl Router {
         lock(&self.last_fallback).clone()
     }
 
-    /// Each job's outcome.
+    /// Runs the jobs, and gives each one's outcome.
     #[inline]
     pub fn run(
         &self,
@@ -66,24 +80,28 @@ impl Router {
         jobs: &[Job<'_>],
         goal: Goal,
     ) -> Result<Few<Outcome>, Error> {
-        let stays_together = jobs.len() == 1 || logits.as_head().is_some();
-        if stays_together && self.route == Route::Device && logits.device().is_cpu() {
-            return self.on_host(logits, jobs, goal);
+        if jobs.is_empty() {
+            Ok(Few::new())
+        } else if self.route == Route::Device && logits.device().is_cpu() {
+            self.run_on_host(logits, jobs, goal)
+        } else {
+            self.run_routed(logits, jobs, goal)
         }
-        // The caller's own stages run on the calling thread, which need not hold up the others.
-        let is_built_in = |job: &Job<'_>| !job.needs_host();
-        split(jobs.into(), is_built_in, |&is_built_in, jobs| match is_built_in {
-            true => self.as_preferred(logits, jobs, goal),
-            false => self.on_host(logits, &jobs, goal),
-        })
     }
 
-    /// Whether a job can be [submitted](Self::submit): it is sure not to come back to the host.
-    pub fn can_submit(&self, job: &Job<'_>, vocab_size: usize) -> bool {
-        !job.needs_host() && (self.is_strict || !may_need_host(job, vocab_size))
+    /// Whether a job can be [submitted](Self::submit), because its row is sure not to be needed on the host.
+    pub fn can_submit(&self, job: &Job<'_>, logits: &Logits<'_>) -> bool {
+        let Ok(Some(gpu)) = self.gpu(logits.device()) else {
+            // Without a GPU kernel, `submit` runs every job at once.
+            return true;
+        };
+        let is_supported =
+            self.destination_beside_gpu(&gpu, job, Goal::Token) == Destination::Preferred;
+        // A strict router lets the kernel's refusal stand, so it has nothing to run afterwards.
+        is_supported && (self.is_strict || !may_hand_back(job, logits.vocab_size()))
     }
 
-    /// Runs the jobs, and does not wait for a GPU kernel.
+    /// Runs jobs that [can be submitted](Self::can_submit), and does not wait for a GPU kernel.
     pub fn submit(
         &self,
         logits: &Logits<'_>,
@@ -97,15 +115,15 @@ impl Router {
             return gpu.submit(logits, jobs, tokens);
         }
         let outcomes = self.run(logits, jobs, Goal::Token)?;
-        let token = |token: &Token| match *token {
-            Token::Known(token) => token,
+        let id_of = |token: &Token| match *token {
+            Token::Known(id) => id,
             Token::OfJob(job) => outcomes[job].as_ref().map_or(0, |drawn| drawn.token),
         };
-        let tokens = upload(tokens.iter().map(token).collect(), tokens.len(), logits.device())?;
+        let tokens = upload(tokens.iter().map(id_of).collect(), tokens.len(), logits.device())?;
         Ok(Submitted { tokens, wait: Box::new(|| Ok(outcomes)) })
     }
 
-    /// Each job's outcome, where `logits` is one rank's columns. Every rank has the same jobs.
+    /// Gives each job's outcome, where `logits` is one rank's columns. Every rank has the same jobs.
     pub fn run_sharded(
         &self,
         wire: &mut Wire<'_>,
@@ -113,6 +131,7 @@ impl Router {
         jobs: &[Job<'_>],
         goal: Goal,
     ) -> Result<Few<Outcome>, Error> {
+        // A rank whose GPU fails must still take part in the rounds, or the others would wait for ever.
         let gpu = self.gpu_or_fall_back(logits.device()).unwrap_or_else(|fallback| {
             wire.put_off(fallback.into());
             None
@@ -133,11 +152,12 @@ impl Router {
     /// Gets the kernel of `device` ready, if this route would use one.
     pub fn warm_up(&self, device: &Device) -> Result<(), Error> {
         check_not_capturing(device)?;
-        Ok(self.gpu(device).map(drop)?)
+        self.gpu(device)?;
+        Ok(())
     }
 
     #[inline]
-    fn on_host(
+    fn run_on_host(
         &self,
         logits: &Logits<'_>,
         jobs: &[Job<'_>],
@@ -147,32 +167,83 @@ impl Router {
         HOST.run(logits, jobs, goal)
     }
 
-    fn as_preferred(
+    #[inline(never)]
+    fn run_routed(
         &self,
+        logits: &Logits<'_>,
+        jobs: &[Job<'_>],
+        goal: Goal,
+    ) -> Result<Few<Outcome>, Error> {
+        if self.route == Route::Tensor {
+            return self.run_beside_tensor_ops(logits, jobs, goal);
+        }
+        let Some(gpu) = self.gpu_or_fall_back(logits.device())? else {
+            return self.run_on_host(logits, jobs, goal);
+        };
+        let destination = |job: &Job<'_>| self.destination_beside_gpu(&gpu, job, goal);
+        split(jobs.into(), destination, |&destination, jobs| match destination {
+            Destination::Preferred => self.run_on_gpu(&gpu, logits, jobs, goal),
+            Destination::Host => self.run_on_host(logits, &jobs, goal),
+            Destination::Nowhere(primitive) => {
+                Ok(jobs.iter().map(|_| Err(RowFault::Declined(primitive))).collect())
+            }
+        })
+    }
+
+    fn run_beside_tensor_ops(
+        &self,
+        logits: &Logits<'_>,
+        jobs: &[Job<'_>],
+        goal: Goal,
+    ) -> Result<Few<Outcome>, Error> {
+        let backend = Weighing(TensorOps);
+        let is_supported = |job: &Job<'_>| {
+            job.first_unsupported(goal, |primitive| backend.supports(primitive)).is_none()
+        };
+        split(jobs.into(), is_supported, |&is_supported, jobs| {
+            if is_supported {
+                backend.run(logits, &jobs, goal)
+            } else {
+                self.run_on_host(logits, &jobs, goal)
+            }
+        })
+    }
+
+    fn destination_beside_gpu(&self, gpu: &Gpu, job: &Job<'_>, goal: Goal) -> Destination {
+        match job.first_unsupported(goal, |primitive| gpu.supports(primitive)) {
+            None => Destination::Preferred,
+            // A caller who adds a closure has asked for the row on the host, so even a strict router takes it there.
+            Some(primitive) if self.is_strict && job.custom.is_empty() => {
+                Destination::Nowhere(primitive)
+            }
+            Some(_) => Destination::Host,
+        }
+    }
+
+    /// Runs the jobs on a GPU kernel, and then on the CPU kernel those that it has handed back.
+    fn run_on_gpu(
+        &self,
+        gpu: &Gpu,
         logits: &Logits<'_>,
         jobs: Few<Job<'_>>,
         goal: Goal,
     ) -> Result<Few<Outcome>, Error> {
-        let outcomes = match self.gpu_or_fall_back(logits.device())? {
-            Some(gpu) => gpu.run(logits, &jobs, goal)?,
-            None if self.route == Route::Tensor => {
-                return Weighing(TensorOps).run(logits, &jobs, goal);
-            }
-            None => return self.on_host(logits, &jobs, goal),
-        };
+        let outcomes = gpu.run(logits, &jobs, goal)?;
+        let tried = jobs.into_iter().zip(outcomes).collect();
         let is_handed_back = |(_, outcome): &(Job<'_>, Outcome)| {
             !self.is_strict && matches!(outcome, Err(RowFault::NeedsHost))
         };
-        split(jobs.into_iter().zip(outcomes).collect(), is_handed_back, |&is_handed_back, tried| {
+        split(tried, is_handed_back, |&is_handed_back, tried| {
             let (jobs, outcomes): (Few<Job<'_>>, Few<Outcome>) = tried.into_iter().unzip();
             if is_handed_back {
-                return self.on_host(logits, &jobs, goal);
+                return self.run_on_host(logits, &jobs, goal);
             }
             self.gpu_jobs.fetch_add(jobs.len() as u64, Relaxed);
             Ok(outcomes)
         })
     }
 
+    /// The GPU kernel that this route uses for rows on `device`, if it uses one.
     fn gpu(&self, device: &Device) -> Result<Option<Gpu>, Fallback> {
         match self.route {
             Route::Device if !device.is_cpu() => Gpu::of(device, &HOST).map(Some),
@@ -182,10 +253,11 @@ impl Router {
         }
     }
 
+    /// As [`gpu`](Self::gpu), but a kernel that does not work is an error only for a strict router.
     fn gpu_or_fall_back(&self, device: &Device) -> Result<Option<Gpu>, Fallback> {
         match self.gpu(device) {
             Err(fallback) if !self.is_strict => {
-                // The calls that take no sampler have no other way to tell.
+                // The stateless calls have no sampler to ask for `last_fallback`, so the process warns once.
                 static WARNING: Once = Once::new();
                 WARNING.call_once(|| eprintln!("warning: rows go to the CPU, as {fallback}"));
                 *lock(&self.last_fallback) = Some(fallback);

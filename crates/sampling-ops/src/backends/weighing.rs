@@ -6,13 +6,19 @@ use std::num::NonZeroU32;
 use candle_core::{DType, Tensor};
 
 use crate::noise::DrawKey;
-use crate::program::{Backend, Drawn, Few, Goal, Job, Outcome, RowFault, Standing, Trial, split};
+use crate::program::{
+    Backend, Drawn, Few, Goal, Job, Outcome, Primitive, RowFault, Standing, Trial, split,
+};
 use crate::{Error, Logits};
 
 /// A back end that takes jobs with trials too.
 pub(crate) struct Weighing<B>(pub(crate) B);
 
 impl<B: Backend> Backend for Weighing<B> {
+    fn supports(&self, primitive: Primitive) -> bool {
+        self.0.supports(primitive)
+    }
+
     #[inline]
     fn run(
         &self,
@@ -128,12 +134,60 @@ impl Target {
             if excess > 0.0 { (excess as f32).ln() } else { f32::NEG_INFINITY }
         };
         let logits: Vec<f32> = (0..).zip(&self.logits).map(left).collect();
-        let rows = Logits::f32(&logits, logits.len()).checked(logits.len())?;
-        let outcome = backend.run(&rows, &[Job::plain(0, &[], key)], Goal::Token)?.remove(0);
-        Ok(outcome.ok().map(|drawn| drawn.token))
+        draw_from(&logits, key, backend)
     }
 }
 
+/// What block verification needs of one position: max(w · p − q, 0) for each token, where p is the model's
+/// distribution, q is the draft's, and w is the weight of the drafted tokens before the position.
+pub struct Excess {
+    of_tokens: Vec<f64>,
+    /// The sum over all the tokens.
+    pub total: f64,
+    /// p / q of the drafted token. `None` if the model cannot draw that token.
+    pub ratio: Option<f64>,
+}
+
+impl Excess {
+    /// `row` has the logits that the model would draw from. Without the [probabilities](draft_probabilities) of the
+    /// `draft`, all of q is on `token`.
+    pub fn new(
+        row: &Tensor,
+        draft: Option<&[f32]>,
+        token: u32,
+        weight: f64,
+    ) -> Result<Self, Error> {
+        let target = Target::new(row)?;
+        let q =
+            |id: u32| f64::from(draft.map_or(f32::from(id == token), |draft| draft[id as usize]));
+        let excess_of = |(id, &logit)| (weight * target.probability_of(logit) - q(id)).max(0.0);
+        let of_tokens: Vec<f64> = (0..).zip(&target.logits).map(excess_of).collect();
+        let p = target.survivor(token).map_or(0.0, |logit| target.probability_of(logit));
+        Ok(Self {
+            total: of_tokens.iter().sum(),
+            of_tokens,
+            ratio: (p > 0.0).then(|| p / q(token)),
+        })
+    }
+
+    /// Draws a token in proportion to its excess. `None` if no token has any.
+    pub fn draw(&self, key: DrawKey, backend: &dyn Backend) -> Result<Option<u32>, Error> {
+        let total = self.total.max(f64::MIN_POSITIVE);
+        let logits: Vec<f32> =
+            self.of_tokens.iter().map(|excess| (excess / total).ln() as f32).collect();
+        draw_from(&logits, key, backend)
+    }
+}
+
+/// A plain draw from one row. `None` if the row has no survivor.
+fn draw_from(logits: &[f32], key: DrawKey, backend: &dyn Backend) -> Result<Option<u32>, Error> {
+    let rows = Logits::f32(logits, logits.len()).checked(logits.len())?;
+    let outcome = backend.run(&rows, &[Job::plain(0, &[], key)], Goal::Token)?.remove(0);
+    Ok(outcome.ok().map(|drawn| drawn.token))
+}
+
+/// A draft's probabilities on the host, scaled to add up to 1, or the fault if they are no distribution.
+///
 /// A draft model may give its padding a share, so the sum is over the whole row.
 pub fn draft_probabilities(draft: &Tensor) -> Result<Result<Vec<f32>, RowFault>, Error> {
     let on_host = draft.force_contiguous()?.to_device(&candle_core::Device::Cpu)?;

@@ -1,8 +1,9 @@
-//! Each stage as a function of plain candle tensor ops.
+//! Each setting that changes a row, as a function of plain candle tensor ops.
 //!
 //! A filter takes logits of shape `[vocab]` or `[rows, vocab]` in f32, bf16 or f16, and returns new
 //! f32 logits of the same shape, with −∞ for the tokens that it removes. It stays on the logits'
-//! device and reads nothing back. Rows are independent, and a NaN stays a NaN.
+//! device and reads nothing back. Rows are independent, and a NaN stays a NaN in every filter
+//! but [`remove_invalid_values`].
 //!
 //! Values come in [`PerRow`] tensors, which are checked when they are made and can be kept on the
 //! device from step to step. Each stage has a value for "off" that leaves its row exactly as it was.
@@ -35,10 +36,13 @@ pub(crate) mod adaptive_p;
 mod bias;
 mod dry;
 mod dynamic_temperature;
+pub(crate) mod entropy;
 mod epsilon_cutoff;
 mod eta_cutoff;
+mod green_list;
+mod guidance;
 mod infinity;
-pub mod kind;
+mod length_decay;
 mod masks;
 mod min_p;
 mod mirostat;
@@ -46,13 +50,17 @@ mod padding;
 mod penalties;
 mod per_row;
 pub(crate) mod prefix;
+mod repair;
 pub(crate) mod repeats;
 pub(crate) mod rows;
 pub(crate) mod smoothing;
 pub(crate) mod softmax;
 mod sorting;
+mod source_penalty;
+mod synth_id;
 mod tail_free;
 mod temperature;
+pub(crate) mod timestamps;
 mod top_a;
 mod top_h;
 mod top_k;
@@ -71,7 +79,10 @@ pub use dry::{dry, repeat_lengths};
 pub use dynamic_temperature::dynamic_temperature;
 pub use epsilon_cutoff::epsilon_cutoff;
 pub use eta_cutoff::eta_cutoff;
+pub use green_list::{GreenTokens, green_list};
+pub use guidance::guidance;
 pub use infinity::resolve_infinities;
+pub use length_decay::length_decay;
 pub use masks::{allow_tokens, ban_tokens, token_mask};
 pub use min_p::min_p;
 pub use mirostat::{mirostat_v1, mirostat_v2};
@@ -81,18 +92,88 @@ pub use penalties::{
     token_counts,
 };
 pub use per_row::PerRow;
+pub use repair::remove_invalid_values;
 pub use smoothing::smoothing;
 pub use softmax::probabilities;
-pub(crate) use tail_free::survivor_tail_free;
-pub use tail_free::tail_free;
+pub use source_penalty::encoder_repetition_penalty;
+pub use synth_id::{SynthIdBits, synth_id};
+pub use tail_free::{survivor_tail_free, tail_free};
 pub use temperature::{greedy, temperature};
+pub use timestamps::{TimestampRules, timestamp_rules};
 pub use top_a::top_a;
 pub use top_h::top_h;
 pub use top_k::top_k;
 pub use top_n_sigma::top_n_sigma;
 pub use top_p::top_p;
 pub use typical::typical_p;
-pub use xtc::xtc;
+pub use xtc::{xtc, xtc_sparing};
+
+/// What a [`PerRow`] holds. A filter's signature says which kind it takes, so these rarely need naming.
+pub mod kind {
+    pub use super::per_row::Kind;
+    use super::per_row::kinds;
+
+    kinds! {
+        /// Above 0; 1 is off.
+        RepetitionPenalty(repetition_penalty): f32;
+        /// Finite; 0 is off.
+        FrequencyPenalty(frequency_penalty): f32;
+        /// Finite; 0 is off.
+        PresencePenalty(presence_penalty): f32;
+        /// At least 0; 1 is off, and below 0.00001 is greedy.
+        Temperature(temperature): f32;
+        /// Any count; 0 is off.
+        TopK(top_k): usize;
+        /// From 0 to 1; 1 is off.
+        TopP(top_p): f32;
+        /// From 0 to 1; 0 is off.
+        MinP(min_p): f32;
+        /// At least 0, which is off.
+        DryMultiplier(dry_multiplier): f32;
+        /// At least 1.
+        DryBase(dry_base): f32;
+        /// At least 0.
+        DynatempMin(dynatemp_min): f32;
+        /// At least 0, which is off.
+        DynatempMax(dynatemp_max): f32;
+        /// At least 0.
+        DynatempExponent(dynatemp_exponent): f32;
+        /// At least 0, which is off.
+        TopNSigma(top_n_sigma): f32;
+        /// From 0 to 1; both ends are off.
+        TopH(top_h): f32;
+        /// At least 0, which is off.
+        TopA(top_a): f32;
+        /// From 0 to 1; 1 is off.
+        Tfs(tfs): f32;
+        /// From 0 to 1; 0 is off.
+        EtaCutoff(eta_cutoff): f32;
+        /// From 0 to 1; 0 is off.
+        EpsilonCutoff(epsilon_cutoff): f32;
+        /// From 0 to 1; 1 is off.
+        TypicalP(typical_p): f32;
+        /// At least 0, which is off.
+        SmoothingFactor(smoothing_factor): f32;
+        /// From 1 to 10.
+        SmoothingCurve(smoothing_curve): f32;
+        /// From 0 to 1; above 0.5 is off.
+        XtcThreshold(xtc_threshold): f32;
+        /// Finite, in bits.
+        MirostatMu(mirostat_mu): f32;
+        /// From 0 to 1.
+        AdaptiveTarget(adaptive_target): f32;
+        /// At least 1.
+        DryAllowedLength(dry_allowed_length): usize;
+        /// At least 1, which is off.
+        MinKeep(min_keep): usize;
+        /// Finite; 1 is off.
+        GuidanceScale(guidance_scale): f32;
+        /// Above 0; 1 is off.
+        EncoderRepetitionPenalty(encoder_repetition_penalty): f32;
+        /// At least 0; 1 is off.
+        LengthGrowth(growth in NON_NEGATIVE): f32;
+    }
+}
 
 /// Top-h and mirostat 1 look at this many ranks.
 pub(crate) const LEADING_RANKS: usize = 100;

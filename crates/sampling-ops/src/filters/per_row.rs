@@ -3,10 +3,51 @@
 use std::marker::PhantomData;
 
 use candle_core::{Device, Tensor};
+use sampling_params::ParamsError;
 
-use super::kind::Kind;
 use crate::Error;
 use crate::device::upload;
+
+/// Keeps other crates from implementing [`Kind`].
+pub trait Sealed {}
+
+/// A parameter of a filter, with its valid range.
+pub trait Kind: Sealed {
+    /// The type of one row's value.
+    type Value: Copy;
+
+    /// The parameter's name in errors.
+    const NAME: &'static str;
+
+    /// Checks a value and converts it for the device.
+    #[doc(hidden)]
+    fn encode(value: Self::Value) -> Result<f32, ParamsError>;
+}
+
+/// Declares kinds. `Name(parameter): type;` has the range of that sampling parameter, and
+/// `Name(argument in RANGE): type;` is for a value that is no sampling parameter.
+macro_rules! kinds {
+    (@range $name:ident) => { sampling_params::RANGES.$name };
+    (@range $name:ident $range:ident) => { sampling_params::range::$range };
+    ($($(#[$doc:meta])* $kind:ident($name:ident $(in $range:ident)?): $value:ty;)*) => {$(
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug)]
+        pub enum $kind {}
+
+        impl $crate::filters::per_row::Sealed for $kind {}
+
+        impl Kind for $kind {
+            type Value = $value;
+            const NAME: &'static str = stringify!($name);
+
+            fn encode(value: $value) -> Result<f32, sampling_params::ParamsError> {
+                kinds!(@range $name $($range)?).check_as(Self::NAME, value as f32, value)?;
+                Ok(value as f32)
+            }
+        }
+    )*};
+}
+pub(super) use kinds;
 
 /// A tensor with one value of a parameter for each row, or one value for all rows.
 ///
@@ -34,14 +75,15 @@ impl<K: Kind> PerRow<K> {
     ///
     /// # Errors
     ///
-    /// As [`new`](Self::new).
+    /// The value is outside its [kind's](super::kind) range.
     pub fn scalar(value: K::Value, device: &Device) -> Result<Self, Error> {
         Self::new(&[value], device)
     }
 
     /// The values as `[rows, 1]`, for the rows of `logits`.
     pub(super) fn column(&self, logits: &Tensor) -> Result<Tensor, Error> {
-        let (count, rows) = (self.values.elem_count(), logits.dim(0)?);
+        let count = self.values.elem_count();
+        let rows = logits.dim(0)?;
         if count != 1 && count != rows {
             return Err(Error::shape(
                 K::NAME,

@@ -108,7 +108,7 @@ pub(super) fn difference(left: &Tensor, right: &Tensor) -> Result<Tensor> {
 }
 
 /// logit − max, which is 0 at the maximum even when that is +∞, and −∞ for removed tokens.
-pub(super) fn below_max(logits: &Tensor) -> Result<Tensor> {
+pub(crate) fn below_max(logits: &Tensor) -> Result<Tensor> {
     difference(logits, &logits.max_keepdim(1)?.maximum(f32::MIN)?)
 }
 

@@ -33,8 +33,9 @@ pub fn tail_free(
     min_keep: Option<&PerRow<kind::MinKeep>>,
 ) -> Result<Tensor, Error> {
     filter_rows(logits, |logits| {
-        let (tfs, vocab_size) = (tfs.column(logits)?, logits.dim(1)?);
-        if vocab_size < 3 {
+        let tfs = tfs.column(logits)?;
+        // A second difference takes three ranks.
+        if logits.dim(1)? < 3 {
             return Ok(logits.clone());
         }
         let running = running_sums(&bends(logits)?)?;
@@ -45,21 +46,37 @@ pub fn tail_free(
     })
 }
 
-/// KoboldCpp's rule: d is taken over the survivors alone, and one rank fewer is kept, but at least one.
-/// If no running sum after the first is past `tfs` · Σd, all are kept.
-pub(crate) fn survivor_tail_free(
+/// KoboldCpp's form of [`tail_free`]: d is taken over the survivors alone, and one rank fewer is kept, but at least
+/// one. If no running sum after the first is past `tfs` · Σd, all are kept.
+///
+/// ```
+/// # use candle_core::{Device::Cpu, Tensor};
+/// # use sampling_ops::filters::{self, PerRow};
+/// let logits = Tensor::new(&[0.6f32, 0.2, 0.1, 0.05, 0.05, 0.], &Cpu)?.log()?;
+/// let kept = filters::survivor_tail_free(&logits, &PerRow::scalar(0.8, &Cpu)?, None)?;
+/// assert_eq!(kept.gt(f32::MIN)?.to_vec1::<u8>()?, [1, 0, 0, 0, 0, 0]);
+/// # Ok::<(), sampling_ops::Error>(())
+/// ```
+///
+/// # Errors
+///
+/// The arguments [do not fit](crate::filters#errors).
+pub fn survivor_tail_free(
     logits: &Tensor,
     tfs: &PerRow<kind::Tfs>,
     min_keep: Option<&PerRow<kind::MinKeep>>,
 ) -> Result<Tensor, Error> {
     filter_rows(logits, |logits| {
+        let tfs = tfs.column(logits)?;
         if logits.dim(1)? < 3 {
             return Ok(logits.clone());
         }
-        let (bends, terms) = (bends(logits)?, (count(&survivors(logits)?)? - 2.0)?);
+        let bends = bends(logits)?;
+        // The last two survivors start no second difference of their own.
+        let terms = (count(&survivors(logits)?)? - 2.0)?;
         let is_inside = column_indices(&bends)?.broadcast_lt(&terms)?;
         let running = running_sums(&where_or(&is_inside, &bends, 0.0)?)?;
-        let limit = (tfs.column(logits)? * running.max_keepdim(1)?)?;
+        let limit = (tfs * running.max_keepdim(1)?)?;
         let within = count(&running.broadcast_le(&limit)?)?.maximum(1f32)?;
         Ok(only_in_rows(&within.lt(&terms)?, &keep_count(logits, &within, min_keep)?, logits)?)
     })

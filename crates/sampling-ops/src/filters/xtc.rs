@@ -1,9 +1,10 @@
 //! XTC, "exclude top choices", by Philipp Emanuel Weidmann, from text-generation-webui.
 
-use candle_core::Tensor;
+use candle_core::{DType, Tensor};
 
 use super::rows::{
-    column_indices, count, filter_rows, keep_only, log_from_zero, row_minimum, survivors, where_or,
+    column_indices, count, filter_rows, keep_only, log_from_zero, only_in_rows, per_token,
+    row_minimum, survivors, where_or,
 };
 use super::softmax::Softmax;
 use super::{PerRow, kind};
@@ -33,11 +34,13 @@ pub fn xtc(
     min_keep: Option<&PerRow<kind::MinKeep>>,
 ) -> Result<Tensor, Error> {
     filter_rows(logits, |logits| {
-        let (threshold, softmax) = (threshold.column(logits)?, Softmax::of(logits)?);
+        let threshold = threshold.column(logits)?;
+        let softmax = Softmax::of(logits)?;
         let is_survivor = survivors(logits)?;
         let least_depth = log_from_zero(&(&threshold * &softmax.total)?)?;
         let is_top = softmax.depths.broadcast_ge(&least_depth)?.minimum(&is_survivor)?;
 
+        // The last-ranked top choice has the lowest logit among them, and of equal ones the highest id.
         let lowest = row_minimum(&where_or(&is_top, logits, f32::INFINITY)?)?;
         let ids = column_indices(logits)?.broadcast_as(logits.shape())?;
         let last = where_or(&logits.broadcast_eq(&lowest)?, &ids, -1.0)?.max_keepdim(1)?;
@@ -48,6 +51,38 @@ pub fn xtc(
             is_off = is_off.maximum(&count(&stays)?.lt(&least.column(logits)?)?)?;
         }
         Ok(keep_only(logits, &stays.broadcast_maximum(&is_off)?)?)
+    })
+}
+
+/// As [`xtc`], but leaves a row as it is if that would remove a token where `spared` is not 0.
+///
+/// `spared` is u8, with one row for all or one for each.
+///
+/// ```
+/// # use candle_core::{Device::Cpu, Tensor};
+/// # use sampling_ops::filters::{self, PerRow};
+/// let logits = Tensor::new(&[[0.2f32, 0.4, 0.1, 0.3]; 2], &Cpu)?.log()?;
+/// let spared = filters::token_mask(&[[1], [2]], 4, &Cpu)?;
+/// let kept = filters::xtc_sparing(&logits, &PerRow::scalar(0.15, &Cpu)?, None, &spared)?;
+/// assert_eq!(kept.gt(f32::MIN)?.to_vec2::<u8>()?, [[1, 1, 1, 1], [1, 0, 1, 0]]);
+/// # Ok::<(), sampling_ops::Error>(())
+/// ```
+///
+/// # Errors
+///
+/// The arguments [do not fit](crate::filters#errors).
+pub fn xtc_sparing(
+    logits: &Tensor,
+    threshold: &PerRow<kind::XtcThreshold>,
+    min_keep: Option<&PerRow<kind::MinKeep>>,
+    spared: &Tensor,
+) -> Result<Tensor, Error> {
+    filter_rows(logits, |logits| {
+        let is_spared = per_token("spared", spared, DType::U8, logits)?.ne(0u8)?;
+        let kept = xtc(logits, threshold, min_keep)?;
+        let is_removed = survivors(&kept)?.lt(&survivors(logits)?)?;
+        let loses_spared = is_removed.minimum(&is_spared)?.max_keepdim(1)?;
+        Ok(only_in_rows(&loses_spared, logits, &kept)?)
     })
 }
 

@@ -1,10 +1,12 @@
 //! A model's LM head, which can bound its logits before it computes any.
 //!
-//! [`coarse`] is the 8-bit copy and its bounds, [`dot`] its integer products, and [`product`] has the true logits.
+//! [`coarse`] is the 8-bit copy and its bounds, [`dot`] its integer products, [`product`] has the true
+//! logits, and [`rows`] keeps what one call has computed.
 
 mod coarse;
 mod dot;
 mod product;
+mod rows;
 
 use std::fmt;
 use std::sync::Arc;
@@ -18,6 +20,9 @@ use crate::device::rows_and_columns;
 use crate::simd::Source;
 pub(crate) use coarse::Bounds;
 use coarse::Coarse;
+pub use product::project;
+pub use rows::ComputedRows;
+pub(crate) use rows::HeadRows;
 
 /// A model's LM head. Sampling from its [`logits`](Self::logits) gives the tokens that the whole product
 /// would, except where rounding decides a near-tie.
@@ -43,8 +48,14 @@ pub struct Head {
     soft_cap: Option<f32>,
     /// Only on the CPU.
     coarse: Option<Arc<Coarse>>,
-    /// Rows, and logits computed.
-    counts: Arc<[AtomicU64; 2]>,
+    counters: Arc<Counters>,
+}
+
+/// The running totals of a [`HeadCounts`], which clones of a head share.
+#[derive(Default)]
+struct Counters {
+    rows: AtomicU64,
+    logits: AtomicU64,
 }
 
 /// How much work a [`Head`] and its clones have done.
@@ -90,7 +101,7 @@ impl Head {
             scale: 1.0,
             soft_cap: None,
             coarse: None,
-            counts: Arc::default(),
+            counters: Arc::default(),
         };
         let faulty_row = match embedding.device().is_cpu() {
             true => head
@@ -126,15 +137,18 @@ impl Head {
 
     /// How many logits it has really computed.
     pub fn counts(&self) -> HeadCounts {
-        let [rows, logits] = self.counts.each_ref().map(|count| count.load(Relaxed));
-        HeadCounts { rows, logits }
+        HeadCounts {
+            rows: self.counters.rows.load(Relaxed),
+            logits: self.counters.logits.load(Relaxed),
+        }
     }
 
-    pub(crate) fn count(&self, rows: usize, logits: usize) {
-        self.counts
-            .iter()
-            .zip([rows, logits])
-            .for_each(|(count, more)| _ = count.fetch_add(more as u64, Relaxed));
+    fn count_rows(&self, rows: usize) {
+        self.counters.rows.fetch_add(rows as u64, Relaxed);
+    }
+
+    fn count_logits(&self, logits: usize) {
+        self.counters.logits.fetch_add(logits as u64, Relaxed);
     }
 
     pub(crate) fn is_f32(&self) -> bool {

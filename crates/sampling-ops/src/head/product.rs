@@ -1,17 +1,79 @@
-//! A head's true logits: a few, or whole rows.
+//! The LM-head product: a few of a head's true logits, or whole rows of them.
 
 use candle_core::{DType, Device, Result, Tensor};
 use fearless_simd::{Level, dispatch};
 
 use super::Head;
-use crate::device::{as_matrix, stack_rows};
+use crate::device::{as_matrix, empty, stack_rows};
 use crate::simd::{self, Source};
-use crate::threads;
+use crate::{Error, threads};
 
 /// The weights that a thread takes at a time. For fewer, waking another takes longer than the work.
 const TASK_WEIGHTS: usize = 1 << 15;
 /// From this many rows it pays to widen half weights for candle's product.
 const PACKED_FROM_ROWS: usize = 6;
+
+/// The `[rows, columns]` logits of hidden states, in their dtype: their product with the first `columns` rows of an
+/// embedding, plus a bias.
+///
+/// # Errors
+///
+/// The shapes, dtypes or devices do not fit each other or `columns`.
+pub fn project(
+    hidden: &Tensor,
+    embedding: &Tensor,
+    bias: Option<&Tensor>,
+    columns: usize,
+) -> std::result::Result<Tensor, Error> {
+    let hidden = as_matrix("hidden", hidden)?;
+    let (rows, width) = hidden.dims2()?;
+    if !matches!(*embedding.dims(), [tokens, found] if tokens >= columns && found == width) {
+        let expected = format!("[at least {columns}, {width}]");
+        return Err(Error::shape("embedding", embedding.dims(), expected));
+    }
+    if let Some(bias) = bias
+        && !matches!(*bias.dims(), [tokens] if tokens >= columns)
+    {
+        return Err(Error::shape("bias", bias.dims(), format!("[at least {columns}]")));
+    }
+    for (name, tensor) in [("embedding", Some(embedding)), ("bias", bias)] {
+        if let Some(tensor) = tensor
+            && tensor.dtype() != hidden.dtype()
+        {
+            return Err(Error::DType { name, found: tensor.dtype(), expected: "that of hidden" });
+        }
+    }
+    if rows == 0 || columns == 0 {
+        return Ok(empty((rows, columns), hidden.dtype(), hidden.device())?);
+    }
+    Ok(multiply(&hidden.contiguous()?, embedding, bias, columns)?)
+}
+
+/// The first `columns` of `hidden · weightsᵀ + bias`. The product is taken in the dtype of `hidden`, and the sum in
+/// that of the bias.
+fn multiply(
+    hidden: &Tensor,
+    weights: &Tensor,
+    bias: Option<&Tensor>,
+    columns: usize,
+) -> Result<Tensor> {
+    // Weights of another dtype are converted a piece at a time, so that no whole copy of them is made.
+    let piece_len = if weights.dtype() == hidden.dtype() {
+        columns.max(1)
+    } else {
+        (16 * TASK_WEIGHTS).div_ceil(weights.dim(1)?)
+    };
+    let mut pieces = Vec::new();
+    for start in (0..columns).step_by(piece_len) {
+        let piece = weights.narrow(0, start, piece_len.min(columns - start))?;
+        pieces.push(hidden.matmul(&piece.to_dtype(hidden.dtype())?.t()?)?);
+    }
+    let logits = Tensor::cat(&pieces, 1)?;
+    match bias {
+        Some(bias) => logits.to_dtype(bias.dtype())?.broadcast_add(&bias.narrow(0, 0, columns)?),
+        None => Ok(logits),
+    }
+}
 
 impl Head {
     /// Some rows of hidden states that have been checked, as a matrix.
@@ -24,35 +86,21 @@ impl Head {
     }
 
     /// The first `columns` logits of at least one row. On the CPU they are f32, whatever the weights are.
-    pub(crate) fn product(
+    pub(super) fn product(
         &self,
         hidden: &Tensor,
         rows: &[usize],
         columns: usize,
     ) -> Result<Tensor> {
-        self.count(rows.len(), rows.len() * columns);
-        let (hidden, is_cpu) = (Self::select(hidden, rows)?, self.weights.device().is_cpu());
+        self.count_logits(rows.len() * columns);
+        let hidden = Self::select(hidden, rows)?;
+        let is_cpu = self.weights.device().is_cpu();
         let dtype = if is_cpu { DType::F32 } else { self.weights.dtype() };
         let hidden = hidden.to_dtype(dtype)?;
         if is_cpu && !self.is_f32() && rows.len() < PACKED_FROM_ROWS {
             return self.streamed_product(&hidden.to_vec2()?, columns);
         }
-        // Half weights are widened a piece at a time.
-        let piece = if dtype == self.weights.dtype() {
-            columns.max(1)
-        } else {
-            (16 * TASK_WEIGHTS).div_ceil(self.width())
-        };
-        let part = |start: usize| {
-            hidden.matmul(
-                &self.weights.narrow(0, start, piece.min(columns - start))?.to_dtype(dtype)?.t()?,
-            )
-        };
-        let mut logits =
-            Tensor::cat(&(0..columns).step_by(piece).map(part).collect::<Result<Vec<_>>>()?, 1)?;
-        if let Some(bias) = &self.bias {
-            logits = logits.to_dtype(DType::F32)?.broadcast_add(&bias.narrow(0, 0, columns)?)?;
-        }
+        let mut logits = multiply(&hidden, &self.weights, self.bias.as_ref(), columns)?;
         if self.scale != 1.0 {
             logits = (logits.to_dtype(DType::F32)? * f64::from(self.scale))?;
         }
@@ -89,7 +137,7 @@ impl Head {
 
     /// The logits of these tokens, on the CPU.
     pub(crate) fn logits_of(&self, state: &[f32], ids: &[u32]) -> Vec<f32> {
-        self.count(0, ids.len());
+        self.count_logits(ids.len());
         let (level, piece, mut logits) =
             (simd::level::current(), TASK_WEIGHTS.div_ceil(self.width()), vec![0.0; ids.len()]);
         self.with_weights(|weights| {

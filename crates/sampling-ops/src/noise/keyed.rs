@@ -2,6 +2,7 @@
 
 use super::philox::philox;
 
+/// These two constants keep the hash of a context apart from the noise of a token.
 const CONTEXT_TAG: u32 = 0x574D_4358;
 const TOKEN_TAG: u32 = 0x574D_544B;
 
@@ -13,9 +14,10 @@ pub struct KeyedNoise {
 }
 
 impl KeyedNoise {
-    /// `context` has the oldest token first.
+    /// The noise after `context`, which has its oldest token first. Philox absorbs the context four tokens at a time.
     pub fn new(key: u64, context: &[u32]) -> Self {
-        let (low, high) = (key as u32, (key >> 32) as u32);
+        let low = key as u32;
+        let high = (key >> 32) as u32;
         let mut state = [CONTEXT_TAG, context.len() as u32, 0, 0];
         for (tokens, offset) in context.chunks(4).zip((0..).step_by(4)) {
             let mixed = std::array::from_fn(|at| {
@@ -26,28 +28,49 @@ impl KeyedNoise {
         Self { counter: [state[0], state[1], state[2]], key: [low ^ state[3], high ^ TOKEN_TAG] }
     }
 
-    /// Above 0 and below 1.
+    /// The uniform number of a token, which is above 0 and below 1.
     pub fn uniform(&self, token: u32) -> f32 {
         let [first, second, third] = self.counter;
         let word = philox([token / 4, first, second, third], self.key)[token as usize % 4];
         (f64::from((word >> 8) + 1) / f64::from((1 << 24) + 1)) as f32
     }
 
+    /// The Gumbel noise of a token, which is added to its logit.
+    fn gumbel(&self, token: u32) -> f64 {
+        -(-f64::from(self.uniform(token)).ln()).ln()
+    }
+
+    /// The Gumbel noise of each token of a vocabulary.
+    pub(crate) fn row(&self, vocab_size: usize) -> impl Iterator<Item = f32> {
+        (0..vocab_size as u32).map(|token| self.gumbel(token) as f32)
+    }
+
     /// The token with the highest logit plus Gumbel noise, among at least one whose ids ascend.
     pub(crate) fn winner(&self, ids: &[u32], logits: &[f32]) -> u32 {
-        /// No noise is above this, so most of a wide row needs none.
+        // The uniform numbers have 24 bits, so all the noise is between these two.
+        const LEAST_NOISE: f64 = -3.0;
         const MOST_NOISE: f64 = 17.0;
+
         let max = f64::from(logits.iter().copied().fold(f32::MIN, f32::max));
-        // The likeliest token scores at least this.
-        let mut best = (ids[0], -3.0);
+        let mut leader = ids[0];
+        let mut best_score = LEAST_NOISE;
         for (&id, &logit) in ids.iter().zip(logits) {
             let depth = f64::from(logit) - max;
-            if depth + MOST_NOISE > best.1 {
-                let score = depth - (-f64::from(self.uniform(id)).ln()).ln();
-                best = if score > best.1 { (id, score) } else { best };
+            // Most tokens of a wide row are too deep for any noise to help them, so theirs is never made.
+            if depth + MOST_NOISE > best_score {
+                let score = depth + self.gumbel(id);
+                if score > best_score {
+                    leader = id;
+                    best_score = score;
+                }
             }
         }
-        best.0
+        leader
+    }
+
+    /// Words that are equal for equal noise.
+    pub(crate) fn words(&self) -> impl Iterator<Item = u32> {
+        self.counter.into_iter().chain(self.key)
     }
 }
 

@@ -1,12 +1,16 @@
 //! Randomness as a pure function of (seed, stream, position, purpose, attempt).
 
+mod green;
 mod keyed;
 mod philox;
+mod tournament;
 
 use sampling_params::{ParamsError, require};
 
+pub use green::GreenSet;
 pub use keyed::KeyedNoise;
 use philox::philox;
+pub use tournament::Tournament;
 
 /// The attempt shares a 32-bit counter word with the 8-bit purpose.
 const MAX_ATTEMPT: u32 = (1 << 24) - 1;

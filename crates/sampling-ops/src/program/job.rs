@@ -3,8 +3,9 @@
 use candle_core::Tensor;
 use sampling_params::plan::{Penalties, Step};
 
+use super::effect::{Effect, Phase};
 use super::outcome::RowFault;
-use crate::noise::{DrawKey, KeyedNoise};
+use crate::noise::DrawKey;
 
 /// What a batch of jobs is run for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -107,6 +108,7 @@ pub struct Wants<'a> {
 
 impl Wants<'_> {
     /// Whether it wants anything.
+    #[inline]
     pub fn is_any(&self) -> bool {
         self.raw_logprob
             || self.untruncated_logprob
@@ -174,12 +176,27 @@ pub struct CustomStage<'a> {
     pub change: Box<Change<'a>>,
 }
 
+/// Where a job's second row of logits is, such as that after the negative prompt of guidance.
+#[derive(Clone, Copy, Debug)]
+pub enum SecondRow<'a> {
+    /// It is this row of the call's logits.
+    InBatch(usize),
+    /// It is this tensor, which has one row of at least the vocabulary's width and can be on any device.
+    Separate(&'a Tensor),
+}
+
 /// One token to draw.
 #[derive(Clone, Copy)]
 pub struct Job<'a> {
     /// The row of the logits to read.
     pub row: usize,
-    /// Whether to take the row's log-softmax before anything else, as a beam does.
+    /// The further row that an effect at the start of the program reads.
+    pub second_row: Option<SecondRow<'a>>,
+    /// What the settings that are no stage do to this draw, in the order in which they run.
+    pub effects: &'a [Effect],
+    /// Whether NaN and the infinities are made finite before the masks, and for raw logprobs too.
+    pub repairs: bool,
+    /// Whether to take the row's log-softmax before the masks, as a beam does.
     pub starts_normalized: bool,
     /// Its masks at this step.
     pub masks: Masks<'a>,
@@ -195,8 +212,6 @@ pub struct Job<'a> {
     pub sets: &'a TokenSets,
     /// How much the length decay has grown: 1 until it starts.
     pub growth: f32,
-    /// A watermark's noise, which replaces that of the key in a draw.
-    pub keyed: Option<&'a KeyedNoise>,
     /// How the token is chosen.
     pub choice: Choice,
     /// Where the noise comes from.
@@ -214,6 +229,9 @@ impl<'a> Job<'a> {
     pub fn plain(row: usize, steps: &'a [Step], key: DrawKey) -> Self {
         Self {
             row,
+            second_row: None,
+            effects: &[],
+            repairs: false,
             starts_normalized: false,
             masks: Masks::Edits { allowed: None, bitmask: None, bias: &[] },
             steps,
@@ -222,7 +240,6 @@ impl<'a> Job<'a> {
             repeats: &[],
             sets: TokenSets::NONE,
             growth: 1.0,
-            keyed: None,
             choice: Choice::Plain,
             key,
             given: None,
@@ -237,13 +254,50 @@ impl<'a> Job<'a> {
         Self { masks: Masks::Forced(Some(token)), wants, ..plain }
     }
 
-    /// Whether it has a primitive that only the CPU kernel runs.
+    /// The job whose [row](Goal::Row) is this job's row as it reaches the masks. `None` if that is the model's own.
+    pub fn start(&self) -> Option<Self> {
+        let effects = &self.effects[..self.count_effects_at_start()];
+        let is_changed = !effects.is_empty() || self.repairs || self.starts_normalized;
+        is_changed.then(|| Self {
+            second_row: self.second_row,
+            effects,
+            repairs: self.repairs,
+            starts_normalized: self.starts_normalized,
+            ..Self::plain(self.row, &[], self.key)
+        })
+    }
+
+    /// The rest of this job, for a copy of its [start](Self::start) that is at `row` of other logits.
+    #[must_use]
+    pub fn after_start(&self, row: usize) -> Self {
+        Self {
+            row,
+            second_row: None,
+            effects: &self.effects[self.count_effects_at_start()..],
+            repairs: false,
+            starts_normalized: false,
+            ..*self
+        }
+    }
+
+    fn count_effects_at_start(&self) -> usize {
+        self.effects.iter().take_while(|effect| effect.phase() == Phase::Start).count()
+    }
+
     #[inline]
-    pub(crate) fn needs_host(&self) -> bool {
-        !self.custom.is_empty()
-            || self.keyed.is_some()
-            || self.wants.entropy.is_some()
-            || self.wants.survivors
+    pub(crate) fn effects_in(&self, phase: Phase) -> impl Iterator<Item = &'a Effect> + use<'a> {
+        self.effects.iter().filter(move |effect| effect.phase() == phase)
+    }
+
+    /// Its steps, without the greedy choice that may end them.
+    #[inline]
+    pub(crate) fn steps_before_greedy(&self) -> &'a [Step] {
+        &self.steps[..self.steps.len() - usize::from(self.is_greedy())]
+    }
+
+    /// How many penalties its steps begin with.
+    pub(crate) fn leading_penalties(&self) -> usize {
+        self.steps.iter().take_while(|step| step.is_penalty()).count()
     }
 
     /// Whether all that it names is in the vocabulary. A GPU kernel checks no bounds of its own.
@@ -272,12 +326,25 @@ impl<'a> Job<'a> {
     }
 
     /// The distinct rows that `jobs` read, and the same jobs on a copy of just those rows.
-    pub(crate) fn on_copied_rows(jobs: &[Self]) -> (Vec<usize>, Vec<Self>) {
-        let mut rows: Vec<usize> = jobs.iter().map(|job| job.row).collect();
+    pub fn on_copied_rows(jobs: &[Self]) -> (Vec<usize>, Vec<Self>) {
+        let mut rows = Vec::with_capacity(jobs.len());
+        for job in jobs {
+            rows.push(job.row);
+            if let Some(SecondRow::InBatch(row)) = job.second_row {
+                rows.push(row);
+            }
+        }
         rows.sort_unstable();
         rows.dedup();
-        let moved = |job: &Self| Self { row: rows.partition_point(|&row| row < job.row), ..*job };
-        let jobs = jobs.iter().map(moved).collect();
-        (rows, jobs)
+
+        let place_in_copy = |row: usize| rows.partition_point(|&other| other < row);
+        let mut moved = jobs.to_vec();
+        for job in &mut moved {
+            job.row = place_in_copy(job.row);
+            if let Some(SecondRow::InBatch(row)) = &mut job.second_row {
+                *row = place_in_copy(*row);
+            }
+        }
+        (rows, moved)
     }
 }

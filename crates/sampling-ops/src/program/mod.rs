@@ -1,9 +1,10 @@
 //! What a back end is given, what it runs, and what it answers.
 //!
 //! The engine describes each token to draw as a [`Job`]. [`stages`] says which primitive [`Op`] each
-//! stage is, and [`flow`] strings those into the job's whole program. The CPU, GPU and sharded back
-//! ends run primitives, and know no stage by name.
+//! stage is, [`effect`] has the primitives of the other settings, and [`flow`] strings them all into the job's
+//! whole program. The CPU, GPU and sharded back ends run primitives, and know no setting by name.
 
+mod effect;
 mod flow;
 mod job;
 pub(crate) mod op;
@@ -14,9 +15,10 @@ mod stages;
 pub(crate) mod survey;
 
 use crate::{Error, Logits};
+pub use effect::{Effect, Phase, Primitive};
 pub use job::{
-    Choice, CustomStage, Goal, Job, Listing, Masks, TokenCount, TokenSets, Trial, View, Wants,
-    is_allowed,
+    Choice, CustomStage, Goal, Job, Listing, Masks, SecondRow, TokenCount, TokenSets, Trial, View,
+    Wants, is_allowed,
 };
 pub use outcome::{
     Drawn, Normalizer, Outcome, RowFault, Scores, Standing, Submitted, Token, by_rank,
@@ -25,6 +27,9 @@ pub use split::{Few, split};
 
 /// A way of running jobs.
 pub trait Backend {
+    /// Whether it runs this kind of primitive. The router gives it no job that has another.
+    fn supports(&self, primitive: Primitive) -> bool;
+
     /// Each job's outcome. `logits` have been checked, and `jobs` is not empty.
     ///
     /// # Errors

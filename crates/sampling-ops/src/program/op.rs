@@ -6,37 +6,35 @@
 use candle_core::Tensor;
 use sampling_params::plan::{Dry, Penalties};
 
+use super::effect::{Effect, Phase, Primitive};
 use super::job::{CustomStage, Listing, TokenCount};
 use crate::filters::{adaptive_p::WIDTH, smoothing::DEEPEST};
-use crate::noise::{DrawKey, KeyedNoise};
+use crate::noise::DrawKey;
 use crate::simd::saturate;
 
+/// One primitive of a program.
 #[derive(Clone, Copy)]
 pub(crate) enum Op<'a> {
     /// Goes to the model's own logits.
     Restart,
+    /// Turns NaN into 0, and an infinity into the nearest finite number. It precedes the masks.
+    Repair,
+    /// Runs the primitive of a setting that is no stage.
+    Effect(&'a Effect),
     /// Makes this token's logit 0, and removes every other.
     Force(Option<u32>),
     /// Keeps the tokens that are both among these ids and in this bitmask. It precedes any edit.
     Mask(Option<&'a [u32]>, Option<&'a [u32]>),
+    /// Changes the logits of a few tokens.
     Edit(Edits<'a>),
     /// Gives the whole row to its +∞ tokens, if it has any. It can fail a row that has no survivor.
-    ResolveInfinities {
-        needs_token: bool,
-    },
-    /// A row is divided once at most.
+    ResolveInfinities { needs_token: bool },
+    /// Divides by a temperature. A row is divided once at most between two restarts.
     Divide(f32),
     /// Divides by min + (max − min) · (entropy / ln survivors)^exponent, which is greedy near 0.
-    DivideByEntropy {
-        min: f32,
-        max: f32,
-        exponent: f32,
-    },
+    DivideByEntropy { min: f32, max: f32, exponent: f32 },
     /// Maps each survivor by [`cubic`].
-    Cubic {
-        factor: f32,
-        curve: f32,
-    },
+    Cubic { factor: f32, curve: f32 },
     /// Maps each survivor by [`peak`].
     Peak(f32),
     /// Brings back the logits from before the peak. Nothing has changed the row since.
@@ -47,20 +45,18 @@ pub(crate) enum Op<'a> {
     Keep(Cut, usize),
     /// Of the tokens with this probability, keeps only the last, unless too few would remain or one
     /// that is spared would go.
-    RemoveLeaders {
-        spared: &'a [u32],
-        probability: f32,
-        min_keep: usize,
-    },
+    RemoveLeaders { spared: &'a [u32], probability: f32, min_keep: usize },
+    /// Hands the survivors to a closure of the caller's.
     Custom(&'a CustomStage<'a>),
     /// Sets the normaliser from the row.
     Measure(Precision),
-    /// These five set the token.
+    /// Draws the token with this noise.
     Draw(DrawKey),
-    DrawKeyed(&'a KeyedNoise),
-    /// A [rejection](super::Trial::Rejection).
+    /// Sets the token by a [rejection](super::Trial::Rejection) of this drafted token, with these probabilities.
     Reject(DrawKey, u32, Option<&'a Tensor>),
+    /// Makes the first rank the token.
     TakeFirst,
+    /// Makes this id the token, whether or not it survives.
     Take(u32),
     /// Answers with the token's [standing](super::Standing).
     Stand,
@@ -71,11 +67,33 @@ pub(crate) enum Op<'a> {
     /// Answers with the row's entropy.
     ReportEntropy,
     /// Answers with the survivors, or else with the token alone.
-    ListSurvivors {
-        only_token: bool,
-    },
+    ListSurvivors { only_token: bool },
     /// Answers with the row.
     WriteRow,
+}
+
+impl Op<'_> {
+    /// The kind by which a back end accepts or declines it.
+    pub(crate) fn primitive(self) -> Primitive {
+        match self {
+            Self::Effect(effect) => effect.primitive(),
+            Self::Repair => Primitive::Repair,
+            Self::Normalize => Primitive::Normalize,
+            Self::Custom(_) => Primitive::Custom,
+            Self::ReportEntropy => Primitive::ReportEntropy,
+            Self::ListSurvivors { .. } => Primitive::ListSurvivors,
+            _ => Primitive::Common,
+        }
+    }
+
+    /// Whether it can run on a row that holds a NaN. Any other primitive fails such a row.
+    pub(crate) fn accepts_nan(self) -> bool {
+        match self {
+            Self::Restart | Self::Repair => true,
+            Self::Effect(effect) => effect.phase() == Phase::Start,
+            _ => false,
+        }
+    }
 }
 
 /// Where a prefix of tokens ends.

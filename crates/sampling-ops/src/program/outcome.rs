@@ -5,6 +5,7 @@ use std::num::NonZeroU32;
 
 use candle_core::Tensor;
 
+use super::effect::Primitive;
 use super::split::Few;
 
 /// A job's token, or why it has none.
@@ -17,8 +18,10 @@ pub enum RowFault {
     NaN(u32),
     /// Nothing survives the masks, or a stage of the caller's.
     NoToken,
-    /// The GPU kernel cannot run the job, and the host may not.
+    /// The GPU kernel met more survivors than it can sort for a cut, and the host may not take the job over.
     NeedsHost,
+    /// The GPU kernel lacks this primitive, and the host may not take the job over.
+    Declined(Primitive),
     /// A stage of the caller's failed, with this message.
     Custom(String),
     /// The draft's probabilities are not a distribution, but this.

@@ -6,6 +6,9 @@
 //! rank, the [`Normalizer`], the named tokens' logits, and then the ids and the logits of the first
 //! ranks. Those are in any order, and places that are not used have a logit of −∞, so that no device
 //! has to sort.
+//!
+//! A back end that supports them ends the record with the entropy, if the job wants it, and then, if it wants the
+//! survivors, with a value for each token that is 1 for those.
 
 use std::num::NonZeroU32;
 
@@ -65,14 +68,17 @@ impl Layout {
     }
 }
 
-/// Reads back the records of `jobs`. With the goal of a row, each is a header and then the row, which
+/// Reads back the records of `jobs`, which are the rows of a matrix. With the goal of a row, each is a header and then the row, which
 /// stays on its device.
 pub(crate) fn read(records: &Tensor, jobs: &[Job<'_>], goal: Goal) -> Result<Few<Outcome>> {
     if goal == Goal::Token {
-        let mut records = &records.flatten_all()?.to_vec1()?[..];
-        return Ok(jobs.iter().map(|job| Layout::of(job).unpack(&mut records)).collect());
+        let records: Vec<Vec<f32>> = records.to_vec2()?;
+        return Ok(jobs
+            .iter()
+            .zip(&records)
+            .map(|(job, record)| unpack_whole(job, record))
+            .collect());
     }
-    let records = records.reshape((jobs.len(), ()))?;
     let header = |job: usize| records.get(job)?.narrow(0, 0, HEADER);
     let headers = stack_rows(&(0..jobs.len()).map(header).collect::<Result<Vec<_>>>()?)?;
     let outcome = |(job, header): (usize, Vec<f32>)| {
@@ -81,6 +87,20 @@ pub(crate) fn read(records: &Tensor, jobs: &[Job<'_>], goal: Goal) -> Result<Few
         Ok(Layout::default().unpack(&mut &header[..]).map(|drawn| Drawn { row, ..drawn }))
     };
     headers.to_vec2()?.into_iter().enumerate().map(outcome).collect()
+}
+
+/// Unpacks a record, with the entropy and the survivors at its end.
+fn unpack_whole(job: &Job<'_>, mut record: &[f32]) -> Outcome {
+    let mut drawn = Layout::of(job).unpack(&mut record)?;
+    if job.wants.entropy.is_some() {
+        drawn.entropy = record[0];
+        record = &record[1..];
+    }
+    if job.wants.survivors {
+        let ids = (0..record.len() as u32).filter(|&id| record[id as usize] == 1.0);
+        drawn.survivors = Some(ids.collect());
+    }
+    Ok(drawn)
 }
 
 fn scores(listed: &[f32], top: usize, named_ids: &[u32]) -> Scores {

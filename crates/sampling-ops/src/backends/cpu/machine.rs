@@ -6,62 +6,96 @@ use candle_core::{Device, Tensor};
 
 use super::row::{Row, Scratch};
 use crate::program::op::{self, Op, Precision, Slot};
-use crate::program::{Drawn, Goal, Job, Listing, Normalizer, Outcome, RowFault, Scores};
+use crate::program::{
+    Drawn, Effect, Goal, Job, Listing, Normalizer, Outcome, Phase, RowFault, Scores,
+};
 use crate::simd::{self, Source};
 
 thread_local! {
-    /// Per thread, so that memory grows with the threads and not with the batch. It is taken out
-    /// while in use, so a stage of the caller's can sample too.
+    /// Each thread has its own buffers, so that memory grows with the threads and not with the batch. They are taken
+    /// out while in use, so that a stage of the caller's can sample too.
     static SCRATCH: Cell<Option<Box<Scratch>>> = const { Cell::new(None) };
+    /// The buffers for a job's second row.
+    static SECOND_SCRATCH: Cell<Option<Box<Scratch>>> = const { Cell::new(None) };
 }
 
+/// The state on which the primitives act.
 struct Machine<'a> {
     row: Row<'a>,
+    /// The logits of the job's second row, if it has one.
+    second_row: Option<Source<'a>>,
+    /// The first token whose logit is NaN in the model's own row.
+    scanned_nan: Option<u32>,
+    /// A token whose logit is NaN in the row as it now stands. It fails the job unless a repair comes next.
+    unrepaired_nan: Option<u32>,
     normalizer: Normalizer,
+    /// The answers so far.
     drawn: Drawn,
-    /// The row's mass, if the last op found it.
+    /// The row's mass, if the last primitive found it.
     known_mass: Option<f64>,
-    /// A forced token's own row may have no survivor, and then there is nothing to cut.
+    /// Whether the row has no survivor, and so nothing to cut. The raw row of a forced token can be empty.
     is_empty: bool,
+    /// Once this is set, the rest of the program is skipped.
     fault: Option<RowFault>,
 }
 
-pub(super) fn run(source: Source<'_>, job: &Job<'_>, goal: Goal) -> Outcome {
+/// Runs `job` on the row `source`. `second_row` has the logits of the job's second row, if it names one.
+pub(super) fn run(
+    source: Source<'_>,
+    second_row: Option<Source<'_>>,
+    job: &Job<'_>,
+    goal: Goal,
+) -> Outcome {
     let mut scratch = SCRATCH.take().unwrap_or_default();
-    let outcome = Row::scan(simd::level::current(), source, &mut scratch).and_then(|row| {
-        let (normalizer, drawn, known_mass, is_empty, fault) = Default::default();
-        let mut machine = Machine { row, normalizer, drawn, known_mass, is_empty, fault };
-        job.lower(goal, &mut |op| machine.run(op));
-        machine.fault.map_or(Ok(machine.drawn), Err)
-    });
+    let (row, scanned_nan) = Row::scan(simd::level::current(), source, &mut scratch);
+    let mut machine = Machine {
+        row,
+        second_row,
+        scanned_nan,
+        unrepaired_nan: None,
+        normalizer: Normalizer::default(),
+        drawn: Drawn::default(),
+        known_mass: None,
+        is_empty: false,
+        fault: None,
+    };
+    job.lower(goal, &mut |op| machine.run(op));
+    let outcome = machine.fault.map_or(Ok(machine.drawn), Err);
     SCRATCH.set(Some(scratch));
     outcome
-}
-
-/// What makes a row's logits into logprobs, and whether its +∞ tokens have all of its mass.
-pub(super) fn measure(source: Source<'_>) -> Result<(Normalizer, bool), RowFault> {
-    let mut scratch = SCRATCH.take().unwrap_or_default();
-    let measured = Row::scan(simd::level::current(), source, &mut scratch).map(|mut row| {
-        let has_infinity = row.max() == f32::INFINITY;
-        (Normalizer::new(row.resolve_infinities(), || row.quick_mass()), has_infinity)
-    });
-    SCRATCH.set(Some(scratch));
-    measured
 }
 
 impl<'a> Machine<'a> {
     #[inline(never)]
     fn run(&mut self, op: Op<'a>) {
-        let (row, known_mass) = (&mut self.row, self.known_mass.take());
+        if let Some(token) = self.unrepaired_nan
+            && !op.accepts_nan()
+        {
+            self.fault.get_or_insert(RowFault::NaN(token));
+        }
+        if self.fault.is_some() {
+            return;
+        }
+        let row = &mut self.row;
+        let known_mass = self.known_mass.take();
         match op {
-            _ if self.fault.is_some() => {}
-            Op::Restart => row.restart(),
+            Op::Restart => {
+                row.restart();
+                self.unrepaired_nan = self.scanned_nan;
+            }
+            Op::Repair => {
+                row.repair();
+                self.unrepaired_nan = None;
+            }
+            Op::Effect(effect) => self.apply(effect),
             Op::Force(token) => row.force(token),
             Op::Mask(allowed, bitmask) => row.allow_only(allowed, bitmask),
             Op::Edit(edits) => row.edit(edits),
             Op::ResolveInfinities { needs_token } => {
                 self.is_empty = row.resolve_infinities() == f32::NEG_INFINITY;
-                self.fault = (self.is_empty && needs_token).then_some(RowFault::NoToken);
+                if self.is_empty && needs_token {
+                    self.fault = Some(RowFault::NoToken);
+                }
             }
             Op::Divide(_) | Op::Keep(..) | Op::ReportEntropy if self.is_empty => {}
             Op::Divide(temperature) => row.divide(temperature),
@@ -88,14 +122,11 @@ impl<'a> Machine<'a> {
                 self.normalizer = Normalizer::new(row.max(), || row.quick_mass())
             }
             Op::Measure(Precision::Exact) => {
-                let mass = *self.known_mass.insert(known_mass.unwrap_or_else(|| row.mass()));
+                let mass = known_mass.unwrap_or_else(|| row.mass());
+                self.known_mass = Some(mass);
                 self.normalizer = Normalizer::new(row.max(), || mass);
             }
             Op::Draw(key) => self.drawn.token = row.draw(key),
-            Op::DrawKeyed(noise) => {
-                let list = row.list_all();
-                self.drawn.token = noise.winner(&list.ids, &list.logits);
-            }
             Op::ReportEntropy => self.drawn.entropy = row.entropy() as f32,
             Op::ListSurvivors { only_token: true } => {
                 self.drawn.survivors = Some(vec![self.drawn.token])
@@ -118,11 +149,42 @@ impl<'a> Machine<'a> {
     }
 
     #[inline(never)]
+    fn apply(&mut self, effect: &Effect) {
+        if effect.phase() == Phase::Start {
+            self.apply_at_start(effect);
+        } else if let Some(token) = self.row.apply(effect, None) {
+            self.drawn.token = token;
+        }
+    }
+
+    /// Applies an effect to the model's own row, which may hold a NaN, beside the second row if there is one.
+    fn apply_at_start(&mut self, effect: &Effect) {
+        let mut scratch = SECOND_SCRATCH.take().unwrap_or_default();
+        let mut second_row = None;
+        if let Some(source) = self.second_row {
+            let (row, nan) = Row::scan(simd::level::current(), source, &mut scratch);
+            second_row = Some(row);
+            self.unrepaired_nan = self.unrepaired_nan.or(nan);
+        }
+        if self.unrepaired_nan.is_some() {
+            // These effects start from a softmax, which one NaN makes NaN throughout. So the row gets the zeros
+            // that a repair would make of that, and fails if no repair follows.
+            self.row.map_every_token(|_| 0.0);
+        } else {
+            self.row.apply(effect, second_row.as_mut());
+        }
+        SECOND_SCRATCH.set(Some(scratch));
+    }
+
+    #[inline(never)]
     fn list(&mut self, Listing { top, named, .. }: Listing<'_>) {
-        let (row, value) = (&self.row, self.row.logit(self.drawn.token));
-        let named = named.iter().map(|&id| (id, row.logit(id))).collect();
-        let scores =
-            Scores { value, rank: row.rank_of(value) as u32, named, top: self.row.leaders(top) };
+        let value = self.row.logit(self.drawn.token);
+        let scores = Scores {
+            value,
+            rank: self.row.rank_of(value) as u32,
+            named: named.iter().map(|&id| (id, self.row.logit(id))).collect(),
+            top: self.row.leaders(top),
+        };
         self.drawn.scores = Some(scores.finish(self.normalizer));
     }
 
@@ -130,7 +192,9 @@ impl<'a> Machine<'a> {
     fn write_row(&mut self) {
         let mut logits = vec![f32::NEG_INFINITY; self.row.vocab_size];
         let list = self.row.list_all();
-        list.ids.iter().zip(&list.logits).for_each(|(&id, &logit)| logits[id as usize] = logit);
+        for (&id, &logit) in list.ids.iter().zip(&list.logits) {
+            logits[id as usize] = logit;
+        }
         // Making a tensor of a vector on the CPU cannot fail.
         self.drawn.row = Tensor::new(logits, &Device::Cpu).ok();
     }

@@ -180,10 +180,15 @@ impl Encoder<'_> {
                 self.words.extend([count(min_keep), probability.to_bits(), spared.len() as u32]);
                 (Code::RemoveLeaders, spared, &[])
             }
-            Op::DrawKeyed(noise) => (Code::HandBack, &[], &[noise.uniform(0)]),
-            Op::Custom(_) | Op::UndoPeak | Op::ReportEntropy | Op::ListSurvivors { .. } => {
-                (Code::HandBack, &[], &[])
+            // The router gives the kernel none of these, so only the ranks' agreement reads their words.
+            Op::Effect(effect) => {
+                effect.write_words(self.words);
+                (Code::HandBack, &[op.primitive() as u32], &[])
             }
+            Op::Repair | Op::Custom(_) | Op::ReportEntropy | Op::ListSurvivors { .. } => {
+                (Code::HandBack, &[op.primitive() as u32], &[])
+            }
+            Op::UndoPeak => unreachable!("`encode` repeats the ops before the peak in its place"),
             Op::Measure(precision) => {
                 (Code::Measure, &[(precision != Precision::None).into()], &[])
             }

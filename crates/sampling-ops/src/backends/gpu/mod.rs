@@ -34,7 +34,7 @@ use super::lock;
 use crate::device::empty;
 use crate::program::op::{Cut, Op};
 use crate::program::record::Layout;
-use crate::program::{Backend, Few, Goal, Job, Outcome, Submitted, Token};
+use crate::program::{Backend, Few, Goal, Job, Outcome, Primitive, Submitted, Token};
 use crate::{Error, Fallback, Logits};
 use launch::{Builder, Kept, Launch};
 
@@ -88,7 +88,7 @@ impl From<Error> for Failure {
     }
 }
 
-/// A kernel as a back end. It answers [`NeedsHost`](crate::program::RowFault) for a job that it cannot run.
+/// A kernel as a back end. It answers [`NeedsHost`](crate::program::RowFault) for a row with more survivors than it can sort.
 pub(crate) struct Gpu(Arc<dyn Kernel>);
 
 impl Gpu {
@@ -160,6 +160,10 @@ impl Gpu {
 }
 
 impl Backend for Gpu {
+    fn supports(&self, primitive: Primitive) -> bool {
+        kernel_supports(primitive)
+    }
+
     fn run(
         &self,
         logits: &Logits<'_>,
@@ -179,8 +183,13 @@ impl Backend for Gpu {
     }
 }
 
+/// Whether the GPU kernel runs this kind of primitive.
+pub fn kernel_supports(primitive: Primitive) -> bool {
+    matches!(primitive, Primitive::Common | Primitive::Normalize)
+}
+
 /// Whether the kernel might hand the job back, as a cut by curvature needs every survivor in order.
-pub(crate) fn may_need_host(job: &Job<'_>, vocab_size: usize) -> bool {
+pub(crate) fn may_hand_back(job: &Job<'_>, vocab_size: usize) -> bool {
     let ops = job.steps.iter().filter_map(|step| job.op_of(step));
     let mut on_wide_row =
         ops.take_while(|op| !matches!(op, Op::Keep(Cut::Count, ..=LIST_CAPACITY)));

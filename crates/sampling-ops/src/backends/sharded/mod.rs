@@ -19,11 +19,16 @@ mod summary;
 pub(crate) mod wire;
 
 use crate::program::survey::Surveyor;
-use crate::program::{Backend, Drawn, Few, Goal, Job, Outcome, split};
+use crate::program::{Backend, Drawn, Few, Goal, Job, Outcome, Primitive, split};
 use crate::{Error, Logits};
 use query::Query;
 use shard::{Inquiry, Shard};
 use wire::{Wire, Words};
+
+/// Whether the ranks run this kind of primitive on their own columns. A row that needs another is gathered.
+pub fn shards_support(primitive: Primitive) -> bool {
+    primitive == Primitive::Common
+}
 
 impl Wire<'_> {
     /// Each job's outcome, and how many of them had their rows gathered. Every rank has the same jobs.

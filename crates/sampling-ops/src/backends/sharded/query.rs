@@ -38,10 +38,9 @@ impl<'a> Query<'a> {
         let is_cut_first = job.steps.len() > local + usize::from(job.is_greedy());
         let is_listed_by_kernel = listing
             .is_some_and(|listing| listing.view == View::Processed && (is_cut_first || is_forced));
-        if job.starts_normalized
+        if job.first_unsupported(Goal::Token, super::shards_support).is_some()
             || job.given.is_some()
             || job.trial.is_some()
-            || job.needs_host()
             || (ending.is_none() && !is_forced)
             || (untruncated_logprob && !is_forced && !job.untruncated_ops().all(Piece::is_local))
             || listing.is_some_and(|listing| {

@@ -2,9 +2,10 @@
 
 use candle_core::{D, DType, Device, Result, Tensor};
 
+use super::effects;
 use crate::filters::rows::{first_argmax, in_blocks, times, weights};
 use crate::noise::{DrawKey, exponential};
-use crate::program::Job;
+use crate::program::{Job, Phase};
 use crate::{BLOCK, Generator};
 
 /// Each row's token, as an f32 column. Every row has a survivor, and no NaN.
@@ -13,6 +14,9 @@ pub(super) fn tokens(logits: &Tensor, jobs: &[Job<'_>]) -> Result<Tensor> {
     if jobs[0].given.is_some() {
         let given = jobs.iter().filter_map(|job| job.given.map(|token| token as f32));
         return Tensor::from_iter(given, device)?.unsqueeze(1);
+    }
+    if jobs[0].effects_in(Phase::Draw).next().is_some() {
+        return first_argmax(&effects::run(logits, None, jobs, Phase::Draw)?);
     }
     let weights = in_blocks(&weights(logits)?)?;
     let (rows, blocks, _) = weights.dims3()?;

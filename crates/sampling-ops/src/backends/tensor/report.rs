@@ -1,9 +1,9 @@
 //! Logprobs, ranks and the first ranks, as parts of records.
 
 use candle_core::{DType, Result, Tensor};
-use sampling_params::plan::Step;
 
 use super::steps;
+use crate::filters::entropy::entropy;
 use crate::filters::prefix::first_ranks;
 use crate::filters::rows::{column_indices, constant, count, running_sums, survivors, where_or};
 use crate::filters::softmax::{Softmax, log_softmax};
@@ -12,13 +12,15 @@ use crate::program::{Choice, Job, Listing, View};
 
 /// The jobs' logits at each point of the way.
 pub(super) struct Views {
-    /// The model's own.
+    /// The model's own logits, repaired if the jobs ask for that.
     pub(super) raw: Tensor,
+    /// The logits after the masks and the bias.
     pub(super) masked: Tensor,
-    /// After the stages, but for a greedy choice.
+    /// The logits after every stage but a greedy choice.
     pub(super) sampled: Tensor,
+    /// The logits after a greedy choice too.
     pub(super) staged: Tensor,
-    /// After the selector.
+    /// The logits after the selector, from which the token was drawn.
     pub(super) last: Tensor,
     /// A column that is set where a row has a token.
     pub(super) is_good: Tensor,
@@ -27,39 +29,78 @@ pub(super) struct Views {
 impl Views {
     /// The columns of the records that follow the token. `tokens` is an f32 column.
     pub(super) fn report(&self, tokens: &Tensor, jobs: &[Job<'_>]) -> Result<Vec<Tensor>> {
-        let (ids, wants) = (tokens.to_dtype(DType::U32)?.contiguous()?, jobs[0].wants);
-        let logprobs = |logits: &Tensor| log_softmax(logits)?.contiguous()?.gather(&ids, 1);
-        let mut parts = vec![tokens.zeros_like()?; crate::program::record::HEADER - 2];
-        match jobs[0].choice {
+        let ids = tokens.to_dtype(DType::U32)?.contiguous()?;
+        let mut parts = self.rest_of_header(&ids, jobs)?;
+
+        let listings: Vec<Listing<'_>> = jobs.iter().filter_map(|job| job.wants.listing).collect();
+        if let Some(listing) = listings.first() {
+            let listed = if listing.view != View::Processed && !listing.is_normalized {
+                self.raw.clone()
+            } else {
+                self.in_views(
+                    &listings.iter().map(|listing| listing.view).collect::<Vec<_>>(),
+                    jobs,
+                )?
+            };
+            parts.extend(list(&where_or(&self.is_good, &listed, 0.0)?, &ids, &listings)?);
+        }
+
+        let entropy_views: Vec<View> = jobs.iter().filter_map(|job| job.wants.entropy).collect();
+        if !entropy_views.is_empty() {
+            let measured = self.in_views(&entropy_views, jobs)?;
+            parts.push(entropy(&where_or(&self.is_good, &measured, 0.0)?)?);
+        }
+
+        if jobs[0].wants.survivors {
+            let is_listed = if jobs[0].is_greedy() {
+                column_indices(&self.last)?.broadcast_eq(tokens)?
+            } else {
+                survivors(&self.last)?
+            };
+            parts.push(is_listed.to_dtype(DType::F32)?);
+        }
+        Ok(parts)
+    }
+
+    /// The header's columns after the token: the three logprobs of the tokens `ids`, and a standing that is left at 0.
+    fn rest_of_header(&self, ids: &Tensor, jobs: &[Job<'_>]) -> Result<Vec<Tensor>> {
+        let logprobs = |logits: &Tensor| log_softmax(logits)?.contiguous()?.gather(ids, 1);
+        let job = &jobs[0];
+        let unused = Tensor::zeros(ids.shape(), DType::F32, ids.device())?;
+        let mut parts = vec![unused; crate::program::record::HEADER - 2];
+        match job.choice {
             Choice::Plain => {}
             Choice::Mirostat { renormalize: true, .. } => parts[0] = logprobs(&self.last)?,
             _ => parts[0] = logprobs(&self.staged)?,
         }
-        if wants.raw_logprob {
+        if job.wants.raw_logprob {
             parts[1] = logprobs(&self.raw)?;
         }
-        if wants.untruncated_logprob {
-            parts[2] = logprobs(&steps::run(&self.masked, jobs, Step::precedes_truncation)?)?;
+        if job.wants.untruncated_logprob {
+            let places =
+                (0..job.steps.len()).filter(|&place| job.steps[place].precedes_truncation());
+            parts[2] = logprobs(&steps::run(&self.masked, jobs, places)?)?;
         }
-        let listings: Vec<Listing<'_>> = jobs.iter().filter_map(|job| job.wants.listing).collect();
-        let listed = match wants.listing {
-            None => return Ok(parts),
-            Some(Listing { view: View::Processed, .. }) if jobs[0].is_greedy() => &self.sampled,
-            Some(Listing { view: View::Processed, .. }) => &self.last,
-            Some(Listing { is_normalized: false, .. }) => &self.raw,
-            Some(_) => &rescaled(&self.raw, &listings)?,
-        };
-        parts.extend(list(&where_or(&self.is_good, listed, 0.0)?, &ids, &listings)?);
         Ok(parts)
+    }
+
+    /// Each job's row in its own view. The views are all raw, or all processed.
+    fn in_views(&self, views: &[View], jobs: &[Job<'_>]) -> Result<Tensor> {
+        match views[0] {
+            View::Processed if jobs[0].is_greedy() => Ok(self.sampled.clone()),
+            View::Processed => Ok(self.last.clone()),
+            View::Raw { .. } => rescaled(&self.raw, views),
+        }
     }
 }
 
-fn rescaled(raw: &Tensor, listings: &[Listing<'_>]) -> Result<Tensor> {
+/// Each raw row at the temperature of its view, and cut to the view's nucleus.
+fn rescaled(raw: &Tensor, views: &[View]) -> Result<Tensor> {
     let logits = filters::resolve_infinities(raw)?;
-    if listings.iter().all(|listing| listing.view == View::RAW) {
+    if views.iter().all(|&view| view == View::RAW) {
         return Ok(logits);
     }
-    let values = listings.iter().filter_map(|listing| match listing.view {
+    let values = views.iter().filter_map(|&view| match view {
         View::Raw { temperature, top_p } => Some((temperature, top_p)),
         View::Processed => None,
     });

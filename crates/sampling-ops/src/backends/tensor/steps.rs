@@ -4,18 +4,20 @@ use candle_core::Tensor;
 use sampling_params::plan::Step;
 
 use crate::Error;
-use crate::filters::rows::{edit_finite, only_in_rows, survivors};
 use crate::filters::{self, PerRow};
 use crate::program::{Choice, Job, TokenCount};
 
-/// Runs those of the jobs' steps that `runs` picks.
+/// Runs the steps at these places among the jobs' steps.
 pub(super) fn run(
     logits: &Tensor,
     jobs: &[Job<'_>],
-    runs: fn(Step) -> bool,
+    places: impl Iterator<Item = usize>,
 ) -> Result<Tensor, Error> {
-    let mut places = (0..jobs[0].steps.len()).filter(|&place| runs(jobs[0].steps[place]));
-    places.try_fold(logits.clone(), |logits, place| run_step(&logits, jobs, place))
+    let mut logits = logits.clone();
+    for place in places {
+        logits = run_step(&logits, jobs, place)?;
+    }
+    Ok(logits)
 }
 
 /// The selector's cut or reshaping.
@@ -24,7 +26,8 @@ pub(super) fn select(logits: &Tensor, jobs: &[Job<'_>]) -> Result<Tensor, Error>
         Choice::Mirostat { mu: state, .. } | Choice::Adaptive(state) => Some(state),
         Choice::Plain => None,
     });
-    let (states, device): (Vec<f32>, _) = (states.collect(), logits.device());
+    let states: Vec<f32> = states.collect();
+    let device = logits.device();
     match jobs[0].choice {
         Choice::Plain => Ok(logits.clone()),
         Choice::Mirostat { version: 1, .. } => {
@@ -77,18 +80,19 @@ fn run_step(logits: &Tensor, jobs: &[Job<'_>], place: usize) -> Result<Tensor, E
             per_row!(Step::Dry(dry) => dry.base),
             per_row!(Step::Dry(dry) => dry.allowed_length),
         ),
-        Step::SourcePenalty(_) => filters::repetition_penalty(
+        Step::SourcePenalty(_) => filters::encoder_repetition_penalty(
             logits,
             &table(jobs, logits, |job| job.sets.source.iter().map(|&id| (id, 1)))?,
-            per_row!(Step::SourcePenalty(factor) => factor.recip().min(f32::MAX)),
+            per_row!(Step::SourcePenalty(factor) => factor),
         ),
         Step::LengthDecay => {
-            let is_stop =
-                table(jobs, logits, |job| job.sets.stops.iter().map(|&id| (id, 1)))?.gt(0u32)?;
-            let rises =
-                Tensor::from_iter(jobs.iter().map(|job| job.growth - 1.0), logits.device())?;
-            let raised = (logits + logits.abs()?.broadcast_mul(&rises.unsqueeze(1)?)?)?;
-            Ok(edit_finite(logits, &is_stop.where_cond(&raised, logits)?)?)
+            let stops: Vec<&[u32]> = jobs.iter().map(|job| &job.sets.stops[..]).collect();
+            let growths: Vec<f32> = jobs.iter().map(|job| job.growth).collect();
+            filters::length_decay(
+                logits,
+                &filters::token_mask(&stops, logits.dim(1)?, logits.device())?,
+                &PerRow::new(&growths, logits.device())?,
+            )
         }
         Step::SurvivorTailFree { .. } => filters::survivor_tail_free(
             logits,
@@ -120,14 +124,12 @@ fn run_step(logits: &Tensor, jobs: &[Job<'_>], place: usize) -> Result<Tensor, E
             let threshold = per_row!(Step::Xtc { probability, threshold, .. }, key => {
                 if key.xtc_fires(probability) { threshold } else { OFF }
             });
-            let kept = filters::xtc(logits, threshold, min_keep.as_ref())?;
-            if jobs.iter().all(|job| job.sets.spared.is_empty()) {
-                return Ok(kept);
+            let spared: Vec<&[u32]> = jobs.iter().map(|job| &job.sets.spared[..]).collect();
+            if spared.iter().all(|ids| ids.is_empty()) {
+                return filters::xtc(logits, threshold, min_keep.as_ref());
             }
-            let is_spared =
-                table(jobs, logits, |job| job.sets.spared.iter().map(|&id| (id, 1)))?.gt(0u32)?;
-            let is_lost = survivors(&kept)?.lt(&survivors(logits)?)?.minimum(&is_spared)?;
-            Ok(only_in_rows(&is_lost.max_keepdim(1)?, logits, &kept)?)
+            let spared = filters::token_mask(&spared, logits.dim(1)?, logits.device())?;
+            filters::xtc_sparing(logits, threshold, min_keep.as_ref(), &spared)
         }
     }
 }
@@ -148,7 +150,9 @@ fn table<'a, I: Iterator<Item = (u32, u32)>>(
 ) -> candle_core::Result<Tensor> {
     let mut table = vec![0u32; logits.elem_count()];
     for (row, job) in table.chunks_mut(logits.dim(1)?).zip(jobs) {
-        entries(job).for_each(|(id, value)| row[id as usize] = value);
+        for (id, value) in entries(job) {
+            row[id as usize] = value;
+        }
     }
     Tensor::from_vec(table, logits.shape(), logits.device())
 }

@@ -5,7 +5,7 @@ use std::mem::{replace, take};
 use super::super::candidates::Candidates;
 use super::{BlockScratch, Blocks};
 use crate::program::op::Edits;
-use crate::simd::Scale;
+use crate::simd::{Block, Scale};
 use crate::{BLOCK, simd};
 
 impl<'a> Blocks<'a> {
@@ -30,18 +30,58 @@ impl<'a> Blocks<'a> {
 
     /// Applies `change` to every survivor of the blocks that reach `floor`, and removes the rest.
     pub(crate) fn rewrite(&mut self, floor: f32, change: impl Fn(f32) -> f32 + Copy) {
+        let level = self.level;
+        self.rewrite_blocks(floor, |_, logits, output| {
+            simd::map_survivors(level, logits, output, change);
+        });
+    }
+
+    /// Replaces each survivor's logit with `change` of it and of the same token's logit in `other`.
+    /// `change` also gets the −∞ of the removed tokens, and must return that.
+    pub(crate) fn combine(&mut self, other: &Blocks<'_>, change: impl Fn(f32, f32) -> f32 + Copy) {
+        let level = self.level;
+        self.rewrite_blocks(f32::MIN, |block, logits, output| {
+            other.write_block(block, output);
+            simd::combine(level, logits, output, change);
+        });
+    }
+
+    /// Has `write` make the new logits of each block that reaches `floor`, from the block's index and its current
+    /// logits. The other blocks are removed.
+    #[inline(always)]
+    pub(crate) fn rewrite_blocks(&mut self, floor: f32, write: impl Fn(usize, &Block, &mut Block)) {
         self.save_for_restart();
-        let (mut output, mut maxima) =
-            (self.take_spare_copy(), take(&mut self.scratch.spare_maxima));
+        let mut output = self.take_spare_copy();
+        let mut maxima = take(&mut self.scratch.spare_maxima);
         maxima.clear();
         maxima.resize(self.maxima().len(), f32::NEG_INFINITY);
+        let output_blocks = output.as_chunks_mut().0;
         self.visit_from(floor, |block, logits| {
-            let output = &mut output[block * BLOCK..][..BLOCK];
-            simd::map_survivors(self.level, logits, output, change);
-            maxima[block] = simd::max(self.level, output);
+            write(block, logits, &mut output_blocks[block]);
+            maxima[block] = simd::max(self.level, &output_blocks[block]);
         });
         self.scratch.spare_maxima = replace(&mut self.scratch.maxima, maxima);
         self.adopt(output);
+    }
+
+    /// Applies `change` to every token, including those whose logit is NaN or −∞. `change` never gives NaN.
+    pub(crate) fn rewrite_every_token(&mut self, change: impl Fn(f32) -> f32) {
+        self.flatten();
+        let BlockScratch { maxima, copy, .. } = &mut *self.scratch;
+        let tokens = &mut copy[..self.original.len()];
+        for (max, logits) in maxima.iter_mut().zip(tokens.chunks_mut(BLOCK)) {
+            simd::map(self.level, logits, &change);
+            *max = simd::max(self.level, logits);
+        }
+    }
+
+    /// Writes the current logits of any block, even one with no survivor.
+    fn write_block(&self, block: usize, output: &mut Block) {
+        if self.maxima()[block] == f32::NEG_INFINITY {
+            output.fill(f32::NEG_INFINITY);
+        } else {
+            self.copy_block(block, output);
+        }
     }
 
     /// The whole row in one slice, with −∞ for the tokens that have been removed.
@@ -49,11 +89,7 @@ impl<'a> Blocks<'a> {
         self.save_for_restart();
         let mut output = self.take_spare_copy();
         for (block, output) in output.as_chunks_mut().0.iter_mut().enumerate() {
-            if self.maxima()[block] == f32::NEG_INFINITY {
-                output.fill(f32::NEG_INFINITY);
-            } else {
-                self.copy_block(block, output);
-            }
+            self.write_block(block, output);
         }
         self.adopt(output);
         &self.scratch.copy

@@ -14,7 +14,7 @@ use fearless_simd::Level;
 
 use super::candidates::Candidates;
 use crate::BLOCK;
-use crate::program::{RowFault, is_allowed};
+use crate::program::is_allowed;
 use crate::simd::{self, Block, Scale, Source, search};
 use patches::Patches;
 
@@ -44,16 +44,30 @@ pub(super) struct Blocks<'a> {
 }
 
 impl<'a> Blocks<'a> {
+    /// Takes each block's maximum. Also returns the first token whose logit is NaN, if there is one. Such a row has
+    /// no true maxima, and is fit only for [`rewrite_every_token`](Self::rewrite_every_token).
     pub(super) fn scan(
         level: Level,
         source: Source<'a>,
         scratch: &'a mut BlockScratch,
-    ) -> Result<Self, RowFault> {
-        source.block_maxima(level, &mut scratch.maxima).map_err(RowFault::NaN)?;
+    ) -> (Self, Option<u32>) {
+        let first_nan = source.block_maxima(level, &mut scratch.maxima).err();
+        if first_nan.is_some() {
+            // Any finite maximum has the block read when the row is rewritten.
+            scratch.maxima.clear();
+            scratch.maxima.resize(source.len().div_ceil(BLOCK), 0.0);
+        }
         scratch.scanned_maxima.clear();
         scratch.patches.clear();
-        let (is_rewritten, bitmask, scale) = (false, None, None);
-        Ok(Self { level, original: source, is_rewritten, bitmask, scale, scratch })
+        let blocks = Self {
+            level,
+            original: source,
+            is_rewritten: false,
+            bitmask: None,
+            scale: None,
+            scratch,
+        };
+        (blocks, first_nan)
     }
 
     /// Forgets every change since the scan.

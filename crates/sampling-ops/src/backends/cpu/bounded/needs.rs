@@ -61,7 +61,9 @@ pub(super) fn is_prunable(job: &Job<'_>, goal: Goal) -> bool {
         Op::Force(_) | Op::Keep(Cut::Count | Cut::Mass(_) | Cut::Entropy(_), _) => {
             is_settled = true
         }
-        Op::Mask(..)
+        // A row that has bounds is finite, so a repair changes nothing in it.
+        Op::Repair
+        | Op::Mask(..)
         | Op::Edit(_)
         | Op::Divide(_)
         | Op::ResolveInfinities { .. }
@@ -91,6 +93,11 @@ impl<'a> Known<'a> {
 
     pub(super) fn logits(&self) -> &[f32] {
         &self.raw.lower[..self.columns]
+    }
+
+    /// The bounds of the model's own logits, with all that has been computed in them.
+    pub(super) fn into_bounds(self) -> Bounds {
+        self.raw
     }
 
     /// `token` is the job's, unless it wants to know nothing about that.

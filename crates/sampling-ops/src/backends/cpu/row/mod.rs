@@ -1,7 +1,8 @@
 //! The primitives, on a row in either of its two forms.
-//! Here are those that read or change logits; [`truncate`] has those that remove tokens, and
-//! [`statistics`] those that sum over them.
+//! Here are those that read or change logits; [`truncate`] has those that remove tokens,
+//! [`statistics`] those that sum over them, and [`effects`] those of the settings that are no stage.
 
+mod effects;
 mod statistics;
 mod truncate;
 
@@ -45,15 +46,26 @@ pub(super) struct Row<'a> {
 }
 
 impl<'a> Row<'a> {
+    /// Reads the row once. Also returns the first token whose logit is NaN, if there is one.
     pub(super) fn scan(
         level: Level,
         source: Source<'a>,
         scratch: &'a mut Scratch,
-    ) -> Result<Self, RowFault> {
-        let (Scratch { blocks, list, race, bans, floats }, vocab_size) = (scratch, source.len());
-        let (blocks, set_aside, former_mass) =
-            (Some(Blocks::scan(level, source, blocks)?), None, 0.0);
-        Ok(Self { level, blocks, set_aside, vocab_size, list, race, bans, floats, former_mass })
+    ) -> (Self, Option<u32>) {
+        let Scratch { blocks, list, race, bans, floats } = scratch;
+        let (blocks, first_nan) = Blocks::scan(level, source, blocks);
+        let row = Self {
+            level,
+            blocks: Some(blocks),
+            set_aside: None,
+            vocab_size: source.len(),
+            list,
+            race,
+            bans,
+            floats,
+            former_mass: 0.0,
+        };
+        (row, first_nan)
     }
 
     /// Goes back to the model's own logits, without reading them again.

@@ -1,0 +1,43 @@
+//! The repair of invalid values, as transformers' `remove_invalid_values` does it.
+
+use candle_core::Tensor;
+
+use super::rows::{constant, filter_rows, is_nan};
+use crate::Error;
+
+/// Turns NaN into 0, and an infinity into the nearest finite number.
+///
+/// This brings back the tokens that an earlier filter removed, so run it before any mask.
+///
+/// ```
+/// # use candle_core::{Device::Cpu, Tensor};
+/// # use sampling_ops::filters;
+/// let logits = Tensor::new(&[f32::NAN, f32::INFINITY, 2.], &Cpu)?;
+/// let repaired = filters::remove_invalid_values(&logits)?;
+/// assert_eq!(repaired.to_vec1::<f32>()?, [0., f32::MAX, 2.]);
+/// # Ok::<(), sampling_ops::Error>(())
+/// ```
+///
+/// # Errors
+///
+/// The arguments [do not fit](crate::filters#errors).
+pub fn remove_invalid_values(logits: &Tensor) -> Result<Tensor, Error> {
+    let clamped = filter_rows(logits, |logits| Ok(logits.clamp(f32::MIN, f32::MAX)?))?;
+    // A GPU cannot launch an op on a batch with no rows.
+    if clamped.elem_count() == 0 {
+        return Ok(clamped);
+    }
+    Ok(is_nan(&clamped)?.where_cond(&constant(0.0, &clamped)?, &clamped)?)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::worked::*;
+    use super::*;
+
+    #[test]
+    fn only_invalid_values_change() {
+        let logits = tensor(&[[f32::NAN, f32::INFINITY, GONE, -2.5]]);
+        assert_eq!(values(remove_invalid_values(&logits)), [[0.0, f32::MAX, f32::MIN, -2.5]]);
+    }
+}

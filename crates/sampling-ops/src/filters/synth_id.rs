@@ -1,0 +1,150 @@
+//! The SynthID watermark, from Dathathri et al., "Scalable watermarking for identifying large language model
+//! outputs" (2024).
+
+use std::fmt;
+
+use candle_core::{DType, Device, Tensor};
+use sampling_params::{SamplingParams, SynthId, range};
+
+use super::rows::{blocked_sum, edit_finite, filter_rows, log_from_zero, only_in_rows, per_token};
+use super::softmax::{Softmax, log_softmax};
+use crate::Error;
+use crate::device::upload;
+use crate::noise::Tournament;
+
+/// Each token's bit for each key, at the next position of each row, for [`synth_id`].
+#[derive(Clone)]
+pub struct SynthIdBits {
+    /// For each key in turn, the bits as `[rows, vocab]` in u8.
+    rounds: Vec<Tensor>,
+    /// `[rows, 1]` in u8: whether the row is marked at this position.
+    is_marked: Tensor,
+}
+
+impl SynthIdBits {
+    /// The bits after each row's output so far, which does not include the prompt. A single output applies to every row.
+    ///
+    /// # Errors
+    ///
+    /// `config` is invalid, or `vocab_size` is 0 or above 2²⁴.
+    pub fn new(
+        config: &SynthId,
+        outputs: &[impl AsRef<[u32]>],
+        vocab_size: usize,
+        device: &Device,
+    ) -> Result<Self, Error> {
+        SamplingParams::builder().watermarking_config(config.clone()).build()?;
+        range::check_vocab_size(vocab_size)?;
+        let tournament = Tournament::new(config);
+        let mut contexts = Vec::with_capacity(outputs.len());
+        for output in outputs {
+            let output = output.as_ref();
+            contexts.push(
+                tournament
+                    .marks_after(output)
+                    .then(|| (&tournament, tournament.context_hash(output))),
+            );
+        }
+        Ok(Self::of_contexts(&contexts, vocab_size, device)?)
+    }
+
+    /// The bits of each row's tournament in the context with its hash. A row with no tournament is not marked.
+    pub(crate) fn of_contexts(
+        contexts: &[Option<(&Tournament, i64)>],
+        vocab_size: usize,
+        device: &Device,
+    ) -> candle_core::Result<Self> {
+        let most_keys =
+            contexts.iter().flatten().map(|(tournament, _)| tournament.keys().len()).max();
+        let mut rounds = Vec::new();
+        for round in 0..most_keys.unwrap_or(0) {
+            // A round in which every bit is 1 changes nothing, which suits the rows that have no key for it.
+            let mut bits = vec![1u8; contexts.len() * vocab_size];
+            for (row, context) in bits.chunks_mut(vocab_size).zip(contexts) {
+                let Some((tournament, context_hash)) = *context else { continue };
+                let Some(&key) = tournament.keys().get(round) else { continue };
+                for (bit, id) in row.iter_mut().zip(0..) {
+                    *bit = tournament.bit(Tournament::token_hash(context_hash, id), key) as u8;
+                }
+            }
+            rounds.push(upload(bits, (contexts.len(), vocab_size), device)?);
+        }
+        let is_marked = contexts.iter().map(|context| u8::from(context.is_some())).collect();
+        Ok(Self { rounds, is_marked: upload(is_marked, (contexts.len(), 1), device)? })
+    }
+}
+
+/// Shows no bits, because they would give the keys away.
+impl fmt::Debug for SynthIdBits {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("SynthIdBits").field("keys", &self.rounds.len()).finish_non_exhaustive()
+    }
+}
+
+/// For each key in turn, multiplies each token's p by its bit plus the sum of p over the tokens whose bit is 0.
+/// The result is ln p. A survivor whose p reaches 0 stays one, with the lowest finite logit.
+///
+/// A row whose context came shortly before is left as it is.
+///
+/// ```
+/// # use candle_core::{DType, Device::Cpu, Tensor};
+/// # use sampling_ops::filters::{self, SynthIdBits};
+/// # use sampling_params::SynthId;
+/// let bits = SynthIdBits::new(&SynthId::new(3, [11, 12, 13]), &[[4, 9]], 100, &Cpu)?;
+/// let marked = filters::synth_id(&Tensor::zeros(100, DType::F32, &Cpu)?, &bits)?;
+/// // The tokens that win all three rounds are now some three times as likely as the 0.01 that each had.
+/// assert!(marked.exp()?.max(0)?.to_scalar::<f32>()? > 0.025);
+/// # Ok::<(), sampling_ops::Error>(())
+/// ```
+///
+/// # Errors
+///
+/// The arguments [do not fit](crate::filters#errors).
+pub fn synth_id(logits: &Tensor, bits: &SynthIdBits) -> Result<Tensor, Error> {
+    filter_rows(logits, |logits| {
+        let outputs = bits.is_marked.dim(0)?;
+        let rows = logits.dim(0)?;
+        if outputs != 1 && outputs != rows {
+            let expected = format!("[1] or [{rows}], to fit the logits");
+            return Err(Error::shape("outputs", &[outputs], expected));
+        }
+        let mut logprobs = log_softmax(logits)?;
+        for round in &bits.rounds {
+            let bits = per_token("the bits", round, DType::U8, logits)?.to_dtype(DType::F32)?;
+            let probabilities = Softmax::of(&logprobs)?.probabilities()?;
+            let losing_share = blocked_sum(&(probabilities * bits.affine(-1.0, 1.0)?)?)?;
+            let log_factors = log_from_zero(&bits.broadcast_add(&losing_share)?)?;
+            logprobs = edit_finite(&logprobs, &(&logprobs + log_factors)?)?;
+        }
+        Ok(only_in_rows(&bits.is_marked, &logprobs, logits)?)
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::worked::*;
+    use super::*;
+
+    #[test]
+    fn each_round_moves_probability_to_the_tokens_whose_bit_is_one() {
+        let device = crate::test_device();
+        let round = |bits: [u8; 4]| Tensor::new(&[bits], &device).unwrap();
+        let is_marked = Tensor::new(&[[1u8]], &device).unwrap();
+        let bits = SynthIdBits { rounds: vec![round([1, 0, 0, 1]), round([1; 4])], is_marked };
+        // The tokens whose bit is 0 have half of the probability.
+        assert_close(synth_id(&four_tokens(1), &bits), &[&[0.3f32, 0.2, 0.05, 0.45].map(f32::ln)]);
+    }
+
+    #[test]
+    fn a_row_whose_context_came_before_is_left_as_it_is() {
+        let outputs = [[1, 2, 3], [1, 2, 1]];
+        let bits = SynthIdBits::new(&SynthId::new(2, [5, 6]), &outputs, 8, &crate::test_device());
+        let rows = values(synth_id(&tensor(&[[1.0; 8]; 2]), &bits.unwrap()));
+        approx::assert_relative_eq!(
+            rows[0].iter().map(|z| z.exp()).sum::<f32>(),
+            1.0,
+            epsilon = 1e-5
+        );
+        assert_eq!(rows[1], [1.0; 8]);
+    }
+}
