@@ -1,27 +1,33 @@
-//! The dtypes of a row. Each is widened as it is loaded, so a 16-bit row is never copied.
+//! The dtypes that a row of logits can have.
+//!
+//! Each value is widened to f32 as it is loaded, so a 16-bit row is never copied.
 
 use fearless_simd::prelude::*;
 use fearless_simd::{Level, dispatch};
 use half::{bf16, f16};
 
+/// A float type that the vector loops can read as f32.
 pub(crate) trait Element: Copy {
+    /// The logit of a removed token, −∞.
     const REMOVED: Self;
 
-    /// Free of branches, so that loops over it are vectorised.
+    /// Widens one value exactly. Implementations have no branches, so that loops over this method
+    /// are vectorised.
     fn value(self) -> f32;
 
-    /// `values` fills one vector.
+    /// Loads and widens one vector. `values` must have exactly as many elements as it has lanes.
     #[inline(always)]
     fn load<S: Simd>(simd: S, values: &[Self]) -> S::f32s {
         load_by_lane(simd, values)
     }
 
-    /// Appends the value of each token of `ids`.
+    /// Appends `row[id]` to `output` for each of `ids`.
     fn gather(_level: Level, row: &[Self], ids: &[u32], output: &mut Vec<f32>) {
         output.extend(ids.iter().map(|&id| row[id as usize].value()));
     }
 }
 
+/// Loads a vector by widening each lane with [`Element::value`], which the compiler vectorises.
 #[inline(always)]
 fn load_by_lane<S: Simd, E: Element>(simd: S, values: &[E]) -> S::f32s {
     let values = &values[..S::f32s::LEN];
@@ -51,6 +57,7 @@ impl Element for bf16 {
 
     #[inline(always)]
     fn value(self) -> f32 {
+        // A bf16 is the upper half of an f32.
         f32::from_bits(u32::from(self.to_bits()) << 16)
     }
 }
@@ -58,10 +65,18 @@ impl Element for bf16 {
 impl Element for f16 {
     const REMOVED: Self = Self::NEG_INFINITY;
 
+    /// Widens an f16 by moving its exponent and mantissa to their places in an f32.
+    ///
+    /// A normal number then only needs its exponent's bias changed from 15 to 127. An infinity or a
+    /// NaN gets that change twice, which takes its exponent from 31 to 255. A subnormal number is
+    /// given the exponent of the least normal f16, and subtracting that number takes away the
+    /// implicit leading 1. Both forms are computed and one is selected, so there is no branch.
     #[inline(always)]
     fn value(self) -> f32 {
+        /// Adding this to the bits of an f32 adds 1 to its exponent.
         const EXPONENT_STEP: u32 = 1 << 23;
         const REBIAS: u32 = (127 - 15) * EXPONENT_STEP;
+        /// The least normal f16, 2⁻¹⁴.
         const LEAST_NORMAL: f32 = 1.0 / 16_384.0;
         let bits = u32::from(self.to_bits());
         let moved = (bits & 0x7fff) << 13;
@@ -71,6 +86,7 @@ impl Element for f16 {
         f32::from_bits(magnitude | (bits & 0x8000) << 16)
     }
 
+    /// Uses the CPU's own conversion instruction at the levels that have one.
     #[cfg(target_arch = "x86_64")]
     #[inline(always)]
     fn load<S: Simd>(simd: S, values: &[Self]) -> S::f32s {
@@ -84,18 +100,23 @@ impl Element for f16 {
         }
     }
 
-    /// Widening one f16 is slow, so they are picked out first and widened together.
+    /// Picks the values out in batches and widens each batch with vector instructions, because
+    /// widening one f16 at a time is slow.
     fn gather(level: Level, row: &[Self], ids: &[u32], output: &mut Vec<f32>) {
         const BATCH: usize = 64;
-        let (mut picked, mut widened) = ([Self::ZERO; BATCH], [0.0; BATCH]);
+        let mut picked = [Self::ZERO; BATCH];
+        let mut widened = [0.0; BATCH];
         for ids in ids.chunks(BATCH) {
-            picked.iter_mut().zip(ids).for_each(|(value, &id)| *value = row[id as usize]);
+            for (value, &id) in picked.iter_mut().zip(ids) {
+                *value = row[id as usize];
+            }
             widen(level, &picked, &mut widened);
             output.extend_from_slice(&widened[..ids.len()]);
         }
     }
 }
 
+/// The x86 instructions that widen eight or sixteen f16 values at once.
 #[cfg(target_arch = "x86_64")]
 mod f16c {
     use std::arch::x86_64::{_mm256_cvtph_ps, _mm512_cvtph_ps};
@@ -118,7 +139,7 @@ mod f16c {
     );
 }
 
-/// Fills `output`, which has the same length.
+/// Widens `values` to f32 into `output`, which must have the same length.
 #[inline]
 pub(crate) fn widen<E: Element>(level: Level, values: &[E], output: &mut [f32]) {
     #[inline(always)]

@@ -1,4 +1,7 @@
-//! Weights: exp(logit − max), the probabilities before they are normalised.
+//! Weights, which are the probabilities before they are normalised.
+//!
+//! A token's *depth* is its logit less the row's maximum, and its *weight* is the exponential of
+//! that depth. The *mass* of some tokens is the sum of their weights.
 
 use std::f32::consts::LOG2_E;
 
@@ -8,8 +11,9 @@ use fearless_simd::{Level, dispatch};
 use super::Block;
 use crate::BLOCK;
 
-/// A weight is within this relative error of the exponential of the f32 difference, times one plus
-/// that difference: about what rounding the difference costs. The weight of the maximum is exactly 1.
+/// The relative error of a weight is at most this constant times 1 + |depth|, measured against the
+/// exponential of the f32 depth. That is about what rounding the depth costs anyway. The weight of
+/// the maximum is exactly 1.
 const RELATIVE_ERROR: f64 = 2e-7;
 
 /// A block's mass is at most this times the weight of its maximum. The margin covers the error of
@@ -17,39 +21,50 @@ const RELATIVE_ERROR: f64 = 2e-7;
 pub(crate) const MASS_BOUND: f64 = BLOCK as f64
     * (1.0 + 2.0 * RELATIVE_ERROR * (1.0 - UNDERFLOW as f64) + BLOCK as f64 * f32::EPSILON as f64);
 
-/// This far below the maximum, the largest vocabulary weighs less than the rounding of the total.
+/// Tokens this far below the maximum can be left out of a sum. Even the largest vocabulary of them
+/// weighs less than the rounding of the total.
 pub(crate) const NEGLIGIBLE_DEPTH: f32 = 36.0;
 
-/// Differences stop here, where the weight is exactly 0.
+/// Depths are raised to at least this value, at which [`exp`] gives exactly 0.
 const UNDERFLOW: f32 = -88.0;
 
-/// Sets `weights` to the weight of each logit, none of which is above `max`.
+/// Adding this to a small number rounds it to an integer n, and leaves n + 127 in the low bits.
+///
+/// Floats near 1.5·2²³ are 1 apart, which does the rounding, and 127 is the bias of an f32's
+/// exponent. So shifting the sum's bits left by 23 gives the f32 2ⁿ.
+pub(super) const ROUNDER: f32 = 12_582_912.0 + 127.0;
+
+/// Sets `weights` to the weight of each logit. No logit may be above `max`.
 #[inline]
 pub(crate) fn weights(level: Level, logits: &[f32], max: f32, weights: &mut Vec<f32>) {
     weights.resize(logits.len(), 0.0);
     dispatch!(level, simd => weigh(simd, logits, max, weights));
 }
 
-/// The sum of a block's weights.
+/// Returns the sum of a block's weights. No logit may be above `max`.
 #[inline]
 pub(crate) fn mass(level: Level, block: &Block, max: f32) -> f32 {
     dispatch!(level, simd => sum_weights::<_, false>(simd, block, max).0)
 }
 
-/// The sums of a block's weights, and of each weight times its z − max.
+/// Returns the sum of a block's weights, and the sum of each weight times its depth.
 pub(crate) fn mass_and_moment(level: Level, block: &Block, max: f32) -> (f32, f32) {
     dispatch!(level, simd => sum_weights::<_, true>(simd, block, max))
 }
 
+/// The vector loop of [`weights`]. The last few logits are padded to a whole vector, so that a
+/// logit gets the same weight wherever it is in the slice.
 #[inline(always)]
 fn weigh<S: Simd>(simd: S, logits: &[f32], max: f32, weights: &mut [f32]) {
     let lanes = S::f32s::LEN;
-    let (mut logits, mut weights) = (logits.chunks_exact(lanes), weights.chunks_exact_mut(lanes));
+    let mut logits = logits.chunks_exact(lanes);
+    let mut weights = weights.chunks_exact_mut(lanes);
     for (logits, weights) in (&mut logits).zip(&mut weights) {
         let (power, rest) = exp(simd, depths(simd, logits, max));
         (power * rest).store_slice(weights);
     }
-    let (logits, mut padded) = (logits.remainder(), S::f32s::splat(simd, max));
+    let logits = logits.remainder();
+    let mut padded = S::f32s::splat(simd, max);
     if !logits.is_empty() {
         padded.as_mut_slice()[..logits.len()].copy_from_slice(logits);
         let (power, rest) = exp(simd, depths(simd, padded.as_slice(), max));
@@ -57,12 +72,16 @@ fn weigh<S: Simd>(simd: S, logits: &[f32], max: f32, weights: &mut [f32]) {
     }
 }
 
+/// Returns a block's mass and its moment, Σ weight · depth. The moment is 0 unless `MOMENT` is set.
 #[inline(always)]
 fn sum_weights<S: Simd, const MOMENT: bool>(simd: S, block: &Block, max: f32) -> (f32, f32) {
-    // A sum that holds the maximum's weight absorbs tiny ones, so each has few terms at every level.
+    // A partial sum that holds the maximum's weight of 1 absorbs tiny weights without a trace. With
+    // 32 partial sums at every SIMD level, each has only eight terms, so few are lost.
     const SUMS: usize = 32;
+    // The narrowest vectors have four lanes. Wider ones use only the first of these chains.
     let zeros = [S::f32s::splat(simd, 0.0); SUMS / 4];
-    let (mut masses, mut moments) = (zeros, zeros);
+    let mut masses = zeros;
+    let mut moments = zeros;
     for group in block.chunks_exact(SUMS) {
         for (chain, chunk) in group.chunks_exact(S::f32s::LEN).enumerate() {
             let depths = depths(simd, chunk, max);
@@ -74,22 +93,27 @@ fn sum_weights<S: Simd, const MOMENT: bool>(simd: S, block: &Block, max: f32) ->
         }
     }
     for chain in 1..SUMS / S::f32s::LEN {
-        (masses[0], moments[0]) = (masses[0] + masses[chain], moments[0] + moments[chain]);
+        masses[0] += masses[chain];
+        moments[0] += moments[chain];
     }
     (masses[0].reduce_sum(), moments[0].reduce_sum())
 }
 
+/// Loads one vector of logits as depths, none of them below [`UNDERFLOW`].
 #[inline(always)]
 fn depths<S: Simd>(simd: S, logits: &[f32], max: f32) -> S::f32s {
     (S::f32s::from_slice(simd, logits) - max).max(UNDERFLOW)
 }
 
-/// eˣ for x from `UNDERFLOW` to 0, as the two factors 2ⁿ and 2ᶠ, with |f| ≤ ½.
+/// Computes eˣ for x from [`UNDERFLOW`] to 0, as two factors whose product is the result.
+///
+/// x · log₂e is split into an integer n and a fraction f with |f| ≤ ½. The first factor, 2ⁿ, is
+/// built directly as the bits of a float. The second, 2ᶠ, comes from a polynomial. The factors are
+/// returned apart so that a caller can fuse their product into a sum.
 #[inline(always)]
 fn exp<S: Simd>(simd: S, x: S::f32s) -> (S::f32s, S::f32s) {
-    // Adding 1.5·2²³ rounds to an integer and leaves it in the low bits, here with f32's exponent bias.
-    const ROUNDER: f32 = 12_582_912.0 + 127.0;
-    // The minimax fit of (2ᶠ − 1) / f for relative error in 2ᶠ, from the highest power.
+    // These are the coefficients of the minimax fit of (2ᶠ − 1) / f for relative error in 2ᶠ, from
+    // the highest power down.
     #[expect(clippy::approx_constant, reason = "the fit is better with this than with ln 2")]
     const SERIES: [f32; 5] =
         [0.001_326_475_1, 0.009_671_52, 0.055_507_336, 0.240_222_42, 0.693_147];
@@ -129,7 +153,7 @@ mod tests {
         }
     }
 
-    /// Dynamic temperature on a peaked row depends on these digits.
+    /// Dynamic temperature on a peaked row depends on the digits that this test checks.
     #[test]
     fn weights_too_small_to_change_one_are_not_lost_beside_it() {
         let mut block = [5.9e-8f32.ln(); BLOCK];

@@ -1,25 +1,28 @@
-//! Which SIMD level the kernel runs at.
+//! The choice of the SIMD level at which the CPU kernel runs.
 
 use std::cell::Cell;
 
 use fearless_simd::Level;
 
 thread_local! {
+    /// The level that a test has chosen for this thread. `None` means the machine's best.
     static CHOSEN: Cell<Option<Level>> = const { Cell::new(None) };
 }
 
-/// The machine's best, unless a test has chosen another.
+/// Returns the best level of this machine, unless a test has chosen another for this thread.
 #[inline]
 pub(crate) fn current() -> Level {
     CHOSEN.get().unwrap_or_else(Level::new)
 }
 
-/// For tests: the rows that this thread runs use `level`.
+/// Makes the rows that this thread runs use `level`, so that a test can cover every level.
 pub fn set_thread_simd_level(level: Level) {
     CHOSEN.set(Some(level));
 }
 
-/// Every level that this machine can run, but the scalar one, which only a test build has.
+/// Returns the SIMD levels that this machine can run, from the lowest to the best.
+///
+/// The scalar fallback is not added, because only a build of this crate's unit tests has it.
 pub fn simd_levels() -> Vec<Level> {
     let best = Level::new();
     #[cfg(any(target_arch = "x86", target_arch = "x86_64"))]
@@ -31,6 +34,7 @@ pub fn simd_levels() -> Vec<Level> {
     #[cfg(not(any(target_arch = "x86", target_arch = "x86_64")))]
     let lower = [None];
     let mut levels: Vec<Level> = lower.into_iter().flatten().chain([best]).collect();
+    // The best level may also be the last of the lower ones.
     levels.dedup_by_key(|level| std::mem::discriminant(level));
     levels
 }

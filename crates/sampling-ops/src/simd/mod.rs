@@ -1,7 +1,12 @@
-//! The vector loops. Each is written once and compiled for every SIMD level; `dispatch!` picks
-//! one at run time, so a default build is fast. What it calls must be `inline(always)` to be
-//! compiled with that level's instructions.
+//! The vector loops of the CPU kernel.
+//!
+//! Each loop is written once and compiled for every SIMD level. `dispatch!` picks a level at run
+//! time, so a default build is fast. Every function that `dispatch!` calls must be
+//! `inline(always)`, or else it is compiled without that level's instructions.
+//!
+//! This file has the small loops that go over a slice once. Each larger algorithm has a module.
 
+pub(crate) mod compact;
 pub(crate) mod element;
 pub(crate) mod exp;
 pub(crate) mod level;
@@ -24,13 +29,13 @@ pub(crate) use source::Source;
 /// The logits of one block, with −∞ past the end of the row.
 pub(crate) type Block = [f32; BLOCK];
 
-/// Keeps a logit finite.
+/// Clamps a logit to the finite range, so that an overflow neither removes a token nor forces it.
 #[inline(always)]
 pub(crate) fn saturate(logit: f32) -> f32 {
     logit.clamp(f32::MIN, f32::MAX)
 }
 
-/// The largest of some logits without NaN; −∞ if there are none.
+/// Returns the largest of `logits`, or −∞ if the slice is empty. No logit may be NaN.
 #[inline]
 pub(crate) fn max(level: Level, logits: &[f32]) -> f32 {
     #[inline(always)]
@@ -55,7 +60,9 @@ pub(crate) fn max(level: Level, logits: &[f32]) -> f32 {
     dispatch!(level, simd => kernel(simd, logits))
 }
 
-/// Removes the tokens whose bits are not set. Those past the end of `words` stay.
+/// Sets to −∞ each token of `block` whose bit in `words` is not set.
+///
+/// Token `i` of the block has bit `i % 32` of word `i / 32`. Tokens past the end of `words` stay.
 pub(crate) fn apply_bitmask(level: Level, block: &mut Block, words: &[u32]) {
     #[inline(always)]
     fn kernel<S: Simd>(simd: S, block: &mut Block, words: &[u32]) {
@@ -66,7 +73,9 @@ pub(crate) fn apply_bitmask(level: Level, block: &mut Block, words: &[u32]) {
             let word = S::u32s::splat(simd, word);
             for (index, chunk) in logits.chunks_exact_mut(lanes).enumerate() {
                 let is_unset = (word & (lane_bits << (index * lanes) as u32)).simd_eq(0);
-                // Selecting from the logits would compile to a masked store, which is slow on AMD.
+                // Selecting between the logit and −∞ would compile to a masked store, which is slow
+                // on AMD. Taking the minimum with −∞ or +∞ gives the same values with a plain
+                // store.
                 let ceiling = is_unset.select(removed, -removed);
                 S::f32s::from_slice(simd, chunk).min(ceiling).store_slice(chunk);
             }
@@ -75,8 +84,7 @@ pub(crate) fn apply_bitmask(level: Level, block: &mut Block, words: &[u32]) {
     dispatch!(level, simd => kernel(simd, block, words));
 }
 
-// The compiler vectorises the plain loops below.
-
+/// Applies `scale` to each logit in place. The compiler vectorises the plain loop.
 #[inline]
 pub(crate) fn scale(level: Level, logits: &mut [f32], scale: Scale) {
     dispatch!(level, _ => for logit in logits {
@@ -84,6 +92,8 @@ pub(crate) fn scale(level: Level, logits: &mut [f32], scale: Scale) {
     });
 }
 
+/// Replaces each logit, even one of −∞, with `change` of it. The compiler vectorises the plain loop
+/// if `change` has no branch.
 #[inline]
 pub(crate) fn map(level: Level, logits: &mut [f32], change: impl Fn(f32) -> f32) {
     dispatch!(level, _ => for logit in logits {
@@ -91,6 +101,10 @@ pub(crate) fn map(level: Level, logits: &mut [f32], change: impl Fn(f32) -> f32)
     });
 }
 
+/// Sets each logit below `floor` to −∞.
+///
+/// The loop takes a minimum and does not store conditionally, so that it is vectorised without a
+/// masked store.
 pub(crate) fn remove_below(level: Level, logits: &mut [f32], floor: f32) {
     dispatch!(level, _ => for logit in logits {
         *logit = logit.min(if *logit < floor { f32::NEG_INFINITY } else { f32::INFINITY });
@@ -110,14 +124,15 @@ pub(crate) fn map_survivors(
     });
 }
 
-/// Replaces each of `output` with `change` of its logit and itself.
+/// Replaces each `output[i]` with `change(logits[i], output[i])`.
 pub(crate) fn combine(
     level: Level,
     logits: &[f32],
     output: &mut [f32],
     change: impl Fn(f32, f32) -> f32,
 ) {
-    // As arguments of their own, these are known not to overlap.
+    // The slices are arguments and not captures, so the compiler knows that they do not overlap and
+    // can vectorise the loop.
     #[inline(always)]
     fn kernel(logits: &[f32], output: &mut [f32], change: impl Fn(f32, f32) -> f32) {
         for (output, &logit) in output.iter_mut().zip(logits) {
@@ -127,17 +142,25 @@ pub(crate) fn combine(
     dispatch!(level, _ => kernel(logits, output, change));
 }
 
+/// Returns the sum of `values` in f64.
+///
+/// The sum is kept in eight parts at every SIMD level, so the result does not depend on the
+/// machine.
 #[inline]
 pub(crate) fn sum(level: Level, values: &[f32]) -> f64 {
     let (groups, rest) = values.as_chunks::<8>();
     let mut sums = [0.0; 8];
     dispatch!(level, _ => for group in groups {
+        // This `for_each` over a fixed eight values is the part that is vectorised.
         sums.iter_mut().zip(group).for_each(|(sum, &value)| *sum += f64::from(value));
     });
     sums.into_iter().chain(rest.iter().copied().map(f64::from)).sum()
 }
 
-/// Sets `ceilings` to at least each weight times `factor`, over its word as a uniform number.
+/// Sets `ceilings` to an upper bound on each entrant's score in an exponential race.
+///
+/// `ceilings[i]` is at least `weights[i] * factor / u`, where u is `words[i]` as a uniform number.
+/// A true score divides by −ln(1 − u), which is at least u, so the bound needs no logarithm.
 #[inline]
 pub(crate) fn score_ceilings(
     level: Level,
@@ -158,7 +181,8 @@ pub(crate) fn score_ceilings(
     dispatch!(level, _ => kernel(weights, factor, words, ceilings));
 }
 
-/// Sets `words` to at least the first `count` words of `noise`.
+/// Sets `words` to the first `count` words of `noise`. The generator makes four words at a time, so
+/// `count` is rounded up to a multiple of four.
 #[inline]
 pub(crate) fn fill_words(level: Level, noise: Generator, count: usize, words: &mut Vec<u32>) {
     words.resize(count.next_multiple_of(4), 0);
@@ -168,7 +192,7 @@ pub(crate) fn fill_words(level: Level, noise: Generator, count: usize, words: &m
     });
 }
 
-/// Every level that this machine can run.
+/// Returns every level that this machine can run, including the scalar one.
 #[cfg(test)]
 pub(crate) fn levels() -> Vec<Level> {
     [vec![Level::fallback()], level::simd_levels()].concat()

@@ -3,44 +3,60 @@
 use super::saturate;
 use super::select::midpoint;
 
-/// Division by a temperature. It never reverses two logits, so it can be applied to maxima.
+/// The map from a logit z to (z − shift) / temperature.
+///
+/// The map never reverses the order of two logits. So a block's maximum can be scaled without
+/// opening the block, and a floor can be unscaled to be compared with the caller's own logits.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Scale {
+    /// The shift is 0, unless dividing the row's maximum would overflow. Then it is that maximum.
     shift: f32,
     temperature: f32,
 }
 
 impl Scale {
+    /// Makes the scale for a row whose largest logit is `row_max`.
     pub(crate) fn new(temperature: f32, row_max: f32) -> Self {
         // Saturating the largest logits would make them equal; shifting keeps their distances.
         let shift = if (row_max / temperature).is_finite() { 0.0 } else { row_max };
         Self { shift, temperature }
     }
 
+    /// Scales one logit. A removed token stays at −∞, and every other logit comes out finite.
     #[inline(always)]
     pub(crate) fn apply(self, logit: f32) -> f32 {
         let scaled = saturate((logit - self.shift) / self.temperature);
         if logit == f32::NEG_INFINITY { logit } else { scaled }
     }
 
-    /// The temperature, if dividing by it is all that this does.
+    /// Returns the temperature if the scale is a plain division, and `None` if it also shifts.
     pub(crate) fn divisor(self) -> Option<f32> {
         (self.shift == 0.0).then_some(self.temperature)
     }
 
-    /// The lowest logit that reaches `floor` once it is scaled; +∞ if no finite one does.
-    /// `floor` is above −∞.
+    /// Returns the lowest logit that is at least `floor` once it is scaled, or +∞ if no finite
+    /// logit is. `floor` must be above −∞.
+    ///
+    /// Inverting the formula can be off by a rounding, so the exact answer is found by bisection.
+    /// The search starts two floats to either side of the inverse, and covers all floats only if
+    /// the answer is not between those.
     #[inline]
     pub(crate) fn least_reaching(self, floor: f32) -> f32 {
         let reaches = |logit: f32| self.apply(logit) >= floor;
         let guess = floor * self.temperature + self.shift;
-        let (mut low, mut high) = (guess.next_down().next_down(), guess.next_up().next_up());
+        let mut low = guess.next_down().next_down();
+        let mut high = guess.next_up().next_up();
         if reaches(low) || !reaches(high) {
-            (low, high) = (f32::NEG_INFINITY, f32::INFINITY);
+            low = f32::NEG_INFINITY;
+            high = f32::INFINITY;
         }
         while low.next_up() < high {
             let middle = midpoint(low, high);
-            *(if reaches(middle) { &mut high } else { &mut low }) = middle;
+            if reaches(middle) {
+                high = middle;
+            } else {
+                low = middle;
+            }
         }
         high
     }

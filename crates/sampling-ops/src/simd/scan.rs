@@ -1,7 +1,9 @@
-//! The one pass over the whole row: each block's maximum, and whether there is a NaN.
+//! The one pass over the whole row, which finds each block's maximum and whether there is a NaN.
 //!
-//! A block is first reduced to one vector. A group of as many blocks as a vector has lanes is then
-//! folded into one vector of maxima, which is much cheaper than reducing each across its lanes.
+//! Reducing a vector across its lanes is slow, so the scan avoids doing that for each block. It
+//! first reduces a block to one vector, by lane-wise maxima. It then takes a *group* of as many
+//! blocks as a vector has lanes, and folds their vectors in pairs until one vector is left. Lane
+//! `i` of that vector is the maximum of block `i`.
 
 use fearless_simd::prelude::*;
 use fearless_simd::{Level, dispatch};
@@ -10,22 +12,27 @@ use half::{bf16, f16};
 use super::element::Element;
 use crate::BLOCK;
 
-/// The most blocks in a group: the 16-bit lanes of the widest vector.
+/// The most blocks in a group, which is the number of 16-bit lanes in the widest vector.
 const LARGEST_GROUP: usize = 32;
 
-/// Returns whether the row has a NaN. With one, the maxima mean nothing.
+/// Sets `maxima` to the maximum of each block of `row`, and returns whether the row has a NaN. If
+/// it has one, the maxima mean nothing.
 #[inline]
 pub(crate) fn f32_maxima(level: Level, row: &[f32], maxima: &mut Vec<f32>) -> bool {
     let scan = |maxima: &mut [f32]| dispatch!(level, simd => scan_f32(simd, row, maxima));
     with_whole_groups(row.len(), maxima, scan)
 }
 
-/// The maximum of a whole block's tokens whose bits are set. The block has no NaN.
+/// Returns the largest logit among the tokens whose bits are set in `words`, or −∞ if none is set.
+/// `block` must be whole and have no NaN.
 pub(crate) fn masked_max<E: Element>(level: Level, block: &[E], words: &[u32]) -> f32 {
     #[inline(always)]
     fn kernel<S: Simd, E: Element>(simd: S, block: &[E], words: &[u32]) -> f32 {
-        let (lanes, removed) = (S::f32s::LEN, S::f32s::splat(simd, f32::NEG_INFINITY));
-        let (lane_bits, mut highest) = (S::u32s::from_fn(simd, |lane| 1 << lane), [removed; 2]);
+        let lanes = S::f32s::LEN;
+        let removed = S::f32s::splat(simd, f32::NEG_INFINITY);
+        let lane_bits = S::u32s::from_fn(simd, |lane| 1 << lane);
+        // Two independent chains hide the instruction's latency.
+        let mut highest = [removed; 2];
         for (logits, &word) in block[..BLOCK].chunks_exact(32).zip(&words[..BLOCK / 32]) {
             let word = S::u32s::splat(simd, word);
             for (index, chunk) in logits.chunks_exact(lanes).enumerate() {
@@ -39,12 +46,15 @@ pub(crate) fn masked_max<E: Element>(level: Level, block: &[E], words: &[u32]) -
     dispatch!(level, simd => kernel(simd, block, words))
 }
 
-/// As [`f32_maxima`], for the bits of a 16-bit float.
+/// Sets `maxima` to the maximum of each block of `row`, which holds the bits of floats of type `H`.
+/// Returns whether the row has a NaN. If it has one, the maxima mean nothing.
 pub(crate) fn half_maxima<H: HalfFloat>(level: Level, row: &[u16], maxima: &mut Vec<f32>) -> bool {
     let scan = |maxima: &mut [f32]| dispatch!(level, simd => scan_half::<_, H>(simd, row, maxima));
     with_whole_groups(row.len(), maxima, scan)
 }
 
+/// Runs `scan` with `maxima` padded to whole groups, so that it can always store whole vectors, and
+/// then trims `maxima` to the row's blocks. Returns what `scan` returns.
 fn with_whole_groups(
     tokens: usize,
     maxima: &mut Vec<f32>,
@@ -57,7 +67,9 @@ fn with_whole_groups(
     has_nan
 }
 
-/// A vector whose lanes are the largest lanes of `reduce` for each block of `group`.
+/// Returns a vector whose lane `i` is the largest lane of `reduce` of block `i` of `group`.
+///
+/// `vectors` is working space. If the group is short, the lanes past its last block hold leftovers.
 #[inline(always)]
 fn fold_group<S: Simd, T: Copy, V: SimdBase<S>>(
     group: &[T],
@@ -65,6 +77,7 @@ fn fold_group<S: Simd, T: Copy, V: SimdBase<S>>(
     mut reduce: impl FnMut(&[T; BLOCK]) -> V,
 ) -> V {
     let (blocks, rest) = group.as_chunks::<BLOCK>();
+    // In a whole group, each pair of blocks is folded at once, so half as many vectors are stored.
     if blocks.len() == V::LEN {
         for pair in 0..V::LEN / 2 {
             vectors[pair] = fold_pair(reduce(&blocks[2 * pair]), reduce(&blocks[2 * pair + 1]));
@@ -74,6 +87,7 @@ fn fold_group<S: Simd, T: Copy, V: SimdBase<S>>(
     for (vector, block) in vectors.iter_mut().zip(blocks) {
         *vector = reduce(block);
     }
+    // A short last block is padded with one of its own values, which cannot change its maximum.
     if let Some(&padding) = rest.first() {
         let mut last = [padding; BLOCK];
         last[..rest.len()].copy_from_slice(rest);
@@ -82,6 +96,7 @@ fn fold_group<S: Simd, T: Copy, V: SimdBase<S>>(
     fold(&mut vectors[..V::LEN])
 }
 
+/// Folds `vectors`, whose length is a power of two, in pairs until one is left.
 #[inline(always)]
 fn fold<S: Simd, V: SimdBase<S>>(vectors: &mut [V]) -> V {
     for halving in 1..=vectors.len().ilog2() {
@@ -92,19 +107,26 @@ fn fold<S: Simd, V: SimdBase<S>>(vectors: &mut [V]) -> V {
     vectors[0]
 }
 
-/// The larger of each two neighbouring lanes: those of `first`, then those of `second`.
+/// Returns the larger of each two neighbouring lanes. The results for `first` fill the lower half
+/// of the vector, and those for `second` the upper half.
 #[inline(always)]
 fn fold_pair<S: Simd, V: SimdBase<S>>(first: V, second: V) -> V {
     let (even, odd) = first.deinterleave(second);
     even.max(odd)
 }
 
-/// A running sum of products catches NaN for one instruction per two vectors, but a −∞ can turn it
-/// into NaN too. From there on a plain sum is used, which does so only where +∞ meets −∞.
+/// Writes the maximum of each block of an f32 row, and returns whether the row has a NaN.
+///
+/// A vector maximum may drop a NaN, so the scan also keeps a sum, which any NaN turns into NaN. A
+/// sum of products costs only one instruction for two vectors, so it is tried first. But a −∞ in
+/// the row can turn that sum into NaN too. After the first such alarm, the rest of the row uses a
+/// plain sum, which gives a false alarm only where +∞ meets −∞. Each group that raises an alarm
+/// under the plain sum is checked one logit at a time.
 #[inline(always)]
 fn scan_f32<S: Simd>(simd: S, row: &[f32], maxima: &mut [f32]) -> bool {
     let done = scan_until_nan::<S, true>(simd, row, maxima);
-    let (rest, maxima) = (&row[done..], &mut maxima[done / BLOCK..]);
+    let rest = &row[done..];
+    let maxima = &mut maxima[done / BLOCK..];
     let mut done = 0;
     while done < rest.len() {
         done += scan_until_nan::<S, false>(simd, &rest[done..], &mut maxima[done / BLOCK..]);
@@ -117,7 +139,10 @@ fn scan_f32<S: Simd>(simd: S, row: &[f32], maxima: &mut [f32]) -> bool {
     false
 }
 
-/// Stops after the first group whose sum is NaN. Returns how many logits come before that group.
+/// Writes block maxima, up to and including those of the first group whose sum is NaN.
+///
+/// Returns the number of logits before that group, or the row's length if there is no such group.
+/// `PRODUCTS` chooses the sum of products over the plain sum.
 #[inline(always)]
 fn scan_until_nan<S: Simd, const PRODUCTS: bool>(
     simd: S,
@@ -127,6 +152,7 @@ fn scan_until_nan<S: Simd, const PRODUCTS: bool>(
     // Independent chains hide the instructions' latency.
     const CHAINS: usize = 4;
     let lanes = S::f32s::LEN;
+    // Each block has this many logits before its first aligned vector.
     let misalignment = row.as_ptr().align_offset(size_of::<S::f32s>()) % lanes;
     let mut vectors = [S::f32s::splat(simd, 0.0); LARGEST_GROUP];
     let groups = row.chunks(lanes * BLOCK).zip(maxima.chunks_exact_mut(lanes));
@@ -137,8 +163,9 @@ fn scan_until_nan<S: Simd, const PRODUCTS: bool>(
             &mut vectors,
             #[inline(always)]
             |block| {
-                // A load across two cache lines costs double, so only the ends are unaligned.
-                // They overlap the rest, which does not change a maximum.
+                // A load across two cache lines costs double, so only the block's first and last
+                // vectors are unaligned. Those two overlap the aligned ones, which does not change
+                // a maximum.
                 let aligned = &block[misalignment..][..BLOCK - lanes];
                 let vector = |index: usize| match index {
                     0 => &block[..lanes],
@@ -148,7 +175,8 @@ fn scan_until_nan<S: Simd, const PRODUCTS: bool>(
                 for step in 0..BLOCK / (2 * lanes) {
                     let first = S::f32s::from_slice(simd, vector(2 * step));
                     let second = S::f32s::from_slice(simd, vector(2 * step + 1));
-                    let (chain, higher) = (step % CHAINS, first.max(second));
+                    let chain = step % CHAINS;
+                    let higher = first.max(second);
                     highest[chain] =
                         if step < CHAINS { higher } else { highest[chain].max(higher) };
                     sums[chain] = if PRODUCTS {
@@ -170,7 +198,9 @@ fn scan_until_nan<S: Simd, const PRODUCTS: bool>(
     row.len()
 }
 
+/// A 16-bit float type, whose rows are scanned as integers.
 pub(crate) trait HalfFloat: Element {
+    /// The bits of +∞. Every larger magnitude is a NaN.
     const INFINITY_BITS: u16;
 
     fn with_bits(bits: u16) -> Self;
@@ -194,9 +224,15 @@ impl HalfFloat for f16 {
     }
 }
 
-/// Compares the floats as integers, with no conversion. As signed integers, floats without the
-/// sign bit are in order and above the rest, and those with it are in reverse order. A NaN lies
-/// past the infinity of its sign.
+/// Writes the maximum of each block of a 16-bit row, and returns whether the row has a NaN.
+///
+/// The floats are compared as integers, so only the maxima are ever converted. Read as signed
+/// integers, the floats without a sign bit are in order, and above all the others. The floats with
+/// a sign bit are in reverse order. So the largest float is the highest integer if that is not
+/// negative, and otherwise it is the lowest integer.
+///
+/// The bits of a NaN lie past those of the infinity of its sign. So the row's highest signed
+/// integer shows a positive NaN, and its highest unsigned integer shows a negative one.
 #[inline(always)]
 fn scan_half<S: Simd, H: HalfFloat>(simd: S, row: &[u16], maxima: &mut [f32]) -> bool {
     const SIGN: u16 = 1 << 15;
@@ -218,11 +254,13 @@ fn scan_half<S: Simd, H: HalfFloat>(simd: S, row: &[u16], maxima: &mut [f32]) ->
                     highest = highest.max(bits.cast_signed());
                     lowest = lowest.min(bits.cast_signed());
                 }
-                // Flipping the magnitudes puts the negative floats in order.
+                // Flipping the magnitude's bits puts the negative floats in order, so that the fold
+                // can take plain maxima.
                 highest.simd_ge(0).select(highest, lowest ^ i16::MAX)
             },
         );
         most_positive = most_positive.max(folded);
+        // Flipping the negative maxima back gives the floats' own bits.
         let bits = folded.simd_ge(0).select(folded, folded ^ i16::MAX).cast_unsigned();
         for (max, &bits) in maxima.iter_mut().zip(bits.as_slice()) {
             *max = H::with_bits(bits).value();

@@ -1,5 +1,7 @@
-//! Finding the logits in a range. Each comparison sets a bit, and only set bits are visited,
-//! since a branch for each vector would often be mispredicted.
+//! Finding the values that lie in a range.
+//!
+//! A branch for each vector would often be mispredicted. So each comparison sets one bit of a
+//! 64-bit word, and only the set bits are visited afterwards.
 
 use std::iter;
 
@@ -9,12 +11,15 @@ use fearless_simd::{Level, dispatch};
 use super::element::Element;
 use crate::BLOCK;
 
+/// The number of values whose comparisons fit in one word of bits.
 pub(crate) const WORD: usize = u64::BITS as usize;
 
-/// A bit for each token of a block.
+/// One bit for each token of a block. Token `i` has bit `i % WORD` of word `i / WORD`.
 pub(crate) type Hits = [u64; BLOCK / WORD];
 
-/// Which values of a block, which may be short, are at least `floor`, which is above −∞.
+/// Marks the values of `block` that are at least `floor`.
+///
+/// A short block is padded with −∞, so `floor` must be above −∞ for the padding to stay unmarked.
 #[inline]
 pub(crate) fn reaching<E: Element>(level: Level, block: &[E], floor: f32) -> Hits {
     #[inline(always)]
@@ -39,7 +44,9 @@ pub(crate) fn reaching<E: Element>(level: Level, block: &[E], floor: f32) -> Hit
     whole(&padded)
 }
 
-/// The indices of the values from `floor` to `ceiling`, both included, in order.
+/// Returns the indices of the values from `floor` to `ceiling`, both included, in ascending order.
+///
+/// The result is a `flat_map`, so `for_each` runs it as two plain nested loops, and `for` does not.
 #[inline]
 pub(crate) fn within(
     level: Level,
@@ -52,7 +59,8 @@ pub(crate) fn within(
     })
 }
 
-/// The index of the `n`-th of `values` that equals `wanted`, from 0. Failing that, the last index.
+/// Returns the index of match number `n`, counted from 0, among the `values` that equal `wanted`.
+/// If there are too few matches, returns the last index.
 pub(crate) fn nth(level: Level, values: &[f32], wanted: f32, mut n: usize) -> usize {
     for (index, values) in values.chunks(WORD).enumerate() {
         let word = word_within(level, values, wanted, wanted);
@@ -64,6 +72,7 @@ pub(crate) fn nth(level: Level, values: &[f32], wanted: f32, mut n: usize) -> us
     values.len() - 1
 }
 
+/// Marks the values from `floor` to `ceiling`, both included, among at most [`WORD`] values.
 #[inline]
 fn word_within(level: Level, values: &[f32], floor: f32, ceiling: f32) -> u64 {
     #[inline(always)]
@@ -80,12 +89,13 @@ fn word_within(level: Level, values: &[f32], floor: f32, ceiling: f32) -> u64 {
     if let Some(values) = values.first_chunk() {
         return whole(values);
     }
-    // NaN is in no range.
+    // The padding is NaN because NaN is in no range.
     let mut padded = [f32::NAN; WORD];
     padded[..values.len()].copy_from_slice(values);
     whole(&padded)
 }
 
+/// Returns the positions of the set bits of `word`, from the lowest.
 #[inline(always)]
 pub(crate) fn set_bits(mut word: u64) -> impl Iterator<Item = usize> {
     iter::from_fn(move || {
@@ -95,6 +105,7 @@ pub(crate) fn set_bits(mut word: u64) -> impl Iterator<Item = usize> {
     })
 }
 
+/// Runs `test` on each vector of `values`, and packs the results into one bit for each value.
 #[inline(always)]
 fn word_of<S: Simd, E: Element>(
     simd: S,

@@ -1,9 +1,16 @@
-//! Finding a cut in a list, by bisection on its value with one vector pass for each step, and making it.
+//! Finding where to cut a list, without sorting it.
 //!
-//! A step halves the range of bit patterns, so there are at most 32. It also moves the end of the
-//! range to a key that is really there, so ties end the search early, and about ten steps are usual.
-//! A long list is first split at the medians of a sample, and the last steps read only a copy of the
-//! few keys that are still in the range.
+//! Top-k and top-p both look for the highest key such that the keys at or above it add up to a
+//! target. For top-k each key counts as 1, and for top-p it counts as its weight. The search keeps
+//! a bracket of values that holds the answer. Each step picks a pivot inside the bracket, adds up
+//! the keys that reach the pivot in one vector pass, and keeps the side that holds the answer.
+//!
+//! The pivot halves the bracket's range of bit patterns, so there are at most 32 such steps. Each
+//! step also moves the end of the bracket to a key that is really in the list. So ties end the
+//! search early, and about ten steps are usual.
+//!
+//! A pass over a long list is costly, so a long list is first split at the medians of a sample. The
+//! last steps then read only a copy of the few keys that are still in the bracket.
 
 use std::cell::RefCell;
 
@@ -13,85 +20,105 @@ use smallvec::SmallVec;
 
 use super::search;
 
-/// From this length, the search moves to a copy once this share of the keys is left.
+/// A list of at least this many keys is searched in two stages, the second on a copy.
 const LONG_LIST: usize = 2048;
+/// The search of a long list moves to the copy once fewer than one key in this many is left.
 const COPIED_SHARE: usize = 16;
+/// The most keys of a long list that are sampled to choose a pivot.
+const SAMPLE_SIZE: usize = 128;
 
-thread_local! {
-    /// The keys and the weights that are left.
-    static COPY: RefCell<(Vec<f32>, Vec<f32>)> = RefCell::default();
+/// The keys of a long list that are still in the bracket, with their weights.
+#[derive(Default)]
+struct Shortlist {
+    keys: Vec<f32>,
+    weights: Vec<f32>,
 }
 
-/// The highest key from which the keys add up to a target; −∞ if all of them together do not.
+thread_local! {
+    /// Each thread reuses one shortlist, so that a search does not allocate.
+    static SHORTLIST: RefCell<Shortlist> = RefCell::default();
+}
+
+/// The result of a search: where the keys, taken from the highest down, reach the target.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) struct Threshold {
+pub(crate) struct Cutoff {
+    /// The highest key such that the keys at or above it reach the target. It is −∞ if all the keys
+    /// together fall short.
     pub(crate) key: f32,
-    /// What the higher keys add up to.
+    /// The count or the weight of the keys that are strictly above `key`.
     pub(crate) above: f64,
 }
 
-/// The `k`-th largest key, from 1. No key is above `highest`.
-pub(crate) fn by_count(level: Level, keys: &[f32], highest: f32, k: usize) -> Threshold {
+/// Finds the `k`-th largest key, counted from 1. No key may be above `highest`.
+pub(crate) fn by_count(level: Level, keys: &[f32], highest: f32, k: usize) -> Cutoff {
     find::<false>(level, keys, keys, highest, k as f64)
 }
 
-/// As [`by_count`], where each key counts for its weight.
+/// Finds the highest key such that the keys at or above it weigh at least `target`.
+///
+/// `weights` has one weight for each key. No key may be above `highest`.
 pub(crate) fn by_weight(
     level: Level,
     keys: &[f32],
     weights: &[f32],
     highest: f32,
     target: f64,
-) -> Threshold {
+) -> Cutoff {
     find::<true>(level, keys, weights, highest, target)
 }
 
-/// The weight of the keys that are at least `least`.
+/// Returns the total weight of the keys that are at least `least`.
 pub(crate) fn weight_from(level: Level, keys: &[f32], weights: &[f32], least: f32) -> f64 {
-    dispatch!(level, simd => Keys::new(simd, keys, weights).split::<true>(least).reaching)
+    dispatch!(level, simd => PaddedKeys::new(simd, keys, weights).split::<true>(least).reaching)
 }
 
+/// Runs the search. Unless `WEIGHTED` is set, each key counts as 1, and `weights` only has to be as
+/// long as `keys`.
 fn find<const WEIGHTED: bool>(
     level: Level,
     keys: &[f32],
     weights: &[f32],
     highest: f32,
     target: f64,
-) -> Threshold {
-    let narrow = |range: &mut Range, keys: &[f32], weights: &[f32], enough: usize| {
+) -> Cutoff {
+    let narrow = |bracket: &mut Bracket, keys: &[f32], weights: &[f32], stop_below: usize| {
         dispatch!(level, simd => {
-            range.narrow::<_, WEIGHTED>(&Keys::new(simd, keys, weights), target, enough);
+            bracket.narrow::<_, WEIGHTED>(&PaddedKeys::new(simd, keys, weights), target, stop_below);
         });
     };
-    let mut range = Range { low: f32::NEG_INFINITY, high: highest, above: 0.0 };
-    let enough = if keys.len() < LONG_LIST { 0 } else { keys.len() / COPIED_SHARE };
-    narrow(&mut range, keys, weights, enough);
-    if range.low < range.high {
-        COPY.with_borrow_mut(|copy| {
-            copy.0.clear();
-            copy.1.clear();
-            let left = search::within(level, keys, range.low, range.high);
-            copy.extend(left.map(|at| (keys[at], weights[at])));
-            narrow(&mut range, &copy.0, &copy.1, 0);
+    let mut bracket = Bracket { low: f32::NEG_INFINITY, high: highest, above: 0.0 };
+    let stop_below = if keys.len() < LONG_LIST { 0 } else { keys.len() / COPIED_SHARE };
+    narrow(&mut bracket, keys, weights, stop_below);
+    if bracket.low < bracket.high {
+        SHORTLIST.with_borrow_mut(|shortlist| {
+            shortlist.keys.clear();
+            shortlist.weights.clear();
+            // `for_each` runs the search's nested loops faster than `for` would.
+            search::within(level, keys, bracket.low, bracket.high).for_each(|at| {
+                shortlist.keys.push(keys[at]);
+                shortlist.weights.push(weights[at]);
+            });
+            narrow(&mut bracket, &shortlist.keys, &shortlist.weights, 0);
         });
     }
-    Threshold { key: range.high, above: range.above }
+    Cutoff { key: bracket.high, above: bracket.above }
 }
 
-/// Where the threshold lies, both ends included.
-struct Range {
+/// The values among which the cutoff lies, from `low` to `high` with both ends included.
+struct Bracket {
     low: f32,
     high: f32,
-    /// What the keys above `high` add up to.
+    /// The count or the weight of the keys that are strictly above `high`.
     above: f64,
 }
 
-impl Range {
-    /// The median of a sample of the keys in the range, so that a pass over a long list halves them.
+impl Bracket {
+    /// Returns the median of a sample of the keys in the bracket. As a pivot, it about halves the
+    /// keys that are left. If no sampled key is in the bracket, returns the bracket's midpoint.
     #[inline(never)]
     fn median(&self, long_list: &[f32]) -> f32 {
-        let sample = long_list.iter().copied().step_by(long_list.len() / 128 + 1);
-        let mut inside: SmallVec<[f32; 128]> =
+        let sample = long_list.iter().copied().step_by(long_list.len() / SAMPLE_SIZE + 1);
+        let mut inside: SmallVec<[f32; SAMPLE_SIZE]> =
             sample.filter(|&key| self.low < key && key <= self.high).collect();
         match inside.len() {
             0 => midpoint(self.low, self.high),
@@ -99,35 +126,48 @@ impl Range {
         }
     }
 
-    /// Bisects until the ends meet or fewer than `enough` keys are in the range. `keys` has none
-    /// above it.
+    /// Narrows the bracket until its ends meet, or until it holds fewer than `stop_below` keys.
+    ///
+    /// `keys` must have no key above the bracket, because `self.above` already counts those. A
+    /// `stop_below` above 0 marks the first stage of a long list, whose pivots are medians.
     #[inline(always)]
     fn narrow<S: Simd, const WEIGHTED: bool>(
         &mut self,
-        keys: &Keys<'_, S>,
+        keys: &PaddedKeys<'_, S>,
         target: f64,
-        enough: usize,
+        stop_below: usize,
     ) {
-        let (left_out, mut count_above, mut count_from_low) = (self.above, 0, usize::MAX);
-        while self.low < self.high && count_from_low - count_above >= enough {
+        let left_out = self.above;
+        // The difference of these two counts is the number of keys in the bracket. It starts out
+        // huge, and stays so until a pass has raised `low`.
+        let mut count_above = 0;
+        let mut count_from_low = usize::MAX;
+        while self.low < self.high && count_from_low - count_above >= stop_below {
             let pivot =
-                if enough > 0 { self.median(keys.keys) } else { midpoint(self.low, self.high) };
+                if stop_below > 0 { self.median(keys.keys) } else { midpoint(self.low, self.high) };
             let split = keys.split::<WEIGHTED>(pivot);
             let reaching = left_out + split.reaching;
             if reaching >= target {
-                (self.low, count_from_low) = (split.next_above, split.count);
+                self.low = split.next_above;
+                count_from_low = split.count;
             } else {
-                // Summed in another order, a copy can fall just short of what the list reached.
+                // The shortlist is summed in another order than the whole list was, so it can fall
+                // just short of a target that the list reached. `high` must not pass `low` then.
                 self.high = split.next_below.max(self.low);
-                (self.above, count_above) = (reaching, split.count);
+                self.above = reaching;
+                count_above = split.count;
             }
         }
     }
 }
 
-/// Halfway through the floats above `low`, up to `high`.
+/// Returns the float that is halfway from `low` to `high` when all floats are counted in order.
+///
+/// It rounds up, so for `low < high` the result is above `low` and at most `high`. Halving the
+/// count of floats, and not the distance, bounds a bisection at 32 steps at any scale.
 #[inline(always)]
 pub(crate) fn midpoint(low: f32, high: f32) -> f32 {
+    // The bits of a magnitude count the floats from zero up to it.
     let place = |value: f32| {
         let magnitude = i64::from(value.abs().to_bits());
         if value < 0.0 { -magnitude } else { magnitude }
@@ -137,37 +177,48 @@ pub(crate) fn midpoint(low: f32, high: f32) -> f32 {
     if middle < 0 { -magnitude } else { magnitude }
 }
 
-/// The keys on either side of a pivot.
+/// What one pass learns about the keys on either side of a pivot.
 struct Split {
+    /// The number of keys that are at least the pivot.
     count: usize,
+    /// The weight of the keys that are at least the pivot, or their number in a search by count.
     reaching: f64,
+    /// The lowest key that is at least the pivot, or +∞ if there is none.
     next_above: f32,
+    /// The highest key below the pivot, or −∞ if there is none.
     next_below: f32,
 }
 
-/// Whole vectors, and the rest in one that is padded.
-struct Keys<'a, S: Simd> {
+/// A list laid out as whole vectors, so that the passes over it need no scalar loop at the end.
+struct PaddedKeys<'a, S: Simd> {
     simd: S,
+    /// The keys that fill whole vectors.
     keys: &'a [f32],
     weights: &'a [f32],
-    rest: (S::f32s, S::f32s),
+    /// The keys after the last whole vector, padded with −∞.
+    rest_keys: S::f32s,
+    /// The weights of `rest_keys`, padded with 0.
+    rest_weights: S::f32s,
 }
 
-impl<'a, S: Simd> Keys<'a, S> {
+impl<'a, S: Simd> PaddedKeys<'a, S> {
     #[inline(always)]
     fn new(simd: S, keys: &'a [f32], weights: &'a [f32]) -> Self {
         let whole = keys.len() / S::f32s::LEN * S::f32s::LEN;
-        let mut rest = (S::f32s::splat(simd, f32::NEG_INFINITY), S::f32s::splat(simd, 0.0));
-        rest.0.as_mut_slice()[..keys.len() - whole].copy_from_slice(&keys[whole..]);
-        rest.1.as_mut_slice()[..keys.len() - whole].copy_from_slice(&weights[whole..]);
-        Self { simd, keys: &keys[..whole], weights: &weights[..whole], rest }
+        let mut rest_keys = S::f32s::splat(simd, f32::NEG_INFINITY);
+        let mut rest_weights = S::f32s::splat(simd, 0.0);
+        rest_keys.as_mut_slice()[..keys.len() - whole].copy_from_slice(&keys[whole..]);
+        rest_weights.as_mut_slice()[..keys.len() - whole].copy_from_slice(&weights[whole..]);
+        Self { simd, keys: &keys[..whole], weights: &weights[..whole], rest_keys, rest_weights }
     }
 
+    /// Compares every key with `pivot`, in one pass.
     #[inline(always)]
     fn split<const WEIGHTED: bool>(&self, pivot: f32) -> Split {
-        let (simd, lanes) = (self.simd, S::f32s::LEN);
+        let simd = self.simd;
+        let lanes = S::f32s::LEN;
         let mut tally = Tally::<S, WEIGHTED>::new(simd);
-        tally.add(pivot, self.rest.0, self.rest.1);
+        tally.add(pivot, self.rest_keys, self.rest_weights);
         for (keys, weights) in self.keys.chunks_exact(lanes).zip(self.weights.chunks_exact(lanes)) {
             tally.add(pivot, S::f32s::from_slice(simd, keys), S::f32s::from_slice(simd, weights));
         }
@@ -182,10 +233,11 @@ impl<'a, S: Simd> Keys<'a, S> {
     }
 }
 
-/// A [`Split`] for each lane.
+/// The running state of a pass: one [`Split`] for each lane, to be reduced across lanes at the end.
 struct Tally<S: Simd, const WEIGHTED: bool> {
     simd: S,
     counts: S::u32s,
+    /// The weights are summed in f64, which takes two vectors for the lanes of one f32 vector.
     weights: (S::f64s, S::f64s),
     next_above: S::f32s,
     next_below: S::f32s,
@@ -213,37 +265,9 @@ impl<S: Simd, const WEIGHTED: bool> Tally<S, WEIGHTED> {
             let (first, second) = reaches.select(weights, S::f32s::splat(self.simd, 0.0)).widen();
             self.weights = (self.weights.0 + first, self.weights.1 + second);
         }
-        // A true lane is −1.
+        // A true lane of a mask is −1, so subtracting the mask counts it.
         self.counts -= reaches.to_vector().cast_unsigned();
     }
-}
-
-/// The id and the logit of the last token to keep.
-type Last = (u32, f32);
-
-/// Moves to the front the tokens that rank no later than `last`.
-/// It stops after the last whole vector, and returns how many tokens it has kept and has seen.
-pub(crate) fn keep_through(
-    level: Level,
-    ids: &mut [u32],
-    logits: &mut [f32],
-    last: Last,
-) -> [usize; 2] {
-    #[inline(always)]
-    fn kernel<S: Simd>(simd: S, ids: &mut [u32], logits: &mut [f32], last: Last) -> [usize; 2] {
-        let (lanes, mut kept, mut seen) = (S::f32s::LEN, 0, 0);
-        while seen + lanes <= ids.len() {
-            let id = S::u32s::from_slice(simd, &ids[seen..][..lanes]);
-            let logit = S::f32s::from_slice(simd, &logits[seen..][..lanes]);
-            let stays = logit.simd_gt(last.1) | (logit.simd_eq(last.1) & id.simd_le(last.0));
-            id.compress(stays).store_slice(&mut ids[kept..][..lanes]);
-            logit.compress(stays).store_slice(&mut logits[kept..][..lanes]);
-            kept += stays.to_bitmask().count_ones() as usize;
-            seen += lanes;
-        }
-        [kept, seen]
-    }
-    dispatch!(level, simd => kernel(simd, ids, logits, last))
 }
 
 #[cfg(test)]
@@ -270,10 +294,10 @@ mod tests {
             let halves = vec![0.5; keys.len()];
             for (k, &key) in (1..).zip(&sorted) {
                 let above = sorted.partition_point(|&other| other > key) as f64;
-                assert_eq!(by_count(level, &keys, sorted[0], k), Threshold { key, above });
+                assert_eq!(by_count(level, &keys, sorted[0], k), Cutoff { key, above });
                 assert_eq!(
                     by_weight(level, &keys, &halves, f32::INFINITY, k as f64 / 2.0),
-                    Threshold { key, above: above / 2.0 }
+                    Cutoff { key, above: above / 2.0 }
                 );
             }
             assert_eq!(by_count(level, &keys, sorted[0], 99).key, f32::NEG_INFINITY);
@@ -288,13 +312,11 @@ mod tests {
         for level in levels() {
             for k in (1..=5000).step_by(37).chain([5000]) {
                 let higher = (k - 1) / 2;
-                let (key, above) = ((2499 - higher) as f32, higher as f64);
-                assert_eq!(
-                    by_count(level, &keys, 2499.0, k),
-                    Threshold { key, above: 2.0 * above }
-                );
+                let key = (2499 - higher) as f32;
+                let above = higher as f64;
+                assert_eq!(by_count(level, &keys, 2499.0, k), Cutoff { key, above: 2.0 * above });
                 let by_halves = by_weight(level, &keys, &halves, 2499.0, k as f64 / 2.0);
-                assert_eq!(by_halves, Threshold { key, above });
+                assert_eq!(by_halves, Cutoff { key, above });
             }
         }
     }

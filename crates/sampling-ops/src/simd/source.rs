@@ -12,7 +12,7 @@ use super::tail::TailWeights;
 use super::{Block, scan};
 use crate::BLOCK;
 
-/// Evaluates `$body` with `$values` as the slice, whatever its dtype.
+/// Evaluates `$body` with `$values` bound to the slice inside `$source`, whatever its dtype.
 macro_rules! with_values {
     ($source:expr, $values:ident => $body:expr) => {
         match $source {
@@ -23,6 +23,7 @@ macro_rules! with_values {
     };
 }
 
+/// A borrowed row of logits, or part of one. Its methods choose the loop for its dtype.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Source<'a> {
     F32(&'a [f32]),
@@ -31,13 +32,13 @@ pub(crate) enum Source<'a> {
 }
 
 impl<'a> Source<'a> {
-    /// The last block may be short.
+    /// Returns the logits of block number `block`. The row's last block may be short.
     #[inline]
     pub(crate) fn block(self, block: usize) -> Self {
         self.slice(block * BLOCK..self.len().min((block + 1) * BLOCK))
     }
 
-    /// A block itself, if it is whole and needs no conversion.
+    /// Borrows the first block without copying it. Returns `None` if the block is short or not f32.
     pub(crate) fn in_place(self) -> Option<&'a Block> {
         match self {
             Self::F32(values) => values.first_chunk(),
@@ -59,42 +60,49 @@ impl<'a> Source<'a> {
         with_values!(self, values => values.len())
     }
 
+    /// Returns the logit of token `id` as f32.
     #[inline]
     pub(crate) fn get(self, id: u32) -> f32 {
         with_values!(self, values => values[id as usize].value())
     }
 
-    /// Appends the logit of each token of `ids`.
+    /// Appends the logit of each token of `ids` to `output`.
     #[inline]
     pub(crate) fn gather(self, level: Level, ids: &[u32], output: &mut Vec<f32>) {
         with_values!(self, values => Element::gather(level, values, ids, output));
     }
 
-    /// Fills `output`, which has the same length.
+    /// Widens the logits to f32 into `output`, which must have the same length.
     #[inline]
     pub(crate) fn copy_to(self, level: Level, output: &mut [f32]) {
         with_values!(self, values => element::widen(level, values, output));
     }
 
-    /// Which logits of a block are at least `floor`.
+    /// Marks the logits that are at least `floor`. `self` must be one block, which may be short,
+    /// and `floor` must be above −∞.
     #[inline]
     pub(crate) fn reaching(self, level: Level, floor: f32) -> Hits {
         with_values!(self, values => search::reaching(level, values, floor))
     }
 
-    /// The maximum of the tokens of a whole block whose bits are set.
+    /// Returns the largest logit among the tokens whose bits are set in `words`. `self` must be one
+    /// whole block.
     #[inline]
     pub(crate) fn masked_max(self, level: Level, words: &[u32]) -> f32 {
         with_values!(self, values => scan::masked_max(level, values, words))
     }
 
-    /// The rough mass of a whole block.
+    /// Returns the rough sum of the weights of `self`, which must be one whole block.
     #[inline]
     pub(crate) fn tail_mass(self, level: Level, weights: &TailWeights) -> f64 {
         with_values!(self, values => weights.mass(level, values))
     }
 
-    /// Sets `maxima` to the maximum of each block, or fails with the first token that is NaN.
+    /// Sets `maxima` to the maximum of each block.
+    ///
+    /// # Errors
+    ///
+    /// If the row has a NaN, returns the id of the first one. `maxima` then means nothing.
     #[inline]
     pub(crate) fn block_maxima(self, level: Level, maxima: &mut Vec<f32>) -> Result<(), u32> {
         let has_nan = match self {
@@ -107,6 +115,10 @@ impl<'a> Source<'a> {
         if !has_nan {
             return Ok(());
         }
-        (0..self.len() as u32).find(|&id| self.get(id).is_nan()).map_or(Ok(()), Err)
+        // The scan only says that there is a NaN, so a second, slow pass finds it.
+        match (0..self.len() as u32).find(|&id| self.get(id).is_nan()) {
+            Some(id) => Err(id),
+            None => Ok(()),
+        }
     }
 }

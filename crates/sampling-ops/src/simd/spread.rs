@@ -5,26 +5,38 @@ use fearless_simd::{Level, dispatch};
 
 use super::Block;
 
+/// The largest share of a sum of squares that a subtraction may cancel, which loses about 3 bits.
+const MOST_CANCELLED: f64 = 0.9;
+
+/// The statistics of one block's survivors, from which the row's standard deviation is put
+/// together.
 pub(crate) struct Spread {
+    /// The number of survivors.
     pub(crate) count: f64,
+    /// The mean of the survivors' logits.
     pub(crate) mean: f64,
-    /// Σ (z − mean)².
+    /// Σ (z − mean)² over the survivors' logits z.
     pub(crate) squares: f64,
 }
 
-/// How many logits are at least `floor`.
+/// Counts the logits of `block` that are at least `floor`.
 pub(crate) fn reaching(level: Level, block: &Block, floor: f32) -> usize {
     dispatch!(level, _ => block.iter().map(|&z| u32::from(z >= floor)).sum::<u32>()) as usize
 }
 
-/// The block has a survivor. `centre` is a guess at its mean, and is corrected if it is too far off.
+/// Measures a block that has at least one survivor.
+///
+/// One f32 pass sums the offsets d from `centre`, a guess at the mean, and their squares. Then Σ (z
+/// − mean)² is Σd² − (Σd)² / count. That subtraction cancels digits if the guess is poor, in which
+/// case `centre` is corrected and the pass is run once more. If the second pass fails too, the
+/// block is measured in f64. The caller keeps `centre`, as it is a good guess for the next block.
 pub(crate) fn of(level: Level, block: &Block, centre: &mut f32) -> Spread {
     for _ in 0..2 {
         let [count, offsets, squares] =
             dispatch!(level, simd => sums(simd, block, *centre)).map(f64::from);
-        let (mean, shift) = (f64::from(*centre) + offsets / count, offsets * offsets / count);
-        // Subtracting the shift must not cancel more than a few bits.
-        if squares.is_finite() && shift <= 0.9 * squares {
+        let mean = f64::from(*centre) + offsets / count;
+        let shift = offsets * offsets / count;
+        if squares.is_finite() && shift <= MOST_CANCELLED * squares {
             return Spread { count, mean, squares: squares - shift };
         }
         *centre = if squares.is_finite() { mean as f32 } else { 0.0 };
@@ -32,12 +44,17 @@ pub(crate) fn of(level: Level, block: &Block, centre: &mut f32) -> Spread {
     in_f64(block)
 }
 
-/// The number of survivors, and the sums of their offsets from `centre` and of the squares of those.
+/// Returns the number of survivors, the sum of their offsets from `centre`, and the sum of the
+/// squares of those offsets.
 #[inline(always)]
 fn sums<S: Simd>(simd: S, block: &Block, centre: f32) -> [f32; 3] {
+    // Independent chains hide the instructions' latency.
     const CHAINS: usize = 2;
-    let (zero, one) = (S::f32s::splat(simd, 0.0), S::f32s::splat(simd, 1.0));
-    let [mut counts, mut offsets, mut squares] = [[zero; CHAINS]; 3];
+    let zero = S::f32s::splat(simd, 0.0);
+    let one = S::f32s::splat(simd, 1.0);
+    let mut counts = [zero; CHAINS];
+    let mut offsets = [zero; CHAINS];
+    let mut squares = [zero; CHAINS];
     for group in block.chunks_exact(S::f32s::LEN * CHAINS) {
         for (chain, chunk) in group.chunks_exact(S::f32s::LEN).enumerate() {
             let logits = S::f32s::from_slice(simd, chunk);
@@ -55,7 +72,8 @@ fn sums<S: Simd>(simd: S, block: &Block, centre: f32) -> [f32; 3] {
     ]
 }
 
-/// For logits whose sums or squares overflow f32, or that lie closer together than its rounding.
+/// Measures a block slowly, in f64. This is for logits whose sums or squares overflow f32, or that
+/// lie closer together than its rounding.
 fn in_f64(block: &Block) -> Spread {
     let logits = || block.iter().filter(|logit| logit.is_finite()).map(|&logit| f64::from(logit));
     let count = logits().count() as f64;

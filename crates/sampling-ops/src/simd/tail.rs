@@ -6,45 +6,62 @@ use fearless_simd::prelude::*;
 use fearless_simd::{Level, dispatch};
 
 use super::element::Element;
+use super::exp::ROUNDER;
 use crate::BLOCK;
 
+/// The bound on the relative error of a block's rough mass.
 const RELATIVE_ERROR: f64 = 9e-5;
-/// What it adds to the error that the logits are not divided, and so not rounded, one by one.
+/// The further relative error when the temperature is folded into the slope. The exact path rounds
+/// each logit after dividing it, and the rough path then does not.
 const UNDIVIDED_ERROR: f64 = 4e-5;
 
-/// Weights of logits this far below the maximum are rounded up to its weight, about 10⁻³⁵.
+/// Logits more than this far below the maximum are raised to that depth, where a weight is about
+/// 10⁻³⁵. The exponent of a lower one would not fit in an f32.
 const DEEPEST: f32 = 80.0;
-/// The minimax cubic for 2ᶠ, |f| ≤ ½, over its leading coefficient, which saves a multiplication.
+/// The leading coefficient of the minimax cubic for 2ᶠ with |f| ≤ ½. It is applied once to the
+/// whole sum, which saves a multiplication for each logit.
 const LEADING: f64 = 0.055_171_67;
+/// The cubic's other coefficients divided by [`LEADING`], from the square's down to the constant.
 const CUBIC: [f32; 3] = [4.397_386, 12.565_525, 18.123_94];
 
-/// Sums exp(logit − max) without subtracting the maximum: the nearest power of two to its weight
-/// goes into the exponent, and the rest into one factor for the whole sum.
+/// The constants for summing exp(logit − max) over a block without subtracting the maximum.
+///
+/// As in the exact exponential, logit · log₂e is split into an integer n and a fraction f, and a
+/// polynomial gives 2ᶠ. Let N be the integer nearest to max · log₂e. The loop sums 2ⁿ⁻ᴺ · 2ᶠ, and
+/// subtracting N costs nothing because it is part of `rounder`. What is left of the maximum is the
+/// same for every term, so it goes into `factor`.
 #[derive(Clone, Copy)]
 pub(crate) struct TailWeights {
+    /// Logits are raised to at least this value, which is [`DEEPEST`] below the maximum.
     floor: f32,
-    /// What turns a logit into a power of two.
+    /// A logit times the slope is the base-2 logarithm of its exponential.
     slope: f32,
-    /// Adding it rounds to an integer, and leaves the biased exponent in the low bits.
+    /// [`ROUNDER`] less N. Adding it rounds to n, and leaves the biased exponent of 2ⁿ⁻ᴺ in the low
+    /// bits.
     rounder: f32,
+    /// The factor that turns the loop's sum into a mass.
     factor: f64,
+    /// The bound on the relative error of [`mass`](Self::mass).
     pub(crate) relative_error: f64,
 }
 
 impl TailWeights {
-    /// `None` if `max` is so large that this would lose accuracy on a CPU with no fused multiply-add.
+    /// Makes the constants for a row whose maximum is `max`. Returns `None` if `max` is so far from
+    /// 0 that the sum would lose accuracy on a CPU with no fused multiply-add.
     pub(crate) fn new(max: f32) -> Option<Self> {
         let exponent = f64::from(max) * f64::from(LOG2_E);
         (max.abs() < 256.0).then(|| Self {
             floor: max - DEEPEST,
             slope: LOG2_E,
             relative_error: RELATIVE_ERROR,
-            rounder: 12_582_912.0 + 127.0 - exponent.round() as f32,
+            rounder: ROUNDER - exponent.round() as f32,
             factor: LEADING * (exponent.round() - exponent).exp2(),
         })
     }
 
-    /// The same weights, from logits that have yet to be divided by `temperature`.
+    /// Returns constants that give the same weights from logits that have yet to be divided by
+    /// `temperature`. Returns `None` for a temperature so extreme that the error bound may not
+    /// hold.
     pub(crate) fn before_dividing(self, temperature: f32) -> Option<Self> {
         (1e-6..1e6).contains(&temperature).then(|| Self {
             floor: self.floor * temperature,
@@ -54,11 +71,12 @@ impl TailWeights {
         })
     }
 
-    /// `block` is whole.
+    /// Returns the rough sum of the weights of `block`, which must be a whole block.
     pub(crate) fn mass<E: Element>(&self, level: Level, block: &[E]) -> f64 {
         f64::from(dispatch!(level, simd => self.sum(simd, &block[..BLOCK]))) * self.factor
     }
 
+    /// The vector loop of [`mass`](Self::mass), whose result has yet to be multiplied by `factor`.
     #[inline(always)]
     fn sum<S: Simd, E: Element>(&self, simd: S, block: &[E]) -> f32 {
         let mut sums = [S::f32s::splat(simd, 0.0); 4];

@@ -1,18 +1,24 @@
-//! A row as a list of tokens, and selection on it. All is linear in the list.
+//! A row as a list of its surviving tokens, and the selection of ranks from that list.
+//!
+//! Nothing here sorts the list, so each selection takes time linear in its length.
 
 use fearless_simd::Level;
 
 use super::rank::{Key, Rank};
 use crate::program::op::Edits;
+use crate::simd::compact::{self, Compacted, LastKept};
 use crate::simd::{self, Source, exp, search, select};
 
-/// Surviving tokens, by ascending id.
+/// A list of surviving tokens, by ascending id.
 #[derive(Debug, Default)]
 pub(super) struct Candidates {
     pub(super) ids: Vec<u32>,
+    /// The logit of each token of `ids`.
     pub(super) logits: Vec<f32>,
-    /// Valid from [`Self::weigh`] until the next change.
+    /// The weight of each token of `ids`. The weights are valid from a call of [`Self::weigh`]
+    /// until the next change to the list.
     pub(super) weights: Vec<f32>,
+    /// Working space for the tokens' keys, in an order other than that of the logits.
     keys: Vec<f32>,
 }
 
@@ -22,13 +28,15 @@ impl Candidates {
         self.logits.clear();
     }
 
+    /// Appends a token, whose id must be above all those in the list.
     #[inline(always)]
     pub(super) fn push(&mut self, id: u32, logit: f32) {
         self.ids.push(id);
         self.logits.push(logit);
     }
 
-    /// Sets the list to the tokens whose ids `find` appends, with their logits in `source`.
+    /// Sets the list to the tokens whose ids `find` appends, with their logits in `source`. Returns
+    /// what `find` returns.
     #[inline(always)]
     pub(super) fn fill<T>(
         &mut self,
@@ -46,19 +54,22 @@ impl Candidates {
         self.ids.len()
     }
 
+    /// Returns the position of token `id` in the list, or `None` if it is not listed.
     pub(super) fn index_of(&self, id: u32) -> Option<usize> {
         self.ids.binary_search(&id).ok()
     }
 
-    /// Computes each token's weight, and returns their sum.
+    /// Sets each token's weight to exp(logit − `max`), and returns the sum of the weights.
     pub(super) fn weigh(&mut self, level: Level, max: f32) -> f64 {
         exp::weights(level, &self.logits, max, &mut self.weights);
         simd::sum(level, &self.weights)
     }
 
-    /// Edits those of the tokens that are in the list.
+    /// Applies `edits` to the listed tokens, and drops any token that they ban. Edits of tokens
+    /// that are not in the list are ignored.
     pub(super) fn edit(&mut self, level: Level, edits: Edits<'_>) {
-        let (change, mut removed_any) = (edits.change(), false);
+        let change = edits.change();
+        let mut removed_any = false;
         edits.for_each(|id, amount| {
             if let Some(index) = self.index_of(id) {
                 self.logits[index] = change(self.logits[index], amount);
@@ -70,28 +81,37 @@ impl Candidates {
         }
     }
 
+    /// Returns each token's rank under `key`, in the list's own order.
     pub(super) fn ranks(&self, key: Key) -> impl Iterator<Item = Rank> {
         self.ids.iter().zip(&self.logits).map(move |(&id, &logit)| key.rank(id, logit))
     }
 
-    /// The `k`-th rank, from 1; if there are fewer, one that all survivors reach.
+    /// Returns the `k`-th rank under `key`, counted from 1. If the list has no more than `k`
+    /// tokens, returns a rank that every survivor reaches.
     pub(super) fn kth_rank(&mut self, level: Level, key: Key, k: usize) -> Rank {
         if k >= self.len() {
             return Rank::last_with(f32::MIN);
         }
         let keys = keys_of(level, key, &self.logits, &mut self.keys);
         let cut = select::by_count(level, keys, simd::max(level, keys), k);
-        Rank::new(self.ids[search::nth(level, keys, cut.key, k - 1 - cut.above as usize)], cut.key)
+        // Tokens that tie at the cut rank by id, which is the order of the list.
+        let earlier_ties = k - 1 - cut.above as usize;
+        let index = search::nth(level, keys, cut.key, earlier_ties);
+        Rank::new(self.ids[index], cut.key)
     }
 
-    /// The weight of the tokens whose key is at least `least`. The list is weighed.
+    /// Returns the total weight of the tokens whose key is at least `least`. The list must have
+    /// been [weighed](Self::weigh).
     pub(super) fn weight_from(&mut self, level: Level, key: Key, least: f32) -> f64 {
         let keys = keys_of(level, key, &self.logits, &mut self.keys);
         select::weight_from(level, keys, &self.weights, least)
     }
 
-    /// The last rank and the weight of the shortest prefix that weighs `target`, or else of the
-    /// whole list. The list is weighed and not empty, and no key is above `highest`.
+    /// Finds the shortest prefix of ranks that weighs at least `target`, and returns its last rank
+    /// and its weight. If the whole list weighs less, the prefix is the whole list.
+    ///
+    /// The list must have been [weighed](Self::weigh) and must not be empty, and no key may be
+    /// above `highest`.
     pub(super) fn prefix_reaching(
         &mut self,
         level: Level,
@@ -103,29 +123,36 @@ impl Candidates {
         // Even a target of 0 takes a token.
         let target = target.max(f64::MIN_POSITIVE);
         let cut = select::by_weight(level, keys, &self.weights, highest, target);
+        // The tokens that tie at the cut join the prefix by ascending id, until it is heavy enough.
         let mut weight = cut.above;
         let last = search::within(level, keys, cut.key, cut.key).find(|&at| {
             weight += f64::from(self.weights[at]);
             weight >= target
         });
-        (Rank::new(last.map_or(u32::MAX, |at| self.ids[at]), cut.key), weight)
+        let last_id = last.map_or(u32::MAX, |at| self.ids[at]);
+        (Rank::new(last_id, cut.key), weight)
     }
 
-    /// How many tokens [`Self::keep_through`] would keep.
+    /// Counts the tokens that rank no later than `last` under `key`.
     pub(super) fn count_through(&self, key: Key, last: Rank) -> usize {
         self.ranks(key).filter(|&rank| rank >= last).count()
     }
 
-    /// Removes the tokens that rank after `last`.
+    /// Removes the tokens that rank after `last` under `key`. The others stay in order of id.
     pub(super) fn keep_through(&mut self, level: Level, key: Key, last: Rank) {
-        let Self { ids, logits, .. } = self;
-        let [mut kept, seen] = match key {
-            Key::Logit => select::keep_through(level, ids, logits, (last.id(), last.key())),
-            Key::Closeness { .. } => [0, 0],
+        // The vector loop knows only the order of the logits, and only takes whole vectors. The
+        // plain loop after it does whatever is left.
+        let Compacted { mut kept, seen } = match key {
+            Key::Logit => {
+                let last = LastKept { id: last.id(), logit: last.key() };
+                compact::keep_through(level, &mut self.ids, &mut self.logits, last)
+            }
+            Key::Closeness { .. } => Compacted::default(),
         };
         for index in seen..self.len() {
             // Always copying avoids a branch that could not be predicted.
-            let (id, logit) = (self.ids[index], self.logits[index]);
+            let id = self.ids[index];
+            let logit = self.logits[index];
             self.ids[kept] = id;
             self.logits[kept] = logit;
             kept += usize::from(key.rank(id, logit) >= last);
@@ -135,6 +162,8 @@ impl Candidates {
     }
 }
 
+/// Returns each token's key: the logits themselves if they are the keys, and otherwise `buffer`,
+/// after filling it.
 fn keys_of<'a>(level: Level, key: Key, logits: &'a [f32], buffer: &'a mut Vec<f32>) -> &'a [f32] {
     if let Key::Logit = key {
         return logits;

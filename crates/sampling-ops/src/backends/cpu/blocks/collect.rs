@@ -1,7 +1,8 @@
 //! Listing the highest tokens of a row of blocks.
 //!
-//! No block is opened for this. The floor is unscaled instead, the caller's logits are compared with
-//! it where they lie, and only those that reach it are widened and scaled.
+//! Listing opens no block. Instead, the temperature is undone on the floor, and the caller's logits
+//! are compared with that floor where they lie. Only the logits that reach it are widened and
+//! scaled. The bitmask and the patches correct the comparison's bits before any id is listed.
 
 use super::super::candidates::Candidates;
 use super::Blocks;
@@ -9,13 +10,23 @@ use crate::BLOCK;
 use crate::simd::search::{Hits, WORD, set_bits};
 use crate::simd::{self, select};
 
+/// The logits of `N` evenly spaced tokens of a row.
+pub(crate) struct SpacedLogits<const N: usize> {
+    /// The logits of tokens 0, `stride`, 2 · `stride` and so on, with −∞ past the row's end.
+    pub(crate) logits: [f32; N],
+    pub(crate) stride: usize,
+}
+
 impl Blocks<'_> {
     /// Sets `list` to the survivors whose logit is at least `floor`.
     pub(crate) fn collect(&self, floor: f32, list: &mut Candidates) {
         self.collect_at_most(floor, usize::MAX, list);
     }
 
-    /// As [`Self::collect`], but gives up, and returns false, once the list is past `limit`.
+    /// Sets `list` to the survivors whose logit is at least `floor`, unless there are too many.
+    ///
+    /// Returns false, with the list unfinished, as soon as a block takes it past `limit` tokens.
+    /// The list then holds the matching tokens with the lowest ids.
     pub(crate) fn collect_at_most(&self, floor: f32, limit: usize, list: &mut Candidates) -> bool {
         let floor = floor.max(f32::MIN);
         let source_floor = self.scale.map_or(floor, |scale| scale.least_reaching(floor));
@@ -28,69 +39,106 @@ impl Blocks<'_> {
         if let Some(scale) = self.scale {
             simd::scale(self.level, &mut list.logits, scale);
         }
-        for &(id, logit) in self.scratch.patches.all().iter().filter(|patch| patch.1 >= floor) {
-            list.index_of(id).inspect(|&at| list.logits[at] = logit);
+        // The list has the source's logits so far, which are out of date for edited tokens.
+        for &(id, logit) in self.scratch.patches.all() {
+            if logit >= floor
+                && let Some(at) = list.index_of(id)
+            {
+                list.logits[at] = logit;
+            }
         }
         is_complete
     }
 
+    /// Marks the tokens of `block` whose current logit is at least `floor`. `source_floor` is that
+    /// floor before the temperature, for comparing with the source's own logits.
     #[inline(always)]
     fn hits(&self, block: usize, floor: f32, source_floor: f32) -> Hits {
         let mut hits = self.source().block(block).reaching(self.level, source_floor);
         if let Some(words) = self.bitmask {
+            // Each 32-bit word of the bitmask clears its tokens in one half of a word of hits.
             for (index, &word) in words[block * BLOCK / 32..].iter().take(BLOCK / 32).enumerate() {
                 hits[index / 2] &= !(u64::from(!word) << (index % 2 * 32));
             }
         }
+        // An edited token's bit comes from its patch, whatever the source holds.
         for &(id, logit) in self.scratch.patches.in_block(block) {
-            let (word, bit) = (&mut hits[id as usize % BLOCK / WORD], id as usize % WORD);
+            let word = &mut hits[id as usize % BLOCK / WORD];
+            let bit = id as usize % WORD;
             *word = *word & !(1 << bit) | u64::from(logit >= floor) << bit;
         }
         hits
     }
 
-    /// The logits of evenly spaced tokens, with −∞ past the row's end, and how far apart they are.
+    /// Samples the row at even spacing. The sample ignores patches, so it is only good for
+    /// estimates.
     #[inline(never)]
-    pub(crate) fn sample<const N: usize>(&self) -> ([f32; N], usize) {
-        let (tokens, mut sample) = (self.original.len(), [f32::NEG_INFINITY; N]);
-        let ids = (0..tokens as u32).step_by(tokens.div_ceil(N));
-        sample.iter_mut().zip(ids).for_each(|(logit, id)| *logit = self.unedited(id));
-        (sample, tokens.div_ceil(N))
+    pub(crate) fn sample<const N: usize>(&self) -> SpacedLogits<N> {
+        let tokens = self.original.len();
+        let stride = tokens.div_ceil(N);
+        let mut logits = [f32::NEG_INFINITY; N];
+        for (logit, id) in logits.iter_mut().zip((0..tokens as u32).step_by(stride)) {
+            *logit = self.unedited(id);
+        }
+        SpacedLogits { logits, stride }
     }
 
-    /// Sets `list` to the first `k` ranks or more.
+    /// Sets `list` to the first `k` ranks, and maybe some more. If the row has fewer survivors, the
+    /// list has all of them.
     pub(crate) fn collect_ranks(&self, k: usize, list: &mut Candidates) {
         let max = self.max();
         if k > self.maxima().len() {
-            // A sample of the row tells about where its first k ranks end. If that is too high, try lower.
-            let (sample, stride) = self.sample::<1024>();
-            let ranks = [1.1, 2.0, f32::INFINITY]
-                .map(|margin| (margin * (k / stride + 12) as f32) as usize);
-            for rank in ranks {
-                let floor = select::by_count(self.level, &sample, max, rank).key;
-                self.collect_at_most(floor, if floor == max { k - 1 } else { usize::MAX }, list);
-                if list.len() >= k || floor == f32::NEG_INFINITY {
-                    break;
-                }
-            }
+            self.collect_ranks_by_sampling(k, max, list);
             return;
         }
-        // If k blocks reach a logit, so do k tokens.
-        let floor = match k {
-            1 => max,
-            _ => select::by_count(self.level, self.maxima(), max, k).key,
-        };
-        // When all candidates tie, as in a flat row, the lowest ids are the first ranks.
-        self.collect_at_most(floor, if floor == max { k - 1 } else { usize::MAX }, list);
+        // If k blocks reach a logit, so do k tokens. So the k-th highest maximum is a safe floor.
+        let floor =
+            if k == 1 { max } else { select::by_count(self.level, self.maxima(), max, k).key };
+        self.collect_at_most(floor, listing_limit(k, floor, max), list);
+    }
+
+    /// Lists at least the first `k` ranks, for a `k` above the number of blocks.
+    ///
+    /// The maxima give no floor for so many ranks, so a sample of the row estimates where they end.
+    /// If the estimate turns out too high, a lower one is tried, and at last the whole row is
+    /// listed.
+    fn collect_ranks_by_sampling(&self, k: usize, max: f32, list: &mut Candidates) {
+        // The estimate goes this many ranks further down the sample, to allow for chance.
+        const SPARE_RANKS: usize = 12;
+        // Each attempt multiplies the rank in the sample by the next of these factors.
+        const MARGINS: [f32; 3] = [1.1, 2.0, f32::INFINITY];
+
+        let sample = self.sample::<1024>();
+        for margin in MARGINS {
+            let rank = (margin * (k / sample.stride + SPARE_RANKS) as f32) as usize;
+            let floor = select::by_count(self.level, &sample.logits, max, rank).key;
+            self.collect_at_most(floor, listing_limit(k, floor, max), list);
+            if list.len() >= k || floor == f32::NEG_INFINITY {
+                break;
+            }
+        }
     }
 }
 
+/// Returns the length past which a listing from `floor` may stop and still have the first `k`
+/// ranks.
+///
+/// If the floor is the row's maximum, as in a flat row, all listed tokens tie. The lowest ids are
+/// then the first ranks, so `k` tokens are enough. Otherwise any block may hold one of those ranks.
+fn listing_limit(k: usize, floor: f32, max: f32) -> usize {
+    if floor == max { k - 1 } else { usize::MAX }
+}
+
+/// Appends the id of each token of `block` that is marked in `hits`, in ascending order.
 #[inline(always)]
 fn append_ids(block: usize, hits: Hits, ids: &mut Vec<u32>) {
     for (word, first) in hits.into_iter().zip(((block * BLOCK) as u32..).step_by(WORD)) {
-        match word {
-            u64::MAX => ids.extend(first..first + WORD as u32),
-            _ => set_bits(word).for_each(|bit| ids.push(first + bit as u32)),
+        if word == u64::MAX {
+            ids.extend(first..first + WORD as u32);
+        } else {
+            for bit in set_bits(word) {
+                ids.push(first + bit as u32);
+            }
         }
     }
 }
