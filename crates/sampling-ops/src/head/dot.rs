@@ -1,29 +1,39 @@
-//! The integer products of a state with a tile of the 8-bit weights.
+//! The integer products of a hidden state with a tile of the 8-bit weights.
 //!
-//! A tile holds, for each pair of columns, that pair of each of its rows. So it is read from start to end, and
-//! each row's sum stays in a lane of its own.
+//! A *tile* is [`TILE_ROWS`] rows of the weights. It is stored by pairs of columns: first columns 0
+//! and 1 of every row, then columns 2 and 3 of every row, and so on. So a product reads the tile
+//! from start to end. Each row's sum also stays in a lane of its own, and x86 has an instruction
+//! that multiplies a pair of 16-bit integers and adds both products into such a lane.
 
 use fearless_simd::Level;
 
+/// The number of rows of the weights, and so of tokens, in one tile.
 pub(super) const TILE_ROWS: usize = 32;
 
-/// One pair of columns of a tile.
+/// One pair of columns of a tile. Row `r` has entries `2 * r` and `2 * r + 1`.
 pub(super) type Pairs = [i8; 2 * TILE_ROWS];
 
-/// Each row's product with `state`. The caller keeps it within an i32.
+/// Returns the dot product of each row of `tile` with `state`, which is also stored in pairs.
+///
+/// The caller must scale `state` so that no sum overflows an i32. The sums are then exact, so every
+/// SIMD level gives the same result.
 #[inline]
 pub(super) fn tile_products(level: Level, tile: &[Pairs], state: &[[i16; 2]]) -> [i32; TILE_ROWS] {
     #[cfg(target_arch = "x86_64")]
-    match (level.as_avx512(), level.as_avx2()) {
-        (Some(token), _) => return x86::with_vnni(token, tile, state),
-        (_, Some(token)) => return x86::with_avx2(token, tile, state),
-        _ => {}
+    if let Some(token) = level.as_avx512() {
+        return x86::with_vnni(token, tile, state);
+    } else if let Some(token) = level.as_avx2() {
+        return x86::with_avx2(token, tile, state);
     }
     #[cfg(target_arch = "aarch64")]
     if let Some(token) = level.as_neon() {
         return arm::with_neon(token, tile, state);
     }
-    let (_, mut sums) = (level, [0; TILE_ROWS]);
+    // Other architectures have only the plain loop, which needs no level.
+    #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
+    let _ = level;
+
+    let mut sums = [0; TILE_ROWS];
     for (pairs, state) in tile.iter().zip(state) {
         for (sum, pair) in sums.iter_mut().zip(pairs.as_chunks::<2>().0) {
             *sum +=
@@ -33,7 +43,7 @@ pub(super) fn tile_products(level: Level, tile: &[Pairs], state: &[[i16; 2]]) ->
     sums
 }
 
-/// Two coordinates as one lane.
+/// Packs a pair of the state's coordinates into one 32-bit lane, so that it can be broadcast.
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 #[inline(always)]
 fn joined([low, high]: [i16; 2]) -> i32 {
@@ -49,7 +59,8 @@ mod x86 {
 
     use super::{Pairs, TILE_ROWS, joined};
 
-    /// The bytes to ask for in advance, as the hardware's own prefetching stops at each page.
+    /// How many bytes ahead the loops prefetch. They have to, because the hardware's own
+    /// prefetching stops at the end of each page.
     const AHEAD: usize = 4096;
 
     kernel!(
@@ -59,6 +70,7 @@ mod x86 {
             tile: &[Pairs],
             state: &[[i16; 2]],
         ) -> [i32; TILE_ROWS] {
+            // Each of the four vectors holds the sums of eight rows.
             let mut lanes = [_mm256_setzero_si256(); 4];
             for (pairs, &state) in tile.iter().zip(state) {
                 _mm_prefetch::<_MM_HINT_T0>(pairs.as_ptr().cast::<i8>().wrapping_add(AHEAD));
@@ -83,6 +95,7 @@ mod x86 {
             tile: &[Pairs],
             state: &[[i16; 2]],
         ) -> [i32; TILE_ROWS] {
+            // Each of the two vectors holds the sums of sixteen rows.
             let mut lanes = [_mm512_setzero_si512(); 2];
             for (pairs, &state) in tile.iter().zip(state) {
                 _mm_prefetch::<_MM_HINT_T0>(pairs.as_ptr().cast::<i8>().wrapping_add(AHEAD));
@@ -117,7 +130,7 @@ mod arm {
             tile: &[Pairs],
             state: &[[i16; 2]],
         ) -> [i32; TILE_ROWS] {
-            // A pair's two products stay apart until the end.
+            // Each row has two lanes, one for each column of a pair. They are added at the end.
             let mut lanes = [[vdupq_n_s32(0); 4]; 4];
             for (pairs, &state) in tile.iter().zip(state) {
                 let state = vreinterpretq_s16_s32(vdupq_n_s32(joined(state)));

@@ -1,0 +1,158 @@
+//! Rounding a hidden state to 16 bits, and bounding a tile's logits from its integer products. The
+//! [parent module](super) derives the bound and defines the symbols.
+
+use super::rounding::ColumnStatistics;
+use super::{TINY, Tile};
+use crate::head::dot::TILE_ROWS;
+
+/// Each part of a radius is widened by this factor, which covers the rounding of the norms and of
+/// the radius itself.
+const MARGIN: f32 = 1.01;
+/// The largest size of a state's code, which leaves room to round up inside an i16.
+const LARGEST_CODE: f64 = 32_000.0;
+/// The largest sum of the sizes of a state's codes. Even if they are all rounded up and every
+/// weight's code is 127, a row's product then fits an i32.
+const LARGEST_CODE_SUM: f64 = 8e6;
+
+/// A hidden state as integers, with the coefficients that it gives to each row's radius.
+pub(super) struct RoundedState {
+    /// The codes k, in pairs of columns. An odd width is padded with a zero.
+    pub(super) codes: Vec<[i16; 2]>,
+    /// The step t, which is what one unit of a code is worth.
+    step: f32,
+    /// m·h, which is the same in every logit.
+    offset: f32,
+    /// The part of the radius that is the same for every row.
+    fixed: f32,
+    /// The part of the radius for each unit of a row's step s, from the largest coordinates of g.
+    per_step: f32,
+    /// The part of the radius for each unit of a row's ‖e‖, from the other coordinates of g.
+    per_residual: f32,
+    /// The part of the radius for each unit of a row's s‖q‖, from the state's own rounding δ.
+    per_code_norm: f32,
+}
+
+impl RoundedState {
+    /// Rounds `state`. Returns `None` if it is not finite, or so large that a sum could overflow.
+    ///
+    /// `usual_residual` is a typical row's ‖e‖ / s, for which the radius is made as small as it can
+    /// be.
+    pub(super) fn new(
+        state: &[f32],
+        columns: &ColumnStatistics,
+        usual_residual: f64,
+    ) -> Option<Self> {
+        let scaled: Vec<f64> = products(state, &columns.spreads).collect();
+        let mut sizes: Vec<f64> = scaled.iter().map(|value| value.abs()).collect();
+        let total_size: f64 = sizes.iter().sum();
+        if total_size.is_nan() || total_size >= f64::from(TINY.recip()) {
+            return None;
+        }
+        let split = CoordinateSplit::best(&mut sizes, usual_residual)?;
+        let largest_size = sizes[0];
+
+        let step = (largest_size / LARGEST_CODE).max(total_size / LARGEST_CODE_SUM);
+        let step = (step as f32).max(f32::MIN_POSITIVE);
+        let mut codes = vec![[0; 2]; state.len().div_ceil(2)];
+        let error_norm = round_into(codes.as_flattened_mut(), &scaled, f64::from(step));
+
+        // The true logits are computed in f32, and the bounds must hold for those too. A sum of n
+        // products in f32, in any order, is off by at most n · ε / 2 of the sum of their sizes. The
+        // 16 further terms cover the rounding of e and of the centre.
+        let rounding =
+            (state.len() + 16) as f64 * f64::from(f32::EPSILON / 2.0) * f64::from(MARGIN);
+        // The sum of the products' sizes is at most Σ|mⱼhⱼ| + (s‖q‖ + ‖e‖)‖g‖.
+        let rounding_of_means =
+            rounding * products(state, &columns.means).map(f64::abs).sum::<f64>();
+        let rounding_per_norm = rounding * sum_of_squares(&scaled).sqrt();
+        Some(Self {
+            codes,
+            step,
+            offset: products(state, &columns.means).sum::<f64>() as f32,
+            fixed: with_margin(rounding_of_means) + TINY,
+            per_step: with_margin(split.half_sum_of_large),
+            per_residual: with_margin(split.norm_of_rest + rounding_per_norm),
+            per_code_norm: with_margin(error_norm + rounding_per_norm),
+        })
+    }
+
+    /// Returns the lower and the upper bounds of the logits of `tile`. `products` holds q·k for
+    /// each of its rows.
+    #[inline(always)]
+    pub(super) fn bound(
+        &self,
+        tile: &Tile,
+        products: &[i32; TILE_ROWS],
+    ) -> ([f32; TILE_ROWS], [f32; TILE_ROWS]) {
+        let mut lower = [0.0; TILE_ROWS];
+        let mut upper = [0.0; TILE_ROWS];
+        for row in 0..TILE_ROWS {
+            let centre =
+                products[row] as f32 * self.step * tile.step[row] + self.offset + tile.bias[row];
+            let in_steps = self.per_step
+                + self.per_residual * tile.residual[row]
+                + self.per_code_norm * tile.code_norm[row];
+            // The last term covers the rounding of the sums that include the bias.
+            let radius =
+                in_steps * tile.step[row] + self.fixed + 4.0 * f32::EPSILON * tile.bias[row].abs();
+            lower[row] = centre - radius;
+            upper[row] = centre + radius;
+        }
+        (lower, upper)
+    }
+}
+
+/// A division of the coordinates of g into the few largest and the rest, which bounds e·g by s ·
+/// `half_sum_of_large` + ‖e‖ · `norm_of_rest`.
+struct CoordinateSplit {
+    half_sum_of_large: f64,
+    norm_of_rest: f64,
+}
+
+impl CoordinateSplit {
+    /// Finds the split that gives the tightest bound for a row whose ‖e‖ / s is `usual_residual`.
+    ///
+    /// `sizes` holds the size of each coordinate. It is reordered, and the largest comes first.
+    fn best(sizes: &mut [f64], usual_residual: f64) -> Option<Self> {
+        // The best split has few large coordinates, so only this many are sorted and tried.
+        const MOST_LARGE: usize = 32;
+        let most_large = sizes.len().min(MOST_LARGE);
+        sizes.select_nth_unstable_by(most_large - 1, |a, b| b.total_cmp(a));
+        let (leading, tail) = sizes.split_at_mut(most_large);
+        leading.sort_unstable_by(|a, b| b.total_cmp(a));
+        let tail_squares = sum_of_squares(tail);
+
+        let split_after = |count: usize| Self {
+            half_sum_of_large: leading[..count].iter().sum::<f64>() / 2.0,
+            norm_of_rest: (sum_of_squares(&leading[count..]) + tail_squares).sqrt(),
+        };
+        let cost = |split: &Self| split.half_sum_of_large + split.norm_of_rest * usual_residual;
+        (0..=most_large).map(split_after).min_by(|a, b| cost(a).total_cmp(&cost(b)))
+    }
+}
+
+/// Writes each of `values` to `codes` as the nearest whole number of steps. Returns ‖δ‖, the norm
+/// of what that rounding leaves out.
+fn round_into(codes: &mut [i16], values: &[f64], step: f64) -> f64 {
+    let mut squared_errors = 0.0;
+    for (code, value) in codes.iter_mut().zip(values) {
+        *code = (value / step).round() as i16;
+        let error = value - f64::from(*code) * step;
+        squared_errors += error * error;
+    }
+    squared_errors.sqrt()
+}
+
+/// Multiplies two slices element by element in f64, where each product is exact.
+fn products(left: &[f32], right: &[f32]) -> impl Iterator<Item = f64> {
+    left.iter().zip(right).map(|(&left, &right)| f64::from(left) * f64::from(right))
+}
+
+fn sum_of_squares(values: &[f64]) -> f64 {
+    values.iter().map(|value| value * value).sum()
+}
+
+/// Converts a part of a radius to an f32 that is certainly no smaller, even if it underflows.
+fn with_margin(value: f64) -> f32 {
+    value as f32 * MARGIN + f32::MIN_POSITIVE
+}
