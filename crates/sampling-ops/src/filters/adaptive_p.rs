@@ -7,12 +7,13 @@ use super::softmax::Softmax;
 use super::{PerRow, kind};
 use crate::Error;
 
-/// The distance in probability over which the peak falls off.
+/// Adaptive-p measures a probability's distance from the target in units of this width.
 pub(crate) const WIDTH: f32 = 0.3;
 
-/// With d = |p − `target`| / 0.3: z = 5 − 10d² / (1 + d).
+/// Gives the highest logits to the tokens whose probability is nearest to `target`.
 ///
-/// This is the reshaping alone. A sequence moves the target from step to step.
+/// With d = |p − `target`| / 0.3, each survivor's new logit is 5 − 10d² / (1 + d). This filter is
+/// only the reshaping. It is the sequence that moves the target from step to step.
 ///
 /// ```
 /// # use candle_core::{Device::Cpu, Tensor};
@@ -25,13 +26,16 @@ pub(crate) const WIDTH: f32 = 0.3;
 ///
 /// # Errors
 ///
-/// The arguments [do not fit](crate::filters#errors).
+/// Fails if `logits` is not a `[vocab]` or `[rows, vocab]` tensor of f32, bf16 or f16 with 1 to 2²⁴
+/// columns. It also fails if `target` is on another device, or has neither one value nor one for
+/// each row.
 pub fn adaptive_p(logits: &Tensor, target: &PerRow<kind::AdaptiveTarget>) -> Result<Tensor, Error> {
     filter_rows(logits, |logits| {
-        let offsets =
-            Softmax::of(logits)?.probabilities()?.broadcast_sub(&target.column(logits)?)?;
+        let probabilities = Softmax::of(logits)?.probabilities()?;
+        let offsets = probabilities.broadcast_sub(&target.column(logits)?)?;
         let distances = times(&offsets.abs()?, WIDTH.recip())?;
-        let reshaped = (distances.sqr()? / (distances + 1.0)?)?.affine(-10.0, 5.0)?;
+        let falloff = (distances.sqr()? / (distances + 1.0)?)?;
+        let reshaped = falloff.affine(-10.0, 5.0)?;
         Ok(edit_finite(logits, &reshaped)?)
     })
 }

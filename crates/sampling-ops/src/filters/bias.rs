@@ -1,4 +1,4 @@
-//! Logit bias: z += b.
+//! Logit bias, which adds a fixed amount to the logits of chosen tokens.
 
 use std::collections::HashSet;
 
@@ -14,11 +14,13 @@ use crate::device::upload;
 pub struct TokenBias(Tensor);
 
 impl TokenBias {
-    /// From each row's `(id, bias)` pairs. A bias is finite, or −∞ to ban.
+    /// Builds the biases from each row's `(id, bias)` pairs. A bias is finite, or −∞ to ban its
+    /// token. Tokens that are not named get 0.
     ///
     /// # Errors
     ///
-    /// A bias is +∞ or NaN, an id is repeated or past the vocabulary, or that is empty or above 2²⁴.
+    /// Fails if `vocab_size` is 0 or above 2²⁴, if an id is not below it or comes twice in one row,
+    /// or if a bias is +∞ or NaN.
     pub fn new(
         rows: &[impl AsRef<[(u32, f32)]>],
         vocab_size: usize,
@@ -32,9 +34,8 @@ impl TokenBias {
                 range::check_token("logit_bias", id, vocab_size)?;
                 range::check_bias(id, bias)?;
                 if !given.insert(id) {
-                    return Err(
-                        ParamsError::repeated("logit_bias", format!("token id {id}")).into()
-                    );
+                    let repeated = ParamsError::repeated("logit_bias", format!("token id {id}"));
+                    return Err(repeated.into());
                 }
                 row[id as usize] = bias;
             }
@@ -43,7 +44,7 @@ impl TokenBias {
     }
 }
 
-/// Adds the biases. A bias never brings back a removed token.
+/// Adds each token's bias to its logit. A bias never brings back a removed token.
 ///
 /// ```
 /// # use candle_core::{Device::Cpu, Tensor};
@@ -57,11 +58,14 @@ impl TokenBias {
 ///
 /// # Errors
 ///
-/// The arguments [do not fit](crate::filters#errors).
+/// Fails if `logits` is not a `[vocab]` or `[rows, vocab]` tensor of f32, bf16 or f16 with 1 to 2²⁴
+/// columns. It also fails if `bias` is on another device, is for another vocabulary size, or has
+/// neither one row nor one for each row of logits.
 pub fn logit_bias(logits: &Tensor, bias: &TokenBias) -> Result<Tensor, Error> {
     filter_rows(logits, |logits| {
         let bias = per_token("logit_bias", &bias.0, DType::F32, logits)?;
         let biased = edit_finite(logits, &(logits + &bias)?)?;
+        // `edit_finite` keeps every sum finite, so the bans are applied on their own.
         Ok(keep_only(&biased, &survivors(&bias)?)?)
     })
 }

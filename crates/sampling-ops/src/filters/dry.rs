@@ -11,15 +11,15 @@ use super::{PerRow, kind};
 use crate::Error;
 use crate::device::upload;
 
-/// A u32 tensor of shape `[rows, vocab_size]` for [`dry`]: for each token, the length of the longest
-/// suffix of the history that has occurred before with that token after it.
+/// Makes the `lengths` for [`dry`], a u32 tensor of shape `[rows, vocab_size]`.
 ///
-/// A suffix holds none of the `breakers`, and a breaker's own length is 0. Ids past the
-/// vocabulary match like any other.
+/// A token's entry is the length of the longest suffix of the row's history that has occurred
+/// before with that token after it. A suffix holds none of the `breakers`, and a breaker's own
+/// entry is 0. Ids past the vocabulary have no entry, but match like any other inside a suffix.
 ///
 /// # Errors
 ///
-/// `vocab_size` is 0 or above 2²⁴, or a breaker is past it.
+/// Fails if `vocab_size` is 0 or above 2²⁴, or if a breaker is not below it.
 pub fn repeat_lengths(
     histories: &[impl AsRef<[u32]>],
     breakers: &[u32],
@@ -27,12 +27,14 @@ pub fn repeat_lengths(
     device: &Device,
 ) -> Result<Tensor, Error> {
     range::check_vocab_size(vocab_size)?;
-    breakers.iter().try_for_each(|&id| range::check_token("breakers", id, vocab_size))?;
+    for &id in breakers {
+        range::check_token("breakers", id, vocab_size)?;
+    }
     let breakers: HashSet<u32> = breakers.iter().copied().collect();
     let mut lengths = vec![0u32; histories.len() * vocab_size];
     for (row, history) in lengths.chunks_mut(vocab_size).zip(histories) {
-        for (id, length) in unbroken_continuations(history.as_ref(), 1, |id| breakers.contains(&id))
-        {
+        let repeats = unbroken_continuations(history.as_ref(), 1, |id| breakers.contains(&id));
+        for (id, length) in repeats {
             if let Some(slot) = row.get_mut(id as usize) {
                 *slot = length;
             }
@@ -41,9 +43,11 @@ pub fn repeat_lengths(
     Ok(upload(lengths, (histories.len(), vocab_size), device)?)
 }
 
-/// For each token whose length L is at least `allowed`: z − multiplier · base^(L − allowed).
+/// Penalises the tokens that would continue a repeat, the more the longer that repeat is.
 ///
-/// `lengths` comes from [`repeat_lengths`], with one row for all or one for each.
+/// A token whose length L is at least `allowed` loses `multiplier` · `base`^(L − `allowed`) from
+/// its logit. `lengths` comes from [`repeat_lengths`], and has one row for all rows of logits or
+/// one for each.
 ///
 /// ```
 /// # use candle_core::{Device::Cpu, Tensor};
@@ -60,7 +64,10 @@ pub fn repeat_lengths(
 ///
 /// # Errors
 ///
-/// The arguments [do not fit](crate::filters#errors).
+/// Fails if `logits` is not a `[vocab]` or `[rows, vocab]` tensor of f32, bf16 or f16 with 1 to 2²⁴
+/// columns. It also fails if `multiplier`, `base` or `allowed` is on another device, or has neither
+/// one value nor one for each row. `lengths` must be a u32 tensor on the same device, of shape
+/// `[vocab]`, `[1, vocab]` or `[rows, vocab]`.
 pub fn dry(
     logits: &Tensor,
     lengths: &Tensor,
@@ -71,12 +78,13 @@ pub fn dry(
     filter_rows(logits, |logits| {
         let lengths = per_token("lengths", lengths, DType::U32, logits)?.to_dtype(DType::F32)?;
         let excess = lengths.broadcast_sub(&allowed.column(logits)?)?;
-        let growth =
-            excess.broadcast_mul(&base.column(logits)?.log()?)?.exp()?.minimum(f32::MAX)?;
-        // Even for a base of 0.
+        let log_base = base.column(logits)?.log()?;
+        let growth = excess.broadcast_mul(&log_base)?.exp()?.minimum(f32::MAX)?;
+        // An excess of 0 gives a growth of exactly 1, whatever the logarithm of the base is.
         let growth = where_or(&excess.gt(0f32)?, &growth, 1.0)?;
         let penalty = growth.broadcast_mul(&multiplier.column(logits)?)?.minimum(f32::MAX)?;
-        Ok(edit_finite(logits, &(logits - where_or(&excess.ge(0f32)?, &penalty, 0.0)?)?)?)
+        let penalty = where_or(&excess.ge(0f32)?, &penalty, 0.0)?;
+        Ok(edit_finite(logits, &(logits - penalty)?)?)
     })
 }
 

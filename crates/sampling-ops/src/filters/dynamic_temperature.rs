@@ -8,9 +8,10 @@ use super::temperature::divide;
 use super::{PerRow, kind};
 use crate::Error;
 
-/// [`temperature`](super::temperature()) with T = min + (max − min) · (H / ln survivors)^exponent.
+/// Applies a [`temperature`](super::temperature()) that rises with the row's entropy H.
 ///
-/// A row with one survivor is left as it is.
+/// The temperature is `min` + (`max` − `min`) · (H / ln survivors)^`exponent`. A row with one
+/// survivor is left as it is.
 ///
 /// ```
 /// # use candle_core::{Device::Cpu, Tensor};
@@ -26,7 +27,9 @@ use crate::Error;
 ///
 /// # Errors
 ///
-/// The arguments [do not fit](crate::filters#errors).
+/// Fails if `logits` is not a `[vocab]` or `[rows, vocab]` tensor of f32, bf16 or f16 with 1 to 2²⁴
+/// columns. It also fails if `min`, `max` or `exponent` is on another device, or has neither one
+/// value nor one for each row.
 pub fn dynamic_temperature(
     logits: &Tensor,
     min: &PerRow<kind::DynatempMin>,
@@ -34,11 +37,17 @@ pub fn dynamic_temperature(
     exponent: &PerRow<kind::DynatempExponent>,
 ) -> Result<Tensor, Error> {
     filter_rows(logits, |logits| {
-        let (min, max, exponent) =
-            (min.column(logits)?, max.column(logits)?, exponent.column(logits)?);
-        let (softmax, survivor_count) = (Softmax::of(logits)?, count(&survivors(logits)?)?);
+        let min = min.column(logits)?;
+        let max = max.column(logits)?;
+        let exponent = exponent.column(logits)?;
+
+        let softmax = Softmax::of(logits)?;
+        let survivor_count = count(&survivors(logits)?)?;
         let entropy = (softmax.total.log()? - softmax.mean_depth()?)?;
+        // The entropy is at most ln survivors, which it reaches on a flat row.
         let flatness = (entropy / survivor_count.log()?)?.clamp(0f32, 1f32)?;
+        // The power is taken through a logarithm, because fast maths defines no power of 0. An
+        // exponent of 0 gives 1 even for a flatness of 0.
         let power = exp_of_depths(&(log_from_zero(&flatness)? * &exponent)?)?;
         let share = where_or(&exponent.gt(0f32)?, &power, 1.0)?;
 

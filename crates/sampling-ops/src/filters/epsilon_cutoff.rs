@@ -1,5 +1,5 @@
-//! The ε cutoff, from Hewitt, Manning and Liang, "Truncation sampling as language model
-//! desmoothing" (2022).
+//! The ε cutoff, from Hewitt, Manning and Liang, ["Truncation sampling as language model
+//! desmoothing"](https://arxiv.org/abs/2210.15191) (2022).
 
 use candle_core::Tensor;
 
@@ -9,7 +9,7 @@ use super::top_k::keep_down_to;
 use super::{PerRow, kind};
 use crate::Error;
 
-/// Keeps the tokens with p ≥ `epsilon`, and at least one or `min_keep`.
+/// Keeps the tokens with p ≥ `epsilon`. It always keeps one token, or `min_keep` if that is given.
 ///
 /// ```
 /// # use candle_core::{Device::Cpu, Tensor};
@@ -22,13 +22,16 @@ use crate::Error;
 ///
 /// # Errors
 ///
-/// The arguments [do not fit](crate::filters#errors).
+/// Fails if `logits` is not a `[vocab]` or `[rows, vocab]` tensor of f32, bf16 or f16 with 1 to 2²⁴
+/// columns. It also fails if `epsilon` or `min_keep` is on another device, or has neither one value
+/// nor one for each row.
 pub fn epsilon_cutoff(
     logits: &Tensor,
     epsilon: &PerRow<kind::EpsilonCutoff>,
     min_keep: Option<&PerRow<kind::MinKeep>>,
 ) -> Result<Tensor, Error> {
     filter_rows(logits, |logits| {
+        // A token's weight is its probability times the row's total.
         let least_weight = (epsilon.column(logits)? * Softmax::of(logits)?.total)?;
         keep_down_to(logits, &log_from_zero(&least_weight)?, min_keep)
     })

@@ -1,5 +1,5 @@
-//! The η cutoff, from Hewitt, Manning and Liang, "Truncation sampling as language model
-//! desmoothing" (2022).
+//! The η cutoff, from Hewitt, Manning and Liang, ["Truncation sampling as language model
+//! desmoothing"](https://arxiv.org/abs/2210.15191) (2022).
 
 use candle_core::Tensor;
 
@@ -9,7 +9,8 @@ use super::top_k::keep_down_to;
 use super::{PerRow, kind};
 use crate::Error;
 
-/// Keeps the tokens with p ≥ min(η, √η · exp(−H)), and at least one or `min_keep`.
+/// Keeps the tokens with p ≥ min(η, √η · exp(−H)), where H is the row's entropy. It always keeps
+/// one token, or `min_keep` if that is given.
 ///
 /// ```
 /// # use candle_core::{Device::Cpu, Tensor};
@@ -22,21 +23,23 @@ use crate::Error;
 ///
 /// # Errors
 ///
-/// The arguments [do not fit](crate::filters#errors).
+/// Fails if `logits` is not a `[vocab]` or `[rows, vocab]` tensor of f32, bf16 or f16 with 1 to 2²⁴
+/// columns. It also fails if `eta` or `min_keep` is on another device, or has neither one value nor
+/// one for each row.
 pub fn eta_cutoff(
     logits: &Tensor,
     eta: &PerRow<kind::EtaCutoff>,
     min_keep: Option<&PerRow<kind::MinKeep>>,
 ) -> Result<Tensor, Error> {
     filter_rows(logits, |logits| {
-        let (eta, softmax) = (eta.column(logits)?, Softmax::of(logits)?);
-        // As a weight, exp(−H) is the exponential of the mean depth.
+        let eta = eta.column(logits)?;
+        let softmax = Softmax::of(logits)?;
+        // A probability times the total is a weight, and exp(−H) times the total is the exponential
+        // of the mean depth.
         let by_entropy = (eta.sqrt()? * softmax.mean_depth()?.exp()?)?;
-        keep_down_to(
-            logits,
-            &log_from_zero(&(eta * softmax.total)?.minimum(&by_entropy)?)?,
-            min_keep,
-        )
+        let by_probability = (eta * softmax.total)?;
+        let least_weight = by_probability.minimum(&by_entropy)?;
+        keep_down_to(logits, &log_from_zero(&least_weight)?, min_keep)
     })
 }
 

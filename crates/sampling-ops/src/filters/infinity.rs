@@ -5,9 +5,10 @@ use candle_core::Tensor;
 use super::rows::{below_max, filter_rows, keep_only};
 use crate::Error;
 
-/// In a row with +∞, makes those logits 0 and removes the rest. Other rows are unchanged.
+/// Gives each row that has a logit of +∞ to the tokens that have one. Their logits become 0, and
+/// the row's other tokens are removed. Rows without +∞ are unchanged.
 ///
-/// The sampler does this after the masks and bias, before any other stage.
+/// The sampler runs this filter after the masks and the bias, and before any other stage.
 ///
 /// ```
 /// # use candle_core::{Device::Cpu, Tensor};
@@ -20,10 +21,12 @@ use crate::Error;
 ///
 /// # Errors
 ///
-/// The arguments [do not fit](crate::filters#errors).
+/// Fails if `logits` is not a `[vocab]` or `[rows, vocab]` tensor of f32, bf16 or f16 with 1 to 2²⁴
+/// columns.
 pub fn resolve_infinities(logits: &Tensor) -> Result<Tensor, Error> {
     filter_rows(logits, |logits| {
         let is_infinite = logits.eq(f32::INFINITY)?;
+        // The depth of a token at the maximum is 0, even when the maximum is +∞.
         let resolved = keep_only(&below_max(logits)?, &is_infinite)?;
         let has_infinity = is_infinite.max_keepdim(1)?.broadcast_as(logits.shape())?;
         Ok(has_infinity.where_cond(&resolved, logits)?)

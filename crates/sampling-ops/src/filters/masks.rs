@@ -7,11 +7,12 @@ use super::rows::{filter_rows, keep_only, per_token};
 use crate::Error;
 use crate::device::upload;
 
-/// A u8 tensor of shape `[rows, vocab_size]` that is 1 at each row's ids.
+/// Makes a mask for [`allow_tokens`] or [`ban_tokens`]. It is a u8 tensor of shape
+/// `[rows, vocab_size]` that is 1 at each row's ids and 0 elsewhere.
 ///
 /// # Errors
 ///
-/// `vocab_size` is 0 or above 2²⁴, or an id is past it.
+/// Fails if `vocab_size` is 0 or above 2²⁴, or if an id is not below it.
 pub fn token_mask(
     rows: &[impl AsRef<[u32]>],
     vocab_size: usize,
@@ -28,7 +29,8 @@ pub fn token_mask(
     Ok(upload(mask, (rows.len(), vocab_size), device)?)
 }
 
-/// Removes the tokens where `mask` is 0. It is u8, with one row for all or one for each.
+/// Removes the tokens where `mask` is 0. The mask has one row for all rows of logits, or one for
+/// each.
 ///
 /// ```
 /// # use candle_core::{Device::Cpu, Tensor};
@@ -42,14 +44,18 @@ pub fn token_mask(
 ///
 /// # Errors
 ///
-/// The arguments [do not fit](crate::filters#errors).
+/// Fails if `logits` is not a `[vocab]` or `[rows, vocab]` tensor of f32, bf16 or f16 with 1 to 2²⁴
+/// columns. It also fails if `mask` is not a u8 tensor on the same device, of shape `[vocab]`,
+/// `[1, vocab]` or `[rows, vocab]`.
 pub fn allow_tokens(logits: &Tensor, mask: &Tensor) -> Result<Tensor, Error> {
     filter_rows(logits, |logits| {
-        Ok(keep_only(logits, &per_token("mask", mask, DType::U8, logits)?.ne(0u8)?)?)
+        let is_allowed = per_token("mask", mask, DType::U8, logits)?.ne(0u8)?;
+        Ok(keep_only(logits, &is_allowed)?)
     })
 }
 
-/// Removes the tokens where `mask` is not 0. It is u8, with one row for all or one for each.
+/// Removes the tokens where `mask` is not 0. The mask has one row for all rows of logits, or one
+/// for each.
 ///
 /// ```
 /// # use candle_core::{Device::Cpu, Tensor};
@@ -63,10 +69,13 @@ pub fn allow_tokens(logits: &Tensor, mask: &Tensor) -> Result<Tensor, Error> {
 ///
 /// # Errors
 ///
-/// The arguments [do not fit](crate::filters#errors).
+/// Fails if `logits` is not a `[vocab]` or `[rows, vocab]` tensor of f32, bf16 or f16 with 1 to 2²⁴
+/// columns. It also fails if `mask` is not a u8 tensor on the same device, of shape `[vocab]`,
+/// `[1, vocab]` or `[rows, vocab]`.
 pub fn ban_tokens(logits: &Tensor, mask: &Tensor) -> Result<Tensor, Error> {
     filter_rows(logits, |logits| {
-        Ok(keep_only(logits, &per_token("mask", mask, DType::U8, logits)?.eq(0u8)?)?)
+        let is_allowed = per_token("mask", mask, DType::U8, logits)?.eq(0u8)?;
+        Ok(keep_only(logits, &is_allowed)?)
     })
 }
 

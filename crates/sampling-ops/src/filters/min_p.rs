@@ -1,4 +1,4 @@
-//! Min-p, from Nguyen et al., "Turning up the heat" (2024).
+//! Min-p, from Nguyen et al., ["Turning up the heat"](https://arxiv.org/abs/2407.01082) (2024).
 
 use candle_core::Tensor;
 
@@ -7,7 +7,9 @@ use super::top_k::keep_down_to;
 use super::{PerRow, kind};
 use crate::Error;
 
-/// Keeps the tokens with p ≥ `ratio` · p_max, which is z − max ≥ ln `ratio`, and at least `min_keep`.
+/// Keeps the tokens with p ≥ `ratio` · p_max, and at least `min_keep` tokens.
+///
+/// The rule is the same as z − max ≥ ln `ratio`, so it needs no softmax.
 ///
 /// ```
 /// # use candle_core::{Device::Cpu, Tensor};
@@ -20,14 +22,17 @@ use crate::Error;
 ///
 /// # Errors
 ///
-/// The arguments [do not fit](crate::filters#errors).
+/// Fails if `logits` is not a `[vocab]` or `[rows, vocab]` tensor of f32, bf16 or f16 with 1 to 2²⁴
+/// columns. It also fails if `ratio` or `min_keep` is on another device, or has neither one value
+/// nor one for each row.
 pub fn min_p(
     logits: &Tensor,
     ratio: &PerRow<kind::MinP>,
     min_keep: Option<&PerRow<kind::MinKeep>>,
 ) -> Result<Tensor, Error> {
     filter_rows(logits, |logits| {
-        keep_down_to(logits, &log_from_zero(&ratio.column(logits)?)?, min_keep)
+        let least_depth = log_from_zero(&ratio.column(logits)?)?;
+        keep_down_to(logits, &least_depth, min_keep)
     })
 }
 

@@ -1,11 +1,11 @@
-//! Columns past the vocabulary, which models add to round their output size.
+//! Dropping the columns past the vocabulary, which models add to round up their output size.
 
 use candle_core::{D, Tensor};
 
 use super::rows::check_logits;
 use crate::Error;
 
-/// A view of the first `vocab_size` columns. Unlike the other filters, it keeps the dtype.
+/// Returns a view of the first `vocab_size` columns. Unlike the other filters, it keeps the dtype.
 ///
 /// ```
 /// # use candle_core::{Device::Cpu, Tensor};
@@ -18,7 +18,8 @@ use crate::Error;
 ///
 /// # Errors
 ///
-/// `logits` has another shape or dtype, or fewer columns.
+/// Fails if `logits` is not a `[columns]` or `[rows, columns]` tensor of f32, bf16 or f16, or if it
+/// has fewer than `vocab_size` columns.
 pub fn drop_padding(logits: &Tensor, vocab_size: usize) -> Result<Tensor, Error> {
     let (_, columns) = check_logits(logits)?;
     if columns < vocab_size {

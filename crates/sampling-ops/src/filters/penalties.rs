@@ -8,12 +8,12 @@ use super::{PerRow, kind};
 use crate::Error;
 use crate::device::{empty, upload};
 
-/// A u32 tensor of shape `[rows, vocab_size]` with how often each token is in each history.
+/// Counts how often each token is in each history, as a u32 tensor of shape `[rows, vocab_size]`.
 /// Ids past the vocabulary are not counted.
 ///
 /// # Errors
 ///
-/// `vocab_size` is 0 or above 2²⁴.
+/// Fails if `vocab_size` is 0 or above 2²⁴.
 pub fn token_counts(
     histories: &[impl AsRef<[u32]>],
     vocab_size: usize,
@@ -31,15 +31,16 @@ pub fn token_counts(
     Ok(upload(counts, (histories.len(), vocab_size), device)?)
 }
 
-/// As [`token_counts`], from a tensor of ids and on its device.
+/// Counts how often each token is in each row of `ids`, as a u32 tensor of shape
+/// `[rows, vocab_size]` on the same device.
 ///
-/// `ids` is `[length]` or `[rows, length]`, of u32 or i64. Negative ids and ids past the
-/// vocabulary are not counted, so either can pad the shorter rows. On a GPU, one thread counts each
-/// row's ids.
+/// `ids` is `[length]` or `[rows, length]`, of u32 or i64. Negative ids and ids past the vocabulary
+/// are not counted, so either can pad the shorter rows. On a GPU, one thread counts each row's ids.
 ///
 /// # Errors
 ///
-/// `ids` has another shape or dtype, or `vocab_size` is 0 or above 2²⁴.
+/// Fails if `ids` is not a `[length]` or `[rows, length]` tensor of u32 or i64, or if `vocab_size`
+/// is 0 or above 2²⁴.
 pub fn count_padded_ids(ids: &Tensor, vocab_size: usize) -> Result<Tensor, Error> {
     range::check_vocab_size(vocab_size)?;
     if !matches!(ids.dtype(), DType::U32 | DType::I64) {
@@ -53,7 +54,7 @@ pub fn count_padded_ids(ids: &Tensor, vocab_size: usize) -> Result<Tensor, Error
     if rows == 0 {
         return Ok(empty((0, vocab_size), DType::U32, ids.device())?);
     }
-    // The ids that do not count go to one more column.
+    // The ids that do not count go to one extra column, which is dropped at the end.
     let mut counts = Tensor::zeros((rows, vocab_size + 1), DType::F32, ids.device())?;
     if length > 0 {
         let ids = ids.to_dtype(DType::F32)?.reshape((rows, length))?;
@@ -64,7 +65,10 @@ pub fn count_padded_ids(ids: &Tensor, vocab_size: usize) -> Result<Tensor, Error
     Ok(counts.narrow(1, 0, vocab_size)?.to_dtype(DType::U32)?)
 }
 
-/// [`repetition_penalty`] for the tokens in `ids`, which [`count_padded_ids`] describes.
+/// Applies [`repetition_penalty`] to the tokens in `ids`.
+///
+/// `ids` has one row for all rows of logits or one for each. Negative ids and ids past the
+/// vocabulary are ignored, so either can pad the shorter rows.
 ///
 /// ```
 /// # use candle_core::{Device::Cpu, Tensor};
@@ -78,7 +82,10 @@ pub fn count_padded_ids(ids: &Tensor, vocab_size: usize) -> Result<Tensor, Error
 ///
 /// # Errors
 ///
-/// The arguments [do not fit](crate::filters#errors).
+/// Fails if `logits` is not a `[vocab]` or `[rows, vocab]` tensor of f32, bf16 or f16 with 1 to 2²⁴
+/// columns. It also fails if `penalty` is on another device, or has neither one value nor one for
+/// each row. `ids` must be a u32 or i64 tensor on the same device, of shape `[length]`,
+/// `[1, length]` or `[rows, length]`.
 pub fn repetition_penalty_from_ids(
     logits: &Tensor,
     ids: &Tensor,
@@ -93,10 +100,12 @@ pub fn repetition_penalty_from_ids(
     repetition_penalty(logits, &counts, penalty)
 }
 
-/// For each token whose count is not 0: z / r if z > 0, and otherwise z · r.
+/// Penalises each token whose count is not 0. A positive logit is divided by `penalty`, and any
+/// other logit is multiplied by it.
 ///
-/// From Keskar et al., "CTRL" (2019), with the rule for negative logits that transformers uses.
-/// `counts` is u32, with one row for all or one for each, and usually covers the prompt too.
+/// The penalty is from Keskar et al., ["CTRL"](https://arxiv.org/abs/1909.05858) (2019), with the
+/// rule for negative logits that transformers uses. `counts` has one row for all rows of logits or
+/// one for each, and usually covers the prompt too.
 ///
 /// ```
 /// # use candle_core::{Device::Cpu, Tensor};
@@ -110,7 +119,10 @@ pub fn repetition_penalty_from_ids(
 ///
 /// # Errors
 ///
-/// The arguments [do not fit](crate::filters#errors).
+/// Fails if `logits` is not a `[vocab]` or `[rows, vocab]` tensor of f32, bf16 or f16 with 1 to 2²⁴
+/// columns. It also fails if `penalty` is on another device, or has neither one value nor one for
+/// each row. `counts` must be a u32 tensor on the same device, of shape `[vocab]`, `[1, vocab]` or
+/// `[rows, vocab]`.
 pub fn repetition_penalty(
     logits: &Tensor,
     counts: &Tensor,
@@ -119,16 +131,17 @@ pub fn repetition_penalty(
     filter_rows(logits, |logits| {
         let is_seen = per_token("counts", counts, DType::U32, logits)?.gt(0u32)?;
         let penalty = penalty.column(logits)?;
-        let penalized = logits
-            .gt(0f32)?
-            .where_cond(&quotient(logits, &penalty)?, &logits.broadcast_mul(&penalty)?)?;
+        let divided = quotient(logits, &penalty)?;
+        let multiplied = logits.broadcast_mul(&penalty)?;
+        let penalized = logits.gt(0f32)?.where_cond(&divided, &multiplied)?;
         Ok(edit_finite(logits, &is_seen.where_cond(&penalized, logits)?)?)
     })
 }
 
-/// For each token whose count is not 0: z − (frequency · count + presence), as in OpenAI's API.
+/// Subtracts `frequency` · count + `presence` from the logit of each token whose count is not 0, as
+/// OpenAI's API does.
 ///
-/// `counts` is u32, with one row for all or one for each, and usually covers the output only.
+/// `counts` has one row for all rows of logits or one for each, and usually covers the output only.
 ///
 /// ```
 /// # use candle_core::{Device::Cpu, Tensor};
@@ -144,7 +157,10 @@ pub fn repetition_penalty(
 ///
 /// # Errors
 ///
-/// The arguments [do not fit](crate::filters#errors).
+/// Fails if `logits` is not a `[vocab]` or `[rows, vocab]` tensor of f32, bf16 or f16 with 1 to 2²⁴
+/// columns. It also fails if `frequency` or `presence` is on another device, or has neither one
+/// value nor one for each row. `counts` must be a u32 tensor on the same device, of shape
+/// `[vocab]`, `[1, vocab]` or `[rows, vocab]`.
 pub fn frequency_presence_penalty(
     logits: &Tensor,
     counts: &Tensor,
@@ -156,7 +172,8 @@ pub fn frequency_presence_penalty(
         let penalty = counts
             .broadcast_mul(&frequency.column(logits)?)?
             .broadcast_add(&presence.column(logits)?)?;
-        Ok(edit_finite(logits, &(logits - where_or(&counts.gt(0f32)?, &penalty, 0.0)?)?)?)
+        let penalty = where_or(&counts.gt(0f32)?, &penalty, 0.0)?;
+        Ok(edit_finite(logits, &(logits - penalty)?)?)
     })
 }
 

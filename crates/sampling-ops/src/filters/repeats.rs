@@ -1,42 +1,61 @@
-//! Where the end of a history has occurred before: what DRY and the n-gram ban look for.
+//! Finding where the end of a history has occurred before, for DRY and the n-gram ban.
 //!
-//! This is the Z-algorithm, run backwards and only from places that hold the last token. Each
+//! A *repeat* is an earlier stretch of the history that equals a suffix of it. The token after that
+//! stretch is its *continuation*: drawing that token again would make the repeat longer.
+//!
+//! The search is the Z-algorithm, run backwards and only from places that hold the last token. Each
 //! token is compared at most twice, however repetitive the history is.
 
 use std::cell::Cell;
 
-/// Tokens, each with the length of a repeat. A step as a rule has few.
+/// Pairs of a token's id and the length of the longest repeat that the token would continue. A step
+/// usually has few, so they are stored inline.
 pub type Repeats = smallvec::SmallVec<[(u32, u32); 16]>;
 
 thread_local! {
+    /// The working space of [`for_each_repeat`], which is kept so that a step does not allocate.
     static LENGTHS: Cell<Vec<usize>> = const { Cell::new(Vec::new()) };
 }
 
-/// Each token that has followed a suffix of `history` of at least `least` tokens (1 or more),
-/// with the length of the longest such suffix, by ascending id.
+/// Returns each token that has followed a suffix of `history` of at least `least` tokens, with the
+/// length of the longest such suffix. The tokens are in order of id. `least` must be at least 1.
 pub fn continuations(history: &[u32], least: usize) -> Repeats {
     let mut found = Repeats::new();
-    for_each_repeat(history, |next, length| match found.last_mut() {
-        _ if length < least => {}
-        Some((id, longest)) if *id == next => *longest = (*longest).max(length as u32),
-        _ => found.push((next, length as u32)),
+    for_each_repeat(history, |next, length| {
+        if length < least {
+            return;
+        }
+        // A looping history gives the same token many times in a row. Merging those at once keeps
+        // the list short.
+        if let Some((id, longest)) = found.last_mut()
+            && *id == next
+        {
+            *longest = (*longest).max(length as u32);
+        } else {
+            found.push((next, length as u32));
+        }
     });
     found.sort_unstable_by_key(|&(id, _)| id);
-    found.dedup_by(|later, kept| {
-        if later.0 == kept.0 {
-            kept.1 = kept.1.max(later.1);
+    found.dedup_by(|(id, length), (kept_id, kept_length)| {
+        let is_duplicate = id == kept_id;
+        if is_duplicate {
+            *kept_length = (*kept_length).max(*length);
         }
-        later.0 == kept.0
+        is_duplicate
     });
     found
 }
 
-/// As [`continuations`], for DRY: a suffix holds no breaker, and no breaker is listed.
+/// Returns the tokens that DRY penalises, each with the length of its repeat, in order of id.
+///
+/// The result is that of [`continuations`] with two differences: a suffix may hold no breaker, and
+/// a token that is itself a breaker is not listed.
 pub fn unbroken_continuations(
     history: &[u32],
     least: usize,
     is_breaker: impl Fn(u32) -> bool,
 ) -> Repeats {
+    // This closure counts the tokens after the history's last breaker, but stops at `most`.
     let unbroken =
         |most: usize| history.iter().rev().take(most).take_while(|&&id| !is_breaker(id)).count();
     if unbroken(least) < least {
@@ -44,34 +63,48 @@ pub fn unbroken_continuations(
     }
     let mut found = continuations(history, least);
     found.retain(|&mut (id, _)| !is_breaker(id));
+    // Every repeat matches the same end of the history, so one limit cuts them all at the breaker.
     let longest = found.iter().map(|&(_, length)| length as usize).max().unwrap_or(0);
     let limit = unbroken(longest) as u32;
-    found.iter_mut().for_each(|(_, length)| *length = limit.min(*length));
+    for (_, length) in &mut found {
+        *length = limit.min(*length);
+    }
     found
 }
 
-/// Visits each earlier occurrence of the last token, with the token after it and the number of
-/// tokens up to it that match the end of the history.
+/// Calls `visit` for each earlier occurrence of the history's last token, from the latest back. The
+/// arguments are the token after the occurrence, and the length of the repeat that ends at it.
+///
+/// The search remembers the repeat that reaches furthest back. That stretch is a copy of the
+/// history's end, so an occurrence inside it mirrors one near the end, whose length is already
+/// known. Comparing can start from that length, or from the edge of the stretch if that is nearer.
 fn for_each_repeat(history: &[u32], mut visit: impl FnMut(u32, usize)) {
     let Some((&last, earlier)) = history.split_last() else {
         return;
     };
-    // By occurrence, from the end. Entry 0 stands for the last token itself.
+    // `lengths[i]` is the length of the repeat that ends at the `i`-th occurrence from the end.
+    // Entry 0 is a placeholder for the last token itself.
     let mut lengths = LENGTHS.take();
-    lengths.splice(.., [0]);
-    // The match that reaches furthest back: its first index, and its entry in `lengths`.
-    let (mut reach, mut reaching) = (history.len(), 0);
+    lengths.clear();
+    lengths.push(0);
+    // The repeat that reaches furthest back starts at this index of the history, and has this entry
+    // in `lengths`.
+    let mut furthest_start = history.len();
+    let mut furthest_entry = 0;
     for at in occurrences_from_the_end(earlier, last) {
-        // Inside that match, the occurrences mirror those at the end of the history.
-        let mut length = match (at + 1).saturating_sub(reach) {
-            0 => 0,
-            covered => covered.min(lengths[lengths.len() - reaching]),
-        };
+        let covered = (at + 1).saturating_sub(furthest_start);
+        let mut length = 0;
+        if covered > 0 {
+            let mirrored_entry = lengths.len() - furthest_entry;
+            length = covered.min(lengths[mirrored_entry]);
+        }
         while length <= at && history[at - length] == history[earlier.len() - length] {
             length += 1;
         }
-        if at + 1 - length < reach {
-            (reach, reaching) = (at + 1 - length, lengths.len());
+        let start = at + 1 - length;
+        if start < furthest_start {
+            furthest_start = start;
+            furthest_entry = lengths.len();
         }
         lengths.push(length);
         visit(history[at + 1], length);
@@ -79,8 +112,10 @@ fn for_each_repeat(history: &[u32], mut visit: impl FnMut(u32, usize)) {
     LENGTHS.set(lengths);
 }
 
+/// Returns the indices at which `tokens` holds `wanted`, in descending order.
 fn occurrences_from_the_end(tokens: &[u32], wanted: u32) -> impl Iterator<Item = usize> {
-    // `contains` is vectorised, and rules out most runs at once.
+    // The tokens are searched in runs, because `contains` is vectorised and rules out most runs at
+    // once.
     const RUN: usize = 32;
     let runs = tokens.chunks(RUN).enumerate().rev().filter(move |(_, run)| run.contains(&wanted));
     runs.flat_map(move |(number, run)| {

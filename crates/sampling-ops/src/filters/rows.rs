@@ -1,5 +1,11 @@
-//! Tensor idioms that the filters share. Here, logits are contiguous f32 of shape `[rows, vocab]`,
-//! a *column* is `[rows, 1]`, and masks are u8.
+//! The tensor idioms that the filters share.
+//!
+//! Inside a filter, logits are a contiguous f32 matrix of shape `[rows, vocab]`. A *column* is a
+//! tensor of shape `[rows, 1]`, with one value for each row. A *mask* is a u8 tensor of zeros and
+//! ones, so `minimum` is its logical and, and `maximum` its logical or.
+//!
+//! candle compiles its Metal kernels with *fast maths*, which leaves many results undefined for
+//! NaN, infinities and subnormal numbers. Several helpers here exist to stay clear of those cases.
 
 use candle_core::{D, DType, Result, Tensor};
 use sampling_params::range;
@@ -7,10 +13,10 @@ use sampling_params::range;
 use crate::device::empty;
 use crate::{BLOCK, Error};
 
-/// Checks a caller's logits, and runs `filter` on them as an f32 matrix.
+/// Checks a caller's logits, runs `filter` on them as an f32 matrix, and restores their shape.
 ///
-/// `filter` sees a NaN as a removed token, and it is put back afterwards. candle compiles its Metal
-/// kernels with fast maths, under which a comparison or a clamp may do anything with a NaN.
+/// `filter` sees each NaN as a removed token, and the NaN is put back afterwards. That is needed
+/// because, under fast maths, a comparison or a clamp may do anything with a NaN.
 pub(super) fn filter_rows(
     logits: &Tensor,
     filter: impl FnOnce(&Tensor) -> std::result::Result<Tensor, Error>,
@@ -22,11 +28,12 @@ pub(super) fn filter_rows(
     }
     let matrix = logits.detach().to_dtype(DType::F32)?.contiguous()?.reshape((rows, vocab_size))?;
     let is_nan = is_nan(&matrix)?;
-    let filtered = filter(&is_nan.where_cond(&constant(f32::NEG_INFINITY, &matrix)?, &matrix)?)?;
+    let without_nan = is_nan.where_cond(&constant(f32::NEG_INFINITY, &matrix)?, &matrix)?;
+    let filtered = filter(&without_nan)?;
     Ok(is_nan.where_cond(&matrix, &filtered)?.reshape(logits.shape())?)
 }
 
-/// The rows and columns of a caller's logits.
+/// Checks the dtype and shape of a caller's logits, and returns their numbers of rows and columns.
 pub(super) fn check_logits(logits: &Tensor) -> std::result::Result<(usize, usize), Error> {
     Error::check_logits_dtype(logits.dtype())?;
     match *logits.dims() {
@@ -36,7 +43,9 @@ pub(super) fn check_logits(logits: &Tensor) -> std::result::Result<(usize, usize
     }
 }
 
-/// Checks a tensor with a value for each token, and broadcasts it to the logits.
+/// Checks a table that has a value for each token, and broadcasts it to the shape of `logits`.
+///
+/// The table must have `dtype`, and either one row or one for each row. Errors call it `name`.
 pub(super) fn per_token(
     name: &'static str,
     table: &Tensor,
@@ -55,20 +64,23 @@ pub(super) fn per_token(
     Ok(table.broadcast_as(logits.shape())?)
 }
 
-/// `value` in the shape of `like`, without allocating that shape.
+/// Returns `value` in the shape of `like`, as a broadcast that does not allocate that shape.
 pub(crate) fn constant(value: f32, like: &Tensor) -> Result<Tensor> {
     Tensor::new(value, like.device())?.broadcast_as(like.shape())
 }
 
-/// `values` where `mask` is set, and `otherwise` elsewhere. The mask may be a column.
+/// Returns `values` where `mask` is set, and `otherwise` elsewhere. The mask may be a column.
 pub(crate) fn where_or(mask: &Tensor, values: &Tensor, otherwise: f32) -> Result<Tensor> {
     mask.broadcast_as(values.shape())?.where_cond(values, &constant(otherwise, values)?)
 }
 
+/// Returns a mask of the NaNs, which is right even under fast maths.
 pub(crate) fn is_nan(logits: &Tensor) -> Result<Tensor> {
     is_nan_by(logits, |left, right| left.eq(right))
 }
 
+/// Finds the NaNs with the comparison `equal`, which a test can replace.
+///
 /// Under fast maths, a comparison with NaN may be always false or always true. A NaN shows either
 /// way: it differs from itself, or it equals both 0 and 1.
 fn is_nan_by(
@@ -76,13 +88,18 @@ fn is_nan_by(
     equal: impl Fn(&Tensor, &Tensor) -> Result<Tensor>,
 ) -> Result<Tensor> {
     let equals = |value: f32| equal(logits, &constant(value, logits)?);
-    equal(logits, logits)?.le(&equals(0.0)?.minimum(&equals(1.0)?)?)
+    let equals_itself = equal(logits, logits)?;
+    let equals_zero_and_one = equals(0.0)?.minimum(&equals(1.0)?)?;
+    // On masks, a ≤ b means "not a, or b".
+    equals_itself.le(&equals_zero_and_one)
 }
 
+/// Returns a mask of the values that are not infinite.
 pub(super) fn is_finite(values: &Tensor) -> Result<Tensor> {
     values.abs()?.le(f32::MAX)
 }
 
+/// Returns a mask of the tokens that have not been removed.
 pub(crate) fn survivors(logits: &Tensor) -> Result<Tensor> {
     logits.gt(f32::NEG_INFINITY)
 }
@@ -92,105 +109,131 @@ pub(super) fn keep_only(logits: &Tensor, mask: &Tensor) -> Result<Tensor> {
     where_or(mask, logits, f32::NEG_INFINITY)
 }
 
-/// `filtered` in the rows where the column `is_on` is set, and `logits` in the others.
+/// Returns `filtered` in the rows where the column `is_on` is set, and `logits` in the other rows.
 pub(crate) fn only_in_rows(is_on: &Tensor, filtered: &Tensor, logits: &Tensor) -> Result<Tensor> {
     is_on.broadcast_as(logits.shape())?.where_cond(filtered, logits)
 }
 
-/// Replaces the finite logits with `edited`, saturating so that they stay finite.
+/// Replaces the finite logits with `edited`, clamped so that they stay finite. Infinite logits are
+/// left as they are, so an edit never removes a token or brings one back.
 pub(crate) fn edit_finite(logits: &Tensor, edited: &Tensor) -> Result<Tensor> {
     is_finite(logits)?.where_cond(&edited.clamp(f32::MIN, f32::MAX)?, logits)
 }
 
-/// `left − right`, which is 0 and not NaN where both are the same infinity. `right` is broadcast.
+/// Returns `left − right`, with 0 and not NaN where both are the same infinity. `right` is
+/// broadcast.
 pub(super) fn difference(left: &Tensor, right: &Tensor) -> Result<Tensor> {
     where_or(&left.broadcast_ne(right)?, &left.broadcast_sub(right)?, 0.0)
 }
 
-/// logit − max, which is 0 at the maximum even when that is +∞, and −∞ for removed tokens.
+/// Returns each token's *depth*, which is its logit less the row's maximum.
+///
+/// The depth is 0 at the maximum, even when that is +∞. It is −∞ for a removed token, even in a row
+/// with no survivor.
 pub(super) fn below_max(logits: &Tensor) -> Result<Tensor> {
     difference(logits, &logits.max_keepdim(1)?.maximum(f32::MIN)?)
 }
 
-/// The least value of each row, as a column. On Metal, candle's own minimum starts from the largest finite
-/// number, and so gives that for a row of +∞.
+/// Returns the least value of each row, as a column.
+///
+/// On Metal, candle's own minimum starts from the largest finite number, and so gives that number
+/// for a row of +∞. This function gives +∞.
 pub(super) fn row_minimum(values: &Tensor) -> Result<Tensor> {
     let has_lower = values.lt(f32::INFINITY)?.max_keepdim(1)?;
     where_or(&has_lower, &values.min_keepdim(1)?, f32::INFINITY)
 }
 
-/// The probabilities before they are normalised: 1 for the first rank.
+/// Returns each token's *weight*, exp(logit − max), which is its probability before it is
+/// normalised. The first rank weighs 1.
 pub(crate) fn weights(logits: &Tensor) -> Result<Tensor> {
     exp_of_depths(&below_max(logits)?)
 }
 
-/// The exponential of values up to 0. Fast maths defines none for −∞, so they stop where it is 0.
+/// Returns the exponential of values that are at most 0.
+///
+/// Fast maths defines no exponential of −∞, so the values are first raised to −200, whose
+/// exponential is also 0 in f32.
 pub(super) fn exp_of_depths(depths: &Tensor) -> Result<Tensor> {
     depths.maximum(-200f32)?.exp()
 }
 
-/// The logarithm of values from 0 up. Fast maths defines none for 0, so that is done apart.
+/// Returns the logarithm of values that are at least 0. Fast maths defines no logarithm of 0, so −∞
+/// is put in for it.
 pub(super) fn log_from_zero(values: &Tensor) -> Result<Tensor> {
     where_or(&values.gt(0f32)?, &values.log()?, f32::NEG_INFINITY)
 }
 
-/// `0, 1, …` along the columns, as `[1, columns]` in f32, which holds every token id exactly.
+/// Returns `0, 1, …` along the columns of `values`, with shape `[1, columns]`. The dtype is f32,
+/// which holds every token id exactly.
 pub(crate) fn column_indices(values: &Tensor) -> Result<Tensor> {
     Tensor::arange(0, values.dim(1)? as u32, values.device())?.to_dtype(DType::F32)?.unsqueeze(0)
 }
 
-/// The first column where `mask` is set, or the number of columns, as an f32 column.
+/// Returns, as an f32 column, the first index in each row at which `mask` is set. A row with
+/// nothing set gets the number of columns.
 pub(crate) fn first_set(mask: &Tensor) -> Result<Tensor> {
     let indices = column_indices(mask)?.broadcast_as(mask.shape())?;
     where_or(mask, &indices, mask.dim(1)? as f32)?.min_keepdim(1)
 }
 
-/// candle's own `argmax` does not give ties to the lowest index on every device.
+/// Returns, as an f32 column, the lowest index at which each row has its maximum. candle's own
+/// `argmax` does not give ties to the lowest index on every device.
 pub(crate) fn first_argmax(values: &Tensor) -> Result<Tensor> {
     first_set(&values.broadcast_eq(&values.max_keepdim(1)?)?)
 }
 
-/// A mask of the first rank.
+/// Returns a mask of each row's first rank: the largest logit, or the lowest id among ties.
 pub(super) fn first_rank(logits: &Tensor) -> Result<Tensor> {
     column_indices(logits)?.broadcast_eq(&first_argmax(logits)?)
 }
 
-/// Each row as `[blocks, BLOCK]`, padded with zeros.
+/// Reshapes `values` to `[rows, blocks, BLOCK]`, padding each row with zeros.
 pub(crate) fn in_blocks(values: &Tensor) -> Result<Tensor> {
     let (rows, columns) = values.dims2()?;
     let blocks = columns.div_ceil(BLOCK);
     values.pad_with_zeros(1, 0, blocks * BLOCK - columns)?.reshape((rows, blocks, BLOCK))
 }
 
-/// Each row's sum as a column, taken in blocks so that small terms are not lost.
+/// Returns each row's sum, as a column. Each block is summed first, so that small terms are not
+/// lost in a large running total.
 pub(super) fn blocked_sum(values: &Tensor) -> Result<Tensor> {
     in_blocks(values)?.sum(D::Minus1)?.sum_keepdim(1)
 }
 
-/// How much of each row of `mask` is set, as an f32 column.
+/// Counts the set entries in each row of `mask`, as an f32 column.
 pub(crate) fn count(mask: &Tensor) -> Result<Tensor> {
     blocked_sum(&mask.to_dtype(DType::F32)?)
 }
 
-/// Each value plus all those before it, added as a tree in log₂(columns) passes.
+/// Returns each value plus all those before it in its row.
+///
+/// Each pass adds a copy of the sums that is shifted right by the next power of two, which doubles
+/// the number of values that each sum covers. So there are log₂(columns) passes.
 pub(crate) fn running_sums(values: &Tensor) -> Result<Tensor> {
     let columns = values.dim(1)?;
     let mut sums = values.clone();
     for shift in (0..usize::BITS).map(|bit| 1 << bit).take_while(|&shift| shift < columns) {
-        sums = (&sums + sums.narrow(1, 0, columns - shift)?.pad_with_zeros(1, shift, 0)?)?;
+        let shifted = sums.narrow(1, 0, columns - shift)?.pad_with_zeros(1, shift, 0)?;
+        sums = (&sums + shifted)?;
     }
     Ok(sums)
 }
 
-/// The values times a constant.
+/// Multiplies `values` by an f32 constant.
 pub(crate) fn times(values: &Tensor, factor: f32) -> Result<Tensor> {
     values.affine(factor.into(), 0.0)
 }
 
-/// `values / divisors`, for positive divisors of any size, which are broadcast.
+/// Returns `values / divisors`, for positive divisors of any size. The divisors are broadcast.
 ///
-/// Metal's fast division may multiply by the reciprocal, and that of a divisor above 2¹²⁶ is subnormal, so 0.
-/// There both sides are quartered first, which changes no quotient.
+/// Metal's fast division may multiply by the reciprocal. The reciprocal of a divisor above 2¹²⁶ is
+/// subnormal, and Metal flushes it to 0. For such a divisor both sides are first divided by 4,
+/// which changes no quotient.
+///
+/// # Errors
+///
+/// Fails if the two tensors are not both f32 and on one device, or if their shapes do not
+/// broadcast.
 #[doc(hidden)]
 pub fn quotient(values: &Tensor, divisors: &Tensor) -> Result<Tensor> {
     let is_safe = divisors.le(f32::MIN_POSITIVE.recip())?;
@@ -198,9 +241,12 @@ pub fn quotient(values: &Tensor, divisors: &Tensor) -> Result<Tensor> {
     values.broadcast_mul(&scale)?.broadcast_div(&(divisors * scale)?)
 }
 
-/// 1 − e⁻ˣ for x ≥ 0, accurate even where x is tiny.
+/// Returns 1 − e⁻ˣ for x ≥ 0.
+///
+/// Subtracting from 1 would lose the digits of a tiny x, so this uses the identity 1 − e⁻ˣ = 2t /
+/// (1 + t) with t = tanh(x / 2).
 pub(super) fn one_minus_exp_neg(x: &Tensor) -> Result<Tensor> {
-    // Some GPUs' tanh overflows to NaN, long after it has reached 1.
+    // On some GPUs tanh overflows to NaN for a large x. It has reached 1 long before this limit.
     let tanh = (x.minimum(40f32)? * 0.5)?.tanh()?;
     (&tanh * 2.0)? / (tanh + 1.0)?
 }

@@ -6,12 +6,13 @@ use super::rows::{below_max, edit_finite, filter_rows, only_in_rows};
 use super::{PerRow, kind};
 use crate::Error;
 
-/// Distances from the maximum stop here, so that their cubes stay finite.
+/// Smoothing raises each z − max to at least this value, so that its cube stays finite.
 pub(crate) const DEEPEST: f32 = -1e12;
 
-/// With d = z − max, f the `factor` and c the `curve`: z = max − f·(3 − c)/2·d² + f·(c − 1)/2·d³.
+/// Reshapes each logit by the square and the cube of its distance from the maximum.
 ///
-/// A curve above 3 lifts close rivals above the first rank.
+/// With d = z − max, f the `factor` and c the `curve`, the new logit is max − f·(3 − c)/2·d² + f·(c
+/// − 1)/2·d³. A curve above 3 lifts close rivals above the first rank.
 ///
 /// ```
 /// # use candle_core::{Device::Cpu, Tensor};
@@ -26,17 +27,23 @@ pub(crate) const DEEPEST: f32 = -1e12;
 ///
 /// # Errors
 ///
-/// The arguments [do not fit](crate::filters#errors).
+/// Fails if `logits` is not a `[vocab]` or `[rows, vocab]` tensor of f32, bf16 or f16 with 1 to 2²⁴
+/// columns. It also fails if `factor` or `curve` is on another device, or has neither one value nor
+/// one for each row.
 pub fn smoothing(
     logits: &Tensor,
     factor: &PerRow<kind::SmoothingFactor>,
     curve: &PerRow<kind::SmoothingCurve>,
 ) -> Result<Tensor, Error> {
     filter_rows(logits, |logits| {
-        let (factor, curve) = (factor.column(logits)?, curve.column(logits)?);
-        let (square, cube) = (((&curve - 3.0)? * 0.5)?, ((&curve - 1.0)? * 0.5)?);
+        let factor = factor.column(logits)?;
+        let curve = curve.column(logits)?;
+        let square_coefficient = ((&curve - 3.0)? * 0.5)?;
+        let cube_coefficient = ((&curve - 1.0)? * 0.5)?;
+
         let depths = below_max(logits)?.maximum(DEEPEST)?;
-        let shape = (depths.sqr()? * depths.broadcast_mul(&cube)?.broadcast_add(&square)?)?;
+        let linear = depths.broadcast_mul(&cube_coefficient)?.broadcast_add(&square_coefficient)?;
+        let shape = (depths.sqr()? * linear)?;
         let max = logits.max_keepdim(1)?.clamp(f32::MIN, f32::MAX)?;
         let smoothed = edit_finite(logits, &shape.broadcast_mul(&factor)?.broadcast_add(&max)?)?;
         Ok(only_in_rows(&factor.gt(0f32)?, &smoothed, logits)?)

@@ -5,7 +5,9 @@ use candle_core::{Result, Tensor};
 use super::rows::{below_max, blocked_sum, edit_finite, exp_of_depths, filter_rows};
 use crate::Error;
 
-/// The softmax of each row, in f32 and summed in blocks. A row with no survivor is all zeros.
+/// Returns the softmax of each row, in f32. A row with no survivor gives all zeros.
+///
+/// Each row is summed in blocks, so that small probabilities are not lost from the total.
 ///
 /// ```
 /// # use candle_core::{Device::Cpu, Tensor};
@@ -18,26 +20,40 @@ use crate::Error;
 ///
 /// # Errors
 ///
-/// The arguments [do not fit](crate::filters#errors).
+/// Fails if `logits` is not a `[vocab]` or `[rows, vocab]` tensor of f32, bf16 or f16 with 1 to 2²⁴
+/// columns.
 pub fn probabilities(logits: &Tensor) -> std::result::Result<Tensor, Error> {
     filter_rows(logits, |logits| Ok(Softmax::of(logits)?.probabilities()?))
 }
 
-/// Of an f32 matrix. Removed tokens stay removed, and +∞ tokens share their row.
+/// Returns the logarithm of each row's softmax, in f32. Removed tokens stay removed, and the +∞
+/// tokens of a row share all of its probability.
+///
+/// # Errors
+///
+/// Fails if `logits` is not a `[vocab]` or `[rows, vocab]` tensor of f32, bf16 or f16 with 1 to 2²⁴
+/// columns.
 #[doc(hidden)]
 pub fn log_softmax(logits: &Tensor) -> Result<Tensor> {
-    Ok(filter_rows(&super::resolve_infinities(logits)?, |logits| {
+    let resolved = super::resolve_infinities(logits)?;
+    let logprobs = filter_rows(&resolved, |logits| {
         let softmax = Softmax::of(logits)?;
-        Ok(edit_finite(logits, &softmax.depths.broadcast_sub(&softmax.log_total()?)?)?)
-    })?)
+        let logprobs = softmax.depths.broadcast_sub(&softmax.log_total()?)?;
+        Ok(edit_finite(logits, &logprobs)?)
+    })?;
+    Ok(logprobs)
 }
 
+/// The steps of a softmax before its division. Most filters compare depths or weights, and never
+/// need the probabilities themselves.
 pub(crate) struct Softmax {
-    /// z − max, no lower than `f32::MIN`.
+    /// Each token's depth, z − max. It is no lower than `f32::MIN`, so that a removed token's
+    /// weight times its depth is 0 and not NaN.
     pub(crate) depths: Tensor,
-    /// exp(depth).
+    /// Each token's weight, exp(depth).
     pub(crate) weights: Tensor,
-    /// The sum of the weights, as a column: 1 / p_max.
+    /// The sum of each row's weights, as a column. It equals 1 / p_max, and is 0 for a row with no
+    /// survivor.
     pub(crate) total: Tensor,
 }
 
@@ -48,16 +64,17 @@ impl Softmax {
         Ok(Self { total: blocked_sum(&weights)?, depths, weights })
     }
 
-    /// 0 for a row with no survivor.
+    /// Returns the logarithm of each row's total, as a column. A row with no survivor gets 0.
     pub(crate) fn log_total(&self) -> Result<Tensor> {
         self.total.maximum(1f32)?.log()
     }
 
+    /// Returns each token's probability. A row with no survivor gets zeros.
     pub(super) fn probabilities(&self) -> Result<Tensor> {
         self.weights.broadcast_div(&self.total.maximum(1f32)?)
     }
 
-    /// Σ p · depth, as a column. The entropy is ln(total) less this.
+    /// Returns Σ p · depth for each row, as a column. The entropy is ln(total) less this mean.
     pub(super) fn mean_depth(&self) -> Result<Tensor> {
         blocked_sum(&(&self.weights * &self.depths)?)? / &self.total
     }

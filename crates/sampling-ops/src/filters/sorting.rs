@@ -1,16 +1,26 @@
-//! The largest values of each row in order, by a bitonic network of minima and maxima.
+//! The largest values of each row in order, by a bitonic sorting network.
 //!
-//! Sorted runs are the columns of a `[length, runs]` tensor, so that every comparison is between
-//! two contiguous halves. A whole row takes about log₂²(vocab) / 2 passes.
+//! candle's own sort fails at vocabulary sizes on GPUs, and a network needs only element-wise
+//! minima and maxima. Each value starts as a sorted *run* of length 1, and runs are merged in pairs
+//! until each row has one.
+//!
+//! A descending run followed by an ascending one is a *bitonic* sequence. The element-wise maxima
+//! and minima of its two halves are again bitonic, and no maximum is below any minimum. So
+//! splitting a bitonic sequence like that, over and over, sorts it.
+//!
+//! The runs are the columns of a `[length, runs]` tensor, so that every comparison is between two
+//! contiguous halves. Sorting a whole row takes about log₂²(vocab) / 2 passes.
 
 use candle_core::{Result, Tensor};
 
 use super::rows::constant;
 
-/// The `count` largest logits of each row, or all if there are fewer, from the largest.
+/// Returns the `count` largest logits of each row in descending order, or all of them if the row
+/// has fewer.
 pub(super) fn largest(logits: &Tensor, count: usize) -> Result<Tensor> {
     let (rows, columns) = logits.dims2()?;
     let count = count.min(columns);
+    // The network needs a power of two, so each row is padded with −∞, which sorts last.
     let padding = columns.next_power_of_two() - columns;
     let mut values = logits.t()?.contiguous()?;
     if padding > 0 {
@@ -18,6 +28,7 @@ pub(super) fn largest(logits: &Tensor, count: usize) -> Result<Tensor> {
         values = Tensor::cat(&[values, removed.contiguous()?], 0)?;
     }
 
+    // Run `column * rows + row` starts with that one logit.
     let mut runs = values.reshape((1, ()))?;
     while runs.dim(1)? > rows {
         runs = merge_pairs(&runs, count)?;
@@ -25,14 +36,20 @@ pub(super) fn largest(logits: &Tensor, count: usize) -> Result<Tensor> {
     runs.narrow(0, 0, count)?.t()?.contiguous()
 }
 
-/// Merges each run with the one half of the runs further on, which is from the same row.
+/// Merges each run in the first half of `runs` with the run at the same place in the second half,
+/// which comes from the same row of logits.
+///
+/// The merged runs are twice as long, unless the runs already have `count` values or more. Then
+/// only the larger half of each merged run is kept.
 fn merge_pairs(runs: &Tensor, count: usize) -> Result<Tensor> {
-    let (length, pairs) = (runs.dim(0)?, runs.dim(1)? / 2);
+    let length = runs.dim(0)?;
+    let pairs = runs.dim(1)? / 2;
     let select = |values: &Tensor, places: Vec<usize>| {
         let places = Tensor::from_iter(places.into_iter().map(|at| at as u32), runs.device())?;
         values.index_select(&places, 0)
     };
-    // One run, and then its partner reversed, is a bitonic sequence.
+    // After the reshape, the even rows hold the first run of each pair, and the odd rows its
+    // partner. The first run, followed by its partner reversed, is a bitonic sequence.
     let first = (0..length).map(|at| 2 * at);
     let places = first.clone().chain(first.rev().map(|at| at + 1)).collect();
     let mut bitonic = select(&runs.reshape((2 * length, pairs))?, places)?;
@@ -41,16 +58,19 @@ fn merge_pairs(runs: &Tensor, count: usize) -> Result<Tensor> {
         bitonic = upper.maximum(&lower)?;
     }
 
+    // Each split halves the sequences and lays the halves side by side, until each has one value.
     let length = bitonic.dim(0)?;
     while bitonic.dim(0)? > 1 {
         let (upper, lower) = halves(&bitonic)?;
         bitonic = Tensor::cat(&[upper.maximum(&lower)?, upper.minimum(&lower)?], 1)?;
     }
-    // Each split decided the highest bit of a place that was left, and stored it as the lowest.
+    // The first split decided the highest bit of a value's place in its run, but that bit is the
+    // lowest of its position now, and so on. Reversing the bits puts the values in order.
     let reversed = |at: usize| at.reverse_bits().unbounded_shr(usize::BITS - length.ilog2());
     select(&bitonic.reshape((length, pairs))?, (0..length).map(reversed).collect())
 }
 
+/// Splits `values` along its first dimension into the first half and the second.
 fn halves(values: &Tensor) -> Result<(Tensor, Tensor)> {
     let half = values.dim(0)? / 2;
     Ok((values.narrow(0, 0, half)?, values.narrow(0, half, half)?))

@@ -7,9 +7,11 @@ use super::rows::{edit_finite, filter_rows, first_rank, is_finite, keep_only, qu
 use super::{PerRow, kind};
 use crate::Error;
 
-/// z / T. A row with T below 0.00001 is left as [`greedy`] leaves it.
+/// Divides each logit z by the temperature T. A row with T below 0.00001 keeps only its first rank,
+/// as with [`greedy`].
 ///
-/// Where the maximum over T would overflow, this is (z − max) / T, which is the same distribution.
+/// If dividing a row's maximum would overflow, the row becomes (z − max) / T, which is the same
+/// distribution.
 ///
 /// ```
 /// # use candle_core::{Device::Cpu, Tensor};
@@ -22,7 +24,9 @@ use crate::Error;
 ///
 /// # Errors
 ///
-/// The arguments [do not fit](crate::filters#errors).
+/// Fails if `logits` is not a `[vocab]` or `[rows, vocab]` tensor of f32, bf16 or f16 with 1 to 2²⁴
+/// columns. It also fails if `temperature` is on another device, or has neither one value nor one
+/// for each row.
 pub fn temperature(
     logits: &Tensor,
     temperature: &PerRow<kind::Temperature>,
@@ -30,15 +34,19 @@ pub fn temperature(
     filter_rows(logits, |logits| Ok(divide(logits, &temperature.column(logits)?)?))
 }
 
+/// Divides each row by its value in the column `temperature`, as [`temperature()`] describes.
 pub(super) fn divide(logits: &Tensor, temperature: &Tensor) -> candle_core::Result<Tensor> {
+    // A greedy row is divided by 1, and then loses all but its first rank.
     let is_sampled = temperature.ge(GREEDY_BELOW)?;
     let divisor = where_or(&is_sampled, temperature, 1.0)?;
 
     let max = logits.max_keepdim(1)?;
+    // On masks, a < b means "b and not a": the maximum is finite, and its quotient is not.
     let overflows = is_finite(&(&max / &divisor)?)?.lt(&is_finite(&max)?)?;
     let shift = where_or(&overflows, &max, 0.0)?;
     let scaled = edit_finite(logits, &quotient(&logits.broadcast_sub(&shift)?, &divisor)?)?;
-    keep_only(&scaled, &first_rank(logits)?.broadcast_maximum(&is_sampled)?)
+    let stays = first_rank(logits)?.broadcast_maximum(&is_sampled)?;
+    keep_only(&scaled, &stays)
 }
 
 /// Keeps only the first rank, with its logit unchanged.
@@ -54,7 +62,8 @@ pub(super) fn divide(logits: &Tensor, temperature: &Tensor) -> candle_core::Resu
 ///
 /// # Errors
 ///
-/// The arguments [do not fit](crate::filters#errors).
+/// Fails if `logits` is not a `[vocab]` or `[rows, vocab]` tensor of f32, bf16 or f16 with 1 to 2²⁴
+/// columns.
 pub fn greedy(logits: &Tensor) -> Result<Tensor, Error> {
     filter_rows(logits, |logits| Ok(keep_only(logits, &first_rank(logits)?)?))
 }

@@ -8,7 +8,8 @@ use super::top_k::keep_down_to;
 use super::{PerRow, kind};
 use crate::Error;
 
-/// Keeps the tokens with p ≥ `a` · p_max², and at least one or `min_keep`.
+/// Keeps the tokens with p ≥ `a` · p_max². It always keeps one token, or `min_keep` if that is
+/// given.
 ///
 /// ```
 /// # use candle_core::{Device::Cpu, Tensor};
@@ -21,13 +22,17 @@ use crate::Error;
 ///
 /// # Errors
 ///
-/// The arguments [do not fit](crate::filters#errors).
+/// Fails if `logits` is not a `[vocab]` or `[rows, vocab]` tensor of f32, bf16 or f16 with 1 to 2²⁴
+/// columns. It also fails if `a` or `min_keep` is on another device, or has neither one value nor
+/// one for each row.
 pub fn top_a(
     logits: &Tensor,
     a: &PerRow<kind::TopA>,
     min_keep: Option<&PerRow<kind::MinKeep>>,
 ) -> Result<Tensor, Error> {
     filter_rows(logits, |logits| {
+        // A token's weight is p / p_max, and the total is 1 / p_max. So the rule is weight ≥ a /
+        // total.
         let least_weight = (a.column(logits)? / Softmax::of(logits)?.total)?;
         keep_down_to(logits, &log_from_zero(&least_weight)?, min_keep)
     })

@@ -1,4 +1,5 @@
-//! Top-h, from Baghaei Potraghloo et al., "Top-H decoding" (2025).
+//! Top-h, from Baghaei Potraghloo et al., ["Top-H decoding"](https://arxiv.org/abs/2509.02510)
+//! (2025).
 
 use candle_core::Tensor;
 
@@ -12,8 +13,10 @@ use super::top_k::keep_count;
 use super::{PerRow, kind};
 use crate::Error;
 
-/// Renormalises the first 100 ranks, and keeps the prefix whose running Σ −p ln p is at most `h`
-/// times their entropy; at least one token or `min_keep`.
+/// Keeps the leading ranks that make up a share `h` of the entropy.
+///
+/// The first 100 ranks are renormalised. The filter keeps the prefix of them whose running Σ −p ln
+/// p is at most `h` times their entropy. It always keeps one token, or `min_keep` if that is given.
 ///
 /// ```
 /// # use candle_core::{Device::Cpu, Tensor};
@@ -26,7 +29,9 @@ use crate::Error;
 ///
 /// # Errors
 ///
-/// The arguments [do not fit](crate::filters#errors).
+/// Fails if `logits` is not a `[vocab]` or `[rows, vocab]` tensor of f32, bf16 or f16 with 1 to 2²⁴
+/// columns. It also fails if `h` or `min_keep` is on another device, or has neither one value nor
+/// one for each row.
 pub fn top_h(
     logits: &Tensor,
     h: &PerRow<kind::TopH>,
@@ -37,15 +42,22 @@ pub fn top_h(
         if logits.dim(1)? == 1 {
             return Ok(logits.clone());
         }
-        let running = running_sums(&entropy_terms(&largest(logits, LEADING_RANKS)?)?)?;
+        let leading = largest(logits, LEADING_RANKS)?;
+        let running = running_sums(&entropy_terms(&leading)?)?;
+        // No term is negative, so the largest running sum is the whole entropy.
         let limit = (&h * running.max_keepdim(1)?)?;
-        let kept = keep_count(logits, &count(&running.broadcast_le(&limit)?)?, min_keep)?;
-        Ok(only_in_rows(&h.gt(0f32)?.minimum(&h.lt(1f32)?)?, &kept, logits)?)
+        let ranks_within = count(&running.broadcast_le(&limit)?)?;
+        let kept = keep_count(logits, &ranks_within, min_keep)?;
+        let is_on = h.gt(0f32)?.minimum(&h.lt(1f32)?)?;
+        Ok(only_in_rows(&is_on, &kept, logits)?)
     })
 }
 
-/// −p ln p for two or more sorted logits, times a factor for each row. It makes the second rank's
-/// term about 1, so that a row keeps its proportions even if all but the first p underflow.
+/// Returns −p ln p for each of two or more logits in descending order, times a factor for each row.
+///
+/// The factor makes the second rank's term about 1. So the terms keep their proportions even if
+/// every p but the first underflows. The *rivals* are all ranks but the first, and their weights
+/// are taken in units of the second rank's weight.
 fn entropy_terms(sorted: &Tensor) -> candle_core::Result<Tensor> {
     let rivals = sorted.dim(1)? - 1;
     let depths = below_max(sorted)?.maximum(f32::MIN)?.narrow(1, 1, rivals)?;
@@ -53,16 +65,21 @@ fn entropy_terms(sorted: &Tensor) -> candle_core::Result<Tensor> {
     let is_survivor = survivors(sorted)?.narrow(1, 1, rivals)?;
     let weights = where_or(&is_survivor, &exp_of_depths(&depths.broadcast_sub(&second)?)?, 0.0)?;
 
-    // The total weight is 1 + excess. Rounding that sum loses digits, which the ratio puts back.
+    // In units of the first rank's weight, the total is 1 + excess. Rounding that sum loses the
+    // digits of a small excess, and candle has no `ln_1p`. But ln(total) / (total − 1) hardly
+    // changes with that rounding, so multiplying it by the excess gives an accurate ln(total).
     let rivals_weight = weights.sum_keepdim(1)?;
     let excess = (&rivals_weight * exp_of_depths(&second)?)?;
     let total = (&excess + 1.0)?;
     let log_per_excess = where_or(&total.gt(1f32)?, &(total.log()? / (&total - 1.0)?)?, 1.0)?;
+    // A token's surprise, −ln p, is ln(total) less its depth.
     let surprises = (excess * &log_per_excess)?.broadcast_sub(&depths)?;
 
+    // The scale is close to the second rank's surprise, and at least 1.
     let scale = (1.0 - second)?;
     let first_term = quotient(&(rivals_weight * log_per_excess)?, &scale)?;
-    Tensor::cat(&[first_term, (weights * quotient(&surprises, &scale)?)?], 1)
+    let rival_terms = (weights * quotient(&surprises, &scale)?)?;
+    Tensor::cat(&[first_term, rival_terms], 1)
 }
 
 #[cfg(test)]

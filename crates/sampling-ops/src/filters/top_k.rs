@@ -1,4 +1,7 @@
-//! Top-k, from Fan, Lewis and Dauphin, "Hierarchical neural story generation" (2018).
+//! Top-k, from Fan, Lewis and Dauphin, ["Hierarchical neural story
+//! generation"](https://arxiv.org/abs/1805.04833) (2018).
+//!
+//! The other truncations end with the helpers here, because their `min_keep` is a top-k too.
 
 use candle_core::Tensor;
 
@@ -7,7 +10,8 @@ use super::rows::{below_max, filter_rows, first_rank, keep_only, where_or};
 use super::{PerRow, kind};
 use crate::Error;
 
-/// Keeps exactly the first k ranks, or all survivors if there are fewer.
+/// Keeps exactly the first `k` ranks, or all survivors if there are fewer. A `k` of 0 keeps every
+/// token.
 ///
 /// ```
 /// # use candle_core::{Device::Cpu, Tensor};
@@ -20,15 +24,19 @@ use crate::Error;
 ///
 /// # Errors
 ///
-/// The arguments [do not fit](crate::filters#errors).
+/// Fails if `logits` is not a `[vocab]` or `[rows, vocab]` tensor of f32, bf16 or f16 with 1 to 2²⁴
+/// columns. It also fails if `k` is on another device, or has neither one value nor one for each
+/// row.
 pub fn top_k(logits: &Tensor, k: &PerRow<kind::TopK>) -> Result<Tensor, Error> {
     filter_rows(logits, |logits| {
         let k = k.column(logits)?;
-        keep_count(logits, &where_or(&k.gt(0f32)?, &k, f32::MAX)?, None)
+        let count = where_or(&k.gt(0f32)?, &k, f32::MAX)?;
+        keep_count(logits, &count, None)
     })
 }
 
-/// Keeps the tokens of `mask`, a prefix of ranks, and at least the first `min_keep` ranks.
+/// Keeps the tokens of `mask`, which must be a prefix of ranks, and also the first `min_keep`
+/// ranks.
 pub(super) fn keep_at_least(
     logits: &Tensor,
     mask: Tensor,
@@ -41,7 +49,8 @@ pub(super) fn keep_at_least(
     Ok(keep_only(logits, &mask)?)
 }
 
-/// Keeps the first `count` ranks, a column, and at least one or `min_keep`.
+/// Keeps the first `count` ranks, where `count` is a column. It always keeps one token, or
+/// `min_keep` if that is given.
 pub(super) fn keep_count(
     logits: &Tensor,
     count: &Tensor,
@@ -54,13 +63,15 @@ pub(super) fn keep_count(
     Ok(keep_only(logits, &first_ranks(logits, &count)?)?)
 }
 
-/// Keeps the tokens whose z − max is at least `depth`, a column, and at least one or `min_keep`.
+/// Keeps the tokens whose z − max is at least `depth`, which is a column. It always keeps one
+/// token, or `min_keep` if that is given.
 pub(super) fn keep_down_to(
     logits: &Tensor,
     depth: &Tensor,
     min_keep: Option<&PerRow<kind::MinKeep>>,
 ) -> Result<Tensor, Error> {
-    let mask = below_max(logits)?.broadcast_ge(depth)?.maximum(&first_rank(logits)?)?;
+    let reaches_depth = below_max(logits)?.broadcast_ge(depth)?;
+    let mask = reaches_depth.maximum(&first_rank(logits)?)?;
     keep_at_least(logits, mask, min_keep)
 }
 

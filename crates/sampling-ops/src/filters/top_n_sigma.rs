@@ -1,4 +1,5 @@
-//! Top-nσ, from Tang et al., "Top-nσ: not all logits are you need" (2024).
+//! Top-nσ, from Tang et al., ["Top-nσ: not all logits are you
+//! need"](https://arxiv.org/abs/2411.07641) (2024).
 
 use candle_core::Tensor;
 
@@ -7,8 +8,8 @@ use super::top_k::keep_at_least;
 use super::{PerRow, kind};
 use crate::Error;
 
-/// Keeps z ≥ max − `n` · σ, where σ is the population deviation of the survivors' z, and at least
-/// `min_keep`.
+/// Keeps the tokens whose logit is at least max − `n` · σ, and at least `min_keep` tokens. σ is the
+/// population standard deviation of the survivors' logits.
 ///
 /// ```
 /// # use candle_core::{Device::Cpu, Tensor};
@@ -21,25 +22,31 @@ use crate::Error;
 ///
 /// # Errors
 ///
-/// The arguments [do not fit](crate::filters#errors).
+/// Fails if `logits` is not a `[vocab]` or `[rows, vocab]` tensor of f32, bf16 or f16 with 1 to 2²⁴
+/// columns. It also fails if `n` or `min_keep` is on another device, or has neither one value nor
+/// one for each row.
 pub fn top_n_sigma(
     logits: &Tensor,
     n: &PerRow<kind::TopNSigma>,
     min_keep: Option<&PerRow<kind::MinKeep>>,
 ) -> Result<Tensor, Error> {
     filter_rows(logits, |logits| {
-        let (n, is_survivor) = (n.column(logits)?, survivors(logits)?);
-        // The rule is the same at any scale. At this one, no difference or square overflows.
+        let n = n.column(logits)?;
+        let is_survivor = survivors(logits)?;
+        // The rule is the same at any scale. Halving the logits keeps their gaps below the maximum
+        // from overflowing, and dividing by the widest gap does the same for the squares.
         let halves = (logits.clamp(f32::MIN, f32::MAX)? * 0.5)?;
         let gaps = where_or(&is_survivor, &halves.max_keepdim(1)?.broadcast_sub(&halves)?, 0.0)?;
-        let gaps = quotient(&gaps, &gaps.max_keepdim(1)?.maximum(f32::MIN_POSITIVE)?)?;
+        let widest_gap = gaps.max_keepdim(1)?.maximum(f32::MIN_POSITIVE)?;
+        let gaps = quotient(&gaps, &widest_gap)?;
 
         let survivor_count = count(&is_survivor)?;
         let mean = (blocked_sum(&gaps)? / &survivor_count)?;
         let squares = where_or(&is_survivor, &gaps.broadcast_sub(&mean)?.sqr()?, 0.0)?;
         let deviation = (blocked_sum(&squares)? / survivor_count)?.sqrt()?;
-        let mask = gaps.broadcast_le(&(&n * deviation)?)?.broadcast_maximum(&n.eq(0f32)?)?;
-        keep_at_least(logits, mask, min_keep)
+        let is_near = gaps.broadcast_le(&(&n * deviation)?)?;
+        let is_off = n.eq(0f32)?;
+        keep_at_least(logits, is_near.broadcast_maximum(&is_off)?, min_keep)
     })
 }
 

@@ -1,4 +1,5 @@
-//! Top-p, from Holtzman et al., "The curious case of neural text degeneration" (2019).
+//! Top-p, from Holtzman et al., ["The curious case of neural text
+//! degeneration"](https://arxiv.org/abs/1904.09751) (2019).
 
 use candle_core::Tensor;
 
@@ -8,8 +9,8 @@ use super::top_k::keep_at_least;
 use super::{PerRow, kind};
 use crate::Error;
 
-/// Keeps the shortest prefix of ranks whose probabilities add up to `mass`, and at least one token
-/// or `min_keep`.
+/// Keeps the shortest prefix of ranks whose probabilities add up to at least `mass`. It always
+/// keeps one token, or `min_keep` if that is given.
 ///
 /// ```
 /// # use candle_core::{Device::Cpu, Tensor};
@@ -22,7 +23,9 @@ use crate::Error;
 ///
 /// # Errors
 ///
-/// The arguments [do not fit](crate::filters#errors).
+/// Fails if `logits` is not a `[vocab]` or `[rows, vocab]` tensor of f32, bf16 or f16 with 1 to 2²⁴
+/// columns. It also fails if `mass` or `min_keep` is on another device, or has neither one value
+/// nor one for each row.
 pub fn top_p(
     logits: &Tensor,
     mass: &PerRow<kind::TopP>,
@@ -31,12 +34,12 @@ pub fn top_p(
     filter_rows(logits, |logits| {
         let mass = mass.column(logits)?;
         let weights = weights(logits)?;
-        // The first rank weighs 1.
+        // The first rank weighs 1, so a target of at least 1 keeps it even for a mass of 0.
         let target = (&mass * blocked_sum(&weights)?)?.maximum(1f32)?;
-        // At 1, even tokens whose probability underflows stay.
-        let mask =
-            shortest_prefix(logits, &weights, &target)?.broadcast_maximum(&mass.ge(1f32)?)?;
-        keep_at_least(logits, mask, min_keep)
+        let nucleus = shortest_prefix(logits, &weights, &target)?;
+        // A mass of 1 keeps every token, even one whose probability underflows.
+        let is_off = mass.ge(1f32)?;
+        keep_at_least(logits, nucleus.broadcast_maximum(&is_off)?, min_keep)
     })
 }
 

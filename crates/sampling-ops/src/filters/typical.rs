@@ -1,4 +1,5 @@
-//! Locally typical sampling, from Meister et al., "Locally typical sampling" (2022).
+//! Typical-p, from Meister et al., ["Locally typical sampling"](https://arxiv.org/abs/2202.00666)
+//! (2022).
 
 use candle_core::Tensor;
 
@@ -8,8 +9,11 @@ use super::softmax::Softmax;
 use super::{PerRow, kind};
 use crate::Error;
 
-/// Orders the tokens by |−ln p − H|, from the smallest and with ties to the lower id. Keeps the
-/// shortest prefix whose probabilities add up to `mass`, and at least one token or `min_keep`.
+/// Keeps the tokens whose surprise, −ln p, is nearest to the row's entropy H.
+///
+/// The tokens are ordered by |−ln p − H|, from the smallest and with ties to the lower id. The
+/// filter keeps the shortest prefix of that order whose probabilities add up to at least `mass`. It
+/// always keeps one token, or `min_keep` if that is given.
 ///
 /// ```
 /// # use candle_core::{Device::Cpu, Tensor};
@@ -22,24 +26,30 @@ use crate::Error;
 ///
 /// # Errors
 ///
-/// The arguments [do not fit](crate::filters#errors).
+/// Fails if `logits` is not a `[vocab]` or `[rows, vocab]` tensor of f32, bf16 or f16 with 1 to 2²⁴
+/// columns. It also fails if `mass` or `min_keep` is on another device, or has neither one value
+/// nor one for each row.
 pub fn typical_p(
     logits: &Tensor,
     mass: &PerRow<kind::TypicalP>,
     min_keep: Option<&PerRow<kind::MinKeep>>,
 ) -> Result<Tensor, Error> {
     filter_rows(logits, |logits| {
-        let (mass, softmax) = (mass.column(logits)?, Softmax::of(logits)?);
-        // −ln p − H is the mean depth less the token's own.
+        let mass = mass.column(logits)?;
+        let softmax = Softmax::of(logits)?;
+        // −ln p − H equals the mean depth less the token's own depth.
         let distance = softmax.depths.broadcast_sub(&softmax.mean_depth()?)?.abs()?;
+        // The closeness stands in for the logits below, so that the most typical token ranks first.
         let closeness = where_or(&survivors(logits)?, &distance.neg()?, f32::NEG_INFINITY)?;
 
+        // A target above 0 keeps one token even for a mass of 0.
         let target = (&mass * &softmax.total)?.maximum(f32::MIN_POSITIVE)?;
         let mut mask = shortest_prefix(&closeness, &softmax.weights, &target)?;
         if let Some(least) = min_keep {
             mask = mask.maximum(&first_ranks(&closeness, &least.column(logits)?)?)?;
         }
-        Ok(keep_only(logits, &mask.broadcast_maximum(&mass.ge(1f32)?)?)?)
+        let is_off = mass.ge(1f32)?;
+        Ok(keep_only(logits, &mask.broadcast_maximum(&is_off)?)?)
     })
 }
 
