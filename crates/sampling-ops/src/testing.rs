@@ -1,26 +1,33 @@
-//! Where the workspace's tests and benchmarks run.
+//! The device on which the workspace's tests and benchmarks run.
 
 use std::sync::LazyLock;
 
 use candle_core::{Device, utils};
 
-/// The GPU that the build is for, or the CPU if it is for none.
+/// Returns the GPU that the build is for, or the CPU if the build is for no GPU.
 ///
 /// # Panics
 ///
-/// If that GPU cannot be opened, so that no test of a GPU build passes without having used one.
+/// Panics if the build is for a GPU that cannot be opened, so that no test of a GPU build passes
+/// without having used one.
 pub fn test_device() -> Device {
     static DEVICE: LazyLock<Device> = LazyLock::new(|| {
-        let opened = match utils::cuda_is_available() {
-            true => Device::new_cuda(0),
-            false => Device::metal_if_available(0),
+        let opened = if utils::cuda_is_available() {
+            Device::new_cuda(0)
+        } else {
+            Device::metal_if_available(0)
         };
         opened.unwrap_or_else(|error| panic!("this build is for a GPU, and found none: {error}"))
     });
     DEVICE.clone()
 }
 
-/// Whether the test device is one of the stand-ins in `tests/stand-ins`, which are far slower than a GPU.
+/// Returns whether the test device is one of the stand-ins in `tests/stand-ins`, which are far
+/// slower than a GPU.
+///
+/// # Panics
+///
+/// Panics if the build is for a GPU that cannot be opened.
 pub fn is_stand_in() -> bool {
     let name: Option<String> = match test_device() {
         #[cfg(feature = "cuda")]
@@ -32,7 +39,7 @@ pub fn is_stand_in() -> bool {
     name.as_deref() == Some("stand-in")
 }
 
-/// Runs `test` with subnormal numbers read and written as 0, as Metal has them.
+/// Runs `test` on a thread that reads and writes subnormal numbers as 0, as Metal does.
 #[cfg(all(test, target_arch = "x86_64"))]
 #[allow(unsafe_code)]
 pub(crate) fn flushing_subnormals(test: impl FnOnce() + Send) {
