@@ -83,7 +83,8 @@ fn find<const WEIGHTED: bool>(
 ) -> Cutoff {
     let narrow = |bracket: &mut Bracket, keys: &[f32], weights: &[f32], stop_below: usize| {
         dispatch!(level, simd => {
-            bracket.narrow::<_, WEIGHTED>(&PaddedKeys::new(simd, keys, weights), target, stop_below);
+            let keys = PaddedKeys::new(simd, keys, weights);
+            bracket.narrow::<_, WEIGHTED>(&keys, target, stop_below);
         });
     };
     let mut bracket = Bracket { low: f32::NEG_INFINITY, high: highest, above: 0.0 };
