@@ -1,4 +1,4 @@
-//! The compiler's place without the `guided` feature: it refuses every grammar.
+//! The compiler that is built without the `guided` feature. It refuses every grammar.
 
 use std::sync::Arc;
 

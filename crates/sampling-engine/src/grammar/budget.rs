@@ -1,33 +1,44 @@
-//! What one grammar may cost. It all counts work or bytes, and never time, so a failure repeats.
+//! What one grammar may cost. Every limit counts work or bytes and never time, so that a request
+//! that fails once fails in the same way again.
 
+/// The limits on compiling and running one grammar.
+///
+/// llguidance's parser is an Earley parser. It keeps a *row* of *items* for each position, and an
+/// item is a rule that has been matched in part. Its lexer counts its work as *fuel*.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[cfg_attr(not(feature = "guided"), allow(dead_code))]
 pub(crate) struct Budget {
-    /// The symbols in its rules.
+    /// The most symbols in the grammar's rules.
     pub(crate) symbols: usize,
-    /// The steps that completing one rule may take, as [estimated](super::weight) from the rules alone.
+    /// The most steps that completing one rule may take, as the module `weight` estimates them from
+    /// the rules alone.
     pub(crate) completion_steps: u64,
-    /// The parser's items after one token, and in one whole mask.
+    /// The most items in one row of the parser.
     pub(crate) row_items: usize,
+    /// The most items that the parser may make for one whole mask.
     pub(crate) mask_items: usize,
-    /// The lexer's fuel for one mask, with nothing cached. A million takes about a tenth of a second.
+    /// The most fuel for one mask, on a lexer that has nothing cached. A million takes about a
+    /// tenth of a second.
     pub(crate) mask_fuel: u64,
-    /// The lexer's memory for the output and one mask.
+    /// The most memory that a lexer may need for the output and one mask.
     pub(crate) lexer_bytes: usize,
-    /// The bytes and items of the whole output, which have to be read again for a new lexer.
+    /// The most steps of the parser for the whole output, counted from its bytes and items. This
+    /// bounds the cost of reading the output again for a new lexer.
     pub(crate) output_work: u64,
 }
 
-/// What the compiled grammars that are kept for later requests may add up to.
+/// The limits on the compiled grammars that are kept for later requests.
 #[derive(Clone, Copy)]
 #[cfg_attr(not(feature = "guided"), allow(dead_code))]
 pub(crate) struct CacheLimits {
+    /// The most grammars that are kept.
     pub(crate) grammars: usize,
+    /// The most memory that the kept grammars may hold together, by estimate.
     pub(crate) bytes: usize,
 }
 
 impl Budget {
-    /// The symbols and items are llguidance's own defaults.
+    /// The budget of a trusted request. Its limits on symbols and items are llguidance's defaults.
     pub(crate) const DEFAULT: Self = Self {
         symbols: 500_000,
         completion_steps: 100_000_000,
@@ -38,6 +49,7 @@ impl Budget {
         output_work: u64::MAX,
     };
 
+    /// The budget under `untrusted_limits()`.
     pub(crate) const UNTRUSTED: Self = Self {
         symbols: 100_000,
         completion_steps: 4_000_000,

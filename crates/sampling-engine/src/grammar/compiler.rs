@@ -1,67 +1,86 @@
-//! Compiling grammars away from the decoding thread, and keeping the latest.
+//! Compiling grammars away from the decoding thread, and caching those that were used last.
 
 use std::fmt;
 use std::sync::{Arc, LazyLock, Mutex, OnceLock};
 
-use llguidance::TokenParser;
 use lru::LruCache;
 use rayon::{ThreadPool, ThreadPoolBuilder};
 use sampling_params::{Grammar, ParamsError};
 
-use super::guided::{Family, Guided};
 use super::index::Index;
-use super::opening::Opening;
+use super::lexer::LexerSupply;
+use super::matcher::{GrammarMatcher, MatcherContext};
+use super::parser::{self, CompiledGrammar};
+use super::text_start::AtTextStart;
 use super::triggered::{Triggered, Triggers};
-use super::{Budget, CacheLimits, Constraint, Lead, Origin, locked, parser};
+use super::{Budget, CacheLimits, Constraint, Lead, Origin, locked};
 use crate::BoxError;
 use crate::callbacks::contained;
 use crate::vocabulary::TokenTable;
 
-/// Grammars of up to this many bytes have threads of their own, so that large ones cannot hold them up.
+/// Grammars of up to this many bytes have a pool of their own, so that large ones cannot hold
+/// them up.
 const SMALL_BYTES: usize = 8 << 10;
 
-/// Not rayon's global pool, whose threads may all be waiting for a grammar. There are more threads than
+/// The threads that compile small grammars. They may well outnumber the
 /// cores, so that a quick grammar runs beside slow ones and not after them.
-static SMALL: LazyLock<Option<ThreadPool>> = LazyLock::new(|| pool(16));
-static LARGE: LazyLock<Option<ThreadPool>> = LazyLock::new(|| pool(4));
+static SMALL_POOL: LazyLock<Option<ThreadPool>> = LazyLock::new(|| pool(16));
+
+/// The threads that compile the grammars of more than [`SMALL_BYTES`].
+static LARGE_POOL: LazyLock<Option<ThreadPool>> = LazyLock::new(|| pool(4));
 
 /// The stack of each compiling thread. Compiling recurses over a grammar, and even a small one can be nearly
 /// as deep as the module `depth` allows. An unoptimised build then needs up to half of this stack. Only the
 /// pages that a thread reaches take memory.
 const STACK_BYTES: usize = 256 << 20;
 
+/// Starts a pool for compiling, or returns `None` if the system refuses the threads. rayon's global
+/// pool will not do, because all of its threads may be waiting for a grammar.
 fn pool(threads: usize) -> Option<ThreadPool> {
     let builder = ThreadPoolBuilder::new().num_threads(threads).stack_size(STACK_BYTES);
     builder.thread_name(|index| format!("grammar-{index}")).build().ok()
 }
 
-/// A grammar's parser in its first state and its size in bytes, once it has compiled.
-type Compilation = OnceLock<Result<(Arc<Mutex<TokenParser>>, usize), String>>;
+/// The result of compiling one grammar. It is unset until the compiling thread has finished.
+type Compilation = OnceLock<Result<CompiledGrammar, String>>;
 
-pub(crate) struct Compiler(Arc<Shared>);
+/// Compiles grammars for one vocabulary.
+pub(crate) struct Compiler(Arc<CompilerState>);
 
-struct Shared {
+/// What a compiler shares with its compiling threads and with its requests.
+struct CompilerState {
     table: Arc<TokenTable>,
     vocab_size: usize,
-    /// The first grammar builds it.
+    /// The vocabulary in llguidance's form. It is built for the first grammar, so a sampler that
+    /// sees no grammar never pays for it.
     index: OnceLock<Result<Arc<Index>, String>>,
-    /// Samplers that were built from one builder can have other budgets.
-    cache: Mutex<LruCache<(Grammar, Budget), Arc<Compilation>>>,
+    /// The grammars that are kept for later requests, including those still compiling.
+    cache: Mutex<LruCache<CacheKey, Arc<Compilation>>>,
 }
 
-/// One request's grammar.
-struct Compiled {
-    shared: Arc<Shared>,
+#[derive(Clone, PartialEq, Eq, Hash)]
+struct CacheKey {
+    grammar: Grammar,
+    /// The budget is part of the key because samplers from one builder share a compiler, and can
+    /// have different budgets.
+    budget: Budget,
+}
+
+/// The [`Origin`] of one request's grammar.
+struct GrammarOrigin {
+    compiler: Arc<CompilerState>,
+    /// The request's `grammar_triggers`, if it has any.
     triggers: Option<Arc<Triggers>>,
     compilation: Arc<Compilation>,
-    family: OnceLock<Arc<Family>>,
+    /// What the request's matchers share. It is made together with the first of them.
+    context: OnceLock<Arc<MatcherContext>>,
     budget: Budget,
     stop_tokens: Arc<[u32]>,
 }
 
 impl Compiler {
     pub(crate) fn new(table: Arc<TokenTable>, vocab_size: usize) -> Self {
-        Self(Arc::new(Shared {
+        Self(Arc::new(CompilerState {
             table,
             vocab_size,
             index: OnceLock::new(),
@@ -69,7 +88,8 @@ impl Compiler {
         }))
     }
 
-    /// Returns at once. An invalid grammar fails when the origin is started.
+    /// Starts compiling `grammar` unless it is cached, and returns without waiting for it. Only
+    /// invalid `triggers` are an error here. An invalid grammar fails when the origin is started.
     pub(crate) fn origin(
         &self,
         grammar: Grammar,
@@ -78,115 +98,130 @@ impl Compiler {
         budget: Budget,
         limits: CacheLimits,
     ) -> Result<Arc<dyn Origin>, ParamsError> {
-        let triggers = triggers.map(Triggers::new).transpose()?.map(Arc::new);
-        let (key, mut is_new) = ((grammar, budget), false);
-        let make = || {
+        let triggers = match triggers {
+            Some(patterns) => Some(Arc::new(Triggers::new(patterns)?)),
+            None => None,
+        };
+        let key = CacheKey { grammar, budget };
+        let mut is_new = false;
+        let new_compilation = || {
             is_new = true;
             Arc::default()
         };
-        let compilation = locked(&self.0.cache).get_or_insert(key.clone(), make).clone();
+        let compilation = locked(&self.0.cache).get_or_insert(key.clone(), new_compilation).clone();
         if is_new {
-            self.0.trim(limits);
+            self.0.trim_cache(limits);
             self.spawn(key, &compilation, limits);
         }
-        let (shared, stop_tokens) = (self.0.clone(), stop_tokens.into());
-        Ok(Arc::new(Compiled {
-            compilation,
-            family: OnceLock::new(),
-            budget,
-            shared,
+        Ok(Arc::new(GrammarOrigin {
+            compiler: self.0.clone(),
             triggers,
-            stop_tokens,
+            compilation,
+            context: OnceLock::new(),
+            budget,
+            stop_tokens: stop_tokens.into(),
         }))
     }
 
-    fn spawn(
-        &self,
-        (grammar, budget): (Grammar, Budget),
-        compilation: &Arc<Compilation>,
-        limits: CacheLimits,
-    ) {
-        let threads = if grammar.bytes() <= SMALL_BYTES { &SMALL } else { &LARGE };
-        let (shared, wanted) = (self.0.clone(), Arc::downgrade(compilation));
+    /// Queues the work that sets `compilation`. If the pool could not be started, the work runs on
+    /// the calling thread.
+    fn spawn(&self, key: CacheKey, compilation: &Arc<Compilation>, limits: CacheLimits) {
+        let pool = if key.grammar.bytes() <= SMALL_BYTES { &SMALL_POOL } else { &LARGE_POOL };
+        let state = self.0.clone();
+        let compilation = Arc::downgrade(compilation);
         let work = move || {
-            // Its requests may have gone while it was queued.
-            if let Some(compilation) = wanted.upgrade() {
-                compilation.get_or_init(|| contained(|| Ok(shared.compile(&grammar, &budget)?)));
-                shared.trim(limits);
+            // While the work was queued, the grammar's requests and its cache entry may have gone.
+            if let Some(compilation) = compilation.upgrade() {
+                compilation.get_or_init(|| contained(|| Ok(state.compile(&key)?)));
+                // The grammar's size is known only now.
+                state.trim_cache(limits);
             }
         };
-        match &**threads {
-            Some(threads) => threads.spawn(work),
+        match &**pool {
+            Some(pool) => pool.spawn(work),
             None => work(),
         }
     }
 }
 
-impl Shared {
+impl CompilerState {
     fn index(&self) -> Result<&Arc<Index>, String> {
-        self.index
-            .get_or_init(|| Index::new(self.table.clone(), self.vocab_size).map(Arc::new))
-            .as_ref()
-            .map_err(String::clone)
+        let build = || Index::new(self.table.clone(), self.vocab_size).map(Arc::new);
+        self.index.get_or_init(build).as_ref().map_err(String::clone)
     }
 
-    fn compile(
-        &self,
-        grammar: &Grammar,
-        budget: &Budget,
-    ) -> Result<(Arc<Mutex<TokenParser>>, usize), String> {
-        let compiled = parser::compile(self.index()?, grammar, budget);
-        let (parser, bytes) =
-            compiled.map_err(|error| format!("{} is invalid: {error}", grammar.field()))?;
-        Ok((Arc::new(Mutex::new(parser)), bytes))
+    fn compile(&self, key: &CacheKey) -> Result<CompiledGrammar, String> {
+        parser::compile(self.index()?, &key.grammar, &key.budget)
+            .map_err(|error| format!("{} is invalid: {error}", key.grammar.field()))
     }
 
-    /// Forgets the grammars that were used longest ago, until the rest fit.
-    fn trim(&self, limits: CacheLimits) {
-        let bytes_of = |(grammar, _): &(Grammar, Budget), compilation: &Compilation| {
-            grammar.bytes()
-                + compilation.get().and_then(|it| it.as_ref().ok()).map_or(0, |compiled| compiled.1)
-        };
-        let (mut cache, mut forgotten) = (locked(&self.cache), Vec::new());
+    /// Evicts the grammars that were used longest ago, until the rest fit `limits`.
+    fn trim_cache(&self, limits: CacheLimits) {
+        let mut cache = locked(&self.cache);
+        let mut evicted = Vec::new();
         let mut bytes: usize =
-            cache.iter().map(|(key, compilation)| bytes_of(key, compilation)).sum();
+            cache.iter().map(|(key, compilation)| cached_bytes(key, compilation)).sum();
         while (cache.len() > limits.grammars || bytes > limits.bytes)
             && let Some((key, compilation)) = cache.pop_lru()
         {
-            bytes = bytes.saturating_sub(bytes_of(&key, &compilation));
-            forgotten.push(compilation);
+            // The subtraction saturates because the grammar may have compiled since the sum.
+            bytes = bytes.saturating_sub(cached_bytes(&key, &compilation));
+            evicted.push(compilation);
         }
-        // Freeing a large grammar is slow, so the lock goes first.
-        drop((cache, forgotten));
+        // Freeing a large grammar is slow, so the lock is released first.
+        drop(cache);
+        drop(evicted);
     }
 }
 
-impl Origin for Compiled {
+/// Estimates the memory of one cache entry: the grammar's text, and its parser if it has one.
+fn cached_bytes(key: &CacheKey, compilation: &Compilation) -> usize {
+    let parser_bytes = match compilation.get() {
+        Some(Ok(compiled)) => compiled.bytes,
+        Some(Err(_)) | None => 0,
+    };
+    key.grammar.bytes() + parser_bytes
+}
+
+impl GrammarOrigin {
+    /// Waits for the grammar to compile, and makes a matcher that has taken no token.
+    fn matcher(&self) -> Result<GrammarMatcher, BoxError> {
+        let compiled = self.compilation.wait().as_ref().map_err(String::as_str)?;
+        let index = self.compiler.index()?;
+        let context = self.context.get_or_init(|| {
+            Arc::new(MatcherContext {
+                lexers: LexerSupply::new(compiled.parser.clone()),
+                index: index.clone(),
+                budget: self.budget,
+                stop_tokens: self.stop_tokens.clone(),
+            })
+        });
+        Ok(GrammarMatcher::new(context.clone()))
+    }
+}
+
+impl Origin for GrammarOrigin {
     fn is_ready(&self) -> bool {
         self.compilation.get().is_some()
     }
 
     fn start(&self, lead: Lead<'_>) -> Result<Box<dyn Constraint>, BoxError> {
-        let ((parser, _), index) =
-            (self.compilation.wait().as_ref().map_err(String::as_str)?, self.shared.index()?);
-        let family = || {
-            Arc::new(Family::new(
-                parser.clone(),
-                index.clone(),
-                self.budget,
-                self.stop_tokens.clone(),
-            ))
-        };
-        let mut guided = Guided::new(self.family.get_or_init(family).clone());
-        Ok(match (&self.triggers, lead) {
-            (Some(triggers), Lead::Bytes(bytes)) => {
-                Box::new(Triggered::new(triggers.clone(), guided, bytes)?)
+        let mut matcher = self.matcher()?;
+        if let Some(triggers) = &self.triggers {
+            let lead_bytes = match lead {
+                Lead::Bytes(bytes) => bytes,
+                Lead::Plain | Lead::OpensText => &[],
+            };
+            return Ok(Box::new(Triggered::new(triggers.clone(), matcher, lead_bytes)?));
+        }
+        match lead {
+            Lead::Plain => Ok(Box::new(matcher)),
+            Lead::Bytes(bytes) => {
+                matcher.accept_bytes(bytes)?;
+                Ok(Box::new(matcher))
             }
-            (Some(triggers), _) => Box::new(Triggered::new(triggers.clone(), guided, &[])?),
-            (None, Lead::OpensText) => Box::new(Opening::new(guided)),
-            (None, Lead::Bytes(bytes)) => guided.accept_bytes(bytes).map(|()| Box::new(guided))?,
-            (None, Lead::Plain) => Box::new(guided),
-        })
+            Lead::OpensText => Ok(Box::new(AtTextStart::new(matcher))),
+        }
     }
 
     fn survives_errors(&self) -> bool {
@@ -239,27 +274,21 @@ mod tests {
     fn the_cache_keeps_the_grammars_that_were_used_last() {
         let compiler = Compiler::new(Arc::new(TokenTable::new(Box::new(Letters), 3)), 3);
         let grammar = |text: &str| Grammar::Regex(text.to_owned());
-        let cached =
-            |text: &str| locked(&compiler.0.cache).peek(&(grammar(text), Budget::DEFAULT)).cloned();
+        let cached = |text: &str| {
+            let key = CacheKey { grammar: grammar(text), budget: Budget::DEFAULT };
+            locked(&compiler.0.cache).peek(&key).cloned()
+        };
+        let limits = CacheLimits { grammars: 2, bytes: 1 << 20 };
         let start = |text: &str| {
-            assert!(
-                compiler
-                    .origin(
-                        grammar(text),
-                        None,
-                        &[],
-                        Budget::DEFAULT,
-                        CacheLimits { grammars: 2, bytes: 1 << 20 }
-                    )
-                    .unwrap()
-                    .start(Lead::Plain)
-                    .is_ok()
-            )
+            let origin = compiler.origin(grammar(text), None, &[], Budget::DEFAULT, limits);
+            assert!(origin.unwrap().start(Lead::Plain).is_ok());
         };
 
         start("a");
         let first = cached("a").unwrap();
-        ["b", "a", "c"].into_iter().for_each(start);
+        for text in ["b", "a", "c"] {
+            start(text);
+        }
         assert!(Arc::ptr_eq(&cached("a").unwrap(), &first));
         assert!(cached("b").is_none() && cached("c").is_some());
     }

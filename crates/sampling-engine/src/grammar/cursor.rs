@@ -1,56 +1,95 @@
-//! A constraint, and the tokens that it has taken.
+//! Moving a constraint to the end of whichever output it is asked about.
+//!
+//! A cursor remembers the tokens that its constraint has accepted. To answer a question, it finds
+//! the prefix that those share with the output, rolls the constraint back to that prefix, and has
+//! it accept the rest of the output. In an ordinary step that is at most one new token.
 
 use std::sync::Arc;
 
-use super::{Constraint, Lead, Origin, allow};
+use super::{Constraint, Lead, Origin, set_allowed};
 use crate::BoxError;
 
-/// The tokens that a guide governs.
+/// The part of a sequence's output that an enforcer governs.
 #[derive(Clone, Copy)]
 pub(crate) struct Output<'a> {
+    /// How the text of `tokens` begins.
     pub(crate) lead: Lead<'a>,
     pub(crate) tokens: &'a [u32],
-    /// The fingerprint of the history that ends with so many of them.
+    /// Given a count, returns the hash of the sequence's history up to the end of that many of
+    /// `tokens`.
     pub(crate) fingerprint: &'a dyn Fn(usize) -> u64,
 }
 
+/// A constraint, with the tokens that it has accepted.
 pub(super) struct Cursor {
     constraint: Box<dyn Constraint>,
-    /// The lead that it started with: its bytes, and whether it opens a text.
-    lead: (Vec<u8>, bool),
+    /// The bytes of the [`Lead::Bytes`] that the constraint started with. Empty for another lead.
+    lead_bytes: Vec<u8>,
+    /// Whether the constraint started with [`Lead::OpensText`].
+    opens_text: bool,
     taken: Vec<u32>,
-    /// How many of them are known to start any output with this fingerprint at that length.
-    checked: (usize, u64),
-    /// The latest mask, and how many of the tokens came before it.
-    mask: Option<(usize, Arc<Vec<u32>>)>,
+    checked: CheckedPrefix,
+    /// The last mask that was made, so that asking for it again costs nothing.
+    last_mask: Option<CachedMask>,
+}
+
+/// A prefix of a cursor's tokens that need not be compared again. Any output whose fingerprint at
+/// `length` is `fingerprint` starts with that prefix.
+#[derive(Clone, Copy, Default)]
+struct CheckedPrefix {
+    length: usize,
+    fingerprint: u64,
+}
+
+#[derive(Clone)]
+struct CachedMask {
+    /// The number of the cursor's tokens that came before this mask.
+    position: usize,
+    words: Arc<Vec<u32>>,
 }
 
 impl Cursor {
+    /// Makes a cursor on a new constraint from `origin`.
     pub(super) fn start(origin: &dyn Origin, lead: Lead<'_>) -> Result<Self, BoxError> {
-        let bytes = if let Lead::Bytes(bytes) = lead { bytes.to_vec() } else { Vec::new() };
-        let (constraint, lead) = (origin.start(lead)?, (bytes, lead == Lead::OpensText));
-        Ok(Self { constraint, lead, taken: Vec::new(), checked: (0, 0), mask: None })
+        let lead_bytes = match lead {
+            Lead::Bytes(bytes) => bytes.to_vec(),
+            Lead::Plain | Lead::OpensText => Vec::new(),
+        };
+        Ok(Self {
+            constraint: origin.start(lead)?,
+            lead_bytes,
+            opens_text: lead == Lead::OpensText,
+            taken: Vec::new(),
+            checked: CheckedPrefix::default(),
+            last_mask: None,
+        })
     }
 
+    /// The lead that the constraint started with.
     fn lead(&self) -> Lead<'_> {
-        match (&self.lead.0[..], self.lead.1) {
-            (_, true) => Lead::OpensText,
-            ([], _) => Lead::Plain,
-            (bytes, _) => Lead::Bytes(bytes),
+        if self.opens_text {
+            Lead::OpensText
+        } else if self.lead_bytes.is_empty() {
+            Lead::Plain
+        } else {
+            Lead::Bytes(&self.lead_bytes)
         }
     }
 
+    /// Returns an independent copy of the cursor and its constraint.
     pub(super) fn fork(&self) -> Self {
-        let (taken, mask) = (self.taken.clone(), self.mask.clone());
         Self {
             constraint: self.constraint.fork(),
-            lead: self.lead.clone(),
-            taken,
+            lead_bytes: self.lead_bytes.clone(),
+            opens_text: self.opens_text,
+            taken: self.taken.clone(),
             checked: self.checked,
-            mask,
+            last_mask: self.last_mask.clone(),
         }
     }
 
+    /// Returns the bitmask of the tokens that may follow `output`. Once the constraint has
+    /// finished, the mask allows only `stop_tokens`.
     pub(super) fn mask(
         &mut self,
         origin: &dyn Origin,
@@ -58,57 +97,77 @@ impl Cursor {
         vocab_size: usize,
         stop_tokens: &[u32],
     ) -> Result<Arc<Vec<u32>>, BoxError> {
-        let (shared, length) = (self.shared_with(origin, output)?, output.tokens.len());
-        if let Some((_, words)) = self.mask.as_ref().filter(|mask| [mask.0, shared] == [length; 2])
+        let shared = self.shared_prefix_len(origin, output)?;
+        let position = output.tokens.len();
+        if let Some(cached) = &self.last_mask
+            && cached.position == position
+            && shared == position
         {
-            return Ok(words.clone());
+            return Ok(cached.words.clone());
         }
         self.move_to(origin, output.tokens, shared)?;
-        // The last mask's memory serves again, unless a job still has it.
-        let mut words = self.mask.take().map(|mask| mask.1).unwrap_or_default();
-        let own = Arc::make_mut(&mut words);
-        own.clear();
-        own.resize(vocab_size.div_ceil(32), 0);
+
+        // The last mask's memory is reused. `make_mut` copies it only if a job still holds it.
+        let mut mask = self.last_mask.take().map(|cached| cached.words).unwrap_or_default();
+        let words = Arc::make_mut(&mut mask);
+        words.clear();
+        words.resize(vocab_size.div_ceil(32), 0);
         if self.constraint.is_finished() {
-            stop_tokens.iter().for_each(|&token| allow(own, token, true));
+            for &token in stop_tokens {
+                set_allowed(words, token, true);
+            }
         } else {
-            self.constraint.fill_mask(own)?;
+            self.constraint.fill_mask(words)?;
         }
-        Ok(self.mask.insert((length, words)).1.clone())
+        self.last_mask = Some(CachedMask { position, words: mask.clone() });
+        Ok(mask)
     }
 
+    /// Whether the constraint has finished after `output` and then `next`. The call fails if the
+    /// constraint refuses any of those tokens.
     pub(super) fn is_finished_by(
         &mut self,
         origin: &dyn Origin,
         output: Output<'_>,
         next: u32,
     ) -> Result<bool, BoxError> {
-        // A sample is asked about again when it is committed.
-        let shared = self.shared_with(origin, output)?;
-        if shared < output.tokens.len() || self.taken[shared..] != [next] {
+        let shared = self.shared_prefix_len(origin, output)?;
+        // A token is asked about when it is sampled, and again when it is committed. The second
+        // time, the cursor is already past it.
+        let is_there_already = shared == output.tokens.len() && self.taken[shared..] == [next];
+        if !is_there_already {
             self.move_to(origin, output.tokens, shared)?;
             self.take(next)?;
         }
         Ok(self.constraint.is_finished())
     }
 
-    /// How many of the tokens that it has taken start the output. As a rule only the last is compared.
-    fn shared_with(
+    /// Returns how many of the taken tokens are also the start of `output`. If the output has
+    /// another lead, the cursor first starts again.
+    ///
+    /// A fingerprint vouches for the prefix that the last call found, so an ordinary step compares
+    /// only the last token.
+    fn shared_prefix_len(
         &mut self,
         origin: &dyn Origin,
-        Output { lead, tokens, fingerprint }: Output<'_>,
+        output: Output<'_>,
     ) -> Result<usize, BoxError> {
+        let Output { lead, tokens, fingerprint } = output;
         if lead != self.lead() {
             *self = Self::start(origin, lead)?;
         }
-        let (length, print) = self.checked;
-        let known = if length <= tokens.len() && fingerprint(length) == print { length } else { 0 };
-        let shared = known
-            + self.taken[known..].iter().zip(&tokens[known..]).take_while(|(a, b)| a == b).count();
-        self.checked = (shared, fingerprint(shared));
+        let checked = self.checked;
+        let still_holds =
+            checked.length <= tokens.len() && fingerprint(checked.length) == checked.fingerprint;
+        let known = if still_holds { checked.length } else { 0 };
+        let pairs = self.taken[known..].iter().zip(&tokens[known..]);
+        let shared = known + pairs.take_while(|(taken, token)| taken == token).count();
+        self.checked = CheckedPrefix { length: shared, fingerprint: fingerprint(shared) };
         Ok(shared)
     }
 
+    /// Brings the constraint to the end of `tokens`, whose first `shared` it has already taken. A
+    /// constraint that cannot roll back is replaced by a new one from `origin`.
     fn move_to(
         &mut self,
         origin: &dyn Origin,
@@ -118,22 +177,30 @@ impl Cursor {
         if shared < self.taken.len() {
             if self.constraint.roll_back(self.taken.len() - shared).is_ok() {
                 self.taken.truncate(shared);
-                self.mask.take_if(|(length, _)| *length > shared);
+                if self.last_mask.as_ref().is_some_and(|cached| cached.position > shared) {
+                    self.last_mask = None;
+                }
             } else {
                 *self = Self::start(origin, self.lead())?;
             }
         }
-        tokens[self.taken.len()..].iter().try_for_each(|&token| self.take(token))
+        for &token in &tokens[self.taken.len()..] {
+            self.take(token)?;
+        }
+        Ok(())
     }
 
+    /// Has the constraint accept one token, and says in any error where the token was refused.
     fn take(&mut self, token: u32) -> Result<(), BoxError> {
-        let result = match self.constraint.is_finished() {
-            true => Err("the output is already complete".into()),
-            false => self.constraint.accept(token),
+        let accepted = if self.constraint.is_finished() {
+            Err("the output is already complete".into())
+        } else {
+            self.constraint.accept(token)
         };
-        result.map_err(|error| {
-            format!("token {token} is refused after {} token(s): {error}", self.taken.len())
-        })?;
+        if let Err(error) = accepted {
+            let count = self.taken.len();
+            return Err(format!("token {token} is refused after {count} token(s): {error}").into());
+        }
         self.taken.push(token);
         Ok(())
     }

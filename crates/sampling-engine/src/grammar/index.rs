@@ -1,10 +1,12 @@
-//! A vocabulary as llguidance sees it.
+//! A vocabulary in the form that llguidance needs.
 //!
-//! It gets some tokens of our own, past the model's:
-//! - one end token, as requests differ in their stop tokens;
-//! - one for each byte, so that a grammar can be given part of a token;
-//! - a special twin of each token like `<tool_call>` that is not special, so that a grammar can name it;
-//! - a last one that nothing names, and so only an open range of ids allows.
+//! The index has the model's tokens under their own ids, and then these extra tokens, in order:
+//! - One end token. llguidance wants a fixed one, but requests differ in their stop tokens.
+//! - One token for each byte, so that a grammar can be given a part of a model's token.
+//! - A *twin* of each token that looks like `<tool_call>` but is not special. A grammar can name
+//!   only special tokens, so the twin is special, and stands for the token where it is named.
+//! - A last token that no grammar names. Only an open range of ids allows it, so it shows when the
+//!   twins are allowed without having been named.
 
 use std::sync::{Arc, OnceLock};
 
@@ -13,83 +15,127 @@ use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
 
 use crate::vocabulary::TokenTable;
 
-/// The deepest token that llguidance's trie can hold.
+/// The most bytes that a token in llguidance's trie can have.
 const LONGEST_TOKEN: usize = 1024;
-const MARKER: u8 = TokTrie::SPECIAL_TOKEN_MARKER;
 
+/// The byte that starts each special token in llguidance's trie.
+const SPECIAL_MARKER: u8 = TokTrie::SPECIAL_TOKEN_MARKER;
+
+/// A model's vocabulary with the extra tokens, ready for llguidance to make parsers on.
 pub(super) struct Index {
     pub(super) factory: ParserFactory,
     pub(super) table: Arc<TokenTable>,
-    /// The model's, and so the id of our end token.
+    /// The size of the model's vocabulary, which is also the id of the extra end token.
     pub(super) vocab_size: u32,
-    /// The tokens that have twins, ascending.
+    /// The model's tokens that have twins, in ascending order.
     pub(super) twinned: Vec<u32>,
-    /// The texts of the special tokens.
-    pub(super) special: Vec<(String, u32)>,
-    openings: OnceLock<TokTrie>,
+    /// The model's special tokens whose bytes are a text that is not empty.
+    pub(super) special: Vec<SpecialToken>,
+    /// The result of [`text_start_trie`](Self::text_start_trie), which few samplers need.
+    text_start_trie: OnceLock<TokTrie>,
+}
+
+/// A control token, such as `[TOOL_CALLS]`, with its text.
+pub(super) struct SpecialToken {
+    pub(super) text: String,
+    pub(super) id: u32,
 }
 
 impl Index {
     pub(super) fn new(table: Arc<TokenTable>, vocab_size: usize) -> Result<Self, String> {
-        let end = vocab_size as u32;
-        let is_name =
-            |bytes: &[u8]| matches!(bytes, [b'<', _, .., b'>']) && word(bytes, false) == bytes;
-        let twinned: Vec<u32> =
-            (0..end).filter(|&id| is_name(table.bytes_of(id)) && !table.is_special(id)).collect();
-        let words: Vec<Vec<u8>> = ((0..end)
-            .map(|id| word(table.bytes_of(id), table.is_special(id))))
-        .chain([word(b"<|end of grammar|>", true)])
-        .chain((0..=u8::MAX).map(|byte| word(&[byte], false)))
-        .chain(twinned.iter().map(|&id| word(table.bytes_of(id), true)))
-        .chain([word(b"<|any other|>", true)])
-        .collect();
+        let vocab_size = vocab_size as u32;
+        let twinned: Vec<u32> = (0..vocab_size)
+            .filter(|&id| looks_like_a_name(table.bytes_of(id)) && !table.is_special(id))
+            .collect();
+
+        let entries = trie_entries(&table, vocab_size, &twinned);
+        let end_token = vocab_size;
+        let trie = TokTrie::from(&TokRxInfo::new(entries.len() as u32, end_token), &entries);
         // This environment forces no tokenisation, so a mask allows every way to spell the output.
-        let trie = TokTrie::from(&TokRxInfo::new(words.len() as u32, end), &words);
         let tokens: TokEnv = Arc::new(ApproximateTokEnv::new(trie));
         let mut factory = ParserFactory::new_simple(&tokens).map_err(|error| error.to_string())?;
         factory.quiet();
-        let text_of = |id: u32| {
-            Some((
-                str::from_utf8(table.bytes_of(id)).ok().filter(|text| !text.is_empty())?.into(),
-                id,
-            ))
-        };
-        let special = (0..end).filter(|&id| table.is_special(id)).filter_map(text_of).collect();
-        Ok(Self { factory, table, vocab_size: end, twinned, special, openings: OnceLock::new() })
+
+        let special = special_tokens(&table, vocab_size);
+        Ok(Self { factory, table, vocab_size, twinned, special, text_start_trie: OnceLock::new() })
     }
 
+    /// The id of the extra token whose text is just `byte`.
     pub(super) fn byte_token(&self, byte: u8) -> u32 {
         self.vocab_size + 1 + u32::from(byte)
     }
 
-    /// The twin of this one among the tokens that have one. The last id is just past them.
-    pub(super) fn twin(&self, at: usize) -> u32 {
-        self.byte_token(u8::MAX) + 1 + at as u32
+    /// The id of the twin of `twinned[position]`.
+    pub(super) fn twin(&self, position: usize) -> u32 {
+        self.byte_token(u8::MAX) + 1 + position as u32
     }
 
-    /// The ids that can stand for a token, best first.
+    /// The id of the last extra token, which no grammar names.
+    pub(super) fn unnamed_token(&self) -> u32 {
+        self.twin(self.twinned.len())
+    }
+
+    /// The ids that can stand for `token` in a grammar: first its twin, if it has one, and then
+    /// the token itself.
     pub(super) fn spellings(&self, token: u32) -> impl Iterator<Item = u32> {
-        self.twinned.binary_search(&token).ok().map(|at| self.twin(at)).into_iter().chain([token])
+        let twin = self.twinned.binary_search(&token).ok().map(|position| self.twin(position));
+        twin.into_iter().chain([token])
     }
 
-    /// The tokens as they are at the start of a text.
-    pub(super) fn openings(&self) -> &TokTrie {
-        self.openings.get_or_init(|| {
+    /// A trie of the model's tokens with the bytes that they have at the start of a text, where the
+    /// decoder may drop a leading space. The extra tokens are empty in it.
+    pub(super) fn text_start_trie(&self) -> &TokTrie {
+        self.text_start_trie.get_or_init(|| {
             let info = self.factory.tok_env().tok_trie().info();
-            let opening =
-                |id: u32| word(self.table.opening_bytes_of(id), self.table.is_special(id));
-            let mut words: Vec<Vec<u8>> = (0..self.vocab_size).map(opening).collect();
-            words.resize(info.vocab_size as usize, Vec::new());
-            TokTrie::from(info, &words)
+            let mut entries: Vec<Vec<u8>> = (0..self.vocab_size)
+                .map(|id| trie_entry(self.table.opening_bytes_of(id), self.table.is_special(id)))
+                .collect();
+            entries.resize(info.vocab_size as usize, Vec::new());
+            TokTrie::from(info, &entries)
         })
     }
 }
 
-/// It is empty for a token that no grammar can take.
-fn word(bytes: &[u8], is_special: bool) -> Vec<u8> {
-    match is_special {
-        _ if bytes.len() > LONGEST_TOKEN || bytes.contains(&MARKER) => Vec::new(),
-        true => [&[MARKER], bytes].concat(),
-        false => bytes.to_vec(),
+/// The bytes of every token of the index, by id. The module's documentation gives the layout.
+fn trie_entries(table: &TokenTable, vocab_size: u32, twinned: &[u32]) -> Vec<Vec<u8>> {
+    let model = (0..vocab_size).map(|id| trie_entry(table.bytes_of(id), table.is_special(id)));
+    let end = trie_entry(b"<|end of grammar|>", true);
+    let single_bytes = (0..=u8::MAX).map(|byte| trie_entry(&[byte], false));
+    let twins = twinned.iter().map(|&id| trie_entry(table.bytes_of(id), true));
+    let unnamed = trie_entry(b"<|any other|>", true);
+    model.chain([end]).chain(single_bytes).chain(twins).chain([unnamed]).collect()
+}
+
+/// A token's bytes as the trie holds them. A token that does not fit the trie is left empty, and so
+/// no grammar allows it.
+fn trie_entry(bytes: &[u8], is_special: bool) -> Vec<u8> {
+    if !fits_trie(bytes) {
+        Vec::new()
+    } else if is_special {
+        [&[SPECIAL_MARKER], bytes].concat()
+    } else {
+        bytes.to_vec()
     }
+}
+
+fn fits_trie(bytes: &[u8]) -> bool {
+    bytes.len() <= LONGEST_TOKEN && !bytes.contains(&SPECIAL_MARKER)
+}
+
+/// Whether a token has the form `<name>`, by which a grammar refers to a special token.
+fn looks_like_a_name(bytes: &[u8]) -> bool {
+    matches!(bytes, [b'<', _, .., b'>']) && fits_trie(bytes)
+}
+
+fn special_tokens(table: &TokenTable, vocab_size: u32) -> Vec<SpecialToken> {
+    let mut special = Vec::new();
+    for id in 0..vocab_size {
+        if table.is_special(id)
+            && let Ok(text) = str::from_utf8(table.bytes_of(id))
+            && !text.is_empty()
+        {
+            special.push(SpecialToken { text: text.into(), id });
+        }
+    }
+    special
 }

@@ -1,8 +1,16 @@
-//! Constraints on a sequence's output.
+//! Constraints on a sequence's output: the request's grammar, and the caller's own [`Constraint`].
 //!
-//! A [`Guide`] is not told of tokens as they come. It is asked about an output, and moves its
-//! constraint there. So discarded samples, rollbacks, snapshots and a grammar that compiles late
-//! all take one path.
+//! A sequence holds an enforcer ([`Guide`]) for each constraint. An enforcer is not told of tokens
+//! as they come. It is asked a question about a whole output, and first moves its constraint to
+//! the end of that output, by rolling back and accepting tokens. Discarded samples, rollbacks,
+//! snapshots and a grammar that compiles late therefore need no code of their own.
+//!
+//! - `cursor` moves a constraint from one output to another.
+//! - `compiler` compiles grammars on other threads and caches them. `parser` and `rules` translate
+//!   a grammar for llguidance, and `index` translates the vocabulary.
+//! - `matcher` is the constraint that runs a compiled grammar, on a lexer from `lexer`.
+//!   `triggered` and `text_start` wrap a matcher whose text begins in a special way.
+//! - `budget` says what a grammar may cost. `depth` and `weight` refuse a costly one early.
 
 mod budget;
 #[cfg(feature = "guided")]
@@ -14,15 +22,17 @@ mod cursor;
 #[cfg(feature = "guided")]
 mod depth;
 #[cfg(feature = "guided")]
-mod guided;
-#[cfg(feature = "guided")]
 mod index;
 #[cfg(feature = "guided")]
-mod opening;
+mod lexer;
+#[cfg(feature = "guided")]
+mod matcher;
 #[cfg(feature = "guided")]
 mod parser;
 #[cfg(feature = "guided")]
 mod rules;
+#[cfg(feature = "guided")]
+mod text_start;
 #[cfg(feature = "guided")]
 mod triggered;
 #[cfg(feature = "guided")]
@@ -41,63 +51,73 @@ pub(crate) use cursor::Output;
 /// A rule for which tokens may come next, such as a grammar. Give it to
 /// [`Sequence::attach_constraint`](crate::Sequence::attach_constraint).
 ///
-/// It never gets a stop token that ends the sequence: allow those in the mask where the output may
-/// end. An error or a panic fails that row, and the sequence is unchanged.
+/// A constraint is never given a stop token that ends the sequence, but its mask has to allow the
+/// stop tokens wherever the output may end. An error or a panic in a constraint fails that row,
+/// and leaves the sequence unchanged.
 pub trait Constraint: Send {
     /// Sets bit `id % 32` of word `id / 32` for each token that may come next, as llguidance and
-    /// xgrammar do. `words` is all zeros, and just covers the vocabulary.
+    /// xgrammar do. `words` arrives as all zeros, and is just long enough to cover the vocabulary.
     ///
     /// # Errors
     ///
-    /// No mask can be made. That fails the row.
+    /// Return an error if no mask can be made. The error fails the sequence's row.
     fn fill_mask(&mut self, words: &mut [u32]) -> Result<(), BoxError>;
 
-    /// Takes the next token.
+    /// Advances the constraint by the next token of the output.
     ///
     /// # Errors
     ///
-    /// The token may not come next.
+    /// Return an error if `token` may not come next.
     fn accept(&mut self, token: u32) -> Result<(), BoxError>;
 
-    /// Forgets the last `tokens` tokens.
+    /// Forgets the last `tokens` tokens that were accepted.
     ///
     /// # Errors
     ///
-    /// It cannot go back. A fork of the constraint as it was attached then takes its place, and is
-    /// given the tokens that remain.
+    /// Return an error if the constraint cannot go back. The sequence then replaces it with a fork
+    /// of the constraint as it was attached, and gives that fork the tokens that remain.
     fn roll_back(&mut self, tokens: usize) -> Result<(), BoxError>;
 
-    /// An independent copy, in the same state.
+    /// Returns an independent copy of the constraint, in the same state.
     fn fork(&self) -> Box<dyn Constraint>;
 
-    /// Whether the output is complete, and nothing more can follow. That ends the sequence.
+    /// Whether the output is complete and nothing more can follow, in which case the sequence ends.
     fn is_finished(&self) -> bool;
 }
 
-/// How a guide's text begins, where that is not simply with its first token.
+/// How the text that an enforcer governs begins.
 #[derive(Clone, Copy, Default, PartialEq)]
 pub(crate) enum Lead<'a> {
+    /// The text begins with all the bytes of its first token.
     #[default]
     Plain,
-    /// With these bytes of the token that ended the thinking.
+    /// The text begins with these bytes, which follow the end marker inside the token that ended
+    /// the thinking.
     Bytes(&'a [u8]),
-    /// That token is the first of a whole text, and so may lose its space.
+    /// The first token also starts the whole decoded text, so the decoder may drop its leading
+    /// space.
     OpensText,
 }
 
-/// Where a constraint in its first state comes from.
+/// A source of constraints that have accepted no token yet: a compiled grammar, or the constraint
+/// that the caller attached.
 pub(crate) trait Origin: Send + Sync {
-    /// Whether [`start`](Self::start) would not wait.
+    /// Whether [`start`](Self::start) would return without waiting for a grammar to compile.
     fn is_ready(&self) -> bool;
 
+    /// Makes a constraint for a text that begins as `lead` says. The call fails if the grammar is
+    /// invalid, or if it refuses the lead's bytes.
     fn start(&self, lead: Lead<'_>) -> Result<Box<dyn Constraint>, BoxError>;
 
-    /// Whether its constraints are as they were after an error, and can always roll back.
+    /// Whether this origin's constraints are unchanged by a call that fails, and can always roll
+    /// back. Such a constraint is kept after an error, which saves replaying the output.
     fn survives_errors(&self) -> bool {
         false
     }
 }
 
+/// The caller's constraint, in the state in which it was attached. It is only ever forked. The
+/// mutex is there because a [`Constraint`] need not be `Sync`.
 struct Attached(Mutex<Box<dyn Constraint>>);
 
 impl Origin for Attached {
@@ -110,55 +130,66 @@ impl Origin for Attached {
     }
 }
 
-/// Nothing behind these locks is left half changed by a panic.
+/// Locks a mutex and ignores poisoning. That is sound because no panic leaves a value behind this
+/// module's locks half changed and still in use.
 fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// One constraint on one sequence. Its errors are messages.
+/// An enforcer, which applies one constraint to one sequence. Its methods report an error or a
+/// panic of the constraint as a message.
 pub(crate) struct Guide {
     origin: Arc<dyn Origin>,
-    /// The first output token that it applies to.
+    /// The position in the output of the first token that the constraint applies to.
     pub(crate) start: usize,
-    /// Behind a lock, as making a mask changes a constraint and sampling only borrows a sequence.
+    /// The way to the enforcer's cursor. It is behind a lock because making a mask changes a
+    /// constraint, while sampling has only a shared borrow of the sequence.
     hold: Mutex<Hold>,
 }
 
-/// Without a cursor, a guide starts again from its origin.
-type Slot = Mutex<Option<Cursor>>;
+/// The place where a cursor is kept between questions. When the slot is empty, the next question
+/// starts a new cursor from the origin.
+type CursorSlot = Mutex<Option<Cursor>>;
 
+/// How an enforcer holds the slot of its cursor.
 #[derive(Clone)]
 enum Hold {
-    /// Clones share it until they use it, so a clone that is never stepped, or the last to be, copies nothing.
-    Own(Arc<Slot>),
-    /// Another guide's, which this one moves as it likes.
-    Borrowed(Weak<Slot>),
+    /// The slot is copied on first use. Clones of an enforcer share it until then, so a clone that
+    /// is never stepped copies nothing, and neither does the last one to be stepped.
+    Own(Arc<CursorSlot>),
+    /// The slot belongs to another enforcer, and this one moves the cursor in it without a copy.
+    /// The owner loses nothing, as every question first moves the cursor to its own output.
+    Borrowed(Weak<CursorSlot>),
 }
 
 impl Guide {
+    /// Makes an enforcer that applies from position `start` of the output.
     pub(crate) fn new(origin: Arc<dyn Origin>, start: usize) -> Self {
         Self { origin, start, hold: Mutex::new(Hold::Own(Arc::default())) }
     }
 
+    /// Makes an enforcer for the caller's own constraint.
     pub(crate) fn attached(constraint: Box<dyn Constraint>, start: usize) -> Self {
         Self::new(Arc::new(Attached(Mutex::new(constraint))), start)
     }
 
+    /// Whether the enforcer can answer without waiting for its grammar to compile.
     pub(crate) fn is_ready(&self) -> bool {
         self.origin.is_ready()
     }
 
-    /// Waits until it is ready, and fails if it is invalid.
+    /// Waits until the grammar has compiled, and fails if it is invalid.
     pub(crate) fn check(&self) -> Result<(), String> {
         self.with_cursor(|_| Ok(()))
     }
 
-    /// Whether its text could begin with these bytes.
+    /// Whether the constrained text could begin with `bytes`.
     pub(crate) fn can_begin_with(&self, bytes: &[u8]) -> bool {
         contained(|| self.origin.start(Lead::Bytes(bytes))).is_ok()
     }
 
-    /// The tokens allowed after `output`. Once it has finished, those are the `stop_tokens`.
+    /// Returns the bitmask of the tokens that may follow `output`. Once the constraint has
+    /// finished, the mask allows only `stop_tokens`.
     pub(crate) fn mask(
         &self,
         output: Output<'_>,
@@ -168,32 +199,45 @@ impl Guide {
         self.with_cursor(|cursor| cursor.mask(&*self.origin, output, vocab_size, stop_tokens))
     }
 
-    /// Whether it has finished after `output` and then `next`. It fails if it refuses any of them.
+    /// Whether the constraint has finished after `output` and then `next`. The call fails if the
+    /// constraint refuses any of those tokens.
     pub(crate) fn is_finished_by(&self, output: Output<'_>, next: u32) -> Result<bool, String> {
         self.with_cursor(|cursor| cursor.is_finished_by(&*self.origin, output, next))
     }
 
+    /// Runs `work` on the enforcer's cursor, and starts a cursor first if there is none.
     fn with_cursor<T>(
         &self,
         work: impl FnOnce(&mut Cursor) -> Result<T, BoxError>,
     ) -> Result<T, String> {
         let slot = self.slot();
         let mut slot = locked(&slot);
-        // A constraint that has failed or panicked is as a rule in no known state, so it is not put back.
-        let taken = slot.take();
+        // A constraint that fails or panics may be left in any state. The cursor is therefore
+        // taken out of the slot, and put back only when its state is known to be good.
+        let kept = slot.take();
         contained(|| {
-            let mut cursor = taken.map_or_else(|| Cursor::start(&*self.origin, Lead::Plain), Ok)?;
+            let mut cursor = match kept {
+                Some(cursor) => cursor,
+                None => Cursor::start(&*self.origin, Lead::Plain)?,
+            };
             let result = work(&mut cursor);
-            *slot = (result.is_ok() || self.origin.survives_errors()).then_some(cursor);
+            if result.is_ok() || self.origin.survives_errors() {
+                *slot = Some(cursor);
+            }
             result
         })
     }
 
-    fn slot(&self) -> Arc<Slot> {
+    /// Returns a slot whose cursor this enforcer may move. The enforcer gets a new slot if it still
+    /// shares its own with a clone, or if the owner of a borrowed one is gone.
+    fn slot(&self) -> Arc<CursorSlot> {
         let mut hold = locked(&self.hold);
-        let own = match &*hold {
-            Hold::Own(slot) if Arc::strong_count(slot) == 1 => return slot.clone(),
+        let cursor = match &*hold {
             Hold::Own(slot) => {
+                if Arc::strong_count(slot) == 1 {
+                    return slot.clone();
+                }
+                // If the fork panics, the new slot is left empty and the origin is used instead.
                 contained(|| Ok(locked(slot).as_ref().map(Cursor::fork))).unwrap_or(None)
             }
             Hold::Borrowed(slot) => match slot.upgrade() {
@@ -201,12 +245,13 @@ impl Guide {
                 None => None,
             },
         };
-        let own = Arc::new(Mutex::new(own));
-        *hold = Hold::Own(own.clone());
-        own
+        let slot = Arc::new(Mutex::new(cursor));
+        *hold = Hold::Own(slot.clone());
+        slot
     }
 
-    /// Makes a clone, which will go only a few tokens further, move the cursor that it shares and not copy it.
+    /// Makes this enforcer, which is a fresh clone, move the original's cursor in place of copying
+    /// it. That is cheaper for a clone that will go only a few tokens further.
     pub(crate) fn borrow_cursor(&mut self) {
         let hold = self.hold.get_mut().unwrap_or_else(PoisonError::into_inner);
         if let Hold::Own(slot) = hold {
@@ -237,7 +282,9 @@ impl fmt::Debug for dyn Origin {
     }
 }
 
-fn allow(words: &mut [u32], token: u32, is_allowed: bool) {
-    let (word, bit) = (&mut words[token as usize / 32], token % 32);
-    *word = *word & !(1 << bit) | u32::from(is_allowed) << bit;
+/// Sets or clears the bit of `token` in a bitmask.
+fn set_allowed(words: &mut [u32], token: u32, is_allowed: bool) {
+    let word = &mut words[token as usize / 32];
+    let bit = token % 32;
+    *word = (*word & !(1 << bit)) | (u32::from(is_allowed) << bit);
 }

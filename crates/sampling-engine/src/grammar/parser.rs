@@ -1,6 +1,7 @@
-//! From a grammar to one of llguidance's parsers.
+//! Compiling a request's grammar to one of llguidance's parsers.
 
 use std::fmt::Display;
+use std::sync::{Arc, Mutex};
 
 use llguidance::api::{GrammarInit, ParserLimits, TopLevelGrammar};
 use llguidance::{Logger, TokenParser};
@@ -10,81 +11,117 @@ use super::index::Index;
 use super::rules::{self, gbnf, tags};
 use super::{Budget, depth, weight};
 
-/// Messages quote the grammar, which can be huge.
+/// The most characters kept of one of llguidance's messages. A message quotes the grammar, which
+/// can be huge.
 const LONGEST_MESSAGE: usize = 1000;
 
-/// About what a compiled grammar holds for each symbol of its rules.
-const SYMBOL_BYTES: usize = 200;
+/// About how many bytes a compiled grammar holds for each symbol of its rules.
+const BYTES_PER_SYMBOL: usize = 200;
 
-/// And for each byte of its text, as measured with long lists of choices.
-const TEXT_BYTE_BYTES: usize = 16;
+/// About how many bytes a compiled grammar holds for each byte of its text, as measured with long
+/// lists of choices.
+const BYTES_PER_TEXT_BYTE: usize = 16;
 
-/// The parser in its first state, and about how many bytes it holds.
+/// A grammar that is ready to run.
+pub(super) struct CompiledGrammar {
+    /// A parser that has taken no token. Requests copy it, and never advance it.
+    pub(super) parser: Arc<Mutex<TokenParser>>,
+    /// An estimate of the memory that the parser holds.
+    pub(super) bytes: usize,
+}
+
+/// Compiles `grammar`, or says why it is invalid or past `budget`.
 pub(super) fn compile(
     index: &Index,
     grammar: &Grammar,
     budget: &Budget,
-) -> Result<(TokenParser, usize), String> {
-    let text_bytes = TEXT_BYTE_BYTES * grammar.bytes();
-    let (factory, has_rules) =
-        (&index.factory, !matches!(grammar, Grammar::Regex(_) | Grammar::Choice(_)));
-    let grammar = match grammar {
-        Grammar::Json(schema) => TopLevelGrammar::from_json_schema(
-            serde_json::from_str(schema.as_str()).map_err(message)?,
-        ),
-        Grammar::Regex(regex) => TopLevelGrammar::from_regex(regex),
+) -> Result<CompiledGrammar, String> {
+    let translated = GrammarInit::Serialized(translate(grammar, index)?);
+    let limits = parser_limits(budget);
+
+    // Making a parser already builds a row, so the rules are weighed before that. A regular
+    // expression or a list of choices is a single terminal, and has no rules to weigh.
+    let mut symbols = 0;
+    if !matches!(grammar, Grammar::Regex(_) | Grammar::Choice(_)) {
+        let tokens = Some(index.factory.tok_env().clone());
+        let rules = translated
+            .clone()
+            .to_cgrammar(tokens, &mut silent_logger(), limits.clone(), Vec::new())
+            .map_err(short_message)?;
+        symbols = weight::check(&rules, budget)?;
+    }
+
+    let mut parser = index
+        .factory
+        .create_parser_from_init_ext(translated, silent_logger(), Default::default(), limits)
+        .map_err(short_message)?;
+    parser.start_without_prompt();
+
+    // The lexer holds its expressions twice: as they were written, and as they are run.
+    let lexer_bytes = 2 * parser.parser.lexer_stats().num_bytes;
+    let bytes = lexer_bytes + BYTES_PER_SYMBOL * symbols + BYTES_PER_TEXT_BYTE * grammar.bytes();
+    Ok(CompiledGrammar { parser: Arc::new(Mutex::new(parser)), bytes })
+}
+
+/// Puts a grammar of any kind into a form that llguidance reads.
+fn translate(grammar: &Grammar, index: &Index) -> Result<TopLevelGrammar, String> {
+    match grammar {
+        Grammar::Json(schema) => {
+            let schema = serde_json::from_str(schema.as_str()).map_err(short_message)?;
+            Ok(TopLevelGrammar::from_json_schema(schema))
+        }
+        Grammar::Regex(regex) => Ok(TopLevelGrammar::from_regex(regex)),
         Grammar::Choice(texts) => {
             let quoted: Vec<String> = texts.iter().map(|text| rules::quoted(text)).collect();
             // As one terminal, a long list is one automaton and not a rule for each text.
-            TopLevelGrammar::from_lark(format!("start: CHOICE\nCHOICE: {}", quoted.join(" | ")))
+            let lark = format!("start: CHOICE\nCHOICE: {}", quoted.join(" | "));
+            Ok(TopLevelGrammar::from_lark(lark))
         }
-        Grammar::Rules(text) if gbnf::is_gbnf(text) => {
-            TopLevelGrammar::from_lark(gbnf::to_lark(text)?)
-        }
-        Grammar::Rules(text) => {
-            let list = TopLevelGrammar::from_lark_or_grammar_list(text).map_err(message)?;
-            for lark in list.grammars.iter().filter_map(|it| it.lark_grammar.as_ref()) {
-                depth::check_lark(lark)?;
-            }
-            list
-        }
+        Grammar::Rules(text) => translate_rules(text),
         Grammar::Tags(json) | Grammar::Tools(json) => {
-            TopLevelGrammar::from_lark(tags::to_lark(json, &index.special)?)
+            Ok(TopLevelGrammar::from_lark(tags::to_lark(json, &index.special)?))
         }
-    };
-    let limits = ParserLimits {
+    }
+}
+
+/// Translates the `grammar` parameter, which is GBNF, Lark, or llguidance's JSON list of grammars.
+fn translate_rules(text: &str) -> Result<TopLevelGrammar, String> {
+    if gbnf::is_gbnf(text) {
+        return Ok(TopLevelGrammar::from_lark(gbnf::to_lark(text)?));
+    }
+    let list = TopLevelGrammar::from_lark_or_grammar_list(text).map_err(short_message)?;
+    for grammar in &list.grammars {
+        if let Some(lark) = &grammar.lark_grammar {
+            depth::check_lark(lark)?;
+        }
+    }
+    Ok(list)
+}
+
+/// The parts of a budget that llguidance enforces itself.
+fn parser_limits(budget: &Budget) -> ParserLimits {
+    ParserLimits {
         max_grammar_size: budget.symbols,
         max_items_in_row: budget.row_items,
         step_max_items: budget.mask_items,
         step_lexer_fuel: budget.mask_fuel,
-        // A lexer that has grown too large is replaced instead.
+        // The states need no limit, because a matcher replaces a lexer that has grown too large.
         max_lexer_states: usize::MAX,
         verbose_errors: false,
         ..ParserLimits::default()
-    };
-    let (grammar, mut symbols) = (GrammarInit::Serialized(grammar), 0);
-    if has_rules {
-        // Making a parser already builds a row, so the rules are weighed before that.
-        let (tokens, logger) = (Some(factory.tok_env().clone()), &mut Logger::new(0, 0));
-        let rules = grammar
-            .clone()
-            .to_cgrammar(tokens, logger, limits.clone(), Vec::new())
-            .map_err(message)?;
-        symbols = weight::check(&rules, budget)?;
     }
-    let parser =
-        factory.create_parser_from_init_ext(grammar, Logger::new(0, 0), Default::default(), limits);
-    let mut parser = parser.map_err(message)?;
-    parser.start_without_prompt();
-    // The lexer's expressions are there twice: as they were written, and as they are run.
-    let bytes = 2 * parser.parser.lexer_stats().num_bytes + SYMBOL_BYTES * symbols + text_bytes;
-    Ok((parser, bytes))
 }
 
-/// Without the dumps of its state that llguidance appends.
-pub(super) fn message(error: impl Display) -> String {
+fn silent_logger() -> Logger {
+    Logger::new(0, 0)
+}
+
+/// Returns the text of an error, without the dumps of its state that llguidance appends, and cut
+/// to [`LONGEST_MESSAGE`] characters.
+pub(super) fn short_message(error: impl Display) -> String {
+    const DUMP_STARTS: [&str; 2] = ["\n<non-verbose/>", "\n<backtrace>"];
     let text = format!("{error:#}");
-    let end =
-        ["\n<non-verbose/>", "\n<backtrace>"].into_iter().filter_map(|dump| text.find(dump)).min();
-    text[..end.unwrap_or(text.len())].trim_end().chars().take(LONGEST_MESSAGE).collect()
+    let first_dump = DUMP_STARTS.into_iter().filter_map(|start| text.find(start)).min();
+    let message = text[..first_dump.unwrap_or(text.len())].trim_end();
+    message.chars().take(LONGEST_MESSAGE).collect()
 }

@@ -2,7 +2,7 @@
 //!
 //! llguidance counts a row's items only once it has built the row, and it compares each new item with
 //! all that are there. So its own limits come too late for a row that is huge, or that is reached in
-//! very many ways.
+//! very many ways. This module estimates both costs for each symbol before any row is built.
 
 use std::collections::{HashMap, HashSet};
 
@@ -10,65 +10,100 @@ use llguidance::earley::{CGrammar, CSymIdx};
 
 use super::Budget;
 
-/// The estimate of a row counts shared rules more than once, so it may be this much above the limit.
+/// The estimate of a row may be this many times the limit, because it counts a rule again for each
+/// way to reach it.
 const ROW_ALLOWANCE: usize = 8;
 
-/// The number of symbols in its rules, or why it is too heavy.
+/// Returns the number of symbols in the grammar's rules, or says why the grammar is too heavy.
 pub(super) fn check(grammar: &CGrammar, budget: &Budget) -> Result<usize, String> {
-    let (mut symbols, mut uses) =
-        (vec![grammar.start()], HashMap::from([(grammar.start(), 0usize)]));
-    let mut next = 0;
-    while let Some(&symbol) = symbols.get(next) {
-        for &used in rules(grammar, symbol).flatten() {
-            symbols.extend((!uses.contains_key(&used)).then_some(used));
-            *uses.entry(used).or_default() += 1;
-        }
-        next += 1;
-    }
-
-    let size: usize = uses.values().sum();
+    let Reachable { symbols, use_counts } = Reachable::find(grammar);
+    let size: usize = use_counts.values().sum();
     let mut predictions = HashMap::new();
     for &symbol in &symbols {
-        let (name, alternatives) = (grammar.sym_name(symbol), grammar.rules_of(symbol).len());
-        let items = predicted(grammar, symbol, &mut predictions).min(size);
+        let name = grammar.sym_name(symbol);
+
+        let items = predicted_items(grammar, symbol, &mut predictions).min(size);
         if items > ROW_ALLOWANCE * budget.row_items {
             let limit = budget.row_items;
             return Err(format!(
                 "rule {name:.60} can start in {items} ways, and the limit for one token is {limit}"
             ));
         }
-        // Each alternative that ends moves every item that waits for it, and each move searches the row.
-        let waiting = uses[&symbol].min(budget.row_items) as u64;
-        let (steps, limit) = (alternatives as u64 * waiting * waiting, budget.completion_steps);
+
+        // Each alternative that ends advances every item that waits for the symbol, and each
+        // advance searches the row. So the steps grow with the square of the waiting items.
+        let alternatives = grammar.rules_of(symbol).len();
+        let uses = use_counts[&symbol];
+        let waiting = uses.min(budget.row_items) as u64;
+        let steps = alternatives as u64 * waiting * waiting;
+        let limit = budget.completion_steps;
         if steps > limit {
             return Err(format!(
-                "rule {name:.60} has {alternatives} alternatives and {} uses, which can take {steps} steps \
-                 for one token, and the limit is {limit}",
-                uses[&symbol]
+                "rule {name:.60} has {alternatives} alternatives and {uses} uses, which can take {steps} steps \
+                 for one token, and the limit is {limit}"
             ));
         }
     }
     Ok(size)
 }
 
-fn rules(grammar: &CGrammar, symbol: CSymIdx) -> impl Iterator<Item = &[CSymIdx]> {
+/// The symbols that can be reached from a grammar's start.
+struct Reachable {
+    /// The symbols in breadth-first order. The order is fixed so that an error always names the
+    /// same rule.
+    symbols: Vec<CSymIdx>,
+    /// How many times each symbol appears in the alternatives of the reachable symbols.
+    use_counts: HashMap<CSymIdx, usize>,
+}
+
+impl Reachable {
+    fn find(grammar: &CGrammar) -> Self {
+        let mut symbols = vec![grammar.start()];
+        let mut use_counts = HashMap::from([(grammar.start(), 0)]);
+        let mut next = 0;
+        while let Some(&symbol) = symbols.get(next) {
+            for &used in alternatives_of(grammar, symbol).flatten() {
+                if !use_counts.contains_key(&used) {
+                    symbols.push(used);
+                }
+                *use_counts.entry(used).or_default() += 1;
+            }
+            next += 1;
+        }
+        Self { symbols, use_counts }
+    }
+}
+
+/// The right-hand side of each of a symbol's rules.
+fn alternatives_of(grammar: &CGrammar, symbol: CSymIdx) -> impl Iterator<Item = &[CSymIdx]> {
     grammar.rules_of(symbol).iter().map(|&rule| grammar.rule_rhs(rule).0)
 }
 
-/// How many items expecting `symbol` adds to a row.
-fn predicted(grammar: &CGrammar, symbol: CSymIdx, known: &mut HashMap<CSymIdx, usize>) -> usize {
+/// Estimates how many items the parser adds to a row when it expects `symbol`. `known` holds the
+/// estimates made so far.
+///
+/// An alternative adds an item for each symbol that can come first in it: those at its start that
+/// can be empty, and the one after them. Each of those symbols is then expected in turn.
+fn predicted_items(
+    grammar: &CGrammar,
+    symbol: CSymIdx,
+    known: &mut HashMap<CSymIdx, usize>,
+) -> usize {
     if let Some(&items) = known.get(&symbol) {
         return items;
     }
-    // A rule that starts with itself adds nothing more.
+    // This entry ends the recursion of a rule that starts with itself, which adds no more items.
     known.insert(symbol, 0);
-    let (mut items, mut firsts) = (0usize, HashSet::new());
-    for rule in rules(grammar, symbol) {
-        let optional =
-            rule.iter().take_while(|&&first| grammar.sym_data(first).is_nullable).count();
-        for &first in rule.iter().take(optional + 1) {
-            let below = if firsts.insert(first) { predicted(grammar, first, known) } else { 0 };
-            items = items.saturating_add(below).saturating_add(1);
+    let mut items = 0usize;
+    let mut expected = HashSet::new();
+    for alternative in alternatives_of(grammar, symbol) {
+        let nullable_count =
+            alternative.iter().take_while(|&&first| grammar.sym_data(first).is_nullable).count();
+        for &first in alternative.iter().take(nullable_count + 1) {
+            if expected.insert(first) {
+                items = items.saturating_add(predicted_items(grammar, first, known));
+            }
+            items = items.saturating_add(1);
         }
     }
     known.insert(symbol, items);

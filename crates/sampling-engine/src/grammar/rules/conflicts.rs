@@ -1,230 +1,234 @@
 //! Choosing the terminals that a greedy lexer cannot get wrong.
 //!
-//! The lexer ends a terminal only at a byte that no terminal can go on with. So a reading is lost exactly if some
-//! terminal's text, with a byte that can follow it, is the start of a terminal. That longer one is taken apart, round
-//! after round. Single characters are always safe.
+//! The lexer ends a terminal only at a byte that no terminal can go on with. For example, it reads
+//! all of `aaa` as the first terminal of `"a"+ "a"`, and so refuses a valid text.
+//!
+//! Call a terminal's text, followed by a byte that can come after that terminal, an *overrun*. A
+//! reading is lost exactly if some terminal matches a text that starts with an overrun. Each round
+//! finds the terminals that do, and takes them apart: such a node becomes a rule of the parser, and
+//! its children become terminals. The rounds end because a single character is always safe.
 
 use std::collections::{HashMap, HashSet};
 
 use llguidance::derivre::{ExprRef, RegexAst, RegexBuilder};
 
-use super::{Id, Node, Rules, class_pattern};
+use super::following::{ByteSet, following_bytes};
+use super::{Node, NodeId, Rules, class_pattern};
 
-/// The work of one question about two expressions, and of all the questions. Past either, the answer is the safe one.
+/// The fuel that derivre may spend on whether two expressions share a text. A terminal for which
+/// that is not enough is taken apart, which is always safe.
 const QUESTION_FUEL: u64 = 20_000;
+
+/// The most work for a whole grammar, counted in nodes visited. Past it, the terminals are taken
+/// apart into single characters without any more questions.
 const TOTAL_WORK: usize = 4_000_000;
 
-/// A set of bytes, as derivre lays one out.
-type Bytes = [u32; 8];
-
-fn add(bytes: &mut Bytes, more: Bytes) -> bool {
-    let before = *bytes;
-    bytes.iter_mut().zip(more).for_each(|(word, more)| *word |= more);
-    before != *bytes
-}
-
-fn set_of(bytes: impl IntoIterator<Item = u8>) -> Bytes {
-    bytes.into_iter().fold([0; 8], |mut set, byte| {
-        set[usize::from(byte / 32)] |= 1 << (byte % 32);
-        set
-    })
-}
-
-/// Whether each node is a terminal where a rule has it. At first, all that are regular are.
+/// Returns whether each node is a terminal where a rule of the parser uses it. `is_terminal` starts
+/// out true for every regular node.
 pub(super) fn safe_terminals(
     rules: &mut Rules,
-    root: Id,
+    root: NodeId,
     mut is_terminal: Vec<bool>,
 ) -> Result<Vec<bool>, String> {
-    let (mut lexer, mut work) = (Expressions::default(), 0);
+    let mut expressions = Expressions::new();
+    let mut work = 0;
+    // A grammar that is one terminal has no neighbouring terminals to confuse.
     while !is_terminal[root] {
-        let terminals = terminals(rules, root, &is_terminal);
-        let follows = following_bytes(rules, &mut work);
-        let (atomic, plain): (Vec<Id>, Vec<Id>) =
+        let terminals = terminals_in_use(rules, root, &is_terminal);
+        let follows = following_bytes(rules, &mut work, TOTAL_WORK);
+        let (indivisible, divisible): (Vec<NodeId>, Vec<NodeId>) =
             terminals.into_iter().partition(|&id| has_exception(rules, id, &mut HashSet::new()));
-        let overruns = lexer.overruns(rules, &plain, &follows)?;
-        let mut faulty = Vec::new();
-        for &id in plain.iter().filter(|&&id| !is_one_character(&rules.0[id])) {
-            work += rules.0.len();
-            if work > TOTAL_WORK || lexer.meets(rules, id, overruns)? != Some(false) {
-                faulty.push(id);
+
+        let overruns = expressions.overruns(rules, &divisible, &follows)?;
+        let mut conflicting = Vec::new();
+        for &id in &divisible {
+            if is_one_character(&rules.nodes[id]) {
+                continue;
+            }
+            work += rules.nodes.len();
+            if work > TOTAL_WORK || expressions.matches_any(rules, id, overruns)? != Some(false) {
+                conflicting.push(id);
             }
         }
-        if faulty.is_empty() {
-            for id in atomic {
-                let own = lexer.overruns(rules, &[id], &follows)?;
-                if lexer.meets(rules, id, own)? == Some(true) {
-                    return Err("free text that excludes something must be followed by fixed text that it excludes".into());
-                }
-            }
+
+        if conflicting.is_empty() {
+            check_indivisible(&mut expressions, rules, &indivisible, &follows)?;
             break;
         }
-        while let Some(id) = faulty.pop() {
-            if let Node::Text(text) = rules.0[id].clone() {
-                rules.0[id] = Node::Sequence(
-                    text.chars().map(|character| rules.add(Node::Text(character.into()))).collect(),
-                );
-                is_terminal.resize(rules.0.len(), true);
-            }
-            is_terminal[id] = false;
-            // With no work left for more rounds, it comes apart all at once.
-            let parts = rules.0[id]
-                .children()
-                .into_iter()
-                .filter(|&part| is_terminal[part] && !is_one_character(&rules.0[part]));
-            faulty.extend(parts.filter(|_| work > TOTAL_WORK));
-        }
+        let is_out_of_work = work > TOTAL_WORK;
+        take_apart(rules, &mut is_terminal, conflicting, is_out_of_work);
     }
     Ok(is_terminal)
 }
 
-fn is_one_character(node: &Node) -> bool {
-    matches!(node, Node::Class(_))
-        || matches!(node, Node::Text(text) if text.chars().nth(1).is_none())
-}
-
-/// An exception exists only in the lexer, so such a terminal stays whole.
-fn has_exception(rules: &Rules, id: Id, seen: &mut HashSet<Id>) -> bool {
-    // The rules of GBNF, which are all that can be large, have none.
-    !matches!(rules.0[id], Node::Rule(_))
-        && seen.insert(id)
-        && (matches!(rules.0[id], Node::Except(..))
-            || rules.0[id].children().into_iter().any(|child| has_exception(rules, child, seen)))
-}
-
-fn terminals(rules: &Rules, root: Id, is_terminal: &[bool]) -> Vec<Id> {
-    let (mut found, mut waiting, mut seen) = (Vec::new(), vec![root], HashSet::from([root]));
-    while let Some(id) = waiting.pop() {
-        match is_terminal[id] {
-            true => found.push(id),
-            false => waiting
-                .extend(rules.0[id].children().into_iter().filter(|&child| seen.insert(child))),
+/// Fails if one of `terminals`, which cannot be taken apart, is known to run past its own end.
+fn check_indivisible(
+    expressions: &mut Expressions,
+    rules: &Rules,
+    terminals: &[NodeId],
+    follows: &[ByteSet],
+) -> Result<(), String> {
+    for &id in terminals {
+        let own_overruns = expressions.overruns(rules, &[id], follows)?;
+        if expressions.matches_any(rules, id, own_overruns)? == Some(true) {
+            return Err(
+                "free text that excludes something must be followed by fixed text that it excludes"
+                    .into(),
+            );
         }
     }
-    found
+    Ok(())
 }
 
-/// For each node, at least the bytes that can come next.
-fn following_bytes(rules: &Rules, work: &mut usize) -> Vec<Bytes> {
-    let count = rules.0.len();
-    let (mut firsts, mut can_be_empty, mut follows) =
-        (vec![[0; 8]; count], vec![false; count], vec![[0; 8]; count]);
-    let lead_byte = |character: char| character.encode_utf8(&mut [0; 4]).as_bytes()[0];
-    loop {
-        *work += count;
-        if *work > TOTAL_WORK {
-            return vec![[u32::MAX; 8]; count];
+/// Turns each of `terminals` into a rule of the parser. With `down_to_characters`, their
+/// descendants are taken apart too, so that no more rounds are needed for them.
+fn take_apart(
+    rules: &mut Rules,
+    is_terminal: &mut Vec<bool>,
+    mut terminals: Vec<NodeId>,
+    down_to_characters: bool,
+) {
+    while let Some(id) = terminals.pop() {
+        // A text has no children to become terminals, so it is first split into its characters.
+        if let Node::Text(text) = rules.nodes[id].clone() {
+            let characters =
+                text.chars().map(|character| rules.add(Node::Text(character.into()))).collect();
+            rules.nodes[id] = Node::Sequence(characters);
+            is_terminal.resize(rules.nodes.len(), true);
         }
-        let mut has_changed = false;
-        for (id, node) in rules.0.iter().enumerate() {
-            let children = node.children();
-            let (mut first, is_empty) = match node {
-                Node::Text(text) => (set_of(text.bytes().next()), text.is_empty()),
-                Node::Class(class) => (
-                    set_of(class.iter().flat_map(|it| lead_byte(it.start())..=lead_byte(it.end()))),
-                    false,
-                ),
-                Node::Json(_) => (set_of(*b"{[\"-0123456789tfn"), false),
-                Node::Token(_) => (set_of([u8::MAX]), false),
-                Node::Sequence(_) => ([0; 8], children.iter().all(|&child| can_be_empty[child])),
-                _ => (
-                    [0; 8],
-                    matches!(node, Node::Repeat(_, 0, _))
-                        || children.iter().any(|&child| can_be_empty[child]),
-                ),
-            };
-            let mut next = follows[id];
-            for &child in children.iter().rev() {
-                if let Node::Repeat(_, _, None | Some(2..)) = node {
-                    add(&mut next, firsts[child]);
+        is_terminal[id] = false;
+        if down_to_characters {
+            for child in rules.nodes[id].children() {
+                if is_terminal[child] && !is_one_character(&rules.nodes[child]) {
+                    terminals.push(child);
                 }
-                has_changed |= add(&mut follows[child], next);
-                if let Node::Sequence(_) = node {
-                    if !can_be_empty[child] {
-                        (first, next) = Default::default();
-                    }
-                    add(&mut next, firsts[child]);
-                }
-                add(&mut first, firsts[child]);
             }
-            has_changed |= add(&mut firsts[id], first) | (is_empty && !can_be_empty[id]);
-            can_be_empty[id] |= is_empty;
-        }
-        if !has_changed {
-            return follows;
         }
     }
 }
 
-/// The regular nodes as derivre's expressions.
+/// Whether a node is a class, or a text of at most one character.
+fn is_one_character(node: &Node) -> bool {
+    match node {
+        Node::Class(_) => true,
+        Node::Text(text) => text.chars().nth(1).is_none(),
+        _ => false,
+    }
+}
+
+/// Whether a node is or holds a [`Node::Except`]. Only the lexer can match an exception, so a
+/// terminal that has one cannot be taken apart.
+fn has_exception(rules: &Rules, id: NodeId, seen: &mut HashSet<NodeId>) -> bool {
+    let node = &rules.nodes[id];
+    // Named rules come only from GBNF, which has no exceptions. Skipping them keeps this search
+    // short, as nothing else in a grammar can be large.
+    if matches!(node, Node::Rule(_)) || !seen.insert(id) {
+        return false;
+    }
+    matches!(node, Node::Except { .. })
+        || node.children().into_iter().any(|child| has_exception(rules, child, seen))
+}
+
+/// The terminals that the rules of the parser use, starting from `root`.
+fn terminals_in_use(rules: &Rules, root: NodeId, is_terminal: &[bool]) -> Vec<NodeId> {
+    let mut terminals = Vec::new();
+    let mut unvisited = vec![root];
+    let mut seen = HashSet::from([root]);
+    while let Some(id) = unvisited.pop() {
+        if is_terminal[id] {
+            terminals.push(id);
+            continue;
+        }
+        for child in rules.nodes[id].children() {
+            if seen.insert(child) {
+                unvisited.push(child);
+            }
+        }
+    }
+    terminals
+}
+
+/// The regular nodes as expressions of derivre, llguidance's library of regular expressions, which
+/// can intersect and negate them.
 struct Expressions {
     builder: RegexBuilder,
-    known: HashMap<Id, ExprRef>,
-}
-
-impl Default for Expressions {
-    fn default() -> Self {
-        Self { builder: RegexBuilder::new(), known: HashMap::new() }
-    }
+    /// The expression of each node that has been converted.
+    known: HashMap<NodeId, ExprRef>,
 }
 
 impl Expressions {
-    fn make(&mut self, expression: &RegexAst) -> Result<ExprRef, String> {
+    fn new() -> Self {
+        Self { builder: RegexBuilder::new(), known: HashMap::new() }
+    }
+
+    fn build(&mut self, expression: &RegexAst) -> Result<ExprRef, String> {
         self.builder.mk(expression).map_err(|error| error.to_string())
     }
 
-    fn of(&mut self, rules: &Rules, id: Id) -> Result<RegexAst, String> {
+    /// Returns the expression of a regular node.
+    fn of_node(&mut self, rules: &Rules, id: NodeId) -> Result<RegexAst, String> {
         if let Some(&known) = self.known.get(&id) {
             return Ok(RegexAst::ExprRef(known));
         }
-        let mut parts: Vec<RegexAst> = rules.0[id]
-            .children()
-            .into_iter()
-            .map(|child| self.of(rules, child))
-            .collect::<Result<_, _>>()?;
-        let made = self.make(&match rules.0[id] {
-            Node::Text(ref text) => RegexAst::Literal(text.clone()),
-            Node::Class(ref class) => RegexAst::Regex(class_pattern(class)),
-            Node::Choice(_) => RegexAst::Or(parts),
-            Node::Repeat(_, fewest, most) => {
-                RegexAst::Repeat(parts.remove(0).into(), fewest, most.unwrap_or(u32::MAX))
+        let node = &rules.nodes[id];
+        let mut children = Vec::new();
+        for child in node.children() {
+            children.push(self.of_node(rules, child)?);
+        }
+        let expression = match node {
+            Node::Text(text) => RegexAst::Literal(text.clone()),
+            Node::Class(class) => RegexAst::Regex(class_pattern(class)),
+            Node::Choice(_) => RegexAst::Or(children),
+            Node::Repeat(_, times) => {
+                // derivre takes `u32::MAX` to mean that there is no upper limit.
+                let most = times.most.unwrap_or(u32::MAX);
+                RegexAst::Repeat(children.remove(0).into(), times.fewest, most)
             }
-            Node::Except(..) => {
-                RegexAst::And(vec![parts.remove(0), RegexAst::Not(parts.remove(0).into())])
+            Node::Except { .. } => {
+                let kept = children.remove(0);
+                let removed = children.remove(0);
+                RegexAst::And(vec![kept, RegexAst::Not(removed.into())])
             }
-            _ => RegexAst::Concat(parts),
-        })?;
-        self.known.insert(id, made);
-        Ok(RegexAst::ExprRef(made))
+            // Only sequences and named rules are left, as JSON and tokens are not regular.
+            _ => RegexAst::Concat(children),
+        };
+        let built = self.build(&expression)?;
+        self.known.insert(id, built);
+        Ok(RegexAst::ExprRef(built))
     }
 
-    /// The texts that start with one of the terminals, and a byte that can follow it.
+    /// Returns an expression for the texts that start with an overrun of one of `terminals`: a text
+    /// of that terminal that is not empty, and then a byte that can follow the terminal.
     fn overruns(
         &mut self,
         rules: &Rules,
-        terminals: &[Id],
-        follows: &[Bytes],
+        terminals: &[NodeId],
+        follows: &[ByteSet],
     ) -> Result<ExprRef, String> {
-        let overrun = |&id: &Id| {
-            let not_empty = RegexAst::And(vec![
-                self.of(rules, id)?,
-                RegexAst::Not(RegexAst::EmptyString.into()),
-            ]);
-            Ok(RegexAst::Concat(vec![not_empty, RegexAst::ByteSet(follows[id].to_vec())]))
-        };
-        let starts = terminals.iter().map(overrun).collect::<Result<_, String>>()?;
+        let mut overruns = Vec::new();
+        for &id in terminals {
+            let not_empty = RegexAst::Not(RegexAst::EmptyString.into());
+            let text = RegexAst::And(vec![self.of_node(rules, id)?, not_empty]);
+            let next_byte = RegexAst::ByteSet(follows[id].0.to_vec());
+            overruns.push(RegexAst::Concat(vec![text, next_byte]));
+        }
         let anything = RegexAst::Not(RegexAst::NoMatch.into());
-        self.make(&RegexAst::Concat(vec![RegexAst::Or(starts), anything]))
+        self.build(&RegexAst::Concat(vec![RegexAst::Or(overruns), anything]))
     }
 
-    /// Whether a terminal matches one of `texts`, unless that is too much work to tell.
-    fn meets(&mut self, rules: &Rules, id: Id, texts: ExprRef) -> Result<Option<bool>, String> {
-        let own = self.of(rules, id)?;
-        let both = self.make(&RegexAst::And(vec![own, RegexAst::ExprRef(texts)]))?;
-        Ok(self
-            .builder
-            .to_regex_limited(both, QUESTION_FUEL)
-            .ok()
-            .map(|mut both| !both.always_empty()))
+    /// Whether the terminal `id` matches any of `texts`. `None` means that [`QUESTION_FUEL`] was
+    /// not enough to tell.
+    fn matches_any(
+        &mut self,
+        rules: &Rules,
+        id: NodeId,
+        texts: ExprRef,
+    ) -> Result<Option<bool>, String> {
+        let terminal = self.of_node(rules, id)?;
+        let both = self.build(&RegexAst::And(vec![terminal, RegexAst::ExprRef(texts)]))?;
+        match self.builder.to_regex_limited(both, QUESTION_FUEL) {
+            Ok(mut both) => Ok(Some(!both.always_empty())),
+            Err(_) => Ok(None),
+        }
     }
 }

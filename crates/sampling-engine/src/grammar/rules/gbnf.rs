@@ -1,45 +1,61 @@
-//! Reading GBNF, the grammars of llama.cpp.
+//! Reading GBNF, the grammar format of llama.cpp, by recursive descent.
 
 use std::collections::BTreeMap;
 
 use regex_syntax::hir::{ClassUnicode, ClassUnicodeRange};
 
-use super::{Id, Node, Rules};
+use super::{Node, NodeId, Rules, Times};
 
-/// The most brackets around a term, and the most repetitions after one. Reading a rule recurses over both.
+/// The most brackets around a term, and the most repetitions after one. Reading a rule recurses
+/// over both, so they are limited to protect the stack.
 const DEEPEST_NESTING: usize = 200;
+
+/// The largest count in a repetition such as `{2,5}`.
 const MOST_REPEATS: u32 = 1_000_000;
+
+const BYTE_ORDER_MARK: char = '\u{feff}';
 
 /// Whether the text starts with a rule of GBNF, and so is not Lark.
 pub(in super::super) fn is_gbnf(text: &str) -> bool {
-    Reader::new(text, &mut Rules::default()).is_at_rule()
+    GbnfReader::new(text, &mut Rules::default()).is_at_rule()
 }
 
+/// Translates a grammar in GBNF to llguidance's Lark.
 pub(in super::super) fn to_lark(text: &str) -> Result<String, String> {
     let mut rules = Rules::default();
     let root = read(text, &mut rules)?;
     rules.into_lark(root)
 }
 
-/// Adds a grammar's rules, and gives its root.
-pub(super) fn read(text: &str, rules: &mut Rules) -> Result<Id, String> {
-    let mut reader = Reader::new(text, rules);
-    let read = reader.grammar();
-    read.map_err(|fault| {
+/// Adds the nodes of a grammar to `rules`, and returns its rule `root`. An error gives the line and
+/// the column of the fault.
+pub(super) fn read(text: &str, rules: &mut Rules) -> Result<NodeId, String> {
+    let mut reader = GbnfReader::new(text, rules);
+    reader.grammar().map_err(|fault| {
         let before = &text[..text.len() - reader.rest.len()];
+        let line = 1 + before.matches('\n').count();
         let column = 1 + before.chars().rev().take_while(|&character| character != '\n').count();
-        format!("{fault}, at line {}, column {column}", 1 + before.matches('\n').count())
+        format!("{fault}, at line {line}, column {column}")
     })
 }
 
-struct Reader<'a> {
-    /// It never starts with space or a comment, except inside a text or a class.
+struct GbnfReader<'a> {
+    /// The text that has not been read. It never starts with white space or a comment, except
+    /// inside a quoted text or a class. After an error, it starts at the fault.
     rest: &'a str,
     rules: &'a mut Rules,
-    /// Each name's rule, and where it was first used until it is defined.
-    names: BTreeMap<&'a str, (Id, Option<&'a str>)>,
+    /// Every name that has been used or defined. The map is ordered so that, of several undefined
+    /// names, the same one is always reported.
+    names: BTreeMap<&'a str, NamedRule<'a>>,
 }
 
+struct NamedRule<'a> {
+    node: NodeId,
+    /// The grammar's text from the name's first use onwards. `None` once the rule is defined.
+    undefined_at: Option<&'a str>,
+}
+
+/// Returns `text` without the white space and comments at its start.
 fn skip_space(mut text: &str) -> &str {
     while let Some(comment) = text.trim_start().strip_prefix('#') {
         text = comment.trim_start_matches(|character| !matches!(character, '\n' | '\r'));
@@ -47,206 +63,292 @@ fn skip_space(mut text: &str) -> &str {
     text.trim_start()
 }
 
+/// Returns the name or number at the start of `text`, which may be empty, and then the text after
+/// it and after any space.
 fn split_name(text: &str) -> (&str, &str) {
     let rest = text.trim_start_matches(|character: char| {
         character.is_ascii_alphanumeric() || "-_".contains(character)
     });
-    (&text[..text.len() - rest.len()], skip_space(rest))
+    let name = &text[..text.len() - rest.len()];
+    (name, skip_space(rest))
 }
 
-impl<'a> Reader<'a> {
+/// Returns the value of the `digits` hexadecimal digits that start `text`, and the text after them.
+fn split_hex(text: &str, digits: usize) -> Result<(u32, &str), String> {
+    // The digits are checked first because `from_str_radix` would also accept a sign.
+    if let Some((hex, rest)) = text.split_at_checked(digits)
+        && hex.bytes().all(|digit| digit.is_ascii_hexdigit())
+        && let Ok(value) = u32::from_str_radix(hex, 16)
+    {
+        return Ok((value, rest));
+    }
+    Err(format!("expected {digits} hexadecimal digits"))
+}
+
+/// Returns the characters among the code points `first..=last`, or `None` if there are none. Either
+/// end may be a surrogate or lie past the last character.
+fn character_range(first: u32, last: u32) -> Option<ClassUnicodeRange> {
+    let mut characters = (first..=last.min(char::MAX.into())).filter_map(char::from_u32);
+    let first = characters.next()?;
+    let last = characters.next_back().unwrap_or(first);
+    Some(ClassUnicodeRange::new(first, last))
+}
+
+impl<'a> GbnfReader<'a> {
     fn new(text: &'a str, rules: &'a mut Rules) -> Self {
-        Self {
-            rest: skip_space(text.trim_start_matches('\u{feff}')),
-            rules,
-            names: BTreeMap::new(),
-        }
+        let rest = skip_space(text.trim_start_matches(BYTE_ORDER_MARK));
+        Self { rest, rules, names: BTreeMap::new() }
     }
 
-    /// A rule ends where the next one starts, so line breaks need no care.
+    /// Whether a name and `::=` come next. A rule ends where the next one starts, so line breaks
+    /// can be treated as any other space.
     fn is_at_rule(&self) -> bool {
         let (name, rest) = split_name(self.rest);
         !name.is_empty() && rest.starts_with("::=")
     }
 
-    fn take(&mut self, start: &str) -> bool {
-        self.rest.strip_prefix(start).map(|rest| self.rest = skip_space(rest)).is_some()
+    fn is_at_end_of_alternative(&self) -> bool {
+        self.rest.is_empty() || self.rest.starts_with(['|', ')']) || self.is_at_rule()
     }
 
-    fn expect(&mut self, start: &str) -> Result<(), String> {
-        if self.take(start) { Ok(()) } else { Err(format!("expected {start}")) }
+    /// Reads `symbol` and the space after it if `symbol` comes next, and returns whether it did.
+    fn take(&mut self, symbol: &str) -> bool {
+        let Some(rest) = self.rest.strip_prefix(symbol) else { return false };
+        self.rest = skip_space(rest);
+        true
     }
 
-    fn name(&mut self) -> &mut (Id, Option<&'a str>) {
-        let (start, (name, rest)) = (self.rest, split_name(self.rest));
+    fn expect(&mut self, symbol: &str) -> Result<(), String> {
+        if self.take(symbol) { Ok(()) } else { Err(format!("expected {symbol}")) }
+    }
+
+    /// Reads a name and returns its rule. A name can be used before it is defined, so a new name
+    /// gets a node whose body is a placeholder.
+    fn name(&mut self) -> &mut NamedRule<'a> {
+        let start = self.rest;
+        let (name, rest) = split_name(start);
         self.rest = rest;
-        self.names.entry(name).or_insert_with(|| (self.rules.add(Node::Rule(0)), Some(start)))
+        self.names.entry(name).or_insert_with(|| NamedRule {
+            node: self.rules.add(Node::Rule(0)),
+            undefined_at: Some(start),
+        })
     }
 
-    fn grammar(&mut self) -> Result<Id, String> {
+    /// Reads all the rules, and returns the one called `root`.
+    fn grammar(&mut self) -> Result<NodeId, String> {
         while !self.rest.is_empty() {
-            self.is_at_rule().then_some(()).ok_or("expected a name and ::=")?;
-            let (rule, first_use) = self.name();
-            let (rule, _) = (*rule, first_use.take());
-            self.expect("::=")?;
-            let body = self.alternatives(0)?;
-            self.rules.define(rule, body);
+            self.definition()?;
         }
-        if let Some((name, place)) =
-            self.names.iter().find_map(|(name, rule)| Some((name, rule.1?)))
-        {
-            self.rest = place;
-            return Err(format!("the rule {name} is not defined"));
-        }
-        self.names.get("root").map(|rule| rule.0).ok_or("there is no rule called root".into())
-    }
-
-    fn alternatives(&mut self, depth: usize) -> Result<Id, String> {
-        let mut alternatives = Vec::new();
-        while alternatives.is_empty() || self.take("|") {
-            let mut parts = Vec::new();
-            while !(self.rest.is_empty() || self.rest.starts_with(['|', ')']) || self.is_at_rule())
-            {
-                parts.push(self.term(depth)?);
+        for (name, rule) in &self.names {
+            if let Some(first_use) = rule.undefined_at {
+                self.rest = first_use;
+                return Err(format!("the rule {name} is not defined"));
             }
-            alternatives.push(self.rules.sequence(parts));
         }
-        Ok(self.rules.choice(alternatives))
+        let root = self.names.get("root").ok_or("there is no rule called root")?;
+        Ok(root.node)
     }
 
-    /// An atom, and the repetitions after it. Each of those holds all that comes before it.
-    fn term(&mut self, depth: usize) -> Result<Id, String> {
+    /// Reads one rule: `name ::= alternatives`.
+    fn definition(&mut self) -> Result<(), String> {
+        if !self.is_at_rule() {
+            return Err("expected a name and ::=".into());
+        }
+        let rule = self.name();
+        rule.undefined_at = None;
+        let node = rule.node;
+        self.expect("::=")?;
+        let body = self.alternatives(0)?;
+        self.rules.define(node, body);
+        Ok(())
+    }
+
+    /// Reads sequences of terms, separated by `|`. `depth` is the number of brackets around them.
+    fn alternatives(&mut self, depth: usize) -> Result<NodeId, String> {
+        let mut alternatives = Vec::new();
+        loop {
+            let mut terms = Vec::new();
+            while !self.is_at_end_of_alternative() {
+                terms.push(self.term(depth)?);
+            }
+            alternatives.push(self.rules.sequence(terms));
+            if !self.take("|") {
+                return Ok(self.rules.choice(alternatives));
+            }
+        }
+    }
+
+    /// Reads an atom and the repetitions after it. Each repetition applies to all that comes before
+    /// it in the term, so `a+?` means `(a+)?`.
+    fn term(&mut self, depth: usize) -> Result<NodeId, String> {
         let mut term = self.atom(depth)?;
         for _ in 0..=DEEPEST_NESTING {
-            match self.repeats()? {
-                Some((fewest, most)) => term = self.rules.add(Node::Repeat(term, fewest, most)),
+            match self.repetition()? {
+                Some(times) => term = self.rules.repeat(term, times),
                 None => return Ok(term),
             }
         }
         Err(format!("the repetitions after one term are past the limit of {DEEPEST_NESTING}"))
     }
 
-    fn atom(&mut self, depth: usize) -> Result<Id, String> {
+    /// Reads a bracketed group, a dot, a quoted text, a class, a token or a name.
+    fn atom(&mut self, depth: usize) -> Result<NodeId, String> {
         let node = match self.rest.as_bytes() {
-            [b'(', ..] if depth == DEEPEST_NESTING => {
-                return Err(format!("brackets nest past the limit of {DEEPEST_NESTING}"));
+            [b'(', ..] => return self.group(depth),
+            [b'.', ..] => {
+                self.expect(".")?;
+                return Ok(self.rules.any_character());
             }
-            [b'(', ..] => {
-                let inner = self.expect("(").and_then(|()| self.alternatives(depth + 1))?;
-                return self.expect(")").map(|()| inner);
-            }
-            [b'.', ..] => return self.expect(".").map(|()| self.rules.any_character()),
-            [b'"', ..] => Node::Text(self.text()?),
+            [b'"', ..] => Node::Text(self.quoted_text()?),
             [b'[', ..] => Node::Class(self.class()?),
             [b'<', ..] | [b'!', b'<', ..] => Node::Token(self.token()?),
-            _ if split_name(self.rest).0.is_empty() => {
-                return Err("expected a text, a class, a name or a bracket".into());
+            _ => {
+                let (name, _) = split_name(self.rest);
+                if name.is_empty() {
+                    return Err("expected a text, a class, a name or a bracket".into());
+                }
+                return Ok(self.name().node);
             }
-            _ => return Ok(self.name().0),
         };
         Ok(self.rules.add(node))
     }
 
-    fn repeats(&mut self) -> Result<Option<(u32, Option<u32>)>, String> {
-        let signs = [("*", (0, None)), ("+", (1, None)), ("?", (0, Some(1)))];
-        let sign = signs.into_iter().find(|(sign, _)| self.take(sign));
-        if sign.is_some() || !self.take("{") {
-            return Ok(sign.map(|(_, range)| range));
+    /// Reads alternatives in round brackets, inside `depth` other brackets.
+    fn group(&mut self, depth: usize) -> Result<NodeId, String> {
+        if depth == DEEPEST_NESTING {
+            return Err(format!("brackets nest past the limit of {DEEPEST_NESTING}"));
         }
-        let fewest = self.count(0)?;
-        let most = match self.take(",") {
-            true => (!self.rest.starts_with('}')).then(|| self.count(fewest)).transpose()?,
-            false => Some(fewest),
-        };
-        self.expect("}").map(|()| Some((fewest, most)))
+        self.expect("(")?;
+        let inner = self.alternatives(depth + 1)?;
+        self.expect(")")?;
+        Ok(inner)
     }
 
+    /// Reads `*`, `+`, `?`, `{n}`, `{n,}` or `{n,m}`, if one of them comes next.
+    fn repetition(&mut self) -> Result<Option<Times>, String> {
+        let times = if self.take("*") {
+            Times::ZERO_OR_MORE
+        } else if self.take("+") {
+            Times::ONE_OR_MORE
+        } else if self.take("?") {
+            Times::OPTIONAL
+        } else if self.take("{") {
+            self.counts_in_braces()?
+        } else {
+            return Ok(None);
+        };
+        Ok(Some(times))
+    }
+
+    /// Reads the rest of a repetition whose `{` has been read.
+    fn counts_in_braces(&mut self) -> Result<Times, String> {
+        let fewest = self.count(0)?;
+        let most = if !self.take(",") {
+            Some(fewest)
+        } else if self.rest.starts_with('}') {
+            None
+        } else {
+            Some(self.count(fewest)?)
+        };
+        self.expect("}")?;
+        Ok(Times { fewest, most })
+    }
+
+    /// Reads a number from `least` to [`MOST_REPEATS`].
     fn count(&mut self, least: u32) -> Result<u32, String> {
         let (digits, rest) = split_name(self.rest);
-        let count = digits.parse().ok().filter(|count| (least..=MOST_REPEATS).contains(count));
-        count
-            .inspect(|_| self.rest = rest)
-            .ok_or(format!("expected a number from {least} to {MOST_REPEATS}"))
+        if let Ok(count) = digits.parse()
+            && (least..=MOST_REPEATS).contains(&count)
+        {
+            self.rest = rest;
+            return Ok(count);
+        }
+        Err(format!("expected a number from {least} to {MOST_REPEATS}"))
     }
 
-    fn text(&mut self) -> Result<String, String> {
-        let mut text = String::new();
+    /// Reads a text in double quotes, the first of which comes next.
+    fn quoted_text(&mut self) -> Result<String, String> {
+        // `take` will not do for the opening quote, as it would skip a space inside the text.
         self.rest = &self.rest[1..];
+        let mut text = String::new();
         while !self.take("\"") {
-            text.push(char::from_u32(self.code_point()?).ok_or("an escape is no character")?);
+            let character =
+                char::from_u32(self.code_point()?).ok_or("an escape is no character")?;
+            text.push(character);
         }
         Ok(text)
     }
 
+    /// Reads a class such as `[a-z_]` or `[^"]`, whose `[` comes next.
     fn class(&mut self) -> Result<ClassUnicode, String> {
-        let (mut ranges, is_negated) = (Vec::new(), self.rest.starts_with("[^"));
-        self.rest = &self.rest[1 + usize::from(is_negated)..];
+        let is_negated = self.rest.starts_with("[^");
+        let opening = if is_negated { "[^" } else { "[" };
+        self.rest = &self.rest[opening.len()..];
+        let mut ranges = Vec::new();
         while !self.take("]") {
             let first = self.code_point()?;
-            let last = match self.rest.strip_prefix('-').filter(|rest| !rest.starts_with(']')) {
-                Some(rest) => {
-                    self.rest = rest;
-                    self.code_point()?
-                }
-                None => first,
-            };
-            // A range can have an end among the surrogates, or past the last character.
-            let mut characters = (first..=last.min(char::MAX.into())).filter_map(char::from_u32);
-            (first <= last).then_some(()).ok_or("a range runs backwards")?;
-            ranges.extend(characters.next().map(|first| {
-                ClassUnicodeRange::new(first, characters.next_back().unwrap_or(first))
-            }));
+            let mut last = first;
+            // A hyphen just before the closing bracket stands for itself.
+            if let Some(rest) = self.rest.strip_prefix('-')
+                && !rest.starts_with(']')
+            {
+                self.rest = rest;
+                last = self.code_point()?;
+            }
+            if first > last {
+                return Err("a range runs backwards".into());
+            }
+            if let Some(range) = character_range(first, last) {
+                ranges.push(range);
+            }
         }
         let mut class = ClassUnicode::new(ranges);
-        is_negated.then(|| class.negate());
+        if is_negated {
+            class.negate();
+        }
         Ok(class)
     }
 
+    /// Reads one character or escape of a quoted text or a class. A hexadecimal escape can give a
+    /// number that is no character.
     fn code_point(&mut self) -> Result<u32, String> {
         let mut characters = self.rest.chars();
-        let (code, digits) = match (
-            characters.next().ok_or("a text or a class is never closed")?,
-            characters.clone().next(),
-        ) {
-            ('\\', Some(escape)) => {
-                characters.next();
-                match escape {
-                    'x' => ('\0', 2),
-                    'u' => ('\0', 4),
-                    'U' => ('\0', 8),
-                    't' => ('\t', 0),
-                    'r' => ('\r', 0),
-                    'n' => ('\n', 0),
-                    _ if escape.is_ascii_punctuation() => (escape, 0),
-                    _ => return Err(format!("unknown escape \\{escape}")),
-                }
-            }
-            (plain, _) => (plain, 0),
+        let first = characters.next().ok_or("a text or a class is never closed")?;
+        let escape = if first == '\\' { characters.next() } else { None };
+        let after = characters.as_str();
+        let (code, rest) = match escape {
+            None => (first.into(), after),
+            Some('x') => split_hex(after, 2)?,
+            Some('u') => split_hex(after, 4)?,
+            Some('U') => split_hex(after, 8)?,
+            Some('t') => ('\t'.into(), after),
+            Some('r') => ('\r'.into(), after),
+            Some('n') => ('\n'.into(), after),
+            Some(sign) if sign.is_ascii_punctuation() => (sign.into(), after),
+            Some(unknown) => return Err(format!("unknown escape \\{unknown}")),
         };
-        let hex = characters
-            .as_str()
-            .split_at_checked(digits)
-            .filter(|(hex, _)| hex.bytes().all(|digit| digit.is_ascii_hexdigit()));
-        let (hex, rest) = hex.ok_or(format!("expected {digits} hexadecimal digits"))?;
         self.rest = rest;
-        Ok(u32::from_str_radix(hex, 16).unwrap_or(code.into()))
+        Ok(code)
     }
 
-    /// `<name>`, `<[id]>`, or `!<[id]>` for any other token.
+    /// Reads a reference to a token, and returns it in Lark. The forms are `<name>`, `<[id]>`, and
+    /// `!<[id]>`, which means any token but that one.
     fn token(&mut self) -> Result<String, String> {
-        let end = self.rest.find(|character: char| character == '>' || character.is_whitespace());
-        let token = end
-            .map(|end| &self.rest[..end])
-            .filter(|token| self.rest[token.len()..].starts_with('>'))
+        let (unclosed, rest) = self
+            .rest
+            .split_once('>')
+            .filter(|(unclosed, _)| !unclosed.contains(char::is_whitespace))
             .ok_or("expected a token and >")?;
-        let lark = match token.strip_prefix('!') {
-            None => format!("{token}>"),
-            Some(token) => format!(
-                "<[^{}>",
-                token.strip_prefix("<[").ok_or("only a token given by its id can be negated")?
-            ),
+        let lark = match unclosed.strip_prefix('!') {
+            None => format!("{unclosed}>"),
+            Some(negated) => {
+                let id_and_bracket = negated
+                    .strip_prefix("<[")
+                    .ok_or("only a token given by its id can be negated")?;
+                format!("<[^{id_and_bracket}>")
+            }
         };
-        self.rest = skip_space(&self.rest[token.len() + 1..]);
+        self.rest = skip_space(rest);
         Ok(lark)
     }
 }

@@ -1,43 +1,72 @@
-//! Writing rules in llguidance's Lark, with a line for each node.
+//! Writing [`Rules`] in llguidance's Lark, with a line for each node that the root reaches.
 
 use std::collections::HashSet;
 
 use regex_syntax::hir::ClassUnicode;
 
-use super::{Id, Node, Rules, class_pattern, quoted};
+use super::{Node, NodeId, Rules, Times, class_pattern, quoted};
 
-pub(super) fn write(rules: &Rules, root: Id, is_terminal: &[bool]) -> String {
-    // A node can be both part of a terminal and, elsewhere, a rule.
-    let name = |(id, in_lexer): (Id, bool)| format!("{}{id}", if in_lexer { 'T' } else { 'r' });
-    let first = (root, is_terminal[root]);
-    let (mut lark, mut waiting, mut seen) =
-        (format!("start: {}\n", name(first)), vec![first], HashSet::from([first]));
-    while let Some(symbol @ (id, in_lexer)) = waiting.pop() {
-        let children = Vec::from_iter(
-            rules.0[id].children().into_iter().map(|child| (child, in_lexer || is_terminal[child])),
-        );
-        waiting.extend(children.iter().filter(|&&child| seen.insert(child)));
-        let names: Vec<String> = children.into_iter().map(name).collect();
-        let body = match &rules.0[id] {
-            Node::Text(text) => quoted(text),
-            Node::Class(class) => format!("/{}/", class_pattern(class)),
-            Node::Sequence(parts) if parts.is_empty() => quoted(""),
-            Node::Choice(parts) if parts.is_empty() => {
-                format!("/{}/", class_pattern(&ClassUnicode::empty()))
+/// A node in one of its two roles. The same node can be inside a terminal in one place and be a
+/// rule of the parser in another, and it is then written twice.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+struct LarkSymbol {
+    id: NodeId,
+    /// Whether the node is a terminal here, or a part of one.
+    is_in_lexer: bool,
+}
+
+impl LarkSymbol {
+    /// The symbol's name. Lark tells a terminal from a rule by its capital letter.
+    fn name(self) -> String {
+        let letter = if self.is_in_lexer { 'T' } else { 'r' };
+        format!("{letter}{}", self.id)
+    }
+}
+
+/// Writes the grammar that starts at `root`. `is_terminal` says which nodes are terminals where a
+/// rule of the parser uses them.
+pub(super) fn write(rules: &Rules, root: NodeId, is_terminal: &[bool]) -> String {
+    let start = LarkSymbol { id: root, is_in_lexer: is_terminal[root] };
+    let mut lark = format!("start: {}\n", start.name());
+    let mut unwritten = vec![start];
+    let mut seen = HashSet::from([start]);
+    while let Some(symbol) = unwritten.pop() {
+        let node = &rules.nodes[symbol.id];
+        let mut child_names = Vec::new();
+        for id in node.children() {
+            let child = LarkSymbol { id, is_in_lexer: symbol.is_in_lexer || is_terminal[id] };
+            if seen.insert(child) {
+                unwritten.push(child);
             }
-            Node::Sequence(_) | Node::Rule(_) => names.join(" "),
-            Node::Choice(_) => names.join(" | "),
-            Node::Repeat(_, 0, Some(0)) => quoted(""),
-            Node::Repeat(_, 0, None) => format!("{}*", names[0]),
-            Node::Repeat(_, fewest, most) => format!(
-                "{}{{{fewest},{}}}",
-                names[0],
-                most.map(|most| most.to_string()).unwrap_or_default()
-            ),
-            Node::Except(..) => names.join(" & ~"),
-            Node::Json(lark) | Node::Token(lark) => lark.clone(),
-        };
-        lark += &format!("{}: {body}\n", name(symbol));
+            child_names.push(child.name());
+        }
+        lark += &format!("{}: {}\n", symbol.name(), body(node, &child_names));
     }
     lark
+}
+
+/// The right-hand side of a node's line.
+fn body(node: &Node, child_names: &[String]) -> String {
+    match node {
+        Node::Text(text) => quoted(text),
+        Node::Class(class) => format!("/{}/", class_pattern(class)),
+        Node::Sequence(parts) if parts.is_empty() => quoted(""),
+        Node::Choice(parts) if parts.is_empty() => {
+            format!("/{}/", class_pattern(&ClassUnicode::empty()))
+        }
+        Node::Sequence(_) | Node::Rule(_) => child_names.join(" "),
+        Node::Choice(_) => child_names.join(" | "),
+        Node::Repeat(_, times) => repetition(&child_names[0], *times),
+        Node::Except { .. } => child_names.join(" & ~"),
+        Node::Json(lark) | Node::Token(lark) => lark.clone(),
+    }
+}
+
+fn repetition(name: &str, times: Times) -> String {
+    match times {
+        Times { fewest: 0, most: Some(0) } => quoted(""),
+        Times::ZERO_OR_MORE => format!("{name}*"),
+        Times { fewest, most: None } => format!("{name}{{{fewest},}}"),
+        Times { fewest, most: Some(most) } => format!("{name}{{{fewest},{most}}}"),
+    }
 }

@@ -1,10 +1,15 @@
-//! Grammars whose rules match characters, with no lexer: [`gbnf`], and [`tags`].
+//! Translating grammars whose rules match characters, with no lexer, to llguidance's Lark.
 //!
-//! llguidance is fast only if its lexer does most of the work, but that lexer is greedy, and never goes back. So the
-//! regular parts of a grammar become terminals, [`conflicts`] takes apart each one that could swallow what belongs to
-//! another, and [`lark`] writes the result.
+//! [`gbnf`] and [`tags`] read such a grammar into a graph of [`Node`]s. llguidance is fast only if
+//! its lexer does most of the work, but that lexer is greedy and never goes back. The translation
+//! therefore has three steps:
+//!
+//! 1. Each regular part of the graph becomes a terminal, which the lexer matches.
+//! 2. [`conflicts`] takes apart each terminal that could swallow text that belongs to another.
+//! 3. [`lark`] writes the result.
 
 mod conflicts;
+mod following;
 pub(super) mod gbnf;
 mod lark;
 mod pattern;
@@ -14,130 +19,187 @@ use regex_syntax::hir::{ClassUnicode, ClassUnicodeRange};
 
 use super::depth::{self, Uses};
 
-/// A node's place in its [`Rules`].
-type Id = usize;
+/// The index of a node in its [`Rules`].
+type NodeId = usize;
 
+/// One part of a grammar, which matches a set of texts.
 #[derive(Clone)]
 enum Node {
+    /// Matches exactly this text.
     Text(String),
+    /// Matches one character of the class.
     Class(ClassUnicode),
-    Sequence(Vec<Id>),
-    /// Without any, it matches nothing.
-    Choice(Vec<Id>),
-    Repeat(Id, u32, Option<u32>),
-    /// A name for another node. Every circle goes through one.
-    Rule(Id),
-    /// What the first matches and the second does not. Both are regular.
-    Except(Id, Id),
-    /// These two are already in Lark.
+    /// Matches its parts one after another. With no parts, it matches the empty text.
+    Sequence(Vec<NodeId>),
+    /// Matches any one of its parts. With no parts, it matches nothing.
+    Choice(Vec<NodeId>),
+    /// Matches a node several times in a row.
+    Repeat(NodeId, Times),
+    /// A named rule, which matches what its body does. Every cycle in the graph goes through one.
+    Rule(NodeId),
+    /// Matches what `kept` matches and `removed` does not. Both nodes are regular.
+    Except { kept: NodeId, removed: NodeId },
+    /// Matches JSON that fits a schema. The string is the `%json` expression in Lark.
     Json(String),
+    /// Matches one token. The string is the reference to it in Lark, such as `<[42]>`.
     Token(String),
 }
 
+/// How many times a [`Node::Repeat`] matches its node.
+#[derive(Clone, Copy, PartialEq)]
+struct Times {
+    fewest: u32,
+    /// `None` means that there is no upper limit.
+    most: Option<u32>,
+}
+
+impl Times {
+    const OPTIONAL: Self = Self { fewest: 0, most: Some(1) };
+    const ZERO_OR_MORE: Self = Self { fewest: 0, most: None };
+    const ONE_OR_MORE: Self = Self { fewest: 1, most: None };
+}
+
 impl Node {
-    fn children(&self) -> Vec<Id> {
+    fn children(&self) -> Vec<NodeId> {
         match *self {
             Self::Sequence(ref parts) | Self::Choice(ref parts) => parts.clone(),
-            Self::Repeat(inner, ..) | Self::Rule(inner) => vec![inner],
-            Self::Except(kept, removed) => vec![kept, removed],
-            _ => Vec::new(),
+            Self::Repeat(inner, _) | Self::Rule(inner) => vec![inner],
+            Self::Except { kept, removed } => vec![kept, removed],
+            Self::Text(_) | Self::Class(_) | Self::Json(_) | Self::Token(_) => Vec::new(),
         }
     }
 }
 
+/// A node that has been rewritten as `looping rule | exit`, for some rule that it may end with.
+struct TailSplit {
+    /// What comes before the rule, in the alternatives that end with it. `None` if none does.
+    looping: Option<NodeId>,
+    /// The alternatives that do not end with the rule. `None` if all of them do.
+    exit: Option<NodeId>,
+}
+
+/// A grammar as a graph of nodes.
 #[derive(Default)]
-struct Rules(Vec<Node>);
+struct Rules {
+    nodes: Vec<Node>,
+}
 
 impl Rules {
-    fn add(&mut self, node: Node) -> Id {
-        self.0.push(node);
-        self.0.len() - 1
+    fn add(&mut self, node: Node) -> NodeId {
+        self.nodes.push(node);
+        self.nodes.len() - 1
     }
 
-    fn text(&mut self, text: &str) -> Id {
+    fn text(&mut self, text: &str) -> NodeId {
         self.add(Node::Text(text.into()))
     }
 
-    fn sequence(&mut self, parts: impl IntoIterator<Item = Id>) -> Id {
-        /// Neighbours can join in one terminal only if they are in one list, but copying long ones would add up.
-        const LONGEST_COPIED: usize = 16;
-        let flatten = |part: Id| match &self.0[part] {
-            Node::Sequence(inner) if inner.len() <= LONGEST_COPIED => inner.clone(),
-            _ => vec![part],
-        };
-        match Vec::from_iter(parts.into_iter().flat_map(flatten)) {
-            only if only.len() == 1 => only[0],
-            parts => self.add(Node::Sequence(parts)),
+    /// Returns a node that matches `parts` one after another.
+    fn sequence(&mut self, parts: impl IntoIterator<Item = NodeId>) -> NodeId {
+        /// A part that is a sequence of up to this many nodes is spliced in, because neighbours can
+        /// join in one terminal only if they are in one list. Copying longer ones would add up.
+        const LONGEST_SPLICED: usize = 16;
+        let mut flat = Vec::new();
+        for part in parts {
+            match &self.nodes[part] {
+                Node::Sequence(inner) if inner.len() <= LONGEST_SPLICED => flat.extend(inner),
+                _ => flat.push(part),
+            }
         }
+        if let [only] = flat[..] { only } else { self.add(Node::Sequence(flat)) }
     }
 
-    fn choice(&mut self, parts: Vec<Id>) -> Id {
+    /// Returns a node that matches any one of `parts`.
+    fn choice(&mut self, parts: Vec<NodeId>) -> NodeId {
         if let [only] = parts[..] { only } else { self.add(Node::Choice(parts)) }
     }
 
-    fn any_character(&mut self) -> Id {
+    fn repeat(&mut self, inner: NodeId, times: Times) -> NodeId {
+        self.add(Node::Repeat(inner, times))
+    }
+
+    fn any_character(&mut self) -> NodeId {
         self.add(Node::Class(ClassUnicode::new([ClassUnicodeRange::new('\0', char::MAX)])))
     }
 
-    /// Gives a rule its body. One that ends with itself becomes a loop, which can be part of a terminal.
-    fn define(&mut self, rule: Id, body: Id) {
-        let body = match self.split_tail(body, rule) {
-            (None, _) => body,
-            (Some(again), last) => {
-                let (loops, last) =
-                    (self.add(Node::Repeat(again, 0, None)), self.choice(Vec::from_iter(last)));
-                self.sequence([loops, last])
-            }
-        };
-        self.0[rule] = Node::Rule(body);
+    /// Gives `rule` its body. A rule that ends with itself, as in `r ::= a r | b`, is rewritten as
+    /// the loop `a* b`, because a loop can be part of a terminal and recursion cannot.
+    fn define(&mut self, rule: NodeId, mut body: NodeId) {
+        let split = self.split_tail(body, rule);
+        if let Some(looping) = split.looping {
+            let loops = self.repeat(looping, Times::ZERO_OR_MORE);
+            // With no exit, this choice is empty and the rule matches nothing.
+            let exit = self.choice(Vec::from_iter(split.exit));
+            body = self.sequence([loops, exit]);
+        }
+        self.nodes[rule] = Node::Rule(body);
     }
 
-    /// The node as what comes before `rule` at its end, or else what does not end with that.
-    fn split_tail(&mut self, id: Id, rule: Id) -> (Option<Id>, Option<Id>) {
-        let (again, last) = match self.0[id].clone() {
-            _ if id == rule => return (Some(self.sequence([])), None),
-            Node::Choice(parts) => {
-                let (again, last): (Vec<_>, Vec<_>) =
-                    parts.into_iter().map(|part| self.split_tail(part, rule)).unzip();
-                let [again, last] =
-                    [again, last].map(|parts| Vec::from_iter(parts.into_iter().flatten()));
-                [again, last].map(|parts| (!parts.is_empty()).then(|| self.choice(parts))).into()
+    /// Separates the alternatives of the node `id` that end with `rule` from those that do not.
+    fn split_tail(&mut self, id: NodeId, rule: NodeId) -> TailSplit {
+        if id == rule {
+            return TailSplit { looping: Some(self.sequence([])), exit: None };
+        }
+        let whole = TailSplit { looping: None, exit: Some(id) };
+        let split = match self.nodes[id].clone() {
+            Node::Choice(parts) => self.split_choice_tail(parts, rule),
+            Node::Repeat(inner, Times::OPTIONAL) => {
+                let inner = self.split_tail(inner, rule);
+                let mut exits = Vec::from_iter(inner.exit);
+                exits.push(self.sequence([]));
+                TailSplit { looping: inner.looping, exit: Some(self.choice(exits)) }
             }
-            Node::Repeat(inner, 0, Some(1)) => {
-                let ((again, last), empty) = (self.split_tail(inner, rule), self.sequence([]));
-                (again, Some(self.choice(last.into_iter().chain([empty]).collect())))
+            Node::Sequence(mut parts) => {
+                let Some(last) = parts.pop() else { return whole };
+                let last = self.split_tail(last, rule);
+                let Some(looping) = last.looping else { return whole };
+                let start = self.add(Node::Sequence(parts));
+                TailSplit {
+                    looping: Some(self.sequence([start, looping])),
+                    exit: last.exit.map(|exit| self.sequence([start, exit])),
+                }
             }
-            Node::Sequence(mut parts) if !parts.is_empty() => {
-                let ends = parts
-                    .pop()
-                    .map(|end| self.split_tail(end, rule))
-                    .filter(|ends| ends.0.is_some());
-                let start = ends.map(|_| self.add(Node::Sequence(parts)));
-                <[_; 2]>::from(ends.unwrap_or_default())
-                    .map(|end| Some(self.sequence([start?, end?])))
-                    .into()
-            }
-            _ => (None, None),
+            _ => return whole,
         };
-        (again, if again.is_some() { last } else { Some(id) })
+        if split.looping.is_some() { split } else { whole }
     }
 
-    /// The grammar that starts at `root`, in llguidance's Lark.
-    fn into_lark(mut self, root: Id) -> Result<String, String> {
+    /// Splits each of a choice's `parts` at `rule`, and gathers the pieces of each kind in a choice.
+    fn split_choice_tail(&mut self, parts: Vec<NodeId>, rule: NodeId) -> TailSplit {
+        let mut loopings = Vec::new();
+        let mut exits = Vec::new();
+        for part in parts {
+            let split = self.split_tail(part, rule);
+            if let Some(looping) = split.looping {
+                loopings.push(looping);
+            }
+            if let Some(exit) = split.exit {
+                exits.push(exit);
+            }
+        }
+        let looping = if loopings.is_empty() { None } else { Some(self.choice(loopings)) };
+        let exit = if exits.is_empty() { None } else { Some(self.choice(exits)) };
+        TailSplit { looping, exit }
+    }
+
+    /// Writes the grammar that starts at `root` in llguidance's Lark.
+    fn into_lark(mut self, root: NodeId) -> Result<String, String> {
+        // The steps below recurse over the graph, so its depth is checked first.
         depth::check(&self.uses())?;
-        let mut known = vec![None; self.0.len()];
+        let mut known = vec![None; self.nodes.len()];
         let mut is_regular: Vec<bool> =
-            (0..self.0.len()).map(|id| self.is_regular(id, &mut known)).collect();
+            (0..self.nodes.len()).map(|id| self.is_regular(id, &mut known)).collect();
         self.join_regular_neighbours(&mut is_regular);
         let is_terminal = conflicts::safe_terminals(&mut self, root, is_regular)?;
         Ok(lark::write(&self, root, &is_terminal))
     }
 
-    /// Each node is one level, because it becomes a rule of its own in Lark.
+    /// The graph for the check of depth. Each node is one level, because it becomes a rule of its
+    /// own in Lark.
     fn uses(&self) -> Uses {
         let mut uses = Uses::new();
-        let rules: Vec<_> = self.0.iter().map(|_| uses.add_node(1)).collect();
-        for (node, &rule) in self.0.iter().zip(&rules) {
+        let rules: Vec<_> = self.nodes.iter().map(|_| uses.add_node(1)).collect();
+        for (node, &rule) in self.nodes.iter().zip(&rules) {
             for child in node.children() {
                 uses.add_edge(rule, rules[child], ());
             }
@@ -145,50 +207,71 @@ impl Rules {
         uses
     }
 
-    fn is_regular(&self, id: Id, known: &mut [Option<bool>]) -> bool {
+    /// Whether a node can be written as a regular expression, which it can unless it leads to a
+    /// cycle, a JSON Schema or a token. `known` holds the answers found so far.
+    fn is_regular(&self, id: NodeId, known: &mut [Option<bool>]) -> bool {
         if let Some(is_regular) = known[id] {
             return is_regular;
         }
-        // Whatever meets this node again is in a circle with it.
+        // A descendant that reaches this node again is in a cycle with it, and so is not regular.
         known[id] = Some(false);
-        let is_foreign = matches!(self.0[id], Node::Json(_) | Node::Token(_));
-        let is_regular = !is_foreign
-            && self.0[id].children().into_iter().all(|child| self.is_regular(child, known));
-        *known[id].insert(is_regular)
+        let node = &self.nodes[id];
+        let is_regular = !matches!(node, Node::Json(_) | Node::Token(_))
+            && node.children().into_iter().all(|child| self.is_regular(child, known));
+        known[id] = Some(is_regular);
+        is_regular
     }
 
+    /// Groups the regular parts of each sequence and choice that is not regular as a whole, so that
+    /// each group can be a single terminal. `is_regular` grows to cover the new nodes.
     fn join_regular_neighbours(&mut self, is_regular: &mut Vec<bool>) {
-        for id in (0..self.0.len()).filter(|&id| !is_regular[id]).collect::<Vec<_>>() {
-            let (mut parts, make): (_, fn(Vec<Id>) -> Node) = match self.0[id].clone() {
-                Node::Sequence(parts) => (parts, Node::Sequence),
-                Node::Choice(parts) => (parts, Node::Choice),
+        for id in 0..self.nodes.len() {
+            if is_regular[id] {
+                continue;
+            }
+            self.nodes[id] = match self.nodes[id].clone() {
+                Node::Sequence(parts) => self.join_runs(&parts, Node::Sequence, is_regular),
+                Node::Choice(mut parts) => {
+                    // The order of a choice does not matter, so all its regular parts can join.
+                    parts.sort_by_key(|&part| is_regular[part]);
+                    self.join_runs(&parts, Node::Choice, is_regular)
+                }
                 _ => continue,
             };
-            if let Node::Choice(_) = self.0[id] {
-                parts.sort_by_key(|&part| is_regular[part]);
-            }
-            let runs = parts.chunk_by(|&a, &b| is_regular[a] && is_regular[b]);
-            let joined = runs
-                .map(|run| if let [only] = *run { only } else { self.add(make(run.to_vec())) })
-                .collect();
-            self.0[id] = make(joined);
-            is_regular.resize(self.0.len(), true);
+            is_regular.resize(self.nodes.len(), true);
         }
+    }
+
+    /// Returns `make(parts)`, with each run of regular parts moved into a node of the same kind.
+    fn join_runs(
+        &mut self,
+        parts: &[NodeId],
+        make: fn(Vec<NodeId>) -> Node,
+        is_regular: &[bool],
+    ) -> Node {
+        let mut joined = Vec::new();
+        for run in parts.chunk_by(|&left, &right| is_regular[left] && is_regular[right]) {
+            let part = if let [only] = *run { only } else { self.add(make(run.to_vec())) };
+            joined.push(part);
+        }
+        make(joined)
     }
 }
 
-/// A text as Lark writes it: as JSON does, but with DEL escaped too.
+/// Quotes a text for Lark, whose strings are JSON's except that DEL must be escaped too.
 pub(super) fn quoted(text: &str) -> String {
     serde_json::Value::from(text).to_string().replace('\u{7f}', "\\u007f")
 }
 
-/// A class as a regular expression.
+/// Writes a class of characters as a regular expression.
 fn class_pattern(class: &ClassUnicode) -> String {
-    let range = |range: &ClassUnicodeRange| {
+    let range_pattern = |range: &ClassUnicodeRange| {
         format!("\\x{{{:x}}}-\\x{{{:x}}}", u32::from(range.start()), u32::from(range.end()))
     };
-    match class.iter().map(range).collect::<String>() {
-        none if none.is_empty() => "[^\\x{0}-\\x{10ffff}]".into(),
-        ranges => format!("[{ranges}]"),
+    let ranges: String = class.iter().map(range_pattern).collect();
+    if ranges.is_empty() {
+        // `[]` is not valid, so the empty class is written as the complement of all characters.
+        return "[^\\x{0}-\\x{10ffff}]".into();
     }
+    format!("[{ranges}]")
 }

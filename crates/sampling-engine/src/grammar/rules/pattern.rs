@@ -1,19 +1,18 @@
-//! A regular expression as rules.
+//! Reading a regular expression into [`Rules`], so that it can be taken apart like any other rule.
 
 use regex_syntax::hir::{Class, Hir, HirKind, Look};
 
-use super::{Id, Node, Rules};
+use super::{Node, NodeId, Rules, Times};
 
 impl Rules {
-    /// It matches a whole text, so `^` and `$` say nothing.
-    pub(super) fn pattern(&mut self, pattern: &str) -> Result<Id, String> {
-        self.expression(&regex_syntax::parse(pattern).map_err(|error| error.to_string())?)
+    /// Adds the nodes of a regular expression, and returns its root. The expression has to match a
+    /// whole text, so `^` and `$` are ignored.
+    pub(super) fn pattern(&mut self, pattern: &str) -> Result<NodeId, String> {
+        let expression = regex_syntax::parse(pattern).map_err(|error| error.to_string())?;
+        self.expression(&expression)
     }
 
-    fn expression(&mut self, expression: &Hir) -> Result<Id, String> {
-        let mut each = |parts: &[Hir]| {
-            parts.iter().map(|part| self.expression(part)).collect::<Result<Vec<Id>, _>>()
-        };
+    fn expression(&mut self, expression: &Hir) -> Result<NodeId, String> {
         let node = match expression.kind() {
             HirKind::Empty | HirKind::Look(Look::Start | Look::End) => Node::Sequence(Vec::new()),
             HirKind::Literal(text) => Node::Text(String::from_utf8_lossy(&text.0).into()),
@@ -23,12 +22,17 @@ impl Rules {
             }
             HirKind::Look(_) => return Err("word and line boundaries are not supported".into()),
             HirKind::Repetition(repeat) => {
-                Node::Repeat(self.expression(&repeat.sub)?, repeat.min, repeat.max)
+                let times = Times { fewest: repeat.min, most: repeat.max };
+                Node::Repeat(self.expression(&repeat.sub)?, times)
             }
             HirKind::Capture(group) => return self.expression(&group.sub),
-            HirKind::Concat(parts) => Node::Sequence(each(parts)?),
-            HirKind::Alternation(parts) => Node::Choice(each(parts)?),
+            HirKind::Concat(parts) => Node::Sequence(self.expressions(parts)?),
+            HirKind::Alternation(parts) => Node::Choice(self.expressions(parts)?),
         };
         Ok(self.add(node))
+    }
+
+    fn expressions(&mut self, parts: &[Hir]) -> Result<Vec<NodeId>, String> {
+        parts.iter().map(|part| self.expression(part)).collect()
     }
 }
