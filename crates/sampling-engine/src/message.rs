@@ -1,17 +1,21 @@
-//! Taking an output's text apart into thinking, answer and tool calls, as it comes.
+//! Taking an output's text apart into thinking, answer and tool calls, while it streams.
+//!
+//! A [`MessageReader`] is a state machine over the text. A marker can be split between samples, so
+//! the reader holds back any text that could be the start of the marker that it is looking for.
 
 use crate::ToolFormat;
 use crate::masks::reasoning::MOST_LEADING_SPACE;
 
-/// An output without its markers. Made by [`Sequence::message`](crate::Sequence::message).
+/// An output taken apart, with its markers removed. It is made by [`Sequence::message`](crate::Sequence::message).
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Message {
-    /// What came before the end of the thinking.
+    /// The text between the markers of the thinking. It is empty if there was no thinking.
     pub thinking: String,
-    /// What came after it, and before any call.
+    /// The text after the thinking and before the first tool call.
     pub answer: String,
-    /// The last may be unfinished, if the sequence is or was cut short.
+    /// The tool calls, in order. The last one may be unfinished if the sequence is still running
+    /// or was cut short.
     pub tool_calls: Vec<ToolCall>,
 }
 
@@ -21,7 +25,7 @@ pub struct Message {
 pub struct ToolCall {
     /// The function's name.
     pub name: String,
-    /// A JSON object, as text.
+    /// The function's arguments, as the text of a JSON object.
     pub arguments: String,
 }
 
@@ -29,13 +33,13 @@ pub struct ToolCall {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum MessagePart {
-    /// More thinking.
+    /// Text to append to the thinking.
     Thinking(String),
-    /// More of the answer.
+    /// Text to append to the answer.
     Answer(String),
-    /// A call starts, of the function with this name.
+    /// The start of a new call, with the name of its function.
     Call(String),
-    /// More of the latest call's arguments.
+    /// Text to append to the arguments of the latest call.
     Arguments(String),
 }
 
@@ -49,53 +53,104 @@ impl Extend<MessagePart> for Message {
                     self.tool_calls.push(ToolCall { name, arguments: String::new() })
                 }
                 MessagePart::Arguments(text) => {
-                    self.tool_calls.last_mut().into_iter().for_each(|call| call.arguments += &text)
+                    if let Some(call) = self.tool_calls.last_mut() {
+                        call.arguments += &text;
+                    }
                 }
             }
         }
     }
 }
 
-/// Turns a sequence's streamed text into parts. Made by [`Sequence::reader`](crate::Sequence::reader).
+/// Turns a sequence's streamed text into [`MessagePart`]s. It is made by
+/// [`Sequence::reader`](crate::Sequence::reader).
 #[derive(Clone, Debug)]
 pub struct MessageReader {
-    /// The thinking's markers.
-    start: String,
-    end: String,
+    /// The marker that opens the thinking. It is empty unless the output has to write it.
+    thinking_start: String,
+    /// The marker that ends the thinking. It is empty if the request has no thinking.
+    thinking_end: String,
+    /// The format of the tool calls. `None` means that the request cannot call tools.
     format: Option<ToolFormat>,
-    state: State,
-    /// What could yet turn out to be a marker.
+    state: ReaderState,
+    /// The text that has come but has not been given out, because it could be part of a marker or
+    /// of a function's name.
     unread: String,
 }
 
+/// The part of the output that a reader is in.
 #[derive(Clone, Copy, Debug, PartialEq)]
-enum State {
+enum ReaderState {
+    /// The output has not yet shown whether it starts with the marker that opens the thinking.
     MayThink,
+    /// The reader is in the thinking, and looks for its end marker.
     Thinking,
-    /// Calls can still start.
+    /// The reader is in the answer, and tool calls can still start.
     MayCall,
+    /// The reader is in the answer, and it is too late for a tool call.
     Answer,
+    /// The reader is in a function's name.
     Name,
-    Arguments {
-        depth: usize,
-        is_in_text: bool,
-        is_escaped: bool,
-    },
+    /// The reader is in a call's arguments.
+    Arguments(ObjectScanner),
+    /// A call has ended, and the reader skips the text up to the next call's name.
     AfterCall,
 }
 
+/// Finds the end of a JSON object whose text comes in pieces.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+struct ObjectScanner {
+    /// The number of braces that are open, not counting those in strings.
+    depth: usize,
+    is_in_string: bool,
+    /// Whether the last byte was a backslash that escapes the next one.
+    is_escaped: bool,
+}
+
+impl ObjectScanner {
+    /// Reads one byte, and returns whether it is the brace that closes the object.
+    fn closes_with(&mut self, byte: u8) -> bool {
+        if self.is_escaped {
+            self.is_escaped = false;
+            return false;
+        }
+        match byte {
+            b'\\' => self.is_escaped = true,
+            b'"' => self.is_in_string = !self.is_in_string,
+            b'{' if !self.is_in_string => self.depth += 1,
+            b'}' if !self.is_in_string => self.depth = self.depth.saturating_sub(1),
+            _ => {}
+        }
+        byte == b'}' && self.depth == 0
+    }
+}
+
 impl MessageReader {
-    /// `start` is empty unless the output has yet to open its thinking, and `end` is if there is none.
-    pub(crate) fn new(start: &str, end: &str, format: Option<ToolFormat>) -> Self {
-        let state = match (start, end) {
-            (_, "") => State::MayCall,
-            ("", _) => State::Thinking,
-            _ => State::MayThink,
+    /// Makes a reader for an output from its start. An empty `thinking_end` means that there is no
+    /// thinking. Otherwise, an empty `thinking_start` means that the output starts as thinking.
+    pub(crate) fn new(
+        thinking_start: &str,
+        thinking_end: &str,
+        format: Option<ToolFormat>,
+    ) -> Self {
+        let state = if thinking_end.is_empty() {
+            ReaderState::MayCall
+        } else if thinking_start.is_empty() {
+            ReaderState::Thinking
+        } else {
+            ReaderState::MayThink
         };
-        Self { start: start.into(), end: end.into(), format, state, unread: String::new() }
+        Self {
+            thinking_start: thinking_start.into(),
+            thinking_end: thinking_end.into(),
+            format,
+            state,
+            unread: String::new(),
+        }
     }
 
-    /// The parts that are certain once a sample's `text` has come.
+    /// Reads the `text` of the next sample, and returns the parts that are now certain. Text that
+    /// could be the start of a marker is held back for a later call.
     pub fn read(&mut self, text: &str) -> Vec<MessagePart> {
         self.unread += text;
         let mut parts = Vec::new();
@@ -105,100 +160,103 @@ impl MessageReader {
         parts
     }
 
-    /// What was held back, once the sequence has ended.
+    /// Returns any thinking or answer that is still held back. Call it once the sequence has ended.
     pub fn finish(self) -> Option<MessagePart> {
+        if self.unread.is_empty() {
+            return None;
+        }
         match self.state {
-            _ if self.unread.is_empty() => None,
-            State::Thinking => Some(MessagePart::Thinking(self.unread)),
-            State::MayThink | State::MayCall | State::Answer => {
+            ReaderState::Thinking => Some(MessagePart::Thinking(self.unread)),
+            ReaderState::MayThink | ReaderState::MayCall | ReaderState::Answer => {
                 Some(MessagePart::Answer(self.unread))
             }
-            _ => None,
+            ReaderState::Name | ReaderState::Arguments(_) | ReaderState::AfterCall => None,
         }
     }
 
-    /// Reads as far as this state goes, and gives the next one if it has reached that.
-    fn advance(&mut self, parts: &mut Vec<MessagePart>) -> Option<State> {
-        let Self { start, end, format, state, unread } = self;
-        let mut emit = |part: fn(String) -> MessagePart, text: String| {
-            parts.extend((!text.is_empty()).then(|| part(text)))
-        };
-        match (state, format) {
-            (State::MayThink, _) => {
-                Some(if starts_with(unread, start)? { State::Thinking } else { State::MayCall })
+    /// Moves the unread text that belongs to the current state into `parts`. Returns the next state
+    /// if the text reaches it, and `None` if more text is needed.
+    fn advance(&mut self, parts: &mut Vec<MessagePart>) -> Option<ReaderState> {
+        let unread = &mut self.unread;
+        match (&mut self.state, &self.format) {
+            (ReaderState::MayThink, _) => {
+                let is_thinking = take_leading_marker(unread, &self.thinking_start)?;
+                Some(if is_thinking { ReaderState::Thinking } else { ReaderState::MayCall })
             }
-            (State::Thinking, _) => {
-                let (text, is_found) = take_before(unread, end);
-                emit(MessagePart::Thinking, text);
-                is_found.then_some(State::MayCall)
+            (ReaderState::Thinking, _) => {
+                let (thinking, has_ended) = take_until_marker(unread, &self.thinking_end);
+                push_part(parts, MessagePart::Thinking, thinking);
+                has_ended.then_some(ReaderState::MayCall)
             }
-            (State::Answer, _) | (_, None) => {
-                emit(MessagePart::Answer, std::mem::take(unread));
+            // Without a tool format, all that follows the thinking is the answer.
+            (ReaderState::Answer, _) | (_, None) => {
+                push_part(parts, MessagePart::Answer, std::mem::take(unread));
                 None
             }
-            (State::MayCall, Some(format)) => {
-                let marker = format!("{}{}", format.opening, format.before_name);
-                if format.is_only_at_start {
-                    return Some(if starts_with(unread, &marker)? {
-                        State::Name
-                    } else {
-                        State::Answer
-                    });
+            (ReaderState::MayCall, Some(format)) if format.is_only_at_start => {
+                let is_call = take_leading_marker(unread, &format.start_of_calls())?;
+                Some(if is_call { ReaderState::Name } else { ReaderState::Answer })
+            }
+            (ReaderState::MayCall, Some(format)) => {
+                let (answer, has_call) = take_until_marker(unread, &format.start_of_calls());
+                push_part(parts, MessagePart::Answer, answer);
+                has_call.then_some(ReaderState::Name)
+            }
+            (ReaderState::Name, Some(format)) => {
+                // A name is given out only once it is whole.
+                if !unread.contains(&*format.after_name) {
+                    return None;
                 }
-                let (text, is_found) = take_before(unread, &marker);
-                emit(MessagePart::Answer, text);
-                is_found.then_some(State::Name)
+                let (name, _) = take_until_marker(unread, &format.after_name);
+                push_part(parts, MessagePart::Call, name);
+                Some(ReaderState::Arguments(ObjectScanner::default()))
             }
-            (State::Name, Some(format)) => {
-                unread
-                    .contains(&*format.after_name)
-                    .then(|| emit(MessagePart::Call, take_before(unread, &format.after_name).0))?;
-                Some(State::Arguments { depth: 0, is_in_text: false, is_escaped: false })
+            (ReaderState::Arguments(scanner), _) => {
+                let closing_brace = unread.bytes().position(|byte| scanner.closes_with(byte));
+                let end = closing_brace.map_or(unread.len(), |offset| offset + 1);
+                push_part(parts, MessagePart::Arguments, unread.drain(..end).collect());
+                closing_brace.is_some().then_some(ReaderState::AfterCall)
             }
-            (State::Arguments { depth, is_in_text, is_escaped }, _) => {
-                let closes = |byte: u8| {
-                    match byte {
-                        _ if std::mem::take(is_escaped) => return false,
-                        b'\\' => *is_escaped = true,
-                        b'"' => *is_in_text ^= true,
-                        b'{' if !*is_in_text => *depth += 1,
-                        b'}' if !*is_in_text => *depth = depth.saturating_sub(1),
-                        _ => {}
-                    }
-                    byte == b'}' && *depth == 0
-                };
-                let last = unread.bytes().position(closes);
-                emit(
-                    MessagePart::Arguments,
-                    unread.drain(..last.map_or(unread.len(), |at| at + 1)).collect(),
-                );
-                last.map(|_| State::AfterCall)
-            }
-            (State::AfterCall, Some(format)) => {
-                take_before(unread, &format.before_name).1.then_some(State::Name)
+            (ReaderState::AfterCall, Some(format)) => {
+                let (_, has_next_call) = take_until_marker(unread, &format.before_name);
+                has_next_call.then_some(ReaderState::Name)
             }
         }
     }
 }
 
-/// Whether the text starts with `marker`, after a little space, once that is certain. If so, both are taken off.
-fn starts_with(text: &mut String, marker: &str) -> Option<bool> {
-    let trimmed = text.trim_ascii_start();
-    match (text.len() - trimmed.len(), trimmed.strip_prefix(marker)) {
-        (..=MOST_LEADING_SPACE, Some(rest)) => *text = rest.into(),
-        (..=MOST_LEADING_SPACE, None) if marker.starts_with(trimmed) => return None,
-        _ => return Some(false),
+/// Appends a part of this `kind`, unless `text` is empty.
+fn push_part(parts: &mut Vec<MessagePart>, kind: fn(String) -> MessagePart, text: String) {
+    if !text.is_empty() {
+        parts.push(kind(text));
     }
-    Some(true)
 }
 
-/// Takes off all that is sure to come before `marker`, and says whether that was there. If so, it goes too.
-fn take_before(text: &mut String, marker: &str) -> (String, bool) {
-    let found = text.find(marker);
-    let could_start = |&at: &usize| text.get(at..).is_some_and(|rest| marker.starts_with(rest));
-    let end =
-        found.or_else(|| (text.len().saturating_sub(marker.len())..text.len()).find(could_start));
-    let before = text.drain(..end.unwrap_or(text.len())).collect();
-    text.drain(..found.map_or(0, |_| marker.len()));
-    (before, found.is_some())
+/// Returns whether `text` starts with `marker`, after at most [`MOST_LEADING_SPACE`] bytes of white
+/// space, and removes both if it does. `None` means that the text is still too short to tell.
+fn take_leading_marker(text: &mut String, marker: &str) -> Option<bool> {
+    let trimmed = text.trim_ascii_start();
+    if text.len() - trimmed.len() > MOST_LEADING_SPACE {
+        return Some(false);
+    }
+    if let Some(rest) = trimmed.strip_prefix(marker) {
+        *text = rest.into();
+        return Some(true);
+    }
+    if marker.starts_with(trimmed) { None } else { Some(false) }
+}
+
+/// Removes and returns all of `text` that is sure to come before `marker`, and also returns whether
+/// the marker was found. A whole marker is removed too. An ending that could grow into one is left.
+fn take_until_marker(text: &mut String, marker: &str) -> (String, bool) {
+    if let Some(offset) = text.find(marker) {
+        let before = text.drain(..offset).collect();
+        text.drain(..marker.len());
+        return (before, true);
+    }
+    let could_start_marker =
+        |&offset: &usize| text.get(offset..).is_some_and(|rest| marker.starts_with(rest));
+    let earliest = text.len().saturating_sub(marker.len());
+    let held_from = (earliest..text.len()).find(could_start_marker).unwrap_or(text.len());
+    (text.drain(..held_from).collect(), false)
 }

@@ -12,10 +12,10 @@ use crate::{FinishReason, Logprobs, Message, Vocabulary};
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct TokenLogprobs {
-    /// The token itself.
+    /// The token that is at this position.
     #[serde(flatten)]
     pub chosen: TokenLogprob,
-    /// The likeliest tokens in its place, best first.
+    /// The likeliest tokens at this position, best first.
     pub top_logprobs: Vec<TokenLogprob>,
 }
 
@@ -23,11 +23,11 @@ pub struct TokenLogprobs {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct TokenLogprob {
-    /// Its text, with U+FFFD for part of a character.
+    /// The token's text, with U+FFFD in place of any incomplete character.
     pub token: String,
-    /// Its value.
+    /// The natural logarithm of the token's probability, or −9999 if the token was removed.
     pub logprob: f32,
-    /// Its exact bytes.
+    /// The token's exact bytes.
     pub bytes: Vec<u8>,
 }
 
@@ -35,7 +35,7 @@ pub struct TokenLogprob {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct ChatLogprobs {
-    /// An entry for each token.
+    /// One entry for each token, in order.
     pub content: Vec<TokenLogprobs>,
 }
 
@@ -43,21 +43,22 @@ pub struct ChatLogprobs {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct CompletionLogprobs {
-    /// Their texts.
+    /// The text of each token.
     pub tokens: Vec<String>,
-    /// Their values. The first token of an echoed prompt has none.
+    /// The logprob of each token. The first token of an echoed prompt has none.
     pub token_logprobs: Vec<Option<f32>>,
-    /// The values of the likeliest tokens, and of the token itself, by their texts.
+    /// For each position, the logprobs of the likeliest tokens and of the token itself, keyed by
+    /// their texts.
     pub top_logprobs: Vec<Option<Map<String, Value>>>,
-    /// How many characters the tokens before have.
+    /// For each token, the number of characters in the tokens before it.
     pub text_offset: Vec<usize>,
-    /// How many all of them have.
+    /// The number of characters in all the tokens so far, which is the next token's offset.
     #[serde(skip)]
     characters: usize,
 }
 
 impl TokenLogprob {
-    fn new((id, logprob): (u32, f32), vocabulary: &dyn Vocabulary) -> Self {
+    fn new(id: u32, logprob: f32, vocabulary: &dyn Vocabulary) -> Self {
         let bytes = vocabulary.token_bytes(id).unwrap_or_default();
         Self {
             token: String::from_utf8_lossy(bytes).into(),
@@ -68,17 +69,17 @@ impl TokenLogprob {
 }
 
 impl ChatLogprobs {
-    /// Of some samples' logprobs, in order.
+    /// Converts the logprobs of consecutive samples.
     pub fn new<'a>(
         logprobs: impl IntoIterator<Item = &'a Logprobs>,
         vocabulary: &dyn Vocabulary,
     ) -> Self {
         let entry = |logprobs: &Logprobs| TokenLogprobs {
-            chosen: TokenLogprob::new((logprobs.token, logprobs.logprob), vocabulary),
+            chosen: TokenLogprob::new(logprobs.token, logprobs.logprob, vocabulary),
             top_logprobs: logprobs
                 .top
                 .iter()
-                .map(|&top| TokenLogprob::new(top, vocabulary))
+                .map(|&(id, logprob)| TokenLogprob::new(id, logprob, vocabulary))
                 .collect(),
         };
         Self { content: logprobs.into_iter().map(entry).collect() }
@@ -86,19 +87,22 @@ impl ChatLogprobs {
 }
 
 impl CompletionLogprobs {
-    /// For a request with `echo`, give the prompt's first token as `unscored`, and its logprobs before the samples'.
+    /// Converts the logprobs of consecutive tokens.
+    ///
+    /// For a request with `echo`, give the prompt's first token as `unscored`, and put the logprobs
+    /// of the rest of the prompt before those of the samples.
     pub fn new<'a>(
         unscored: Option<u32>,
         logprobs: impl IntoIterator<Item = &'a Logprobs>,
         vocabulary: &dyn Vocabulary,
     ) -> Self {
         let mut all = Self::default();
-        unscored
-            .into_iter()
-            .for_each(|id| all.push(TokenLogprob::new((id, 0.0), vocabulary), None));
-        for TokenLogprobs { chosen, top_logprobs } in
-            ChatLogprobs::new(logprobs, vocabulary).content
-        {
+        if let Some(id) = unscored {
+            all.push(TokenLogprob::new(id, 0.0, vocabulary), None);
+        }
+        let scored = ChatLogprobs::new(logprobs, vocabulary).content;
+        for TokenLogprobs { chosen, top_logprobs } in scored {
+            // Two tokens can have the same text. The likelier one comes first, and keeps the key.
             let mut top = Map::new();
             for rival in top_logprobs.iter().chain([&chosen]) {
                 top.entry(&rival.token).or_insert(rival.logprob.into());
@@ -108,9 +112,11 @@ impl CompletionLogprobs {
         all
     }
 
+    /// Appends a token to every list. A token without `top` is unscored, and its logprob is unused.
     fn push(&mut self, token: TokenLogprob, top: Option<Map<String, Value>>) {
         self.text_offset.push(self.characters);
-        // A character counts for the token in which it starts.
+        // A character counts for the token in which it starts, so UTF-8's continuation bytes are
+        // left out.
         self.characters += token.bytes.iter().filter(|byte| !matches!(byte, 0x80..0xC0)).count();
         self.token_logprobs.push(top.as_ref().map(|_| token.logprob));
         self.tokens.push(token.token);
@@ -118,7 +124,7 @@ impl CompletionLogprobs {
     }
 }
 
-/// A chat completion's `finish_reason`: `"stop"`, `"length"` or `"tool_calls"`.
+/// Returns a chat completion's `finish_reason`: `"stop"`, `"length"` or `"tool_calls"`.
 pub fn finish_reason(reason: &FinishReason, message: &Message) -> &'static str {
     if reason.is_length() || message.tool_calls.is_empty() { reason.as_str() } else { "tool_calls" }
 }
