@@ -1,12 +1,15 @@
 //! Holding and calling the caller's own code.
 
+use std::any::Any;
+use std::error::Error;
 use std::fmt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 use crate::BoxError;
 
-/// A closure or a trait object that clones share.
+/// A closure or a trait object of the caller's. Clones share it, and the wrapper has a `Debug`, so
+/// a struct that holds one can derive both traits.
 pub(crate) struct Callback<F: ?Sized>(pub(crate) Arc<F>);
 
 impl<F: ?Sized> Clone for Callback<F> {
@@ -21,16 +24,30 @@ impl<F: ?Sized> fmt::Debug for Callback<F> {
     }
 }
 
-/// Runs the caller's code, and turns a panic, or an error with its causes, into a message.
+/// Runs the caller's code, and turns a panic or an error into a message, so that a fault in
+/// that code does not unwind through the sampler.
 pub(crate) fn contained<T>(run: impl FnOnce() -> Result<T, BoxError>) -> Result<T, String> {
-    let result = catch_unwind(AssertUnwindSafe(run)).map_err(|panic| {
-        let text = panic.downcast_ref::<String>().map(String::as_str);
-        let text = text.or_else(|| panic.downcast_ref::<&str>().copied());
-        format!("it panicked: {}", text.unwrap_or("no message"))
-    })?;
-    result.map_err(|error| {
-        let first: &dyn std::error::Error = &*error;
-        let chain = std::iter::successors(Some(first), |&error| error.source());
-        chain.map(ToString::to_string).collect::<Vec<_>>().join(": ")
-    })
+    match catch_unwind(AssertUnwindSafe(run)) {
+        Ok(Ok(value)) => Ok(value),
+        Ok(Err(error)) => Err(message_with_causes(&*error)),
+        Err(payload) => Err(format!("it panicked: {}", panic_message(&*payload))),
+    }
+}
+
+/// Joins the messages of an error and of all its sources.
+fn message_with_causes(error: &(dyn Error + 'static)) -> String {
+    let chain = std::iter::successors(Some(error), |&error| error.source());
+    let messages: Vec<String> = chain.map(ToString::to_string).collect();
+    messages.join(": ")
+}
+
+/// Returns the text that was given to `panic!`, which arrives as either a `String` or a `&str`.
+fn panic_message(payload: &(dyn Any + Send)) -> &str {
+    if let Some(text) = payload.downcast_ref::<String>() {
+        text
+    } else if let Some(text) = payload.downcast_ref::<&str>() {
+        text
+    } else {
+        "no message"
+    }
 }

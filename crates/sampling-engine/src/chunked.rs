@@ -1,14 +1,19 @@
-//! A list for what a sequence remembers of each token, which is cheap to clone however long it is.
+//! A list that is cheap to clone even when it is long. A sequence keeps its record of each token
+//! in one, because a beam search clones sequences often.
 
 use std::sync::Arc;
 
+/// The number of items in a full chunk.
 const CHUNK: usize = 64;
 
-/// Clones share all but the last few items.
+/// A list stored as full chunks, which never change and which clones share, and then a short tail.
+/// A clone copies the tail and one pointer for each chunk.
 #[derive(Clone, Debug)]
 pub(crate) struct Chunked<T> {
+    /// The items before the tail, in chunks of exactly [`CHUNK`].
     full: Vec<Arc<[T]>>,
-    /// Empty only if the whole list is.
+    /// The last items, at most [`CHUNK`] of them. The tail is empty only if the whole list is, so
+    /// the last item is never shared and can be changed in place.
     tail: Vec<T>,
 }
 
@@ -31,11 +36,13 @@ impl<T: Clone> Chunked<T> {
         self.tail.push(item);
     }
 
+    /// Keeps the first `length` items. A list that is already no longer than that is unchanged.
     pub(crate) fn truncate(&mut self, length: usize) {
-        let kept = length.saturating_sub(1) / CHUNK;
-        if let Some(last) = self.full.get(kept) {
-            last[..].clone_into(&mut self.tail);
-            self.full.truncate(kept);
+        // If the new last item is in a full chunk, a copy of that chunk becomes the tail.
+        let last_chunk = length.saturating_sub(1) / CHUNK;
+        if let Some(chunk) = self.full.get(last_chunk) {
+            chunk[..].clone_into(&mut self.tail);
+            self.full.truncate(last_chunk);
         }
         self.tail.truncate(length - self.full.len() * CHUNK);
     }
@@ -49,9 +56,14 @@ impl<T: Clone> Chunked<T> {
         self.tail.last_mut()
     }
 
-    /// `index` is inside the list.
+    /// Returns the item at `index`, which must be less than the length. A larger index either
+    /// panics or returns a wrong item.
     pub(crate) fn at(&self, index: usize) -> &T {
-        &self.full.get(index / CHUNK).map_or(&self.tail[..], |chunk| chunk)[index % CHUNK]
+        let chunk: &[T] = match self.full.get(index / CHUNK) {
+            Some(chunk) => chunk,
+            None => &self.tail,
+        };
+        &chunk[index % CHUNK]
     }
 
     pub(crate) fn iter(&self) -> impl DoubleEndedIterator<Item = &T> + ExactSizeIterator {
@@ -66,12 +78,17 @@ mod tests {
     #[test]
     fn it_is_a_list_whose_clones_go_their_own_ways() {
         let mut whole = Chunked::default();
-        (0..200).for_each(|item| whole.push(item));
+        for item in 0..200 {
+            whole.push(item);
+        }
         for length in [0, 1, 63, 64, 65, 128, 199, 200, 300] {
-            let (mut part, kept) = (whole.clone(), length.min(200));
+            let mut part = whole.clone();
+            let kept = length.min(200);
             part.truncate(length);
             assert_eq!(part.last().copied(), kept.checked_sub(1));
-            (0..70).for_each(|_| part.push(7));
+            for _ in 0..70 {
+                part.push(7);
+            }
             assert!(part.iter().copied().eq((0..kept).chain([7; 70])), "{length}");
         }
         assert!(whole.iter().copied().eq(0..200));

@@ -1,4 +1,4 @@
-//! One call for a simple loop, with no sampler and no sequences.
+//! Functions that draw tokens in one call, for a simple loop with no sampler and no sequences.
 //!
 //! `logits` is `[vocab]`, `[batch, vocab]` or `[batch, 1, vocab]`, and every column is a token.
 //! Each call gives a token or an error for each row. Row `i` draws what a sequence with that seed
@@ -23,20 +23,24 @@ use sampling_params::plan::Plan;
 
 use crate::{Error, Logits, ParamsBuilder, RowError, SamplingParams};
 
-/// The likeliest token of each row; ties go to the lower id.
+/// Returns the likeliest token of each row. A tie goes to the lower id.
 ///
 /// # Errors
 ///
-/// `logits` has another shape or dtype, or its device fails.
+/// The call fails if `logits` is not an f32, bf16 or f16 tensor of shape `[vocab]`,
+/// `[batch, vocab]` or `[batch, 1, vocab]`, or if its device fails.
 pub fn greedy(logits: &Tensor) -> Result<Vec<Result<u32, RowError>>, Error> {
     draw(logits, SamplingParams::builder().temperature(0.0), 0, 0)
 }
 
-/// Draws from the `k` likeliest tokens at `temperature`. A `k` of 0 keeps all.
+/// Draws each row's token from its `k` likeliest tokens, at `temperature`. A `k` of 0 keeps every
+/// token.
 ///
 /// # Errors
 ///
-/// As [`greedy`], or `temperature` is negative or not finite.
+/// The call fails if `logits` is not an f32, bf16 or f16 tensor of shape `[vocab]`,
+/// `[batch, vocab]` or `[batch, 1, vocab]`, or if its device fails. It also fails if `temperature`
+/// is negative or not finite.
 pub fn top_k(
     logits: &Tensor,
     k: usize,
@@ -47,11 +51,14 @@ pub fn top_k(
     draw(logits, SamplingParams::builder().temperature(temperature).top_k(k), seed, position)
 }
 
-/// Draws from the fewest likeliest tokens that have `p` of the probability at `temperature`.
+/// Draws each row's token from the smallest set of its likeliest tokens whose probabilities, at
+/// `temperature`, add up to at least `p`.
 ///
 /// # Errors
 ///
-/// As [`top_k`], or `p` is not from 0 to 1.
+/// The call fails if `logits` is not an f32, bf16 or f16 tensor of shape `[vocab]`,
+/// `[batch, vocab]` or `[batch, 1, vocab]`, or if its device fails. It also fails if `temperature`
+/// is negative or not finite, or if `p` is not from 0 to 1.
 pub fn top_p(
     logits: &Tensor,
     p: f32,
@@ -62,6 +69,8 @@ pub fn top_p(
     draw(logits, SamplingParams::builder().temperature(temperature).top_p(p), seed, position)
 }
 
+/// Draws a token from each row with `params`, using the row's index as its stream. There is no
+/// history, so settings that depend on one are not applied.
 pub(crate) fn draw(
     logits: &Tensor,
     params: ParamsBuilder,
@@ -70,6 +79,7 @@ pub(crate) fn draw(
 ) -> Result<Vec<Result<u32, RowError>>, Error> {
     let vocab_size = logits.dims().last().copied().unwrap_or(0);
     let rows = Logits::from(logits).checked(vocab_size)?;
+    // A tensor of three dimensions must have exactly one position for each sequence.
     if let [batch, _, _] = *logits.dims() {
         Error::check_row_count(rows.rows(), batch)?;
     }
@@ -79,7 +89,7 @@ pub(crate) fn draw(
         key.stream = row as u32;
         Job::plain(row, &plan.steps, key)
     };
-    let outcomes =
-        Router::default().run(&rows, &Vec::from_iter((0..rows.rows()).map(job)), Goal::Token)?;
+    let jobs: Vec<_> = (0..rows.rows()).map(job).collect();
+    let outcomes = Router::default().run(&rows, &jobs, Goal::Token)?;
     Ok(outcomes.into_iter().map(|outcome| Ok(outcome?.token)).collect())
 }

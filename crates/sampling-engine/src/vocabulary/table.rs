@@ -9,73 +9,87 @@ use sampling_params::range::MAX_VOCAB_SIZE;
 use super::Vocabulary;
 use crate::callbacks::contained;
 
+/// The caller's [`Vocabulary`], with a copy of all its tokens' bytes in one buffer.
 pub(crate) struct TokenTable {
     pub(crate) vocabulary: Box<dyn Vocabulary>,
-    /// Whether any token differs at the start of a text.
+    /// Whether any token has other bytes at the start of a text than in the middle of one.
     has_openings: bool,
     /// Every token's bytes, one after the other, so that one search covers them all.
     bytes: Vec<u8>,
-    /// Where each token ends in `bytes`.
+    /// The offset in `bytes` at which each token ends, by id. The next token starts there.
     ends: Vec<usize>,
 }
 
 impl TokenTable {
     pub(crate) fn new(vocabulary: Box<dyn Vocabulary>, vocab_size: usize) -> Self {
+        // The cap keeps an absurd size from exhausting memory here. Such a size is refused later,
+        // when a sequence is made.
+        let token_count = vocab_size.min(MAX_VOCAB_SIZE);
         let mut bytes = Vec::new();
-        let end_of = |id: usize| {
-            bytes.extend_from_slice(vocabulary.token_bytes(id as u32).unwrap_or_default());
-            bytes.len()
-        };
-        // A larger size is refused when a sequence is made.
-        let ends: Vec<usize> = (0..vocab_size.min(MAX_VOCAB_SIZE)).map(end_of).collect();
+        let mut ends = Vec::with_capacity(token_count);
+        for id in 0..token_count as u32 {
+            bytes.extend_from_slice(vocabulary.token_bytes(id).unwrap_or_default());
+            ends.push(bytes.len());
+        }
         let has_openings = (0..ends.len() as u32)
             .any(|id| vocabulary.opening_bytes(id) != vocabulary.token_bytes(id));
         Self { vocabulary, has_openings, bytes, ends }
     }
 
-    /// Each token with its bytes.
+    /// Iterates over every id, with its token's bytes.
     pub(crate) fn tokens(&self) -> impl Iterator<Item = (u32, &[u8])> {
         (0..self.ends.len() as u32).map(|id| (id, self.bytes_of(id)))
     }
 
+    /// Returns the bytes that a token has as the first of a text, where a decoder may drop its
+    /// leading space. They are empty for an id with no token.
     pub(crate) fn opening_bytes_of(&self, id: u32) -> &[u8] {
-        self.vocabulary
-            .opening_bytes(id)
-            .filter(|_| (id as usize) < self.ends.len())
-            .unwrap_or_default()
+        match self.vocabulary.opening_bytes(id) {
+            Some(bytes) if (id as usize) < self.ends.len() => bytes,
+            _ => &[],
+        }
     }
 
-    /// Whether the token after `prompt` is the first of a text, and that makes a difference.
+    /// Whether the token after `prompt` has to be read with its opening bytes. That is so when the
+    /// prompt has no ordinary text, and the vocabulary writes a text's first token differently.
     pub(crate) fn opens_text_after(&self, prompt: &[u32]) -> bool {
         self.has_openings
             && prompt.iter().rev().all(|&id| self.is_special(id) || self.bytes_of(id).is_empty())
     }
 
-    /// Empty for an id with no token.
+    /// Returns the bytes that a token has in the middle of a text. They are empty for an id with no
+    /// token.
     pub(crate) fn bytes_of(&self, id: u32) -> &[u8] {
-        let start = id.checked_sub(1).map_or(Some(&0), |before| self.ends.get(before as usize));
-        start.zip(self.ends.get(id as usize)).map_or(&[], |(&start, &end)| &self.bytes[start..end])
+        let id = id as usize;
+        let Some(&end) = self.ends.get(id) else { return &[] };
+        let start = if id == 0 { 0 } else { self.ends[id - 1] };
+        &self.bytes[start..end]
     }
 
+    /// Whether `id` is a control token, such as `<|im_start|>`.
     pub(crate) fn is_special(&self, id: u32) -> bool {
         self.vocabulary.is_special(id)
     }
 
-    /// Visits each token whose bytes contain `text`, which is not empty.
+    /// Calls `visit` once for each token whose bytes contain `text`, which must not be empty.
     pub(crate) fn for_each_containing(&self, text: &str, mut visit: impl FnMut(u32)) {
         let finder = Finder::new(text);
         let mut from = 0;
-        while let Some(start) = finder.find(&self.bytes[from..]).map(|offset| from + offset) {
+        while let Some(offset) = finder.find(&self.bytes[from..]) {
+            let start = from + offset;
             let id = self.ends.partition_point(|&end| end <= start);
+            // The buffer has no separators, so a match can run on into the next token.
             if start + text.len() <= self.ends[id] {
                 visit(id as u32);
             }
-            // If this match crossed the token's end, so would any later one.
+            // The rest of this token can be skipped. Either the token has been visited, or this
+            // match crossed its end, and then so would any later match in it.
             from = self.ends[id];
         }
     }
 
-    /// The tokens of the text that `field` names: at least one.
+    /// Encodes the `text` of the parameter `field` to at least one token. If the vocabulary fails,
+    /// panics or gives no tokens, the error names that parameter.
     pub(crate) fn encode(&self, field: &str, text: &str) -> Result<Vec<u32>, ParamsError> {
         let problem = match contained(|| self.vocabulary.encode(text)) {
             Ok(ids) if !ids.is_empty() => return Ok(ids),
