@@ -125,13 +125,14 @@ fn a_circle_through_a_re_export_is_found() {
 #[test]
 fn the_engine_imports_only_downwards() {
     let layers = [
-        "compat openai stateless",
+        "compat needs openai stateless",
         "sampler",
         "group speculation sharded",
         "batch sequence",
-        "request",
-        "masks grammar stopping message tools watermark",
-        "vocabulary callbacks chunked",
+        "request watermark",
+        "rules",
+        "grammar text",
+        "history vocabulary callbacks chunked",
     ];
     let layer = |module: &str| {
         let has_it = |layer: &&str| layer.split(' ').any(|name| module == format!("crate::{name}"));

@@ -16,10 +16,10 @@
 //! error, and a temperature below 0.00001 is greedy.
 
 use candle_core::{DType, Device, Result, Tensor};
-use sampling_ops::backend::{empty, quotient};
+use sampling_ops::backend::{penalize_tokens, tempered_probabilities};
 use sampling_params::range;
 
-use crate::{ParamsBuilder, SamplingParams, Stage, stateless};
+use crate::{ParamsBuilder, RowError, SamplingParams, Stage, stateless};
 
 /// How a [`LogitsProcessor`] chooses. A `p` that is not strictly between 0 and 1 is off.
 #[derive(Clone, Debug, PartialEq)]
@@ -113,7 +113,8 @@ impl LogitsProcessor {
             return self.sample(logits);
         }
         let settings = self.settings()?;
-        let mut weights = probabilities(logits, settings.temperature)?;
+        let mut weights = tempered_probabilities(&one_row(logits)?, settings.temperature as f32)?
+            .map_err(RowError::from)?;
         f(&mut weights);
         // candle measures the nucleus in the weights as they are left, with no renormalising.
         let total: f64 = weights.iter().copied().map(f64::from).sum();
@@ -172,21 +173,6 @@ fn one_row(logits: &Tensor) -> Result<Tensor> {
     }
 }
 
-fn probabilities(logits: &Tensor, temperature: f64) -> Result<Vec<f32>> {
-    let on_host = one_row(logits)?.force_contiguous()?.to_device(&Device::Cpu)?;
-    let mut values: Vec<f32> = on_host.to_dtype(DType::F32)?.to_vec1()?;
-    if let Some(token) = values.iter().position(|logit| logit.is_nan()) {
-        return Err(crate::RowError::NaN { token: token as u32 }.into());
-    }
-    let max = values.iter().copied().fold(f32::MIN, f32::max);
-    let weight =
-        |logit: f32| if logit == max { 1.0 } else { ((logit - max) / temperature as f32).exp() };
-    values.iter_mut().for_each(|logit| *logit = weight(*logit));
-    let total = values.iter().copied().map(f64::from).sum::<f64>().max(1.0) as f32;
-    values.iter_mut().for_each(|weight| *weight /= total);
-    Ok(values)
-}
-
 /// Divides the positive logits of the tokens in `context` by `penalty`, and multiplies the negative
 /// ones. `logits` is `[vocab]`, and stays on its device. Ids past it are skipped.
 ///
@@ -195,22 +181,5 @@ fn probabilities(logits: &Tensor, temperature: f64) -> Result<Vec<f32>> {
 /// `penalty` is not finite and above 0, or `logits` has another shape.
 pub fn apply_repeat_penalty(logits: &Tensor, penalty: f32, context: &[u32]) -> Result<Tensor> {
     range::POSITIVE.check("penalty", penalty)?;
-    let vocab_size = logits.dims1()?;
-    if vocab_size == 0 {
-        return empty(0, DType::F32, logits.device());
-    }
-    let logits = logits.to_dtype(DType::F32)?.contiguous()?;
-    let mut ids: Vec<u32> =
-        context.iter().copied().filter(|&id| (id as usize) < vocab_size).collect();
-    ids.sort_unstable();
-    ids.dedup();
-    if ids.is_empty() {
-        return Ok(logits);
-    }
-    let ids = Tensor::new(ids, logits.device())?;
-    let penalty = Tensor::new(&[penalty], logits.device())?;
-    let seen = logits.index_select(&ids, 0)?;
-    let penalized =
-        seen.ge(0f32)?.where_cond(&quotient(&seen, &penalty)?, &seen.broadcast_mul(&penalty)?)?;
-    logits.scatter(&ids, &penalized, 0)
+    penalize_tokens(logits, penalty, context)
 }

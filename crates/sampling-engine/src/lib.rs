@@ -41,16 +41,15 @@ mod chunked;
 pub mod compat;
 mod grammar;
 mod group;
-mod masks;
-mod message;
+mod history;
 pub mod openai;
 mod request;
+mod rules;
 mod sampler;
 mod sequence;
 pub mod speculation;
 pub mod stateless;
-mod stopping;
-mod tools;
+mod text;
 mod vocabulary;
 pub mod watermark;
 
@@ -75,8 +74,8 @@ pub use candle_core;
 pub use grammar::Constraint;
 pub use group::{Completion, Group, GroupStep};
 pub use half;
-pub use masks::edits::RowEdits;
-pub use message::{Message, MessagePart, MessageReader, ToolCall};
+pub use rules::edits::RowEdits;
+pub use rules::stops::FinishReason;
 pub use sampler::{
     Distribution, Pending, PendingBatch, PendingGroups, RowCounts, Sampler, SamplerBuilder,
     SamplingPath,
@@ -89,15 +88,23 @@ pub use sampling_params::{
     ParamsError, Parsed, RepetitionDetection, SamplingParams, Seed, Stage, ToolChoice, TopCount,
     Warning,
 };
-pub use sequence::custom::{Place, Survivors};
+pub use sequence::hooks::{Place, Survivors};
 pub use sequence::logprobs::{LogprobTensors, Logprobs};
 pub use sequence::stopper::{Progress, Stopper};
 pub use sequence::{RowError, Sample, Sequence, Snapshot, SnapshotError};
-pub use stopping::FinishReason;
-pub use tools::ToolFormat;
+pub use text::message::{Message, MessagePart, MessageReader, ToolCall};
+pub use text::tools::ToolFormat;
 pub use vocabulary::Vocabulary;
 #[cfg(feature = "tokenizers")]
 pub use vocabulary::tokenizer::{TokenizerError, TokenizerVocabulary};
+
+/// What each setting declares that it needs. It is for the test that checks the manual's table, and is outside the
+/// stability promise.
+#[doc(hidden)]
+pub mod needs {
+    pub use crate::rules::SETTINGS;
+    pub use crate::rules::needs::{Need, Setting};
+}
 
 /// Any error from the caller's own code.
 pub type BoxError = Box<dyn std::error::Error + Send + Sync>;

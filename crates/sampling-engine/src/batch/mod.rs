@@ -71,7 +71,7 @@ impl Entry {
 }
 
 fn is_scored(sequence: &Sequence) -> bool {
-    sequence.request.prompt_wants().is_some() && sequence.output().is_empty()
+    sequence.request().prompt_wants().is_some() && sequence.output().is_empty()
 }
 
 impl Batch {

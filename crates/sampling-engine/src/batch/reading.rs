@@ -119,7 +119,7 @@ impl<'a> Layout<'a> {
         for (position, place) in self.batch.entries[entry].scored() {
             // The value of an id past the vocabulary is filled in afterwards.
             let pick =
-                Pick::ScorePrompt(sequence.history.at(position).min(self.vocab_size as u32 - 1));
+                Pick::ScorePrompt(sequence.history().at(position).min(self.vocab_size as u32 - 1));
             tasks.push(Task { entry, pick, ..Task::own_row(self.row(place), sequence) });
         }
         if let Some(row) = self.drawn_row(entry) {
@@ -151,7 +151,7 @@ impl<'a> Layout<'a> {
         let mut prompt_logprobs = Vec::new();
         for ((position, _), drawn) in self.batch.entries[entry].scored().zip(&mut *results) {
             let (token, mut scores) =
-                (sequence.history.at(position), drawn?.scores.unwrap_or_default());
+                (sequence.history().at(position), drawn?.scores.unwrap_or_default());
             if token as usize >= self.vocab_size {
                 (scores.value, scores.rank) = (f32::NEG_INFINITY, self.vocab_size as u32);
             }

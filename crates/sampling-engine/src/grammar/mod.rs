@@ -1,6 +1,6 @@
 //! Constraints on a sequence's output: the request's grammar, and the caller's own [`Constraint`].
 //!
-//! A sequence holds an enforcer ([`Guide`]) for each constraint. An enforcer is not told of tokens
+//! A sequence holds an enforcer ([`Enforcer`]) for each constraint. An enforcer is not told of tokens
 //! as they come. It is asked a question about a whole output, and first moves its constraint to
 //! the end of that output, by rolling back and accepting tokens. Discarded samples, rollbacks,
 //! snapshots and a grammar that compiles late therefore need no code of their own.
@@ -138,7 +138,7 @@ fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 
 /// An enforcer, which applies one constraint to one sequence. Its methods report an error or a
 /// panic of the constraint as a message.
-pub(crate) struct Guide {
+pub(crate) struct Enforcer {
     origin: Arc<dyn Origin>,
     /// The position in the output of the first token that the constraint applies to.
     pub(crate) start: usize,
@@ -162,7 +162,7 @@ enum Hold {
     Borrowed(Weak<CursorSlot>),
 }
 
-impl Guide {
+impl Enforcer {
     /// Makes an enforcer that applies from position `start` of the output.
     pub(crate) fn new(origin: Arc<dyn Origin>, start: usize) -> Self {
         Self { origin, start, hold: Mutex::new(Hold::Own(Arc::default())) }
@@ -260,7 +260,7 @@ impl Guide {
     }
 }
 
-impl Clone for Guide {
+impl Clone for Enforcer {
     fn clone(&self) -> Self {
         Self {
             origin: self.origin.clone(),
@@ -270,9 +270,9 @@ impl Clone for Guide {
     }
 }
 
-impl fmt::Debug for Guide {
+impl fmt::Debug for Enforcer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Guide").field("start", &self.start).finish_non_exhaustive()
+        f.debug_struct("Enforcer").field("start", &self.start).finish_non_exhaustive()
     }
 }
 

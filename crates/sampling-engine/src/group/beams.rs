@@ -44,14 +44,18 @@ struct Candidate {
 impl Search {
     pub(super) fn new(first: &Sequence) -> Result<Option<Self>, ParamsError> {
         let params = first.params();
-        let Some((width, candidates)) = params.beams().zip(first.request.beam_candidates()) else {
+        let Some((width, candidates)) = params.beams().zip(first.request().beam_candidates())
+        else {
             return Ok(None);
         };
-        let listed =
-            first.request.candidates_of_each_beam().unwrap_or(0).min(first.request.plan.vocab_size);
-        let limit = first.request.setup.policy.max_beam_candidates;
+        let listed = first
+            .request()
+            .candidates_of_each_beam()
+            .unwrap_or(0)
+            .min(first.request().plan.vocab_size);
+        let limit = first.request().setup.policy.max_beam_candidates;
         let (stops, most) =
-            (first.request.stops.tokens().len(), (limit / width).saturating_sub(2 * width));
+            (first.request().stops.tokens().len(), (limit / width).saturating_sub(2 * width));
         let fits = listed <= 2 * width || listed.saturating_mul(width) <= limit;
         require!(
             fits,
@@ -63,7 +67,7 @@ impl Search {
         let mut horizon = None;
         if params.early_stopping == Some(EarlyStopping::Never) && length_penalty > 0.0 {
             let expected = r#"set, or a search with early_stopping "never" would not end"#;
-            let longest = first.request.stops.longest_output(first.prompt().len());
+            let longest = first.request().stops.longest_output(first.prompt().len());
             horizon = Some(
                 longest.ok_or_else(|| ParamsError::invalid("max_tokens", "not set", expected))?,
             );

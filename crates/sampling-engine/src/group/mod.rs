@@ -103,7 +103,7 @@ impl Group {
             Some(search) => Method::Beams(search),
             None => Method::Samples {
                 unforked: first.params().best_of.unwrap_or(wanted) - 1,
-                is_ranked: first.request.is_ranked(),
+                is_ranked: first.request().is_ranked(),
             },
         };
         Ok(Self { method, wanted, ..first.into() })

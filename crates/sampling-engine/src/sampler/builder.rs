@@ -39,8 +39,9 @@ impl SamplerBuilder {
 
     /// Makes it an error for [`SamplingPath::Fused`] to fall back from a GPU to the host.
     ///
-    /// A GPU with no working kernel then fails the call with [`Error::Fallback`](crate::Error), and a
-    /// row that the kernel cannot run fails alone with [`RowError::NeedsHost`](crate::RowError).
+    /// A GPU with no working kernel then fails the call with [`Error::Fallback`](crate::Error). A row with a setting
+    /// that the kernel does not run fails alone with [`RowError::NotOnGpu`](crate::RowError), which names it, and a
+    /// row with too many tokens for tail-free sampling fails with [`RowError::NeedsHost`](crate::RowError).
     /// Your own processors and stages still get their rows on the host.
     pub fn strict_gpu(mut self, is_strict: bool) -> Self {
         let route = match self.0.path {

@@ -1,6 +1,6 @@
 //! The one way from logits to results, which every public call takes.
 
-use sampling_ops::backend::{Drawn, Few, Goal, Wire};
+use sampling_ops::backend::{ComputedRows, Drawn, Few, Goal, Wire};
 
 use super::Sampler;
 use crate::sequence::{Draws, Task};
@@ -10,8 +10,11 @@ use crate::{Error, Logits, RowEdits, RowError};
 /// One public call's logits and edits.
 pub(super) struct Call<'a, 'w> {
     pub(super) sampler: &'a Sampler,
-    /// Checked. Those of a sharded call are this rank's columns.
+    /// The caller's logits, which have been checked. Those of a sharded call are this rank's columns. To read their
+    /// values, use [`logits()`](Self::logits).
     pub(super) logits: Logits<'a>,
+    /// What the call has computed so far, if the logits are a head's.
+    pub(super) computed_rows: ComputedRows,
     pub(super) edits: &'a [RowEdits<'a>],
     /// The other ranks of a sharded call.
     pub(super) wire: Option<&'a mut Wire<'w>>,
@@ -38,7 +41,24 @@ impl From<RowError> for Failure {
     }
 }
 
-impl Call<'_, '_> {
+impl<'a, 'w> Call<'a, 'w> {
+    /// `logits` have been checked.
+    #[inline]
+    pub(super) fn new(
+        sampler: &'a Sampler,
+        logits: Logits<'a>,
+        edits: &'a [RowEdits<'a>],
+        wire: Option<&'a mut Wire<'w>>,
+    ) -> Self {
+        Self { sampler, logits, computed_rows: ComputedRows::default(), edits, wire }
+    }
+
+    /// The logits, in the form that has a head compute each row only once in this call.
+    #[inline]
+    pub(super) fn logits(&self) -> Logits<'_> {
+        self.logits.kept_in(&self.computed_rows)
+    }
+
     /// Prepares, executes and commits, and gives a result for each owner: a sequence, or a group.
     ///
     /// `ask` adds an owner's tasks, and `decide` works out what their results mean for it. Only `commit`

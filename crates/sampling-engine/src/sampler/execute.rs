@@ -1,56 +1,59 @@
-//! From tasks to their draws: each task becomes a job, and each job takes the route that it needs.
+//! From tasks to their draws: each task becomes a job, and the router runs the jobs.
 
-use sampling_ops::backend::{Few, Goal, Job, split};
+use sampling_ops::backend::{Few, Goal, Job, Outcome, split};
 use sampling_params::range::MAX_VOCAB_SIZE;
 
 use super::call::Call;
-use super::processed::{Ready, Unconditional};
-use crate::sequence::{Draws, Moment, Prepared, Task};
+use super::processed::Ready;
+use crate::sequence::{CallInputs, Draws, Moment, Prepared, Task};
 use crate::sharded::agreement;
-use crate::{Error, RowEdits, RowError};
+use crate::{Error, RowError};
 
 impl<'a> Call<'a, '_> {
-    /// A forward pass leaves none of this code in the caches, and fetching it takes longer than reading
-    /// a row. So one task that needs no routing skips the lists that a batch is sorted with.
+    /// Runs the tasks, and gives a result for each.
+    ///
+    /// A forward pass leaves none of this code in the caches, and fetching it takes longer than reading a row. So a
+    /// single task with no processors skips the lists that a batch is sorted with.
     #[inline]
     pub(super) fn draw(&mut self, goal: Goal, tasks: &[Task<'_>]) -> Result<Draws, Error> {
-        if let ([task], None) = (tasks, &self.wire)
-            && !self.is_processed(task)
-        {
-            let mut prepared = Prepared::default();
-            if let Err(error) =
-                prepared.fill(task, self.sampler.vocab_size(), || self.width(), self.edits_of(task))
-            {
-                return Ok(Few::from_buf([Err(error)]));
-            }
-            let drawn = self.sampler.router.run(&self.logits, &[task.job(&prepared)], goal)?.pop();
-            return Ok(drawn.map_or_else(Few::new, |it| Few::from_buf([it.map_err(Into::into)])));
+        let [task] = tasks else { return self.draw_batch(goal, tasks) };
+        if self.wire.is_some() || self.has_processors(task) {
+            return self.draw_batch(goal, tasks);
         }
-        self.draw_batch(goal, tasks)
+        let mut prepared = Prepared::default();
+        if let Err(error) = prepared.fill(task, self.inputs_of(task.entry)) {
+            return Ok(Few::from_buf([Err(error)]));
+        }
+        let mut outcomes = self.sampler.router.run(&self.logits(), &[task.job(&prepared)], goal)?;
+        let Some(outcome) = outcomes.pop() else { unreachable!("the router answers every job") };
+        Ok(Few::from_buf([outcome.map_err(|fault| task.sequence.explain(fault))]))
     }
 
-    fn edits_of(&self, task: &Task<'_>) -> RowEdits<'a> {
-        self.edits.get(task.entry).copied().unwrap_or_default()
+    /// What a draw with the edits at this index takes from the call.
+    #[inline]
+    pub(super) fn inputs_of(&self, entry: usize) -> CallInputs<'a> {
+        CallInputs {
+            vocab_size: self.sampler.vocab_size(),
+            width: self.width(),
+            edits: self.edits.get(entry).copied().unwrap_or_default(),
+        }
     }
 
-    fn is_processed(&self, task: &Task<'_>) -> bool {
-        let request = &task.sequence.request;
-        let is_changed = !self.sampler.processors.is_empty()
-            || task.sequence.has_processors()
-            || request.amends_rows;
-        is_changed && (!task.only_scores() || request.repairs_rows())
+    /// The width of the model's rows, with their padding.
+    #[inline]
+    pub(super) fn width(&self) -> usize {
+        // One rank's columns say nothing about the padding of the whole rows.
+        let own_width = if self.wire.is_none() { self.logits.columns() } else { 0 };
+        // The upper limit bounds the memory of a green list.
+        let width = self.sampler.setup.padded_size.unwrap_or(own_width).min(2 * MAX_VOCAB_SIZE);
+        width.max(self.sampler.vocab_size())
     }
 
-    /// Of the model's rows, with their padding.
-    fn width(&self) -> usize {
-        let own = self.wire.is_none().then(|| self.logits.columns());
-        self.sampler
-            .setup
-            .padded_size
-            .or(own)
-            .unwrap_or(0)
-            .min(2 * MAX_VOCAB_SIZE)
-            .max(self.sampler.vocab_size())
+    /// Whether the caller's processors change the task's row. They never see a row that is only scored.
+    #[inline]
+    fn has_processors(&self, task: &Task<'_>) -> bool {
+        let has_any = !self.sampler.processors.is_empty() || task.sequence.has_processors();
+        has_any && !task.only_scores()
     }
 
     #[inline(never)]
@@ -58,13 +61,13 @@ impl<'a> Call<'a, '_> {
         let prepared = self.prepare(tasks);
         let mut ready = self.ready(tasks, &prepared);
         if let Some(wire) = &mut self.wire {
-            let jobs = ready.iter_mut().map(|ready| (&mut ready.job, ready.unprocessed.is_some()));
+            let jobs = ready.iter_mut().map(|ready| (&mut ready.job, ready.has_processors));
             agreement::on_jobs(wire, jobs.collect(), self.sampler.vocab_size())?;
         }
         self.execute(goal, ready)
     }
 
-    /// Works out each task's masks.
+    /// Works out each task's masks and effects.
     pub(super) fn prepare<'t>(&self, tasks: &[Task<'t>]) -> Few<Result<Prepared<'t>, RowError>>
     where
         'a: 't,
@@ -72,7 +75,8 @@ impl<'a> Call<'a, '_> {
         let draws_next =
             |task: &&Task<'t>| !task.only_scores() && matches!(task.moment, Moment::Next);
         let drawing = || tasks.iter().filter(draws_next).map(|task| task.sequence);
-        if drawing().filter(|sequence| sequence.is_guided()).nth(1).is_some() {
+        // A grammar's mask can take longer than the rest of a step, so two or more are made in parallel.
+        if drawing().filter(|sequence| sequence.is_constrained()).nth(1).is_some() {
             self.sampler.prepare_masks(drawing());
         }
         let prepare = |task: &Task<'t>| {
@@ -80,62 +84,70 @@ impl<'a> Call<'a, '_> {
                 self.sampler.check_ahead(task.sequence)?;
             }
             let mut prepared = Prepared::default();
-            prepared
-                .fill(task, self.sampler.vocab_size(), || self.width(), self.edits_of(task))
-                .map(|()| prepared)
+            prepared.fill(task, self.inputs_of(task.entry))?;
+            Ok(prepared)
         };
         tasks.iter().map(prepare).collect()
     }
 
+    /// Makes each task's job from what [`prepare`](Self::prepare) has worked out for it.
     pub(super) fn ready<'j>(
         &self,
         tasks: &'j [Task<'j>],
         prepared: &'j [Result<Prepared<'j>, RowError>],
-    ) -> Few<Ready<'j>>
-    where
-        'a: 'j,
-    {
-        let ready = tasks.iter().zip(prepared).map(|(task, prepared)| {
-            let (own, only_scores) = (self.edits_of(task).unconditional, task.only_scores());
-            let unconditional =
-                own.map(Unconditional::Own).or(task.unconditional.map(Unconditional::Row));
-            let job = match prepared {
-                Err(error) => Err(error.clone()),
-                _ if unconditional.is_none()
-                    && !only_scores
-                    && task.sequence.guidance_scale().is_some() =>
-                {
-                    Err(RowError::NeedsUnconditional)
-                }
+    ) -> Few<Ready<'j>> {
+        let ready = tasks.iter().zip(prepared).map(|(task, prepared)| Ready {
+            job: match prepared {
                 Ok(prepared) => Ok(task.job(prepared)),
-            };
-            Ready {
-                job,
-                row: task.row,
-                unconditional,
-                unprocessed: self.is_processed(task).then_some(task.sequence),
-                only_scores,
-            }
+                Err(error) => Err(error.clone()),
+            },
+            row: task.row,
+            sequence: task.sequence,
+            has_processors: self.has_processors(task),
         });
         ready.collect()
     }
 
+    /// Runs the jobs, after the caller's processors for those that have any.
     pub(super) fn execute(&mut self, goal: Goal, ready: Few<Ready<'_>>) -> Result<Draws, Error> {
-        // A batch processor gets the rows of failed tasks too.
-        let route = |ready: &Ready<'_>| ready.unprocessed.is_none().then_some(ready.job.is_ok());
-        split(ready, route, |route, ready| match route {
-            None => self.execute_processed(goal, ready),
-            Some(false) => Ok(ready.into_iter().filter_map(|it| it.job.err().map(Err)).collect()),
-            Some(true) => {
-                let jobs: Few<Job<'_>> = ready.into_iter().flat_map(|ready| ready.job).collect();
-                let outcomes = match &mut self.wire {
-                    Some(wire) => {
-                        self.sampler.router.run_sharded(wire, &self.logits, &jobs, goal)?
-                    }
-                    None => self.sampler.router.run(&self.logits, &jobs, goal)?,
-                };
-                Ok(outcomes.into_iter().map(|outcome| outcome.map_err(RowError::from)).collect())
-            }
-        })
+        split(
+            ready,
+            |ready| ready.has_processors,
+            |&has_processors, ready| {
+                if has_processors {
+                    self.execute_processed(goal, ready)
+                } else {
+                    self.execute_jobs(goal, ready)
+                }
+            },
+        )
+    }
+
+    /// Runs the jobs on the call's own logits. A task that has no job keeps its error.
+    pub(super) fn execute_jobs(
+        &mut self,
+        goal: Goal,
+        ready: Few<Ready<'_>>,
+    ) -> Result<Draws, Error> {
+        let jobs: Few<Job<'_>> =
+            ready.iter().filter_map(|ready| ready.job.as_ref().ok().copied()).collect();
+        let mut outcomes = self.run_jobs(&jobs, goal)?.into_iter();
+        let result_of = |ready: Ready<'_>| {
+            ready.job?;
+            let Some(outcome) = outcomes.next() else {
+                unreachable!("the router answers every job")
+            };
+            outcome.map_err(|fault| ready.sequence.explain(fault))
+        };
+        Ok(ready.into_iter().map(result_of).collect())
+    }
+
+    pub(super) fn run_jobs(&mut self, jobs: &[Job<'_>], goal: Goal) -> Result<Few<Outcome>, Error> {
+        let router = &self.sampler.router;
+        let logits = self.logits.kept_in(&self.computed_rows);
+        match &mut self.wire {
+            Some(wire) if !jobs.is_empty() => router.run_sharded(wire, &logits, jobs, goal),
+            _ => router.run(&logits, jobs, goal),
+        }
     }
 }

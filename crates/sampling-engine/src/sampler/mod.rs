@@ -6,7 +6,6 @@ mod call;
 mod execute;
 mod pending;
 mod processed;
-mod projection;
 mod rows;
 mod sharded;
 mod speculate;
@@ -16,12 +15,14 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use candle_core::{Device, Tensor};
 use rayon::prelude::*;
-use sampling_ops::backend::Router;
+use sampling_ops::backend::{Router, project};
 use sampling_params::{ParamsError, SamplingParams};
 
 use crate::callbacks::Callback;
 use crate::request::Setup;
 use crate::request::policy::Policy;
+use crate::rules::needs::Need;
+use crate::rules::others::BATCH_PROCESSOR;
 use crate::{
     Error, Fallback, Group, Logits, RowEdits, Sequence, Snapshot, SnapshotError, Vocabulary,
 };
@@ -42,8 +43,8 @@ pub enum SamplingPath {
     /// is [`Host`](Self::Host), and [`Sampler::last_fallback`] says why.
     #[default]
     Fused,
-    /// The [`filters`](crate::filters), on the logits' own device. Far slower; it is the readable
-    /// definition.
+    /// The [`filters`](crate::filters), on the logits' own device. They are far slower, and are the readable
+    /// definition. Only a row with a stage of the caller's goes to the CPU kernel.
     Tensor,
     /// The CPU kernel, on a copy of the rows that are needed from another device.
     Host,
@@ -168,9 +169,33 @@ impl Sampler {
     /// Makes the next masks of `sequences` on rayon's threads, so that a step finds them ready.
     /// Call it on another thread while the model runs. The step reports any error.
     pub fn prepare_masks<'a>(&self, sequences: impl IntoIterator<Item = &'a Sequence>) {
-        let is_due = |sequence: &&Sequence| sequence.is_guided() && sequence.is_ready();
-        let guided: Vec<&Sequence> = sequences.into_iter().filter(is_due).collect();
-        guided.into_par_iter().for_each(|sequence| drop(sequence.constraint_mask()));
+        let is_due = |sequence: &&Sequence| sequence.is_constrained() && sequence.is_ready();
+        let due: Vec<&Sequence> = sequences.into_iter().filter(is_due).collect();
+        // Each grammar keeps its latest mask, so the result need not be.
+        due.into_par_iter().for_each(|sequence| drop(sequence.grammar_mask()));
+    }
+
+    /// The `[rows, vocab_size]` logits of `[rows, width]` hidden states: their product with a
+    /// `[columns, width]` embedding, plus a `[columns]` bias. The padding is never computed.
+    ///
+    /// # Errors
+    ///
+    /// The shapes, dtypes or devices do not fit each other or the vocabulary.
+    pub fn project(
+        &self,
+        hidden: &Tensor,
+        embedding: &Tensor,
+        bias: Option<&Tensor>,
+    ) -> Result<Tensor, Error> {
+        project(hidden, embedding, bias, self.vocab_size())
+    }
+
+    /// The name of the first setting that has `need`, among the sampler's own and those of `sequence`.
+    fn setting_with(&self, need: Need, sequence: &Sequence) -> Option<&'static str> {
+        if !self.processors.is_empty() && BATCH_PROCESSOR.has(need) {
+            return Some(BATCH_PROCESSOR.name);
+        }
+        sequence.setting_with(need)
     }
 
     #[inline]
@@ -179,6 +204,6 @@ impl Sampler {
         logits: Logits<'a>,
         edits: &'a [RowEdits<'a>],
     ) -> Result<Call<'a, 'w>, Error> {
-        Ok(Call { sampler: self, logits: logits.checked(self.vocab_size())?, edits, wire: None })
+        Ok(Call::new(self, logits.checked(self.vocab_size())?, edits, None))
     }
 }

@@ -4,11 +4,10 @@ use std::fmt;
 use std::ops::Range;
 
 use candle_core::Tensor;
-use sampling_ops::backend::Wire;
+use sampling_ops::backend::{Wire, project};
 use sampling_ops::{Collective, Traffic};
 
 use super::call::Call;
-use super::projection::project;
 use crate::sharded::agreement;
 use crate::speculation::{Draft, Verified};
 use crate::{
@@ -251,7 +250,7 @@ impl<'a> ShardedSampler<'a> {
         let Self { sampler, wire, .. } = self;
         let logits = logits.checked(wire.own().len());
         let result =
-            logits.and_then(|logits| run(&mut Call { sampler, logits, edits, wire: Some(wire) }));
+            logits.and_then(|logits| run(&mut Call::new(sampler, logits, edits, Some(wire))));
         if !matches!(result, Ok(_) | Err(Error::RanksDisagree { .. } | Error::Collective(_))) {
             // The others are waiting at the start of a phase. This rank keeps its own error.
             agreement::announce_failure(wire);

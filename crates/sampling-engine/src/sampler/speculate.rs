@@ -7,6 +7,7 @@ use sampling_params::require;
 use super::Sampler;
 use super::call::{Call, Decision, as_drawn};
 use crate::batch::{Layout, Purpose};
+use crate::rules::needs::Need;
 use crate::sequence::Task;
 use crate::sharded::agreement;
 use crate::speculation::check::{Check, OwnEdits, Round};
@@ -144,15 +145,12 @@ impl Call<'_, '_> {
     /// Where a round costs more than its rows, it takes every position that it can foresee.
     fn check_all(&mut self, layout: &Layout<'_>, checks: &mut [Check<'_>]) -> Result<(), Error> {
         let is_costly = self.wire.is_some()
-            || self.logits.as_head().is_some()
+            || self.logits.is_of_head()
             || self.sampler.router.uses_gpu(self.logits.device());
-        let looks_ahead = is_costly && self.sampler.processors.is_empty();
         let mut is_first = true;
         while is_first || !checks.iter().all(Check::is_done) {
-            match checks.iter().filter(|check| check.sequence.is_guided()).nth(1) {
-                _ if !looks_ahead => {}
-                Some(_) => checks.par_iter_mut().for_each(Check::look_ahead),
-                None => checks.iter_mut().for_each(Check::look_ahead),
+            if is_costly {
+                self.look_ahead(checks);
             }
             self.run(
                 Goal::Token,
@@ -191,6 +189,25 @@ impl Call<'_, '_> {
                 .for_each(|(check, it)| _ = it.map_err(|error| check.abandon(error)));
         }
         Ok(())
+    }
+
+    /// Has each check work out the masks of its later positions, if its settings let those be known early.
+    fn look_ahead(&self, checks: &mut [Check<'_>]) {
+        let sampler = self.sampler;
+        let width = self.width();
+        let look_ahead = |check: &mut Check<'_>| {
+            if sampler.setting_with(Need::EachStep, check.sequence).is_none() {
+                check.look_ahead(width);
+            }
+        };
+        // A grammar's masks are costly, so those of two or more sequences are made in parallel.
+        if checks.iter().filter(|check| check.sequence.is_constrained()).nth(1).is_some() {
+            checks.par_iter_mut().for_each(look_ahead);
+        } else {
+            for check in checks {
+                look_ahead(check);
+            }
+        }
     }
 }
 

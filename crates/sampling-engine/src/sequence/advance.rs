@@ -1,13 +1,25 @@
 //! Adding a token: first all that follows from it, which changes nothing, and then the change.
 
-use sampling_ops::backend::{Drawn, Wants};
+use sampling_ops::backend::Drawn;
 
-use super::sample::{Entry, Evidence, Receipt, fingerprint_after};
+use super::job::wants_of;
+use super::journal::Evidence;
+use super::sample::Receipt;
 use super::{Role, Sequence};
-use crate::callbacks::contained;
-use crate::request::Request;
-use crate::stopping::whole_characters;
+use crate::text::transcript::OpenText;
+use crate::text::whole_characters;
 use crate::{FinishReason, Logprobs, Progress, RowError, Sample};
+
+/// What a search of the open text has found. Its places count bytes from the start of that text.
+#[derive(Default)]
+struct Findings<'a> {
+    /// If the new token completes a banned string, how many earlier tokens go back with it.
+    rewind: Option<usize>,
+    /// If the new token completes a stop string, that string, and where the text then ends.
+    stop_string: Option<(&'a str, usize)>,
+    /// How many bytes are safe to send if the sequence goes on.
+    safe_len: usize,
+}
 
 impl Sequence {
     /// Appends a token chosen elsewhere, counting it and checking the stops as a step does.
@@ -29,83 +41,95 @@ impl Sequence {
     ///
     /// # Errors
     ///
-    /// [`RowError::StaleSample`] if the sequence has moved since, and otherwise as [`push`](Self::push).
+    /// [`RowError::StaleSample`] if the sequence has moved since the sample was drawn. It also fails if the sequence
+    /// has finished, a grammar refuses the token, or a stopper panics.
     pub fn commit(&mut self, sample: &Sample) -> Result<(), RowError> {
-        let Receipt { key, token, entry } = sample.receipt;
-        let follows = entry.fingerprint == fingerprint_after(self.fingerprint(), token);
-        if (key, token) != (self.key, sample.token) || !follows || self.vetoed.contains(&token) {
+        let receipt = &sample.receipt;
+        let is_fresh = receipt.key == self.key
+            && receipt.fingerprint == self.journal.fingerprint()
+            && receipt.token == sample.token
+            && !self.retries.vetoed().contains(&receipt.token);
+        if !is_fresh {
             return Err(RowError::StaleSample);
         }
-        // The settings may have changed since, so the stops are checked again.
-        let sample = self.consequences(token, entry.evidence, true)?;
+        // The settings may have changed since the draw, so the stops are checked again.
+        let sample = self.consequences(receipt.token, receipt.evidence, true)?;
         self.apply(&sample);
         Ok(())
     }
 
     /// The sample for a token that was not drawn.
     pub(crate) fn preview(&self, token: u32, raw_logprob: Option<f32>) -> Result<Sample, RowError> {
-        self.consequences(
-            token,
-            Evidence { memory: self.memory(), raw_logprob, probability: None },
-            false,
-        )
+        let evidence = Evidence { memory: self.journal.memory(), raw_logprob, probability: None };
+        self.consequences(token, evidence, false)
     }
 
     /// The sample for the outcome of this sequence's job.
     pub(crate) fn sample_of(&self, drawn: Drawn) -> Result<Sample, RowError> {
-        let Wants { raw_logprob, untruncated_logprob, entropy, .. } = self.wants();
+        let wants = wants_of(self);
         let evidence = Evidence {
-            memory: self.memory().after(self.request.plan.selector, drawn.log_probability),
-            raw_logprob: raw_logprob.then_some(drawn.raw_logprob),
-            probability: untruncated_logprob.then(|| drawn.untruncated_logprob.exp()),
+            memory: self.journal.memory().after(self.request.plan.selector, drawn.log_probability),
+            raw_logprob: wants.raw_logprob.then_some(drawn.raw_logprob),
+            probability: wants.untruncated_logprob.then(|| drawn.untruncated_logprob.exp()),
         };
-        // A beam's listing holds its candidates.
-        let scores = drawn.scores.filter(|_| !self.request.is_beam());
-        let logprobs = scores.map(|scores| Logprobs::new(drawn.token, scores));
-        let sample = self.consequences(drawn.token, evidence, true)?;
-        if sample.rewind.is_some() {
-            return Ok(sample);
+        let mut sample = self.consequences(drawn.token, evidence, true)?;
+        // A token that is taken back has nothing to report.
+        if sample.rewind.is_none() {
+            // A beam's listing holds its candidates, and not its logprobs.
+            let scores = drawn.scores.filter(|_| !self.request.is_beam());
+            sample.logprobs = scores.map(|scores| Logprobs::new(drawn.token, scores));
+            sample.entropy = wants.entropy.map(|_| drawn.entropy);
+            sample.sampling_mask = drawn.survivors;
         }
-        Ok(Sample {
-            logprobs,
-            entropy: entropy.map(|_| drawn.entropy),
-            sampling_mask: drawn.survivors,
-            ..sample
-        })
-    }
-
-    /// As [`sample_of`](Self::sample_of), for a token that the selector could not have drawn.
-    pub(crate) fn sample_without_learning(&self, drawn: Drawn) -> Result<Sample, RowError> {
-        let mut sample = self.sample_of(drawn)?;
-        sample.receipt.entry.evidence.memory = self.memory();
         Ok(sample)
     }
 
-    /// `sample` was made by this sequence as it now stands.
+    /// The sample for a token that the selector could not have drawn, and from which it therefore learns nothing.
+    pub(crate) fn sample_without_learning(&self, drawn: Drawn) -> Result<Sample, RowError> {
+        let mut sample = self.sample_of(drawn)?;
+        sample.receipt.evidence.memory = self.journal.memory();
+        Ok(sample)
+    }
+
+    /// Makes the change that a sample describes. This sequence, as it now stands, has made the sample.
     pub(crate) fn apply(&mut self, sample: &Sample) {
-        let Receipt { token, entry, .. } = sample.receipt;
+        let Receipt { token, evidence, extent, .. } = sample.receipt;
         if let Some(count) = sample.rewind {
             return self.rewind(count, token);
         }
-        self.answer_start = self.answer_start_after(token);
+        self.thinking.push(&self.request.reasoning, &self.history.output, token);
         self.history.output.push(token);
-        self.journal.push(entry);
-        self.counts.slide(self.request.penalty_window, &self.history);
-        self.seen.slide(self.request.unique_window, &self.history);
+        self.journal.push(token, evidence);
+        self.transcript.push(extent);
+        self.windows.push(&self.history);
         self.finish_reason.clone_from(&sample.finish_reason);
         self.start_position();
     }
 
-    /// Readies the first attempt at the token after the history.
+    /// Drops the last `count` tokens, because `refused` would have completed a banned string that starts in them.
+    #[inline(never)]
+    fn rewind(&mut self, count: usize, refused: u32) {
+        let output = &self.history.output;
+        let place = output.len() - count;
+        self.retries.note_rewind(place, output, refused, self.key.attempt(), &self.journal);
+        self.truncate(place);
+        // Truncating does nothing if `count` is 0, but the place still has a new ban and a new attempt.
+        self.start_position();
+    }
+
+    /// Readies the noise and the bans of the token after the history.
+    #[inline]
     pub(super) fn start_position(&mut self) {
         self.key.move_to(self.history.len());
-        self.vetoed.clear();
-        if !self.retries.is_empty() {
-            self.resume_retry();
+        let attempt = self.retries.move_to_end(&self.journal);
+        if attempt > 0 {
+            // The retries give only attempts that the noise has room for.
+            _ = self.key.set_attempt(attempt);
         }
     }
 
-    /// Only a token that `is_drawn` can be taken back.
+    /// The sample that says what adding `token` would do. Only a token that `is_drawn` can be taken back for a
+    /// banned string.
     fn consequences(
         &self,
         token: u32,
@@ -113,69 +137,41 @@ impl Sequence {
         is_drawn: bool,
     ) -> Result<Sample, RowError> {
         self.check_unfinished()?;
-        let Request { stops, stop_strings, banned_strings, .. } = &*self.request;
-        let (output_len, probability) = (self.output().len(), evidence.probability);
-        let is_stop_token = stops.ends_with(token);
-        let new = if is_stop_token { &[] } else { self.spelling(self.output(), token) };
-        let completes_guide = self.is_guided() && self.completes_guide(token)?;
-        let (before, released, open_from) =
-            self.journal.last().map_or((0, 0, 0), |it| (it.byte_len, it.released, it.open_from));
-        let mut joined;
-        let open = if open_from == before {
-            new
+        let completes_grammar =
+            self.is_constrained() && self.grammars.are_completed_by(self.so_far(), token)?;
+        let is_stop_token = self.request.stops.ends_with(token);
+        let spelt_token = if is_stop_token { None } else { Some(token) };
+        let open_text =
+            self.transcript.open_text(&self.request.speller, self.output(), spelt_token);
+        let found = if open_text.bytes().is_empty() {
+            Findings::default()
         } else {
-            joined = self.bytes_from(open_from);
-            joined.extend_from_slice(new);
-            &joined
+            self.search(&open_text, token, is_drawn)
         };
 
-        let (mut rewind, mut held) = (None, open.len());
-        if !banned_strings.is_empty() && matches!(self.role, Role::Output) {
-            let sighting = banned_strings.look(open, if is_drawn { new.len() } else { 0 });
-            rewind = sighting.whole.map(|at| output_len - self.place_of_byte(open_from + at));
-            held = sighting
-                .possible
-                .map_or(held, |at| self.held_from(open_from + at).saturating_sub(open_from));
-        }
-        // Stop strings are looked for in the answer alone. Until that is known to have started, all is held.
-        let (mut thinking, mut fresh) = (0, new.len());
-        if self.answer_start != Some(0) && !stop_strings.is_empty() {
-            let bytes = self.thinking_bytes(token, before + new.len());
-            (thinking, held) =
-                bytes.map_or((open.len(), 0), |bytes| (bytes.saturating_sub(open_from), held));
-            fresh = if self.answer_start.is_none() { open.len() } else { fresh };
-        }
-        let answer = &open[thinking..];
-
-        let can_stop = !new.is_empty() && !stops.is_too_short(output_len, self.position());
-        let stop_string =
-            can_stop.then(|| stop_strings.find(answer, fresh.min(answer.len()))).flatten();
-        let (finish_reason, closed) = match stop_string {
-            _ if rewind.is_some() => (None, 0),
-            _ if is_stop_token => (Some(FinishReason::StopToken(token)), open.len()),
-            Some((text, sent)) => {
-                (Some(FinishReason::StopString(text.to_owned())), thinking + sent)
+        // A sequence that ends sends all its text, unless a stop string cuts it.
+        let mut closed_len = open_text.bytes().len();
+        let finish_reason = if found.rewind.is_some() {
+            closed_len = 0;
+            None
+        } else if is_stop_token {
+            Some(FinishReason::StopToken(token))
+        } else if let Some((stop_string, text_end)) = found.stop_string {
+            closed_len = text_end;
+            Some(FinishReason::StopString(stop_string.to_owned()))
+        } else if completes_grammar {
+            Some(FinishReason::Grammar)
+        } else {
+            let reason =
+                self.judge(Progress { sequence: self, token, probability: evidence.probability })?;
+            if reason.is_none() {
+                closed_len = found.safe_len;
             }
-            None if completes_guide => (Some(FinishReason::Grammar), open.len()),
-            None => match self.judge(Progress { sequence: self, token, probability })? {
-                None if !answer.is_empty() => {
-                    (None, held.min(thinking + stop_strings.safe_len(answer)))
-                }
-                None if !open.is_empty() => (None, held.min(whole_characters(open))),
-                reason => (reason, open.len()),
-            },
+            reason
         };
-        let entry = Entry {
-            evidence,
-            byte_len: before + new.len(),
-            released: released.max(open_from + closed),
-            open_from: open_from + closed,
-            fingerprint: fingerprint_after(self.fingerprint(), token),
-        };
-        let text = match open.get(released - open_from..closed) {
-            None | Some([]) => String::new(),
-            Some(unsent) => String::from_utf8_lossy(unsent).into(),
-        };
+
+        let (extent, text) = open_text.close(closed_len);
+        let fingerprint = self.journal.fingerprint();
         Ok(Sample {
             token,
             finish_reason,
@@ -183,28 +179,92 @@ impl Sequence {
             text,
             entropy: None,
             sampling_mask: None,
-            rewind,
-            receipt: Receipt { key: self.key, token, entry },
+            rewind: found.rewind,
+            receipt: Receipt { key: self.key, fingerprint, token, evidence, extent },
         })
     }
 
-    /// The stops that look at the output as a whole.
+    /// Looks for banned strings and stop strings in the open text, which ends with the bytes of `token`.
+    fn search(&self, open_text: &OpenText, token: u32, is_drawn: bool) -> Findings<'_> {
+        let request = &*self.request;
+        let bytes = open_text.bytes();
+        let mut found = Findings { safe_len: bytes.len(), ..Findings::default() };
+
+        if !request.banned_strings.is_empty() && matches!(self.role, Role::Output) {
+            let removable_len = if is_drawn { open_text.new_len() } else { 0 };
+            let sighting = request.banned_strings.look(bytes, removable_len);
+            let place_of = |byte: usize| self.transcript.place_of_byte(open_text.start() + byte);
+            found.rewind = sighting.whole.map(|byte| self.output().len() - place_of(byte));
+            if let Some(byte) = sighting.possible {
+                // Going back to that token would also reopen all that was open before it, so that stays held too.
+                let held_from = self.transcript.after(place_of(byte)).open_from;
+                found.safe_len = held_from.saturating_sub(open_text.start());
+            }
+        }
+
+        // Stop strings are looked for in the answer alone.
+        let mut answer_from = 0;
+        let mut unsearched_len = open_text.new_len();
+        if self.thinking.answer_start() != Some(0) && !request.stop_strings.is_empty() {
+            let Some(thinking_len) = self.thinking_bytes(token, open_text.end()) else {
+                // All the text may yet turn out to be the answer, so it is held until that is known.
+                return Findings { safe_len: 0, ..found };
+            };
+            answer_from = thinking_len.saturating_sub(open_text.start());
+            if self.thinking.answer_start().is_none() {
+                unsearched_len = bytes.len();
+            }
+        }
+        let answer = &bytes[answer_from..];
+
+        let is_too_short = request.stops.is_too_short(self.output().len(), self.position());
+        if open_text.new_len() > 0 && !is_too_short {
+            let stop = request.stop_strings.find(answer, unsearched_len.min(answer.len()));
+            found.stop_string = stop.map(|(text, end)| (text, answer_from + end));
+        }
+        let settled_len = if answer.is_empty() {
+            whole_characters(bytes)
+        } else {
+            answer_from + request.stop_strings.safe_len(answer)
+        };
+        found.safe_len = found.safe_len.min(settled_len);
+        found
+    }
+
+    /// How many bytes are thinking, once `token` has brought the output to `byte_len` bytes. `None` if it is still
+    /// undecided whether the output opens with thinking.
+    #[inline(never)]
+    fn thinking_bytes(&self, token: u32, byte_len: usize) -> Option<usize> {
+        let reasoning = &self.request.reasoning;
+        let output = self.output();
+        match self.thinking.answer_start_after(reasoning, output, token) {
+            Some(0) => Some(0),
+            // This very token ends the thinking.
+            Some(start) if start > output.len() => {
+                let answer_bytes = reasoning.bytes_after_end(output, token).unwrap_or_default();
+                Some(byte_len.saturating_sub(answer_bytes.len()))
+            }
+            Some(start) => {
+                let answer_bytes = reasoning.answer_bytes_in_last(&output[..start]);
+                Some(self.transcript.after(start).byte_len.saturating_sub(answer_bytes.len()))
+            }
+            None if self.thinking.could_open(reasoning, output, Some(token)) => None,
+            None => Some(byte_len),
+        }
+    }
+
+    /// Applies the stops that look at the output as a whole, in the order of their [reasons](FinishReason).
     fn judge(&self, progress: Progress<'_>) -> Result<Option<FinishReason>, RowError> {
         let stops = &self.request.stops;
         if stops.is_loop(progress.probabilities()) {
             return Ok(Some(FinishReason::Loop));
         }
-        for stopper in &self.stoppers {
-            // The job has asked this too, and could not report a panic.
-            let reason =
-                contained(|| Ok((stopper.0.reads_probabilities(), stopper.0.check(&progress)).1));
-            if !matches!(reason, Ok(None)) {
-                return reason.map_err(|message| RowError::Stopper { message });
-            }
+        if let Some(reason) = self.hooks.ask_stoppers(&progress)? {
+            return Ok(Some(reason));
         }
-        let is_repetition = || {
-            stops.is_repetition(self.output(), progress.token).then_some(FinishReason::Repetition)
-        };
-        Ok(stops.limit_reached(self.output().len() + 1, self.position() + 1).or_else(is_repetition))
+        if let Some(reason) = stops.limit_reached(self.output().len() + 1, self.position() + 1) {
+            return Ok(Some(reason));
+        }
+        Ok(stops.is_repetition(self.output(), progress.token).then_some(FinishReason::Repetition))
     }
 }

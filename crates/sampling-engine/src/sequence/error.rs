@@ -86,7 +86,7 @@ pub enum RowError {
         /// The sampler's vocabulary size.
         sampler: usize,
     },
-    /// The row's settings need the CPU kernel, which
+    /// Tail-free sampling met more tokens than the GPU kernel can sort. That needs the CPU kernel, which
     /// [`strict_gpu`](crate::SamplerBuilder::strict_gpu) forbids.
     #[error(
         "tfs met more than 1024 tokens, which needs the host, and the sampler is strict: set a top_k of at most 1024 before it"
@@ -113,6 +113,16 @@ pub enum RowError {
         "guidance_scale needs the logits after the negative prompt too: give them with Batch::push_unconditional or RowEdits::unconditional"
     )]
     NeedsUnconditional,
+    /// The GPU kernel does not run one of the request's settings, and
+    /// [`strict_gpu`](crate::SamplerBuilder::strict_gpu) forbids the CPU kernel in its place.
+    #[error(
+        "{setting} needs the host, as the GPU kernel does not run it, and the sampler is strict"
+    )]
+    #[non_exhaustive]
+    NotOnGpu {
+        /// The first such setting.
+        setting: &'static str,
+    },
 }
 
 impl RowError {
@@ -132,6 +142,8 @@ impl From<RowFault> for RowError {
             RowFault::NaN(token) => Self::NaN { token },
             RowFault::NoToken => Self::NoToken,
             RowFault::NeedsHost => Self::NeedsHost,
+            // `Sequence::explain` knows the request, and gives the setting's own name.
+            RowFault::Declined(_) => Self::NotOnGpu { setting: "a setting" },
             RowFault::Custom(message) => Self::Stage { message },
             RowFault::BadDraft(found) => {
                 Self::bad_draft_row(found, "probabilities that add up to 1")

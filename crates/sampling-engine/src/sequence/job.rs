@@ -1,22 +1,20 @@
-//! A sequence's next draw, as a back end sees it.
+//! A sequence's draw, as a back end sees it.
 
 use candle_core::Tensor;
 use sampling_ops::backend::{
-    CustomStage, Drawn, Few, Job, KeyedNoise, Listing, Masks, TokenSets, Trial, View, Wants,
+    CustomStage, Drawn, Few, Job, Listing, Masks, SecondRow, TokenSets, Trial, View, Wants,
 };
 
-use super::shaping::{Outlook, Shaping};
+use super::shaping::{CallInputs, Outlook, Shaping};
 use super::{Role, RowError, Sequence};
-use crate::callbacks::{Callback, contained};
-use crate::masks::StepMasks;
-use crate::{RowEdits, Stopper};
+use crate::rules::masks::StepMasks;
 
 /// A sequence that reads a row of the logits.
 #[derive(Clone, Copy)]
 pub(crate) struct Task<'a> {
     pub(crate) sequence: &'a Sequence,
     pub(crate) row: usize,
-    /// The row after its negative prompt.
+    /// The row of the logits after its negative prompt, if the batch has one.
     pub(crate) unconditional: Option<usize>,
     /// Which of the call's edits are its own.
     pub(crate) entry: usize,
@@ -27,15 +25,17 @@ pub(crate) struct Task<'a> {
 /// How a task comes by its token.
 #[derive(Clone, Copy)]
 pub(crate) enum Pick<'a> {
+    /// It draws with the sequence's noise.
     Draw,
-    /// A draw with rejection sampling's own noise.
+    /// It draws with rejection sampling's own noise.
     Residual,
-    /// Rejection sampling, with this drafted token and perhaps the probabilities that it was drawn from.
+    /// It does rejection sampling, with this drafted token and perhaps the probabilities that it was drawn from.
     Rejection(u32, Option<&'a Tensor>),
-    /// This one, which is in the vocabulary, with its standing after the request's stages.
+    /// It takes this token of the vocabulary, and finds its standing after the request's stages.
     Weighed(u32),
-    /// These two only score a token on the model's own row: one of the prompt, or of the output.
+    /// It only scores this token of the prompt, on the model's own row.
     ScorePrompt(u32),
+    /// It only scores this token of the output, on the model's own row.
     ScoreOutput(u32),
 }
 
@@ -43,9 +43,9 @@ pub(crate) enum Pick<'a> {
 #[derive(Clone, Copy)]
 pub(crate) enum Moment<'a> {
     Next,
-    /// The one after this many more, which only the device knows yet. The sampler checks that it can be.
+    /// The token after this many more, which only the device knows yet. The sampler checks that the sequence allows it.
     Ahead(usize),
-    /// The one after some drafted tokens.
+    /// The token after some drafted ones.
     Drafted(&'a Outlook<'a>),
 }
 
@@ -55,37 +55,32 @@ pub(crate) type Draws = Few<Result<Drawn, RowError>>;
 /// What a task's job borrows that is worked out anew at each step.
 #[derive(Default)]
 pub(crate) struct Prepared<'a> {
+    /// It stays empty for a task that only scores, or that has an outlook.
     shaping: Shaping<'a>,
     custom: Vec<CustomStage<'a>>,
-    keyed: Option<KeyedNoise>,
+    second_row: Option<SecondRow<'a>>,
 }
 
 impl<'a> Prepared<'a> {
-    /// Works out this step's masks. A task that only scores has none. `width` is that of its row, with any padding.
+    /// Works out the task's masks and effects at this step, and finds its second row if it needs one.
     #[inline]
-    pub(crate) fn fill(
-        &mut self,
-        task: &Task<'a>,
-        vocab_size: usize,
-        width: impl FnOnce() -> usize,
-        edits: RowEdits<'a>,
-    ) -> Result<(), RowError> {
-        let ahead = match task.moment {
-            _ if task.only_scores() => return Ok(()),
-            Moment::Drafted(_) => return Ok(()),
-            Moment::Next => 0,
-            Moment::Ahead(steps) => steps,
-        };
-        self.shaping.fill(task.sequence, vocab_size, edits, ahead)?;
-        if task.sequence.has_host_stages() {
-            let sequence @ Sequence { request, history, .. } = task.sequence;
-            self.custom =
-                sequence.host_stages(width(), matches!(self.shaping.masks, StepMasks::Forced(_)));
-            self.keyed = request
-                .mark
-                .as_ref()
-                .filter(|_| sequence.attempt() == 0)
-                .and_then(|mark| mark.noise(history));
+    pub(crate) fn fill(&mut self, task: &Task<'a>, inputs: CallInputs<'a>) -> Result<(), RowError> {
+        if task.only_scores() {
+            return Ok(());
+        }
+        let sequence = task.sequence;
+        match task.moment {
+            Moment::Next => self.shaping.fill(sequence, inputs, 0)?,
+            Moment::Ahead(steps) => self.shaping.fill(sequence, inputs, steps)?,
+            Moment::Drafted(_) => {}
+        }
+        if sequence.hooks.has_stages() {
+            self.custom = sequence.hooks.placed_stages(sequence);
+        }
+        if sequence.negative_prompt().is_some() {
+            let separate = inputs.edits.unconditional.map(SecondRow::Separate);
+            let in_batch = task.unconditional.map(SecondRow::InBatch);
+            self.second_row = Some(separate.or(in_batch).ok_or(RowError::NeedsUnconditional)?);
         }
         Ok(())
     }
@@ -108,13 +103,15 @@ impl<'a> Task<'a> {
         matches!(self.pick, Pick::ScorePrompt(_) | Pick::ScoreOutput(_))
     }
 
+    /// The task's job. `prepared` has been [filled](Prepared::fill) for this task.
     #[inline]
     pub(crate) fn job<'j>(&'j self, prepared: &'j Prepared<'j>) -> Job<'j> {
-        let (sequence @ Sequence { request, .. }, row) = (self.sequence, self.row);
+        let sequence = self.sequence;
+        let request = &*sequence.request;
         let (shaping, counts, key) = match self.moment {
-            Moment::Next => (&prepared.shaping, sequence.counts.as_slice(), sequence.key),
+            Moment::Next => (&prepared.shaping, sequence.windows.penalised(), sequence.key),
             Moment::Ahead(steps) => (&prepared.shaping, &[][..], sequence.key_after(steps)),
-            Moment::Drafted(outlook) => (&outlook.shaping, outlook.counts.as_slice(), outlook.key),
+            Moment::Drafted(outlook) => (&outlook.shaping, &outlook.counts[..], outlook.key),
         };
         let (key, given, trial) = match self.pick {
             Pick::Draw => (key, None, None),
@@ -122,14 +119,19 @@ impl<'a> Task<'a> {
             Pick::Rejection(token, draft) => (key, None, Some(Trial::Rejection(token, draft))),
             Pick::Weighed(token) => (key, Some(token), Some(Trial::Standing)),
             Pick::ScorePrompt(id) => {
-                return Job::scoring(row, id, request.prompt_wants().unwrap_or_default());
+                return self.scoring_job(id, request.prompt_wants().unwrap_or_default());
             }
-            Pick::ScoreOutput(id) => return Job::scoring(row, id, request.wants()),
+            Pick::ScoreOutput(id) => return self.scoring_job(id, request.wants()),
         };
-        let (allowed, bitmask) = (request.plan.allowed.as_deref(), shaping.bitmask());
+        let allowed = request.plan.allowed.as_deref();
+        let bitmask = shaping.bitmask();
         Job {
-            row,
-            starts_normalized: request.is_beam(),
+            row: self.row,
+            second_row: prepared.second_row,
+            effects: &shaping.effects,
+            repairs: request.repairs_rows(),
+            // A beam's masks and penalties act on logprobs. An effect that reads a second row has already made those.
+            starts_normalized: request.is_beam() && prepared.second_row.is_none(),
             masks: match &shaping.masks {
                 StepMasks::Nothing => Masks::Edits { allowed, bitmask, bias: &request.plan.bias },
                 StepMasks::Biases(bias) => Masks::Edits { allowed, bitmask, bias },
@@ -139,67 +141,58 @@ impl<'a> Task<'a> {
             custom: &prepared.custom,
             counts,
             repeats: &shaping.repeats,
-            sets: sequence.sets.as_deref().unwrap_or(TokenSets::NONE),
+            sets: sequence.token_sets.as_deref().unwrap_or(TokenSets::NONE),
             growth: shaping.growth.unwrap_or(1.0),
-            keyed: prepared.keyed.as_ref(),
-            choice: sequence.memory().choice(request.plan.selector),
+            choice: sequence.journal.memory().choice(request.plan.selector),
             key,
             given,
             trial,
-            wants: sequence.wants(),
+            wants: wants_of(sequence),
+        }
+    }
+
+    fn scoring_job<'j>(&self, token: u32, wants: Wants<'j>) -> Job<'j> {
+        Job {
+            repairs: self.sequence.request.repairs_rows(),
+            ..Job::scoring(self.row, token, wants)
         }
     }
 }
 
-impl Sequence {
-    /// What its job finds out besides the token.
-    #[inline]
-    pub(crate) fn wants(&self) -> Wants<'_> {
-        if self.request.wants_only_tokens
-            && self.stoppers.is_empty()
-            && matches!(self.role, Role::Output)
-        {
-            return Wants::default();
-        }
-        self.further_wants()
-    }
+/// What a sequence's job finds out besides the token.
+#[inline]
+pub(super) fn wants_of(sequence: &Sequence) -> Wants<'_> {
+    let is_plain = sequence.request.wants_only_tokens
+        && !sequence.hooks.has_stoppers()
+        && matches!(sequence.role, Role::Output);
+    if is_plain { Wants::default() } else { further_wants_of(sequence) }
+}
 
-    #[inline(never)]
-    fn further_wants(&self) -> Wants<'_> {
-        let processed = |top: usize, is_normalized: bool| {
-            let top = top.min(self.request.plan.vocab_size);
-            Listing { view: View::Processed, is_normalized, top, named: &[] }
+#[inline(never)]
+fn further_wants_of(sequence: &Sequence) -> Wants<'_> {
+    let request = &*sequence.request;
+    let processed_listing = |top: usize, is_normalized: bool| Listing {
+        view: View::Processed,
+        is_normalized,
+        top: top.min(request.plan.vocab_size),
+        named: &[],
+    };
+    if let Some(candidates) = request.candidates_of_each_beam() {
+        let renormalizes = request.params.renormalize_logits == Some(true);
+        return Wants {
+            listing: Some(processed_listing(candidates, renormalizes)),
+            ..Wants::default()
         };
-        if let Some(candidates) = self.request.candidates_of_each_beam() {
-            return Wants {
-                listing: Some(processed(
-                    candidates,
-                    self.params().renormalize_logits == Some(true),
-                )),
-                ..Wants::default()
-            };
-        }
-        let mut wants = self.request.wants();
-        if let Role::Draft { logprobs } = self.role {
-            (wants.raw_logprob, wants.listing) = (false, logprobs.map(|top| processed(top, true)));
-            (wants.entropy, wants.survivors) = (None, false);
-        }
-        // One that panics here does so again when it judges the token, which fails the row.
-        let reads = |stopper: &Callback<dyn Stopper>| {
-            contained(|| Ok(stopper.0.reads_probabilities())) == Ok(true)
+    }
+    let mut wants = request.wants();
+    if let Role::Draft { logprobs } = sequence.role {
+        // A draft ends where the sequence would, so it needs only what the stops read, and its own listing.
+        wants = Wants {
+            untruncated_logprob: wants.untruncated_logprob,
+            listing: logprobs.map(|top| processed_listing(top, true)),
+            ..Wants::default()
         };
-        wants.untruncated_logprob |= self.stoppers.iter().any(reads);
-        wants
     }
-
-    pub(crate) fn check_vocab_size(&self, sampler: usize) -> Result<(), RowError> {
-        match self.request.plan.vocab_size {
-            sequence if sequence == sampler => Ok(()),
-            sequence => Err(RowError::VocabMismatch { sequence, sampler }),
-        }
-    }
-
-    pub(crate) fn check_unfinished(&self) -> Result<(), RowError> {
-        self.finish_reason.clone().map_or(Ok(()), |reason| Err(RowError::Finished(reason)))
-    }
+    wants.untruncated_logprob |= sequence.hooks.stoppers_read_probabilities();
+    wants
 }

@@ -1,51 +1,55 @@
-//! One sample's tokens and state: what it shows, and its noise.
+//! One sample's tokens and state.
 //!
-//! [`shaping`] works out its masks, [`job`] describes its next draw to a back end, [`advance`]
-//! adds a token, [`revise`] changes what
-//! is already there, [`guidance`] holds it to a grammar, [`custom`] to the caller's own code, and
-//! [`snapshot`] stores it. [`thinking`] finds its answer, [`rewind`] keeps banned strings out, and [`unconditional`]
-//! is its second row under guidance.
+//! A [`Sequence`] is a history and a few *parts*, each of which keeps one kind of state in private fields. A part can
+//! take a new token, go back to an earlier one, and be made from the history. The parts that are here:
+//!
+//! - [`journal`] has what only the logits could tell about each token;
+//! - [`grammars`] holds the answer to a grammar and a constraint;
+//! - [`retries`] has the bans and attempts of places that are drawn again;
+//! - [`hooks`] has the caller's own code.
+//!
+//! The windows and the thinking are among the [`rules`](crate::rules), and the transcript is in [`text`](crate::text).
+//! The other files put the parts to work: [`shaping`] and [`job`] describe a draw to a back end, [`advance`] adds a
+//! token, [`revise`] changes what is already there, [`output`] reads it, and [`snapshot`] stores it.
 
 mod advance;
-pub(crate) mod custom;
 mod error;
-mod guidance;
+mod grammars;
+pub(crate) mod hooks;
 mod job;
+mod journal;
 pub(crate) mod logprobs;
+mod needs;
+mod output;
+mod retries;
 mod revise;
-mod rewind;
 mod sample;
-mod selector;
 mod shaping;
 mod snapshot;
 pub(crate) mod stopper;
-mod text;
-mod thinking;
-mod unconditional;
 
 use std::borrow::Cow;
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use sampling_ops::backend::{Choice, DrawKey, TokenSets};
 use sampling_params::{ParamsError, SamplingParams, Seed, Warning};
 
-use crate::callbacks::Callback;
-use crate::chunked::Chunked;
-use crate::grammar::Guide;
-use crate::masks::counts::WindowCounts;
-use crate::masks::history::History;
+use crate::history::History;
 use crate::request::{Request, Setup};
-use crate::{FinishReason, Generator, Stopper};
-use custom::{OwnStage, Place, RowProcessor};
+use crate::rules::penalties::Windows;
+use crate::rules::selector::Memory;
+use crate::rules::thinking::Thinking;
+use crate::text::transcript::Transcript;
+use crate::{FinishReason, Generator};
 pub use error::RowError;
+use grammars::{Bitmask, Grammars, SoFar};
+use hooks::Hooks;
 pub(crate) use job::{Draws, Moment, Pick, Prepared, Task};
+use journal::Journal;
+use retries::Retries;
 pub(crate) use revise::Checkpoint;
-use rewind::Retry;
-use sample::Entry;
 pub use sample::Sample;
-use selector::Memory;
-pub(crate) use shaping::Outlook;
+pub(crate) use shaping::{CallInputs, Outlook};
 pub use snapshot::{Snapshot, SnapshotError};
 
 /// A prompt, its settings, and the output so far. Made by [`Sampler::sequence`](crate::Sampler::sequence).
@@ -54,50 +58,63 @@ pub use snapshot::{Snapshot, SnapshotError};
 /// same seed and stream, so it draws the same tokens; [`fork`](Self::fork) it for a different sample.
 #[derive(Clone, Debug)]
 pub struct Sequence {
-    pub(crate) request: Arc<Request>,
-    pub(crate) history: History,
-    /// An entry for each output token.
-    journal: Chunked<Entry>,
-    prompt_fingerprint: u64,
-    /// What the selector knew before the first of them.
-    opening_memory: Memory,
-    /// Of the penalty window.
-    counts: WindowCounts,
-    /// The same for the whole history, if no token may repeat.
-    seen: WindowCounts,
-    /// Banned at the next position alone.
-    vetoed: Vec<u32>,
-    processors: Vec<Callback<RowProcessor>>,
-    stages: Vec<(Place, Callback<OwnStage>)>,
-    stoppers: Vec<Callback<dyn Stopper>>,
-    /// From the settings.
-    grammar: Option<Guide>,
-    /// The caller's own.
-    constraint: Option<Guide>,
-    /// Where the thinking ends in the output, once it has.
-    answer_start: Option<usize>,
-    /// Whether it is up to the output to open the thinking.
-    may_think: bool,
-    /// Whether its output is the start of a text, and so loses a space.
-    opens_text: bool,
-    sets: Option<Arc<TokenSets>>,
-    /// For each place in the output that a banned string has sent it back over.
-    retries: BTreeMap<usize, Retry>,
-    pub(crate) role: Role,
-    pub(crate) key: DrawKey,
+    request: Arc<Request>,
+    history: History,
+    journal: Journal,
+    /// Where the noise of the next draw comes from.
+    key: DrawKey,
     finish_reason: Option<FinishReason>,
+    windows: Windows,
+    /// The tokens that the request's steps single out. They can depend on the prompt, so they are not in the request.
+    token_sets: Option<Arc<TokenSets>>,
+    transcript: Transcript,
+    thinking: Thinking,
+    grammars: Grammars,
+    retries: Retries,
+    hooks: Hooks,
+    role: Role,
 }
 
 /// What a sequence's tokens are for.
 #[derive(Clone, Copy, Debug)]
-pub(crate) enum Role {
+enum Role {
+    /// They are a request's answer.
     Output,
-    /// A throwaway copy, which lists this many logprobs in place of the request's.
-    Draft {
-        logprobs: Option<usize>,
-    },
+    /// They are a draft, in a throwaway copy of a sequence. Each lists this many logprobs in place of the request's.
+    Draft { logprobs: Option<usize> },
 }
 
+/// The parts of a sequence that its tokens and its settings alone do not decide. [`Sequence::assemble`] makes the rest.
+struct Past {
+    history: History,
+    journal: Journal,
+    key: DrawKey,
+    finish_reason: Option<FinishReason>,
+    transcript: Transcript,
+    grammars: Grammars,
+    retries: Retries,
+    hooks: Hooks,
+    role: Role,
+}
+
+impl Past {
+    /// The past of a sequence that has only its prompt, and whose selector starts with `memory`.
+    fn before_output(request: &Request, prompt: &[u32], seed: u64, memory: Memory) -> Self {
+        Self {
+            history: History::new(prompt),
+            journal: Journal::new(prompt, memory),
+            key: DrawKey::new(seed, prompt.len() as u32),
+            finish_reason: None,
+            transcript: Transcript::new(&request.speller, prompt),
+            grammars: Grammars::new(request, 0),
+            retries: Retries::default(),
+            hooks: Hooks::default(),
+            role: Role::Output,
+        }
+    }
+}
+
+/// The request's own seed, or else a random one.
 fn resolve_seed(seed: Option<Seed>) -> u64 {
     match seed {
         Some(Seed::Fixed(seed)) => seed,
@@ -111,30 +128,62 @@ impl Sequence {
         params: &SamplingParams,
         prompt: &[u32],
     ) -> Result<Self, ParamsError> {
-        let (request, history) = (Request::new(setup, params, prompt.len())?, History::new(prompt));
-        Ok(Self {
-            counts: WindowCounts::of(request.penalty_window, &history),
-            seen: WindowCounts::of(request.unique_window, &history),
-            grammar: request.grammar.clone().map(|origin| Guide::new(origin, 0)),
-            constraint: None,
-            answer_start: request.reasoning.answer_start(false, &[]),
-            may_think: request.reasoning.is_optional_after(prompt),
-            opens_text: setup.table.as_ref().is_some_and(|table| table.opens_text_after(prompt)),
-            sets: request.token_sets(prompt),
-            retries: BTreeMap::new(),
-            role: Role::Output,
+        let request = Request::new(setup, params, prompt.len())?;
+        let past = Past::before_output(&request, prompt, resolve_seed(params.seed), Memory::Blank);
+        Ok(Self::assemble(request, past, None))
+    }
+
+    /// The one constructor: a new sequence, a new turn, new settings and a restored snapshot all come through here.
+    ///
+    /// `counted` has the windows of the same history, if there are any. They are reused if the request counts the same
+    /// stretches, so that changing another setting does not go over a long history again.
+    fn assemble(request: Arc<Request>, past: Past, counted: Option<&Windows>) -> Self {
+        let Past {
+            history,
+            journal,
+            key,
+            finish_reason,
+            transcript,
+            mut grammars,
+            retries,
+            hooks,
+            role,
+        } = past;
+        let windows = match counted {
+            Some(windows) if windows.shapes() == request.window_shapes => windows.clone(),
+            _ => Windows::new(request.window_shapes, &history),
+        };
+        grammars.truncate(history.output.len());
+        let mut sequence = Self {
+            token_sets: request.token_sets(&history.prompt),
+            thinking: Thinking::new(&request.reasoning, &history),
             request,
             history,
-            journal: Chunked::default(),
-            prompt_fingerprint: sample::fingerprint_of_prompt(prompt),
-            opening_memory: Memory::Blank,
-            vetoed: Vec::new(),
-            processors: Vec::new(),
-            stages: Vec::new(),
-            stoppers: Vec::new(),
-            key: DrawKey::new(resolve_seed(params.seed), prompt.len() as u32),
-            finish_reason: None,
-        })
+            journal,
+            key,
+            finish_reason,
+            windows,
+            transcript,
+            grammars,
+            retries,
+            hooks,
+            role,
+        };
+        sequence.apply_length_limits();
+        sequence
+    }
+
+    /// Ends the sequence if it has reached a length limit, and lets it run if a limit that ended it no longer holds.
+    /// Any other reason for its end stands.
+    fn apply_length_limits(&mut self) {
+        if self.finish_reason.as_ref().is_some_and(|reason| !reason.is_length()) {
+            return;
+        }
+        let request = &*self.request;
+        self.finish_reason = request.stops.limit_reached(self.output().len(), self.position());
+        if self.finish_reason.is_none() {
+            self.transcript.reopen(&request.speller, &self.history.output, &request.stop_strings);
+        }
     }
 
     /// The prompt, then the output. As forks share the prompt, this is as a rule a copy.
@@ -168,14 +217,6 @@ impl Sequence {
         self.finish_reason.as_ref()
     }
 
-    /// The sum of the output's raw logprobs, whatever the `logprobs_mode`.
-    ///
-    /// They are computed for requests with logprobs, or with `best_of` above `n`. This is `None` if
-    /// any token has none, as a pushed one does.
-    pub fn cumulative_logprob(&self) -> Option<f64> {
-        self.journal.iter().map(|entry| entry.evidence.raw_logprob.map(f64::from)).sum()
-    }
-
     /// The settings in force, with the sampler's own defaults applied.
     pub fn params(&self) -> &SamplingParams {
         &self.request.params
@@ -188,7 +229,7 @@ impl Sequence {
 
     /// Mirostat's current limit on the surprise, in bits, if it is on.
     pub fn mirostat_mu(&self) -> Option<f32> {
-        match self.memory().choice(self.request.plan.selector) {
+        match self.journal.memory().choice(self.request.plan.selector) {
             Choice::Mirostat { mu, .. } => Some(mu),
             _ => None,
         }
@@ -239,7 +280,7 @@ impl Sequence {
     /// This position has had 2²⁴ attempts.
     pub fn veto(&mut self, token: u32) -> Result<(), ParamsError> {
         self.set_attempt(self.attempt() + 1)?;
-        self.vetoed.push(token);
+        self.retries.veto(token);
         Ok(())
     }
 
@@ -249,35 +290,87 @@ impl Sequence {
         self.key.generator(purpose)
     }
 
-    /// The sum of the raw logprobs that were computed.
-    pub(crate) fn known_logprob(&self) -> f64 {
-        self.journal.iter().filter_map(|entry| entry.evidence.raw_logprob).map(f64::from).sum()
+    /// Whether a step would not have to wait for the grammar to compile. A scheduler can leave the
+    /// sequence out until then.
+    pub fn is_ready(&self) -> bool {
+        self.grammars.is_ready(self.so_far())
     }
 
-    /// Each output token's probability before truncation, where it is known.
-    pub(crate) fn probabilities(&self) -> impl DoubleEndedIterator<Item = Option<f32>> {
-        self.journal.iter().map(|entry| entry.evidence.probability)
+    /// Waits for the grammar to compile, as a step would.
+    ///
+    /// # Errors
+    ///
+    /// [`RowError::Constraint`] if the grammar is invalid or too complex.
+    pub fn wait_for_grammar(&self) -> Result<(), RowError> {
+        self.grammars.wait()
     }
 
-    fn memory(&self) -> Memory {
-        self.journal.last().map_or(self.opening_memory, |entry| entry.evidence.memory)
+    /// Whether it has a grammar in its settings, or a constraint of the caller's.
+    #[inline]
+    pub(crate) fn is_constrained(&self) -> bool {
+        !self.grammars.is_empty()
     }
 
-    /// Of the prompt, and of the first `output_len` tokens of the output.
-    pub(crate) fn fingerprint_at(&self, output_len: usize) -> u64 {
-        output_len
-            .checked_sub(1)
-            .map_or(self.prompt_fingerprint, |last| self.journal.at(last).fingerprint)
+    /// The tokens that its grammar and its constraint allow next. `None` allows all.
+    #[inline]
+    pub(crate) fn grammar_mask(&self) -> Result<Option<Bitmask>, RowError> {
+        if self.is_constrained() { self.grammars.mask(self.so_far()) } else { Ok(None) }
+    }
+
+    fn so_far(&self) -> SoFar<'_> {
+        SoFar {
+            request: &self.request,
+            output: self.output(),
+            journal: &self.journal,
+            thinking: self.thinking,
+            opens_text: self.transcript.opens_text(),
+        }
     }
 
     #[inline]
-    fn fingerprint(&self) -> u64 {
-        self.journal.last().map_or(self.prompt_fingerprint, |last| last.fingerprint)
+    pub(crate) fn request(&self) -> &Arc<Request> {
+        &self.request
     }
 
-    /// Makes a clone a draft, which will go a few tokens further and be dropped.
-    pub(crate) fn become_draft(&mut self) {
-        self.role = Role::Draft { logprobs: None };
-        self.grammar.iter_mut().for_each(Guide::borrow_cursor);
+    pub(crate) fn history(&self) -> &History {
+        &self.history
+    }
+
+    /// The fingerprint of the prompt and the first `output_len` tokens of the output.
+    pub(crate) fn fingerprint_at(&self, output_len: usize) -> u64 {
+        self.journal.fingerprint_at(output_len)
+    }
+
+    /// The key of the draw that follows `steps` more tokens. With 0, that is the next draw.
+    pub(crate) fn key_after(&self, steps: usize) -> DrawKey {
+        let mut key = self.key;
+        if steps > 0 {
+            key.move_to(self.position() + steps);
+        }
+        key
+    }
+
+    /// Fails unless the sequence was made for a sampler with this many tokens.
+    pub(crate) fn check_vocab_size(&self, sampler: usize) -> Result<(), RowError> {
+        let sequence = self.request.plan.vocab_size;
+        if sequence == sampler {
+            Ok(())
+        } else {
+            Err(RowError::VocabMismatch { sequence, sampler })
+        }
+    }
+
+    pub(crate) fn check_unfinished(&self) -> Result<(), RowError> {
+        match &self.finish_reason {
+            None => Ok(()),
+            Some(reason) => Err(RowError::Finished(reason.clone())),
+        }
+    }
+
+    /// Makes a clone a draft, which will go a few tokens further and be dropped. Each of its samples lists this many
+    /// `logprobs`.
+    pub(crate) fn become_draft(&mut self, logprobs: Option<usize>) {
+        self.role = Role::Draft { logprobs };
+        self.grammars.borrow_cursor();
     }
 }

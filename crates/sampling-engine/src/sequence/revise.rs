@@ -5,13 +5,9 @@ use std::borrow::Cow;
 use sampling_ops::backend::DrawKey;
 use sampling_params::{ParamsError, SamplingParams, require};
 
-use super::sample::fingerprint_of_prompt;
-use super::{Sequence, resolve_seed};
-use crate::FinishReason;
-use crate::grammar::Guide;
-use crate::masks::counts::WindowCounts;
-use crate::masks::history::History;
+use super::{Past, Sequence, resolve_seed};
 use crate::request::Request;
+use crate::{Constraint, FinishReason};
 
 /// A point that a running sequence can go back to.
 pub(crate) struct Checkpoint {
@@ -29,26 +25,31 @@ impl Sequence {
             return;
         }
         while self.output().len() > output_len {
-            self.counts.slide_back(self.request.penalty_window, &self.history);
-            self.seen.slide_back(self.request.unique_window, &self.history);
+            self.windows.pop(&self.history);
             self.history.output.pop();
         }
         self.journal.truncate(output_len);
+        self.transcript.truncate(output_len);
+        self.thinking.truncate(&self.request.reasoning, &self.history.output);
+        self.grammars.truncate(output_len);
         self.finish_reason = None;
         self.start_position();
-        self.pull_answer_back();
-        self.pull_guides_back();
-        self.settle_limits();
+        self.apply_length_limits();
     }
 
     pub(crate) fn checkpoint(&self) -> Checkpoint {
-        Checkpoint { output_len: self.output().len(), key: self.key, vetoed: self.vetoed.clone() }
+        Checkpoint {
+            output_len: self.output().len(),
+            key: self.key,
+            vetoed: self.retries.vetoed().to_vec(),
+        }
     }
 
-    /// Undoes the tokens since, and brings back the attempt and the vetoes.
+    /// Undoes the tokens since the checkpoint, and brings back its attempt and its vetoes.
     pub(crate) fn return_to(&mut self, checkpoint: Checkpoint) {
         self.truncate(checkpoint.output_len);
-        (self.key, self.vetoed) = (checkpoint.key, checkpoint.vetoed);
+        self.key = checkpoint.key;
+        self.retries.set_vetoed(checkpoint.vetoed);
     }
 
     /// Starts the next turn of a chat: the output, and then `tokens`, join the prompt.
@@ -61,22 +62,15 @@ impl Sequence {
     /// The longer prompt leaves no room for a token. The sequence is then unchanged.
     pub fn extend_prompt(&mut self, tokens: &[u32]) -> Result<(), ParamsError> {
         self.request.stops.check_prompt(self.position() + tokens.len())?;
-        self.history = History::new(&[self.prompt(), self.output(), tokens].concat());
-        self.prompt_fingerprint = fingerprint_of_prompt(self.prompt());
-        self.recount();
-        self.sets = self.request.token_sets(self.prompt());
-        self.opens_text = self
-            .request
-            .setup
-            .table
-            .as_ref()
-            .is_some_and(|table| table.opens_text_after(self.prompt()));
-        self.retries.clear();
-        self.opening_memory = self.memory();
-        self.journal.truncate(0);
-        self.finish_reason = None;
-        self.start_position();
-        self.settle_guides();
+        let prompt = [self.prompt(), self.output(), tokens].concat();
+        let mut past = Past {
+            grammars: self.grammars.clone(),
+            hooks: self.hooks.clone(),
+            role: self.role,
+            ..Past::before_output(&self.request, &prompt, self.seed(), self.journal.memory())
+        };
+        past.key.stream = self.stream();
+        *self = Self::assemble(self.request.clone(), past, None);
         Ok(())
     }
 
@@ -91,35 +85,58 @@ impl Sequence {
     ///
     /// # Errors
     ///
-    /// As [`Sampler::sequence`](crate::Sampler::sequence). The sequence is then unchanged.
+    /// A value is out of range or past one of the sampler's limits, a parameter holds text and there is no
+    /// vocabulary, or `n`, `best_of` or `beam_width` is neither 1 nor that of the sequence's group. The sequence is
+    /// then unchanged.
     pub fn set_params(&mut self, params: &SamplingParams) -> Result<(), ParamsError> {
         let request =
             Request::new(&self.request.setup, &*self.in_own_group(params)?, self.prompt().len())?;
-        let is_same_grammar = request.has_grammar_of(&self.request);
-        let kept = self.grammar.as_ref().filter(|_| is_same_grammar);
-        let start = kept.map_or(self.output().len(), |guide| guide.start);
-        // A grammar's masks have the stop tokens in them.
-        if !is_same_grammar || request.stops.ending_tokens() != self.request.stops.ending_tokens() {
-            self.grammar = request.grammar.clone().map(|origin| Guide::new(origin, start));
-        }
-        let before = std::mem::replace(&mut self.request, request);
-        self.sets = self.request.token_sets(self.prompt());
-        let windows = |request: &Request| (request.penalty_window, request.unique_window);
-        if windows(&before) != windows(&self.request) {
-            self.recount();
-        }
+        let mut past = Past {
+            history: self.history.clone(),
+            journal: self.journal.clone(),
+            key: self.key,
+            finish_reason: self.finish_reason.clone(),
+            transcript: self.transcript.clone(),
+            grammars: self.grammars.for_new_settings(&self.request, &request, self.output().len()),
+            retries: self.retries.clone(),
+            hooks: self.hooks.clone(),
+            role: self.role,
+        };
         if params.seed.is_some() {
-            self.key.seed = resolve_seed(params.seed);
+            past.key.seed = resolve_seed(params.seed);
         }
-        if !before.reasoning.has_same_markers(&self.request.reasoning) {
-            self.settle_guides();
-        }
-        self.reopen_after_grammar();
-        self.settle_limits();
+        *self = Self::assemble(request, past, Some(&self.windows));
+        self.run_on_if_no_grammar_is_complete();
         Ok(())
     }
 
-    /// A member stays in its group, whose counts the new settings can repeat or leave out.
+    /// Constrains the output from the next token on, beside any grammar in the settings. It replaces
+    /// the constraint attached before. Clones and forks get their own copies.
+    pub fn attach_constraint(&mut self, constraint: impl Constraint + 'static) {
+        self.detach_constraint();
+        self.grammars.attach(Box::new(constraint), self.history.output.len());
+    }
+
+    /// Removes the attached constraint. If completing it ended the sequence, that runs again.
+    /// To remove a grammar in the settings, use [`set_params`](Self::set_params).
+    pub fn detach_constraint(&mut self) {
+        if self.grammars.detach() {
+            self.run_on_if_no_grammar_is_complete();
+        }
+    }
+
+    /// Lets a sequence run again if the grammar or constraint that ended it is gone.
+    fn run_on_if_no_grammar_is_complete(&mut self) {
+        if self.finish_reason == Some(FinishReason::Grammar)
+            && !self.grammars.are_complete(self.so_far())
+        {
+            self.finish_reason = None;
+            self.apply_length_limits();
+        }
+    }
+
+    /// New settings, with the counts of the sequence's group in them. A member stays in its group, so the settings
+    /// can only repeat those counts or leave them out.
     fn in_own_group<'p>(
         &self,
         params: &'p SamplingParams,
@@ -143,19 +160,5 @@ impl Sequence {
             );
         }
         Ok(Cow::Owned(params))
-    }
-
-    /// Makes the finish reason agree with the length limits now in force.
-    pub(super) fn settle_limits(&mut self) {
-        if !self.finish_reason.as_ref().is_none_or(FinishReason::is_length) {
-            return;
-        }
-        self.finish_reason = self.request.stops.limit_reached(self.output().len(), self.position());
-        self.settle_text();
-    }
-
-    pub(super) fn recount(&mut self) {
-        self.counts = WindowCounts::of(self.request.penalty_window, &self.history);
-        self.seen = WindowCounts::of(self.request.unique_window, &self.history);
     }
 }

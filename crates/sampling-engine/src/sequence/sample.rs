@@ -2,7 +2,8 @@
 
 use sampling_ops::backend::DrawKey;
 
-use super::selector::Memory;
+use super::journal::Evidence;
+use crate::text::transcript::Extent;
 use crate::{FinishReason, Logprobs};
 
 /// A drawn token.
@@ -18,7 +19,7 @@ pub struct Sample {
     /// The text that becomes safe to send with this token, if the sampler has a vocabulary.
     /// The samples' texts add up to [`Sequence::text`](crate::Sequence::text).
     pub text: String,
-    /// With `return_entropy`, that of the distribution that `logprobs_mode` names, in nats.
+    /// With `return_entropy`, the entropy of the distribution that `logprobs_mode` names, in nats.
     pub entropy: Option<f32>,
     /// With `return_sampling_mask`, the tokens that it was drawn among, ascending.
     pub sampling_mask: Option<Vec<u32>>,
@@ -29,45 +30,15 @@ pub struct Sample {
     pub(super) receipt: Receipt,
 }
 
-/// What only the logits could tell about a token.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) struct Evidence {
-    /// The selector's, after it.
-    pub(super) memory: Memory,
-    pub(super) raw_logprob: Option<f32>,
-    /// Before truncation.
-    pub(super) probability: Option<f32>,
-}
-
-/// The state after one output token, so that going back to it is only a cut.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) struct Entry {
-    pub(super) evidence: Evidence,
-    /// How many bytes the output has.
-    pub(super) byte_len: usize,
-    /// How many of them have been given out as text.
-    pub(super) released: usize,
-    /// Where a stop string or a character could have started that is not yet whole. It is before what has been
-    /// given out only if a length limit let that go, or if the stop strings have changed since.
-    pub(super) open_from: usize,
-    /// Of the whole history, up to this token.
-    pub(super) fingerprint: u64,
-}
-
-/// The fingerprint of a history with one more token. It tells apart histories that no one has made to collide.
-#[inline]
-pub(super) fn fingerprint_after(before: u64, token: u32) -> u64 {
-    (before.rotate_left(29) ^ u64::from(token)).wrapping_add(1).wrapping_mul(0x9E37_79B9_7F4A_7C15)
-}
-
-pub(super) fn fingerprint_of_prompt(prompt: &[u32]) -> u64 {
-    prompt.iter().copied().fold(prompt.len() as u64, fingerprint_after)
-}
-
-/// What a sample needs to be committed.
+/// What it takes to commit a sample. The caller can change a sample's public fields, and not these.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) struct Receipt {
+    /// The noise that the token was drawn with.
     pub(super) key: DrawKey,
+    /// The fingerprint of the history that it was drawn after.
+    pub(super) fingerprint: u64,
     pub(super) token: u32,
-    pub(super) entry: Entry,
+    pub(super) evidence: Evidence,
+    /// The state of the text after it.
+    pub(super) extent: Extent,
 }

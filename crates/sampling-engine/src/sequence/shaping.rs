@@ -2,154 +2,139 @@
 
 use std::sync::Arc;
 
-use sampling_ops::backend::{DrawKey, Repeats, is_allowed};
+use sampling_ops::backend::{DrawKey, Effect, Repeats, TokenCount, is_allowed};
 
-use super::guidance::intersect;
+use super::grammars::{Bitmask, intersect};
 use super::{RowError, Sequence};
 use crate::RowEdits;
-use crate::masks::counts::WindowCounts;
-use crate::masks::reasoning::Pressure;
-use crate::masks::{Extras, StepMasks};
-use crate::request::Request;
+use crate::rules::masks::{Extras, StepMasks};
+use crate::rules::needs::Upcoming;
+use crate::rules::reasoning::Pressure;
 
-/// One draw's masks and repeats. It borrows only from the caller's edits.
+/// What a draw takes from the call that it is part of.
+#[derive(Clone, Copy)]
+pub(crate) struct CallInputs<'a> {
+    /// The sampler's number of tokens.
+    pub(crate) vocab_size: usize,
+    /// The width of the model's logits, with their padding.
+    pub(crate) width: usize,
+    /// The caller's edits for this draw.
+    pub(crate) edits: RowEdits<'a>,
+}
+
+/// One draw's masks, repeats and effects. It borrows only from the caller's edits, and not from the sequence.
 #[derive(Default)]
 pub(super) struct Shaping<'a> {
-    /// The caller's own, and then the grammars' with that one in it.
-    edited: Option<&'a [u32]>,
-    guided: Option<Arc<Vec<u32>>>,
+    /// The bitmask in the caller's edits.
+    callers_bitmask: Option<&'a [u32]>,
+    /// The bitmask of the grammars or of the thinking budget. The caller's has already been applied to it.
+    own_bitmask: Option<Bitmask>,
     pub(super) masks: StepMasks,
     pub(super) repeats: Repeats,
-    /// That of the length decay, once it has started.
+    /// The factor by which the length decay has grown, if the request has one.
     pub(super) growth: Option<f32>,
+    pub(super) effects: Vec<Effect>,
 }
 
 impl<'a> Shaping<'a> {
+    /// The tokens that all the bitmasks allow. `None` allows all.
     #[inline]
     pub(super) fn bitmask(&self) -> Option<&[u32]> {
-        self.guided.as_deref().map(Vec::as_slice).or(self.edited)
+        self.own_bitmask.as_deref().map(Vec::as_slice).or(self.callers_bitmask)
     }
 
-    /// For the token that comes `ahead` after the next. Only a sequence that
-    /// [can run ahead](Sequence::check_ahead) has more than 0.
+    /// Works out the draw that comes `ahead` tokens after the next one of `sequence`. That is more than 0 only for a
+    /// sequence that does not need its last token.
+    ///
+    /// It fills a value in place, because moving one this large would show in the time of a step.
     #[inline]
     pub(super) fn fill(
         &mut self,
         sequence: &Sequence,
-        vocab_size: usize,
-        edits: RowEdits<'a>,
+        inputs: CallInputs<'a>,
         ahead: usize,
     ) -> Result<(), RowError> {
+        let CallInputs { vocab_size, width, edits } = inputs;
+        let Sequence { request, history, .. } = sequence;
         sequence.check_unfinished()?;
         sequence.check_vocab_size(vocab_size)?;
-        if edits.bitmask.is_some() || !edits.bias.is_empty() || edits.unconditional.is_some() {
+        if !edits.is_empty() {
             edits.validate(vocab_size).map_err(RowError::InvalidEdits)?;
         }
-        self.edited = edits.bitmask;
-        if sequence.is_guided()
-            && let Some(mut words) = sequence.constraint_mask()?
-        {
-            edits.bitmask.inspect(|own| intersect(Arc::<Vec<u32>>::make_mut(&mut words), own));
-            self.guided = Some(words);
+
+        self.callers_bitmask = edits.bitmask;
+        if let Some(words) = sequence.grammar_mask()? {
+            self.narrow_to(words);
         }
-        let Request { plan, masks, breakers, stops, reasoning, .. } = &*sequence.request;
-        let is_thinking = sequence.answer_start.is_none() && !sequence.is_undecided();
-        let marker_place = match is_thinking
-            .then(|| reasoning.pressure(sequence.output(), vocab_size))
-            .flatten()
-        {
-            None => None,
-            Some(Pressure::Marker(place)) => Some(place),
-            Some(Pressure::Character(mut words)) => {
-                self.bitmask().inspect(|others| intersect(&mut words, others));
-                self.guided = Some(words.into());
-                None
+        let is_thinking = sequence.thinking.is_under_way(&request.reasoning, &history.output);
+        let mut marker_place = None;
+        if is_thinking {
+            match request.reasoning.pressure(&history.output, vocab_size) {
+                None => {}
+                Some(Pressure::Marker(place)) => marker_place = Some(place),
+                Some(Pressure::Character(words)) => self.narrow_to(Arc::new(words)),
             }
-        };
-        if let Some((start, factor)) = sequence.params().exponential_decay_length_penalty {
-            let steps = (sequence.output().len() + ahead).saturating_sub(start);
-            self.growth = Some((f64::from(factor).powf(steps as f64) as f32).min(f32::MAX));
         }
+
         let extras = Extras {
             bitmask: self.bitmask(),
-            seen: sequence.seen.as_slice(),
+            seen: sequence.windows.seen(),
             bias: edits.bias,
-            vetoed: if ahead == 0 { &sequence.vetoed } else { &[] },
+            vetoed: if ahead == 0 { sequence.retries.vetoed() } else { &[] },
             marker_place,
-            awaits_grammar: is_thinking && sequence.is_guided(),
+            awaits_grammar: is_thinking && sequence.is_constrained(),
             ahead,
         };
-        if !masks.adds_nothing(stops, &sequence.history, &extras) {
-            self.masks = masks.at(plan, stops, &sequence.history, extras);
+        if !request.masks.adds_nothing(&request.stops, history, &extras) {
+            self.masks = request.masks.at(&request.plan, &request.stops, history, extras);
         }
-        plan.dry()
-            .inspect(|dry| self.repeats = breakers.repeats(dry, vocab_size, &sequence.history));
+
+        if let Some(dry) = request.plan.dry() {
+            self.repeats = request.breakers.repeats(dry, vocab_size, history);
+        }
+        if let Some((start, factor)) = request.params.exponential_decay_length_penalty {
+            let steps = (history.output.len() + ahead).saturating_sub(start);
+            self.growth = Some((f64::from(factor).powf(steps as f64) as f32).min(f32::MAX));
+        }
+        if request.settings.has_effects() {
+            self.effects = request.settings.effects(&Upcoming {
+                history,
+                attempt: sequence.key_after(ahead).attempt(),
+                width,
+                is_forced: matches!(self.masks, StepMasks::Forced(_)),
+                has_second_row: sequence.negative_prompt().is_some(),
+            });
+        }
         Ok(())
+    }
+
+    /// Allows only the tokens that both `words` and the bitmasks so far allow.
+    fn narrow_to(&mut self, mut words: Bitmask) {
+        if let Some(earlier) = self.bitmask() {
+            intersect(Arc::<Vec<u32>>::make_mut(&mut words), earlier);
+        }
+        self.own_bitmask = Some(words);
     }
 }
 
-/// All that a draw takes from its sequence's history, kept so that the sequence can move on or back.
+/// All that a draw takes from its sequence's history, kept so that the sequence can move on or back. Verification
+/// makes one for each position of a draft.
 pub(crate) struct Outlook<'a> {
     pub(super) shaping: Shaping<'a>,
-    pub(super) counts: WindowCounts,
+    pub(super) counts: Vec<TokenCount>,
     pub(super) key: DrawKey,
 }
 
 impl<'a> Outlook<'a> {
-    /// Of the next draw of a sequence that [has outlooks](Sequence::has_outlooks).
-    pub(crate) fn of(
-        sequence: &Sequence,
-        vocab_size: usize,
-        edits: RowEdits<'a>,
-    ) -> Result<Self, RowError> {
+    /// The outlook of the next draw of a sequence that does not need [each step](crate::rules::needs::Need::EachStep).
+    pub(crate) fn of(sequence: &Sequence, inputs: CallInputs<'a>) -> Result<Self, RowError> {
         let mut shaping = Shaping::default();
-        shaping.fill(sequence, vocab_size, edits, 0)?;
-        Ok(Self { shaping, counts: sequence.counts.clone(), key: sequence.key })
+        shaping.fill(sequence, inputs, 0)?;
+        Ok(Self { shaping, counts: sequence.windows.penalised().to_vec(), key: sequence.key })
     }
 
     /// Whether the grammars and the caller's bitmask let this token of the vocabulary through.
     pub(crate) fn allows(&self, token: u32) -> bool {
         is_allowed(self.shaping.bitmask(), token)
-    }
-}
-
-impl Sequence {
-    /// Whether a draw follows from the tokens before it alone. A selector also learns from their
-    /// logits, and code on the host is shown the sequence itself.
-    pub(crate) fn has_outlooks(&self) -> bool {
-        self.request.plan.selector.is_none()
-            && self.processors.is_empty()
-            && !self.has_host_stages()
-    }
-
-    /// Fails if a draw depends on what the tokens before it are, and not only on how many they are.
-    pub(crate) fn check_ahead(&self) -> Result<(), RowError> {
-        let Request { plan, masks, reasoning, .. } = &*self.request;
-        let obstacles = [
-            (plan.penalties().is_some(), "a repetition, frequency or presence penalty"),
-            (plan.dry().is_some(), "DRY"),
-            (masks.has_ngrams(), "no_repeat_ngram_size"),
-            (masks.has_longer_words(), "a bad word or a sequence_bias of several tokens"),
-            (!self.request.banned_strings.is_empty(), "banned_strings"),
-            (self.guidance_scale().is_some(), "guidance_scale"),
-            (self.request.mark.is_some(), "a watermark"),
-            (self.request.timestamps.is_some(), "return_timestamps"),
-            (plan.selector.is_some(), "mirostat or adaptive-p"),
-            (self.is_guided(), "a grammar or constraint"),
-            (self.answer_start.is_none() && reasoning.has_budget(), "thinking_budget"),
-            (self.request.is_beam(), "beam search"),
-            (!self.has_outlooks(), "a processor or stage of the caller's"),
-        ];
-        let obstacle = obstacles.into_iter().find(|&(is_there, _)| is_there);
-        obstacle.map_or(Ok(()), |(_, setting)| Err(RowError::NeedsLastToken { setting }))
-    }
-
-    /// The key that its next draw will have, once it has `steps` more tokens.
-    pub(crate) fn key_after(&self, steps: usize) -> DrawKey {
-        let mut key = self.key;
-        if steps > 0 {
-            key.move_to(self.position() + steps);
-        }
-        key
     }
 }

@@ -3,7 +3,6 @@
 use candle_core::Tensor;
 
 use super::{Acceptance, Draft};
-use crate::sequence::Role;
 use crate::{Sample, Sequence};
 
 /// A throwaway copy of a sequence, which runs ahead of it.
@@ -21,7 +20,7 @@ impl Drafter {
     /// Starts where `sequence` stands.
     pub fn new(sequence: &Sequence) -> Self {
         let mut sequence = sequence.clone();
-        sequence.become_draft();
+        sequence.become_draft(None);
         Self { sequence, draft: Draft::default() }
     }
 
@@ -41,7 +40,7 @@ impl Drafter {
 
     /// Gives each sample its processed logprobs, with the `top` likeliest tokens.
     pub fn with_logprobs(mut self, top: usize) -> Self {
-        self.sequence.role = Role::Draft { logprobs: Some(top) };
+        self.sequence.become_draft(Some(top));
         self
     }
 

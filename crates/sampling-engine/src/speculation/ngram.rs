@@ -42,7 +42,7 @@ impl NgramDrafter {
 
     /// At most `tokens` tokens, and none if that ending is new.
     pub fn draft(&self, sequence: &Sequence, tokens: usize) -> Draft {
-        let (history, end) = (&sequence.history, sequence.position());
+        let (history, end) = (sequence.history(), sequence.position());
         let mut best = (self.shortest - 1, end);
         for next in (1..end).rev() {
             let length = (1..=self.longest.min(next))

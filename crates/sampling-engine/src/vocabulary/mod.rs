@@ -1,5 +1,6 @@
 //! Turning text parameters into tokens.
 
+pub(crate) mod respelt;
 mod table;
 #[cfg(feature = "tokenizers")]
 pub(crate) mod tokenizer;
@@ -19,12 +20,6 @@ pub trait Vocabulary: Send + Sync {
 
     /// The bytes that it has as the first token of a text, where SentencePiece and WordPiece drop its space.
     fn opening_bytes(&self, id: u32) -> Option<&[u8]> {
-        self.token_bytes(id)
-    }
-
-    /// The bytes that the first release gave it, by which that release's snapshots know their text.
-    #[doc(hidden)]
-    fn first_release_bytes(&self, id: u32) -> Option<&[u8]> {
         self.token_bytes(id)
     }
 
@@ -49,10 +44,6 @@ impl<V: Vocabulary + ?Sized> Vocabulary for Arc<V> {
 
     fn opening_bytes(&self, id: u32) -> Option<&[u8]> {
         (**self).opening_bytes(id)
-    }
-
-    fn first_release_bytes(&self, id: u32) -> Option<&[u8]> {
-        (**self).first_release_bytes(id)
     }
 
     fn encode(&self, text: &str) -> Result<Vec<u32>, BoxError> {

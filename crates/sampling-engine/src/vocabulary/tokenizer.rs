@@ -3,10 +3,12 @@
 use std::collections::{HashMap, HashSet};
 use std::fmt;
 use std::path::Path;
+use std::sync::Arc;
 
 use sampling_params::range::MAX_VOCAB_SIZE;
 use tokenizers::{Decoder, DecoderWrapper, Tokenizer};
 
+use super::respelt::Respelt;
 use crate::{BoxError, Vocabulary};
 
 /// A [`Vocabulary`] from a Hugging Face `tokenizer.json`: byte-level, SentencePiece or WordPiece.
@@ -14,11 +16,13 @@ use crate::{BoxError, Vocabulary};
 /// It reads the file itself, so your own copy of the `tokenizers` crate can be of any version.
 pub struct TokenizerVocabulary {
     tokenizer: Tokenizer,
+    /// Each token's bytes in the middle of a text, by id. An id with no token has `None`.
     bytes: Vec<Option<Vec<u8>>>,
     special: HashSet<u32>,
-    /// These two have only the tokens that differ.
+    /// The bytes at the start of a text, for the tokens that are spelt differently there.
     openings: HashMap<u32, Vec<u8>>,
-    first_release: HashMap<u32, Vec<u8>>,
+    /// Never read here: holding it keeps the list where old snapshots look for it.
+    _respelt: Arc<Respelt>,
 }
 
 /// A tokenizer that cannot be read.
@@ -37,7 +41,7 @@ impl TokenizerVocabulary {
     ///
     /// # Errors
     ///
-    /// The file cannot be read, or as [`from_json`](Self::from_json).
+    /// The file cannot be read, it is not a tokenizer, or it has an id of 2²⁴ or more.
     pub fn from_file(path: impl AsRef<Path>) -> Result<Self, TokenizerError> {
         let unreadable =
             |error| TokenizerError(format!("{}: {error}", path.as_ref().display()).into());
@@ -56,9 +60,11 @@ impl TokenizerVocabulary {
     fn new(mut tokenizer: Tokenizer) -> Result<Self, BoxError> {
         // Some files keep the truncation and padding that they were trained with.
         tokenizer.with_padding(None).with_truncation(None)?;
-        let (added, alphabet) = (tokenizer.get_added_tokens_decoder(), byte_level_alphabet());
-        let (mut bytes, mut openings, mut first_release) =
-            (Vec::new(), HashMap::new(), HashMap::new());
+        let added = tokenizer.get_added_tokens_decoder();
+        let alphabet = byte_level_alphabet();
+        let mut bytes = Vec::new();
+        let mut openings = HashMap::new();
+        let mut respelt = Respelt::default();
         for (piece, id) in tokenizer.get_vocab(true) {
             if id as usize >= MAX_VOCAB_SIZE {
                 return Err(format!("token id {id} is not below {MAX_VOCAB_SIZE}").into());
@@ -69,29 +75,25 @@ impl TokenizerVocabulary {
                 continue;
             };
             let own = decode(piece.clone().into(), decoder, &alphabet)?;
-            if !matches!(decoder, DecoderWrapper::ByteLevel(_)) {
-                openings.extend(
-                    decode_opening(&piece, decoder, &alphabet)?
-                        .filter(|it| *it != own)
-                        .map(|it| (id, it)),
-                );
+            if !matches!(decoder, DecoderWrapper::ByteLevel(_))
+                && let Some(opening) = decode_opening(&piece, decoder, &alphabet)?
+                && opening != own
+            {
+                openings.insert(id, opening);
             }
-            // That release left added tokens as they are, and did not clean up after WordPiece.
-            let earlier = match decoder {
-                _ if added.contains_key(&id) => Some(piece),
-                DecoderWrapper::WordPiece(it) => Some(
-                    piece
-                        .strip_prefix(&it.prefix)
-                        .map_or_else(|| format!(" {piece}"), str::to_owned),
-                ),
-                _ => None,
-            };
-            first_release
-                .extend(earlier.map(String::into_bytes).filter(|it| *it != own).map(|it| (id, it)));
+            // Release fbf06a0 left added tokens as they are, and did not clean up after WordPiece.
+            if added.contains_key(&id) {
+                respelt.add(id, piece.into_bytes(), &own);
+            } else if let DecoderWrapper::WordPiece(word_piece) = decoder {
+                let former = piece
+                    .strip_prefix(&word_piece.prefix)
+                    .map_or_else(|| format!(" {piece}"), str::to_owned);
+                respelt.add(id, former.into_bytes(), &own);
+            }
             bytes[id as usize] = Some(own);
         }
         let special = added.iter().filter(|(_, token)| token.special).map(|(&id, _)| id).collect();
-        Ok(Self { tokenizer, bytes, special, openings, first_release })
+        Ok(Self { tokenizer, bytes, special, openings, _respelt: respelt.publish() })
     }
 
     fn encode_as_is(&self, text: &str) -> Result<Vec<u32>, BoxError> {
@@ -100,7 +102,8 @@ impl TokenizerVocabulary {
 
     /// The end of `ids` whose bytes are exactly `text`, if there is one.
     fn suffix_spelling<'a>(&self, ids: &'a [u32], text: &str) -> Option<&'a [u32]> {
-        let (mut unspelt, mut start) = (text.as_bytes(), ids.len());
+        let mut unspelt = text.as_bytes();
+        let mut start = ids.len();
         while !unspelt.is_empty() {
             start = start.checked_sub(1)?;
             unspelt = unspelt.strip_suffix(self.token_bytes(ids[start])?)?;
@@ -116,10 +119,6 @@ impl Vocabulary for TokenizerVocabulary {
 
     fn opening_bytes(&self, id: u32) -> Option<&[u8]> {
         self.openings.get(&id).map(Vec::as_slice).or_else(|| self.token_bytes(id))
-    }
-
-    fn first_release_bytes(&self, id: u32) -> Option<&[u8]> {
-        self.first_release.get(&id).map(Vec::as_slice).or_else(|| self.token_bytes(id))
     }
 
     fn encode(&self, text: &str) -> Result<Vec<u32>, BoxError> {

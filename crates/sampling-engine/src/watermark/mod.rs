@@ -1,4 +1,4 @@
-//! Watermarks, and their detectors.
+//! The settings of the three watermarks, and their detectors.
 //!
 //! ```
 //! # use sampling_engine::candle_core::{DType, Device, Tensor};
@@ -19,14 +19,8 @@ mod green;
 mod gumbel;
 mod synth_id;
 
-use std::fmt;
-
-use sampling_ops::backend::KeyedNoise;
 pub use sampling_params::{ContextScope, GreenList, KeyedGumbel, SynthId, WatermarkingConfig};
 use sampling_params::{ParamsError, SamplingParams, range, refuse};
-
-use crate::masks::history::History;
-use synth_id::Tournament;
 
 /// What a detector found.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -59,10 +53,12 @@ pub fn detect(
 ) -> Result<Detection, ParamsError> {
     params.validate()?;
     range::check_vocab_size(width)?;
-    tokens.iter().try_for_each(|&id| range::check_token("tokens", id, width))?;
+    for &id in tokens {
+        range::check_token("tokens", id, width)?;
+    }
     Ok(match (&params.watermarking_config, &params.watermark_config) {
         (Some(WatermarkingConfig::GreenList(config)), _) => green::detect(config, tokens, width),
-        (Some(WatermarkingConfig::SynthId(config)), _) => Tournament::new(config).detect(tokens),
+        (Some(WatermarkingConfig::SynthId(config)), _) => synth_id::detect(config, tokens),
         (_, Some(config)) => gumbel::detect(config, tokens),
         _ => refuse!(
             "watermarking_config",
@@ -73,61 +69,14 @@ pub fn detect(
 }
 
 impl Detection {
+    /// The count and the sum of some evidence, from which each detector works out the rest.
     fn of(evidence: Vec<Option<f64>>) -> Self {
         Self {
             scored: evidence.iter().flatten().count(),
+            // An empty sum is −0, which adding zero makes +0.
             score: evidence.iter().flatten().sum::<f64>() + 0.0,
             evidence,
             ..Self::default()
         }
     }
-}
-
-/// One request's watermark.
-pub(crate) enum Mark {
-    Green(GreenList),
-    SynthId(Tournament),
-    Gumbel(KeyedGumbel),
-}
-
-impl Mark {
-    pub(crate) fn new(params: &SamplingParams) -> Option<Self> {
-        match &params.watermarking_config {
-            Some(WatermarkingConfig::GreenList(config)) => Some(Self::Green(config.clone())),
-            Some(WatermarkingConfig::SynthId(config)) => {
-                Some(Self::SynthId(Tournament::new(config)))
-            }
-            _ => params.keyed_gumbel().filter(|_| !params.is_greedy()).cloned().map(Self::Gumbel),
-        }
-    }
-
-    pub(crate) fn is_keyed_draw(&self) -> bool {
-        matches!(self, Self::Gumbel(_))
-    }
-
-    /// Changes the logits of the survivors of a row of this width.
-    pub(crate) fn reshape(&self, history: &History, width: usize, ids: &[u32], logits: &mut [f32]) {
-        match self {
-            Self::Green(config) => green::favour(config, history, width, ids, logits),
-            Self::SynthId(tournament) => tournament.reshape(&history.output, ids, logits),
-            Self::Gumbel(_) => {}
-        }
-    }
-
-    /// The noise of the first attempt at the next token, unless that is a plain draw.
-    pub(crate) fn noise(&self, history: &History) -> Option<KeyedNoise> {
-        if let Self::Gumbel(config) = self { gumbel::noise(config, history) } else { None }
-    }
-}
-
-impl fmt::Debug for Mark {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Mark").finish_non_exhaustive()
-    }
-}
-
-/// The `width` tokens before a place, with `filler` before the first.
-fn context_at(tokens: &[u32], place: usize, width: usize, filler: u32) -> Vec<u32> {
-    let missing = std::iter::repeat_n(filler, width.saturating_sub(place));
-    missing.chain(tokens[place.saturating_sub(width)..place].iter().copied()).collect()
 }

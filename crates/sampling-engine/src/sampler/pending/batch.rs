@@ -7,6 +7,7 @@ use super::super::batched::batch_row;
 use super::super::call::{Call, tasks_of};
 use super::{InFlight, Stamp};
 use crate::batch::{Layout, Purpose};
+use crate::rules::needs::Need;
 use crate::{Batch, BatchRow, Error, Logits, RowEdits, RowError, Sampler, Sequence};
 
 /// A [`Batch`]'s draws, queued on the logits' device. Dropping it discards them.
@@ -95,9 +96,9 @@ impl Sampler {
     ///
     /// [`RowError::NeedsLastToken`], which names the setting that looks at the latest tokens.
     pub fn check_ahead(&self, sequence: &Sequence) -> Result<(), RowError> {
-        match self.processors[..] {
-            [] => sequence.check_ahead(),
-            _ => Err(RowError::NeedsLastToken { setting: "a batch processor" }),
+        match self.setting_with(Need::LastToken, sequence) {
+            None => Ok(()),
+            Some(setting) => Err(RowError::NeedsLastToken { setting }),
         }
     }
 }

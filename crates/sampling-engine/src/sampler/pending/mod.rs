@@ -32,7 +32,7 @@ impl Stamp {
     /// Of a sequence as it will stand after `steps` more tokens.
     fn after(steps: usize, sequence: &Sequence) -> Self {
         let history = (sequence.output().len(), sequence.fingerprint_at(sequence.output().len()));
-        Self { key: sequence.key_after(steps), request: sequence.request.clone(), history }
+        Self { key: sequence.key_after(steps), request: sequence.request().clone(), history }
     }
 
     fn check(&self, sequence: &Sequence) -> Result<(), RowError> {
@@ -40,8 +40,8 @@ impl Stamp {
         let has_history =
             length <= sequence.output().len() && sequence.fingerprint_at(length) == fingerprint;
         let is_fresh = has_history
-            && self.key == sequence.key
-            && Arc::ptr_eq(&self.request, &sequence.request);
+            && self.key == sequence.key_after(0)
+            && Arc::ptr_eq(&self.request, sequence.request());
         if is_fresh { Ok(()) } else { Err(RowError::StaleSample) }
     }
 }
@@ -93,7 +93,8 @@ impl Call<'_, '_> {
         counts: TaskCounts,
         mut tokens: Few<Token>,
     ) -> Result<InFlight, Error> {
-        let (router, vocab_size) = (&self.sampler.router, self.sampler.vocab_size());
+        let router = &self.sampler.router;
+        let logits = self.logits;
         let prepared = if self.wire.is_none() { self.prepare(tasks) } else { Few::new() };
         let mut jobs = Few::new();
         let results: Few<_> = if self.wire.is_some() {
@@ -103,9 +104,9 @@ impl Call<'_, '_> {
             draws.into_iter().map(Some).collect()
         } else {
             // The tokens cannot wait to see which rows need the host, so any that might are drawn first.
-            let is_queued = |Ready { job, unprocessed, .. }: &Ready<'_>| {
-                unprocessed.is_none()
-                    && job.as_ref().is_ok_and(|job| router.can_submit(job, vocab_size))
+            let is_queued = |ready: &Ready<'_>| {
+                !ready.has_processors
+                    && ready.job.as_ref().is_ok_and(|job| router.can_submit(job, &logits))
             };
             split(self.ready(tasks, &prepared), is_queued, |&is_queued, ready| {
                 if !is_queued {
@@ -129,7 +130,7 @@ impl Call<'_, '_> {
                 *token = of_tasks[task];
             }
         }
-        let queued = router.submit(&self.logits, &jobs, &tokens)?;
+        let queued = router.submit(&self.logits(), &jobs, &tokens)?;
         // The upload can fail on one rank alone.
         self.agree(&mut [])?;
         Ok(InFlight { counts, results, queued })

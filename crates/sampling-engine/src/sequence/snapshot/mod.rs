@@ -1,5 +1,6 @@
 //! A sequence as plain data.
 
+mod first_release;
 mod v1;
 
 use serde::{Deserialize, Serialize};
@@ -28,13 +29,13 @@ const VERSION: u32 = 1;
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Snapshot {
     version: u32,
-    /// Of `state`.
+    /// The checksum of `state`.
     crc32: u32,
     /// JSON, in the version's own layout.
     state: String,
 }
 
-/// Without its state, which can hold a watermark's key.
+/// Leaves out the state, which can hold a watermark's key.
 impl std::fmt::Debug for Snapshot {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.debug_struct("Snapshot")
@@ -101,10 +102,10 @@ impl Sequence {
     /// The sequence is a beam, or holds a processor, a stage, a stopper or a constraint of the caller's.
     pub fn snapshot(&self) -> Result<Snapshot, SnapshotError> {
         for (is_obstacle, reason) in [
-            (!self.processors.is_empty(), "holds a processor closure"),
-            (!self.stages.is_empty(), "holds a stage of the caller's"),
-            (!self.stoppers.is_empty(), "holds a stopper of the caller's"),
-            (self.constraint.is_some(), "holds a constraint of the caller's"),
+            (self.hooks.has_processors(), "holds a processor closure"),
+            (self.hooks.has_stages(), "holds a stage of the caller's"),
+            (self.hooks.has_stoppers(), "holds a stopper of the caller's"),
+            (self.grammars.has_attached(), "holds a constraint of the caller's"),
             (self.request.is_beam(), "is one beam of a search"),
         ] {
             if is_obstacle {

@@ -5,11 +5,13 @@ use std::collections::HashMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::{SnapshotError, corrupt};
-use crate::request::Setup;
-use crate::sequence::rewind::Retry;
-use crate::sequence::sample::{Entry, Evidence, fingerprint_after};
-use crate::sequence::selector::Memory;
+use super::{SnapshotError, corrupt, first_release};
+use crate::request::{Request, Setup};
+use crate::rules::selector::Memory;
+use crate::sequence::Past;
+use crate::sequence::grammars::Grammars;
+use crate::sequence::journal::Evidence;
+use crate::text::transcript::Extent;
 use crate::{FinishReason, SamplingParams, Sequence};
 
 #[derive(Serialize, Deserialize)]
@@ -24,9 +26,9 @@ pub(super) struct State {
     prompt: Vec<u32>,
     opening_memory: StoredMemory,
     output: Vec<StoredToken>,
-    /// Of the output's bytes, if the sampler had a vocabulary.
+    /// The checksum of the output's bytes, if the sampler had a vocabulary.
     text_crc32: Option<u32>,
-    /// Length limits are not stored, as they follow from the rest.
+    /// Why the sequence ended. A length limit is not stored, as it follows from the rest.
     stop: Option<Stop>,
     /// The first output token that the grammar applies to, if it is not the very first.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -60,41 +62,41 @@ enum Stop {
 
 impl State {
     pub(super) fn of(sequence: &Sequence) -> Self {
-        let stored = |(&token, entry): (&u32, &Entry)| {
-            let Evidence { memory, raw_logprob, probability } = entry.evidence;
-            let (raw_logprob, probability) =
-                (raw_logprob.map(f32::to_bits), probability.map(f32::to_bits));
-            StoredToken(token, StoredMemory::of(memory), raw_logprob, probability, entry.released)
-        };
-        let has_text = sequence.request.setup.table.is_some();
-        let has_stop_token = matches!(sequence.finish_reason, Some(FinishReason::StopToken(_)));
-        let ends = || sequence.journal.iter().map(|entry| entry.byte_len);
-        let lengths = ends().zip([0].into_iter().chain(ends())).map(|(end, start)| end - start);
-        let lengths =
-            lengths.take(sequence.output().len().saturating_sub(has_stop_token.into())).enumerate();
+        let Sequence { request, journal, transcript, .. } = sequence;
+        let stop = sequence.finish_reason.clone().and_then(Stop::of);
+        let spelt_len = spelt_len(sequence.output().len(), stop.as_ref());
+        let mut output = Vec::with_capacity(sequence.output().len());
+        let mut shortened = Vec::new();
+        for (place, (&token, evidence)) in
+            sequence.output().iter().zip(journal.evidence()).enumerate()
+        {
+            let extent = transcript.after(place + 1);
+            output.push(StoredToken::of(token, evidence, extent.released));
+            let length = extent.byte_len - transcript.after(place).byte_len;
+            if place < spelt_len && length != request.speller.usual_bytes(token).len() {
+                shortened.push((place, length));
+            }
+        }
+        let retries = sequence.retries.places(journal);
+        let text_crc32 =
+            || crc32fast::hash(&transcript.bytes_from(&request.speller, sequence.output(), 0));
         Self {
-            shortened: lengths
-                .filter(|&(at, length)| {
-                    length != sequence.request.bytes_of(sequence.output()[at]).len()
-                })
-                .collect(),
-            retries: sequence
-                .retries
-                .iter()
-                .map(|(&at, retry)| (at, retry.attempt, sequence.bans_at(at).to_vec()))
-                .collect(),
-            vocab_size: sequence.request.plan.vocab_size,
+            vocab_size: request.plan.vocab_size,
             params: sequence.params().clone(),
             seed: sequence.seed(),
             stream: sequence.stream(),
             attempt: sequence.attempt(),
-            vetoed: sequence.vetoed.clone(),
+            vetoed: sequence.retries.vetoed().to_vec(),
             prompt: sequence.prompt().to_vec(),
-            opening_memory: StoredMemory::of(sequence.opening_memory),
-            output: sequence.output().iter().zip(sequence.journal.iter()).map(stored).collect(),
-            text_crc32: has_text.then(|| crc32fast::hash(&sequence.bytes_from(0))),
-            stop: sequence.finish_reason.clone().and_then(Stop::of),
-            grammar_start: sequence.grammar.as_ref().map(|it| it.start).filter(|&start| start > 0),
+            opening_memory: StoredMemory::of(journal.opening_memory()),
+            output,
+            text_crc32: request.setup.table.is_some().then(text_crc32),
+            stop,
+            grammar_start: sequence.grammars.start().filter(|&start| start > 0),
+            shortened,
+            retries: retries
+                .map(|(place, attempt, bans)| (place, attempt, bans.to_vec()))
+                .collect(),
         }
     }
 
@@ -104,91 +106,92 @@ impl State {
                 format!("it has {} tokens, and the sampler {}", self.vocab_size, setup.vocab_size);
             return Err(SnapshotError::OtherVocabulary { message });
         }
-        let mut sequence = Sequence::new(setup, &self.params, &self.prompt)?;
-        sequence.opening_memory = self.opening_memory.open()?;
-        self.fill_output(&mut sequence)?;
-        sequence.recount();
-        for (at, attempt, bans) in self.retries {
-            sequence.key.set_attempt(attempt).map_err(corrupt)?;
-            let fingerprint = sequence.fingerprint_at(at.min(sequence.output().len()));
-            sequence.retries.insert(at, Retry { attempt, bans, fingerprint });
+        let request = Request::new(setup, &self.params, self.prompt.len())?;
+        let mut past =
+            Past::before_output(&request, &self.prompt, self.seed, self.opening_memory.open()?);
+        for stored in &self.output {
+            past.history.output.push(stored.0);
+            past.journal.push(stored.0, stored.evidence()?);
         }
-        sequence.start_position();
-        (sequence.key.seed, sequence.key.stream) = (self.seed, self.stream);
-        sequence.key.set_attempt(self.attempt).map_err(corrupt)?;
-        sequence.vetoed = self.vetoed;
-        sequence.finish_reason = self.stop.map(Stop::open);
-        sequence.grammar.iter_mut().for_each(|guide| guide.start = self.grammar_start.unwrap_or(0));
-        sequence.settle_guides();
-        sequence.settle_limits();
-        Ok(sequence)
+        self.fill_transcript(&request, &mut past)?;
+
+        past.key.move_to(past.history.len());
+        past.key.stream = self.stream;
+        for (place, attempt, bans) in self.retries {
+            // The key is given the attempt only to check that the noise has room for it.
+            past.key.set_attempt(attempt).map_err(corrupt)?;
+            past.retries.restore_place(place, attempt, bans, &past.journal);
+        }
+        past.key.set_attempt(self.attempt).map_err(corrupt)?;
+        past.retries.set_vetoed(self.vetoed);
+        past.finish_reason = self.stop.map(Stop::open);
+        past.grammars = Grammars::new(&request, self.grammar_start.unwrap_or(0));
+        Ok(Sequence::assemble(request, past, None))
     }
 
-    fn fill_output(&self, sequence: &mut Sequence) -> Result<(), SnapshotError> {
-        let (has_text, mut byte_len) = (sequence.request.setup.table.is_some(), 0);
-        let shortened: HashMap<usize, usize> =
-            self.shortened.iter().copied().filter(|_| has_text).collect();
-        let earlier_ends = self.first_release_ends(sequence);
-        for (count, StoredToken(token, memory, raw_logprob, probability, released)) in
-            (1..).zip(&self.output)
-        {
-            if count < self.output.len() || !matches!(self.stop, Some(Stop::Token(_))) {
-                let length = shortened
-                    .get(&(count - 1))
-                    .map_or(sequence.request.bytes_of(*token).len(), |&length| length);
-                byte_len +=
-                    sequence.spelling_of_length(*token, length).ok_or_else(other_text)?.len();
+    /// Spells the output, which is in `past` already, and checks that this gives the text that was stored.
+    fn fill_transcript(&self, request: &Request, past: &mut Past) -> Result<(), SnapshotError> {
+        let Some(table) = &request.setup.table else {
+            for _ in &self.output {
+                past.transcript.push(Extent::default());
             }
-            let evidence = Evidence {
-                memory: memory.open()?,
-                raw_logprob: raw_logprob.map(f32::from_bits),
-                probability: probability.map(f32::from_bits),
-            };
-            let released = match &earlier_ends {
-                Some(ends) => byte_len.saturating_sub(ends[count - 1].saturating_sub(*released)),
-                None if has_text => *released,
-                None => 0,
-            };
-            sequence.history.output.push(*token);
-            let fingerprint = fingerprint_after(sequence.fingerprint(), *token);
-            sequence.journal.push(Entry {
-                evidence,
-                byte_len,
-                released,
-                open_from: released,
-                fingerprint,
-            });
+            return Ok(());
+        };
+        let tokens = &past.history.output;
+        let spelt_len = spelt_len(tokens.len(), self.stop.as_ref());
+        let shortened: HashMap<usize, usize> = self.shortened.iter().copied().collect();
+        let first_release_ends = self
+            .text_crc32
+            .and_then(|crc32| first_release::token_ends(table, &tokens[..spelt_len], crc32));
+
+        let mut byte_len = 0;
+        for (place, &StoredToken(token, .., mut released)) in self.output.iter().enumerate() {
+            if place < spelt_len {
+                let length = shortened.get(&place).copied().unwrap_or(table.bytes_of(token).len());
+                byte_len +=
+                    request.speller.spelling_of_length(token, length).ok_or_else(other_text)?.len();
+            }
+            if let Some(ends) = &first_release_ends {
+                // The stored count is of that release's bytes. As many bytes are held back now as were then.
+                let held = ends[place.min(spelt_len - 1)].saturating_sub(released);
+                released = byte_len.saturating_sub(held);
+            }
+            past.transcript.push(Extent { byte_len, released, open_from: released });
         }
-        if has_text
-            && earlier_ends.is_none()
-            && self
-                .text_crc32
-                .is_some_and(|crc32| crc32 != crc32fast::hash(&sequence.bytes_from(0)))
+
+        if let Some(crc32) = self.text_crc32
+            && first_release_ends.is_none()
+            && crc32 != crc32fast::hash(&past.transcript.bytes_from(&request.speller, tokens, 0))
         {
             return Err(other_text());
         }
-        if sequence.journal.iter().any(|entry| entry.released > entry.byte_len) {
+        let mut extents = (1..=tokens.len()).map(|count| past.transcript.after(count));
+        if extents.any(|extent| extent.released > extent.byte_len) {
             return Err(corrupt("it has sent more text than its output has"));
         }
         Ok(())
     }
+}
 
-    /// Where each token ended in the text, if that is the first release's and differs from today's.
-    fn first_release_ends(&self, sequence: &Sequence) -> Option<Vec<usize>> {
-        let (table, mut text, mut has_changed) =
-            (sequence.request.setup.table.as_ref()?, Vec::new(), false);
-        let with_text =
-            self.output.len().saturating_sub(matches!(self.stop, Some(Stop::Token(_))).into());
-        let end = |(at, &StoredToken(token, ..)): (usize, &StoredToken)| {
-            if at < with_text && (token as usize) < self.vocab_size {
-                let bytes = table.vocabulary.first_release_bytes(token).unwrap_or_default();
-                has_changed |= bytes != table.bytes_of(token);
-                text.extend_from_slice(bytes);
-            }
-            text.len()
-        };
-        let ends = self.output.iter().enumerate().map(end).collect();
-        (has_changed && self.text_crc32 == Some(crc32fast::hash(&text))).then_some(ends)
+/// How many tokens of an output can have text: all, but for a stop token that has ended it.
+fn spelt_len(output_len: usize, stop: Option<&Stop>) -> usize {
+    if let Some(Stop::Token(_)) = stop { output_len.saturating_sub(1) } else { output_len }
+}
+
+impl StoredToken {
+    fn of(token: u32, evidence: Evidence, released: usize) -> Self {
+        let raw_logprob = evidence.raw_logprob.map(f32::to_bits);
+        let probability = evidence.probability.map(f32::to_bits);
+        Self(token, StoredMemory::of(evidence.memory), raw_logprob, probability, released)
+    }
+
+    fn evidence(&self) -> Result<Evidence, SnapshotError> {
+        let Self(_, memory, raw_logprob, probability, _) = self;
+        Ok(Evidence {
+            memory: memory.open()?,
+            raw_logprob: raw_logprob.map(f32::from_bits),
+            probability: probability.map(f32::from_bits),
+        })
     }
 }
 

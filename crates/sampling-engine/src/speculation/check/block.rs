@@ -3,12 +3,12 @@
 //! The sequence runs through its whole draft. Each prefix has a weight w: how much of the draft's chance of
 //! proposing it the model also has. The longest prefix whose own coin comes up stands, and the sequence goes back to it.
 
-use sampling_ops::backend::{Backend, Cpu, Drawn, Goal, Job, draft_probabilities};
+use sampling_ops::backend::{Cpu, Drawn, Excess, Goal, draft_probabilities};
 
 use super::{Ask, Check};
 use crate::batch::Layout;
 use crate::sequence::{Checkpoint, Pick, Task};
-use crate::{Error, Logits, RowError};
+use crate::{Error, RowError};
 
 /// The noise's purpose for the coins.
 const COINS: u8 = 6;
@@ -20,8 +20,8 @@ type Draw<'d> = &'d mut dyn FnMut(Goal, Task<'_>) -> Result<Result<Drawn, RowErr
 struct Prefix {
     length: usize,
     end: Checkpoint,
-    /// The logits of the token after it, unless those are the model's own.
-    residual: Option<Vec<f32>>,
+    /// What the token after it is drawn from. `None` means the model's own distribution.
+    residual: Option<Excess>,
 }
 
 impl Check<'_> {
@@ -42,53 +42,35 @@ impl Check<'_> {
             return Ok(());
         }
         let mut pick = Pick::Residual;
-        if let Some(logits) = residual {
-            let (row, job) = (
-                Logits::f32(&logits, logits.len()).checked(logits.len())?,
-                Job::plain(0, &[], self.sequence.key.for_residual()),
-            );
-            pick = Cpu
-                .run(&row, &[job], Goal::Token)?
-                .remove(0)
-                .map_or(pick, |drawn| Pick::Weighed(drawn.token));
+        if let Some(excess) = residual
+            && let Some(token) = excess.draw(self.sequence.key_after(0).for_residual(), &Cpu)?
+        {
+            pick = Pick::Weighed(token);
         }
         self.add(layout, pick, draw)?.unwrap_or_else(|error| self.fail(error));
         Ok(())
     }
 
     fn longest_prefix(&mut self, layout: &Layout<'_>, draw: Draw<'_>) -> Result<Prefix, Error> {
-        let (coins, mut weight) = (self.sequence.generator(COINS), 1.0);
+        let coins = self.sequence.generator(COINS);
+        let mut weight = 1.0;
         let mut best = Prefix { length: 0, end: self.sequence.checkpoint(), residual: None };
-        for at in 0..=self.draft.tokens.len() {
-            // A draft ends early where the sequence does, or where a row fails.
-            let excess = match self.distributions(layout, at, draw)? {
-                Some([model, draft]) => {
-                    let excess = Vec::from_iter(
-                        model.iter().zip(&draft).map(|(p, q)| (weight * p - q).max(0.0)),
-                    );
-                    let ratio = self
-                        .drafted(at)
-                        .map(|token| token as usize)
-                        .filter(|&id| model[id] > 0.0)
-                        .map(|id| model[id] / draft[id]);
-                    Some((excess.iter().sum::<f64>(), excess, ratio))
-                }
-                None => None,
-            };
-            let chance = match excess {
-                Some((0.0, ..)) if weight == 1.0 => 1.0,
-                Some((mass, ..)) => mass / (mass + 1.0 - weight),
+        for length in 0..=self.draft.tokens.len() {
+            let excess = self.excess(layout, length, weight, draw)?;
+            let chance = match &excess {
+                // The formula below would give 0 / 0.
+                Some(excess) if excess.total == 0.0 && weight == 1.0 => 1.0,
+                Some(excess) => excess.total / (excess.total + 1.0 - weight),
                 None => weight,
             };
-            if at == 0 || coins.uniform(at as u32 - 1) < chance {
-                let residual = excess.as_ref().map(|(mass, excess, _)| {
-                    excess.iter().map(|it| (it / mass.max(f64::MIN_POSITIVE)).ln() as f32).collect()
-                });
-                best = Prefix { length: at, end: self.sequence.checkpoint(), residual };
+            let ratio = excess.as_ref().and_then(|excess| excess.ratio);
+            // The empty prefix always stands, so it has no coin.
+            if length == 0 || coins.uniform(length as u32 - 1) < chance {
+                best = Prefix { length, end: self.sequence.checkpoint(), residual: excess };
             }
-            let Some((_, _, Some(ratio))) = excess else { break };
+            let Some(ratio) = ratio else { break };
             weight = (weight * ratio).min(1.0);
-            if self.add(layout, Pick::Weighed(self.draft.tokens[at]), draw)?.is_err() {
+            if self.add(layout, Pick::Weighed(self.draft.tokens[length]), draw)?.is_err() {
                 break;
             }
             self.verdict.accepted += 1;
@@ -96,33 +78,38 @@ impl Check<'_> {
         Ok(best)
     }
 
-    /// The model's and the draft's, for the drafted token at this position.
-    fn distributions(
+    /// How the model's distribution exceeds the draft's at the position `at`, after a prefix with this weight.
+    ///
+    /// It is `None` at the end of the draft. A draft also ends early where the sequence does, or where a row fails.
+    fn excess(
         &mut self,
         layout: &Layout<'_>,
         at: usize,
+        weight: f64,
         draw: Draw<'_>,
-    ) -> Result<Option<[Vec<f64>; 2]>, Error> {
-        let draft = match self.pick(at, Ask::Draw) {
-            Ok(Pick::Rejection(_, Some(row))) => draft_probabilities(row)?.map_err(RowError::from),
-            Ok(Pick::Rejection(token, None)) => {
-                Ok((0..self.vocab_size as u32).map(|id| f32::from(id == token)).collect())
-            }
+    ) -> Result<Option<Excess>, Error> {
+        let drafted = match self.pick(at, Ask::Draw) {
+            Ok(Pick::Rejection(token, None)) => Ok((token, None)),
+            Ok(Pick::Rejection(token, Some(row))) => match draft_probabilities(row)? {
+                Ok(probabilities) => Ok((token, Some(probabilities))),
+                Err(fault) => Err(fault.into()),
+            },
             Ok(_) => return Ok(None),
             Err(error) => Err(error),
         };
-        let Ok(draft) = draft.map_err(|error| self.abandon(error)) else { return Ok(None) };
-        let Ok(Drawn { row: Some(row), .. }) = draw(Goal::Row, self.task(layout, at, Pick::Draw))?
-        else {
-            return Ok(None);
+        let (token, probabilities) = match drafted {
+            Ok(drafted) => drafted,
+            Err(error) => {
+                self.abandon(error);
+                return Ok(None);
+            }
         };
-        let logits: Vec<f32> = row.force_contiguous()?.to_vec1()?;
-        let max = logits.iter().copied().fold(f32::MIN, f32::max);
-        let mut model =
-            Vec::from_iter(logits.into_iter().map(|logit| f64::from((logit - max).exp())));
-        let mass: f64 = model.iter().sum();
-        model.iter_mut().for_each(|weight| *weight /= mass);
-        Ok(Some([model, draft.into_iter().map(f64::from).collect()]))
+        match draw(Goal::Row, self.task(layout, at, Pick::Draw))? {
+            Ok(Drawn { row: Some(row), .. }) => {
+                Ok(Some(Excess::new(&row, probabilities.as_deref(), token, weight)?))
+            }
+            _ => Ok(None),
+        }
     }
 
     /// Commits the next token.

@@ -6,12 +6,12 @@
 mod block;
 
 use sampling_ops::backend::{Drawn, Standing};
-use sampling_params::plan::Step;
-use sampling_params::require;
+use sampling_params::{refuse, require};
 
 use super::{Acceptance, Draft, Relaxed, Verdict};
 use crate::batch::{Entry, Layout};
-use crate::sequence::{Checkpoint, Draws, Moment, Outlook, Pick, Task};
+use crate::rules::needs::Need;
+use crate::sequence::{CallInputs, Checkpoint, Draws, Moment, Outlook, Pick, Task};
 use crate::{Logprobs, ParamsError, RowEdits, RowError, Sequence};
 
 /// The widest row of a draft's probabilities, with its padding.
@@ -92,7 +92,7 @@ impl<'a> Check<'a> {
         vocab_size: usize,
     ) -> Self {
         let error = check_lengths(draft, entry.draft_len)
-            .and(check_rule(draft, sequence))
+            .and(check_needs(draft, sequence))
             .map_err(RowError::InvalidDraft)
             .err();
         let is_block = draft.acceptance == Acceptance::Block && entry.draws_from.is_some();
@@ -143,15 +143,20 @@ impl<'a> Check<'a> {
     }
 
     /// Runs the sequence through as much of its draft as could be accepted, and back.
-    pub(crate) fn look_ahead(&mut self) {
+    ///
+    /// `width` is that of the model's logits, with their padding.
+    pub(crate) fn look_ahead(&mut self, width: usize) {
         let could_accept = self.proposal().is_some() && self.draft.acceptance != Acceptance::Never;
-        if self.is_done() || !could_accept || !self.sequence.has_outlooks() {
+        if self.is_done() || !could_accept {
             return;
         }
         let (start, vocab_size) = (self.sequence.checkpoint(), self.vocab_size);
         for at in self.verdict.accepted.. {
             let edits = self.edits.all.get(self.edits.index(at)).copied().unwrap_or_default();
-            let Ok(outlook) = Outlook::of(self.sequence, vocab_size, edits) else { break };
+            let Ok(outlook) = Outlook::of(self.sequence, CallInputs { vocab_size, width, edits })
+            else {
+                break;
+            };
             let next = self.drafted(at).filter(|&token| outlook.allows(token));
             self.outlooks.push(outlook);
             if next.is_none_or(|token| self.sequence.push(token).is_err()) {
@@ -332,32 +337,28 @@ impl<'a> Check<'a> {
     }
 }
 
-/// The settings that a draft, or its rule, cannot go with.
-fn check_rule(draft: &Draft, sequence: &Sequence) -> Result<(), ParamsError> {
-    let (request, rule) = (&sequence.request, format!("{:?}", draft.acceptance));
-    let can_draft = draft.tokens.is_empty() || request.banned_strings.is_empty();
-    require!(
-        can_draft,
-        "the draft's length",
-        draft.tokens.len(),
-        "0 with banned_strings, which can take tokens back"
-    );
-    let is_keyed = request.mark.as_ref().is_some_and(|mark| mark.is_keyed_draw());
-    require!(
-        !is_keyed || draft.acceptance == Acceptance::Match,
-        "the draft's acceptance",
-        &rule,
-        "Match with watermark_config"
-    );
-    // The verdict would look at XTC's coins for positions that are then drawn again with the same ones.
-    let has_coins =
-        request.plan.steps.iter().any(|step| matches!(step, Step::Xtc { probability: ..1.0, .. }));
-    require!(
-        !has_coins || draft.acceptance != Acceptance::Block,
-        "the draft's acceptance",
-        &rule,
-        "another with an xtc_probability below 1"
-    );
+/// Refuses a draft, or its rule of acceptance, if a setting of the sequence has a need that it cannot meet.
+fn check_needs(draft: &Draft, sequence: &Sequence) -> Result<(), ParamsError> {
+    const RULE: &str = "the draft's acceptance";
+    if !draft.tokens.is_empty()
+        && let Some(setting) = sequence.setting_with(Need::Rewinds)
+    {
+        refuse!(
+            "the draft's length",
+            draft.tokens.len(),
+            "0 with {setting}, which can take tokens back"
+        );
+    }
+    if draft.acceptance != Acceptance::Match
+        && let Some(setting) = sequence.setting_with(Need::OwnDraw)
+    {
+        refuse!(RULE, format!("{:?}", draft.acceptance), "Match with {setting}");
+    }
+    if draft.acceptance == Acceptance::Block
+        && let Some(setting) = sequence.setting_with(Need::Coins)
+    {
+        refuse!(RULE, "Block", "another with {setting}");
+    }
     Ok(())
 }
 

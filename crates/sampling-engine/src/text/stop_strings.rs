@@ -5,6 +5,8 @@ use std::cmp::Reverse;
 use memchr::memmem;
 use sampling_params::{ParamsError, SamplingParams};
 
+use super::whole_characters;
+
 #[derive(Debug)]
 pub(crate) struct StopStrings {
     /// Ascending, and none is empty.
@@ -54,11 +56,4 @@ impl StopStrings {
         let next = self.texts.partition_point(|text| text.as_bytes() <= start);
         self.texts.get(next).is_some_and(|text| text.as_bytes().starts_with(start))
     }
-}
-
-/// How many bytes come before an unfinished character at their end.
-pub(crate) fn whole_characters(bytes: &[u8]) -> usize {
-    let last_fault = bytes.utf8_chunks().last().map_or(&[][..], |chunk| chunk.invalid());
-    let is_unfinished = str::from_utf8(last_fault).is_err_and(|error| error.error_len().is_none());
-    bytes.len() - if is_unfinished { last_fault.len() } else { 0 }
 }

@@ -26,10 +26,6 @@ pub struct RowEdits<'a> {
     pub(crate) unconditional: Option<&'a Tensor>,
 }
 
-// The tensor is only read, so a panic cannot leave it half changed.
-impl std::panic::UnwindSafe for RowEdits<'_> {}
-impl std::panic::RefUnwindSafe for RowEdits<'_> {}
-
 impl<'a> RowEdits<'a> {
     /// No edits.
     pub fn new() -> Self {
@@ -55,6 +51,12 @@ impl<'a> RowEdits<'a> {
     pub fn unconditional(mut self, logits: &'a Tensor) -> Self {
         self.unconditional = Some(logits);
         self
+    }
+
+    /// Whether there is no edit at all.
+    #[inline]
+    pub(crate) fn is_empty(&self) -> bool {
+        self.bitmask.is_none() && self.bias.is_empty() && self.unconditional.is_none()
     }
 
     #[inline]

@@ -6,11 +6,11 @@ use sampling_ops::backend::{CustomStage, RowFault};
 
 use super::{RowError, Sequence};
 use crate::callbacks::{Callback, contained};
-use crate::{BoxError, Stage, Stopper};
+use crate::{BoxError, FinishReason, Progress, Stage, Stopper};
 
-pub(super) type RowProcessor =
-    dyn Fn(&[u32], &[u32], &mut [f32]) -> Result<(), BoxError> + Send + Sync;
-pub(super) type OwnStage = dyn Fn(Survivors<'_>) -> Result<(), BoxError> + Send + Sync;
+/// Gets the prompt, the output, and the logits to change.
+type RowProcessor = dyn Fn(&[u32], &[u32], &mut [f32]) -> Result<(), BoxError> + Send + Sync;
+type OwnStage = dyn Fn(Survivors<'_>) -> Result<(), BoxError> + Send + Sync;
 
 /// Where in a request's order a [stage of your own](Sequence::add_stage) runs.
 ///
@@ -40,6 +40,14 @@ pub struct Survivors<'a> {
     pub logits: &'a mut [f32],
 }
 
+/// The part of a sequence that holds the caller's code, each kind in the order added. Clones share that code.
+#[derive(Clone, Debug, Default)]
+pub(super) struct Hooks {
+    processors: Vec<Callback<RowProcessor>>,
+    stages: Vec<(Place, Callback<OwnStage>)>,
+    stoppers: Vec<Callback<dyn Stopper>>,
+}
+
 impl Sequence {
     /// Runs `processor` at every step, with the prompt, the output and a copy of this row's logits.
     ///
@@ -59,7 +67,7 @@ impl Sequence {
         &mut self,
         processor: impl Fn(&[u32], &[u32], &mut [f32]) -> Result<(), BoxError> + Send + Sync + 'static,
     ) {
-        self.processors.push(Callback(Arc::new(processor)));
+        self.hooks.processors.push(Callback(Arc::new(processor)));
     }
 
     /// Runs `stage` at this place in the order, on the tokens that have survived so far.
@@ -87,74 +95,94 @@ impl Sequence {
         place: Place,
         stage: impl Fn(Survivors<'_>) -> Result<(), BoxError> + Send + Sync + 'static,
     ) {
-        self.stages.push((place, Callback(Arc::new(stage))));
+        self.hooks.stages.push((place, Callback(Arc::new(stage))));
     }
 
     /// Asks `stopper` about every new token, after the request's own stops. Clones share it.
     pub fn add_stopper(&mut self, stopper: impl Stopper + 'static) {
-        self.stoppers.push(Callback(Arc::new(stopper)));
-    }
-
-    pub(crate) fn has_processors(&self) -> bool {
-        !self.processors.is_empty()
-    }
-
-    /// `logits` is a copy that is dropped on failure, so nothing half-changed is seen again.
-    pub(crate) fn process(&self, logits: &mut [f32]) -> Result<(), RowError> {
-        let run =
-            || self.processors.iter().try_for_each(|it| it.0(self.prompt(), self.output(), logits));
-        contained(run).map_err(|message| RowError::Processor { message })
+        self.hooks.stoppers.push(Callback(Arc::new(stopper)));
     }
 
     #[inline]
-    pub(super) fn has_host_stages(&self) -> bool {
-        !self.stages.is_empty() || self.request.mark.is_some() || self.request.timestamps.is_some()
+    pub(crate) fn has_processors(&self) -> bool {
+        self.hooks.has_processors()
     }
 
-    /// Whisper's rules, its own stages and its watermark, for a row of this width. Nothing removes a forced token.
-    #[inline(never)]
-    pub(super) fn host_stages(&self, width: usize, is_forced: bool) -> Vec<CustomStage<'_>> {
-        fn stage<'a>(
-            place: usize,
-            change: impl Fn(&[u32], &mut [f32]) + Sync + 'a,
-        ) -> CustomStage<'a> {
-            let change = move |ids: &[u32], logits: &mut [f32]| {
-                change(ids, logits);
-                Ok(())
-            };
-            CustomStage { place, change: Box::new(change) }
+    /// Runs its processors on `logits`. That is a copy which is dropped on failure, so no half-changed row is used.
+    pub(crate) fn process(&self, logits: &mut [f32]) -> Result<(), RowError> {
+        for Callback(processor) in &self.hooks.processors {
+            contained(|| processor(self.prompt(), self.output(), logits))
+                .map_err(|message| RowError::Processor { message })?;
         }
-        let (request, history) = (&self.request, &self.history);
-        let timestamps = request.timestamps.filter(|_| !is_forced).map(|rules| {
-            stage(request.plan.leading_penalties(), move |ids, logits| {
-                rules.apply(&history.output, ids, logits)
-            })
-        });
-        let mark = request.mark.as_ref().filter(|mark| !mark.is_keyed_draw());
-        let mark = mark.map(|mark| {
-            stage(usize::MAX, move |ids, logits| mark.reshape(history, width, ids, logits))
-        });
-        timestamps.into_iter().chain(self.custom_stages()).chain(mark).collect()
+        Ok(())
+    }
+}
+
+impl Hooks {
+    #[inline]
+    pub(super) fn has_processors(&self) -> bool {
+        !self.processors.is_empty()
     }
 
-    /// Its own stages, placed among the steps that are on now.
-    fn custom_stages(&self) -> Vec<CustomStage<'_>> {
-        let (plan, mut stages) = (&self.request.plan, Vec::from_iter(&self.stages));
-        // The index in the order that it precedes, and its turn among the others there.
+    #[inline]
+    pub(super) fn has_stages(&self) -> bool {
+        !self.stages.is_empty()
+    }
+
+    #[inline]
+    pub(super) fn has_stoppers(&self) -> bool {
+        !self.stoppers.is_empty()
+    }
+
+    /// The stages, placed among the steps that `sequence` has on now, and ready to be shown that sequence.
+    #[inline(never)]
+    pub(super) fn placed_stages<'a>(&'a self, sequence: &'a Sequence) -> Vec<CustomStage<'a>> {
+        let plan = &sequence.request.plan;
+        // A place is the index in the order that it precedes, and then its turn among the other places there.
         let slot = |place: Place| match place {
             Place::First => (0, 0),
             Place::After(stage) => (plan.index_of(stage) + 1, 1),
             Place::Before(stage) => (plan.index_of(stage), 2),
             Place::Last => (usize::MAX, 3),
         };
+        let mut stages = Vec::from_iter(&self.stages);
         stages.sort_by_key(|(place, _)| slot(*place));
-        let stages = stages.into_iter().map(|(place, Callback(stage))| {
+
+        let mut placed = Vec::with_capacity(stages.len());
+        for (place, Callback(stage)) in stages {
             let change = move |ids: &[u32], logits: &mut [f32]| {
-                contained(|| stage(Survivors { sequence: self, ids, logits }))
-                    .map_err(RowFault::Custom)
+                contained(|| stage(Survivors { sequence, ids, logits })).map_err(RowFault::Custom)
             };
-            CustomStage { place: plan.steps_before(slot(*place).0), change: Box::new(change) }
-        });
-        stages.collect()
+            let (index, _) = slot(*place);
+            placed.push(CustomStage { place: plan.steps_before(index), change: Box::new(change) });
+        }
+        placed
+    }
+
+    /// Whether any stopper reads the tokens' probabilities. One that panics here is reported by
+    /// [`ask_stoppers`](Self::ask_stoppers).
+    pub(super) fn stoppers_read_probabilities(&self) -> bool {
+        self.stoppers
+            .iter()
+            .any(|Callback(stopper)| contained(|| Ok(stopper.reads_probabilities())) == Ok(true))
+    }
+
+    /// The reason of the first stopper that ends the sequence with its new token.
+    #[inline]
+    pub(super) fn ask_stoppers(
+        &self,
+        progress: &Progress<'_>,
+    ) -> Result<Option<FinishReason>, RowError> {
+        for Callback(stopper) in &self.stoppers {
+            let ask = || {
+                // Making the job asked this too, but could not fail the row for a panic in it.
+                stopper.reads_probabilities();
+                Ok(stopper.check(progress))
+            };
+            if let Some(reason) = contained(ask).map_err(|message| RowError::Stopper { message })? {
+                return Ok(Some(reason));
+            }
+        }
+        Ok(None)
     }
 }

@@ -6,8 +6,15 @@ use sampling_ops::backend::{Repeats, unbroken_continuations};
 use sampling_params::plan::{Dry, Plan};
 use sampling_params::{SamplingParams, Warning};
 
-use super::history::History;
+use super::needs::{Need, Setting, Switch};
+use crate::history::History;
 use crate::vocabulary::TokenTable;
+
+pub(super) const SETTING: Setting = Setting {
+    name: "DRY",
+    needs: &[Need::LastToken],
+    switch: Switch::When(|request| request.plan.dry().is_some()),
+};
 
 const DEFAULT_TEXTS: [&str; 4] = ["\n", ":", "\"", "*"];
 

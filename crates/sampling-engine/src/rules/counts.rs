@@ -3,7 +3,7 @@
 use sampling_ops::backend::TokenCount;
 use sampling_params::plan::Plan;
 
-use super::history::History;
+use crate::history::History;
 
 /// The latest tokens of a history.
 #[derive(Clone, Copy, Debug, PartialEq)]

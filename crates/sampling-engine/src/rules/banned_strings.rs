@@ -2,7 +2,16 @@
 
 use sampling_params::{ParamsError, SamplingParams};
 
-use super::strings::whole_characters;
+use super::needs::{Need, Setting, Switch};
+use crate::text::whole_characters;
+
+pub(super) const SETTING: Setting = Setting {
+    name: "banned_strings",
+    needs: &[Need::LastToken, Need::Rewinds],
+    switch: Switch::When(|request| {
+        request.params.banned_strings.as_ref().is_some_and(|texts| !texts.is_empty())
+    }),
+};
 
 /// In lower case, and ascending.
 #[derive(Debug)]

@@ -5,6 +5,14 @@ use std::f32::consts::LOG2_E;
 use sampling_ops::backend::Choice;
 use sampling_params::plan::Selector;
 
+use super::needs::{Need, Setting, Switch};
+
+pub(super) const SETTING: Setting = Setting {
+    name: "mirostat or adaptive-p",
+    needs: &[Need::LastToken, Need::EachStep],
+    switch: Switch::When(|request| request.plan.selector.is_some()),
+};
+
 /// A selector that finds another's memory, after the settings have changed, starts afresh.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(crate) enum Memory {

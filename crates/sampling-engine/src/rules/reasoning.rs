@@ -6,13 +6,11 @@ use memchr::memmem;
 use sampling_params::{ParamsError, SamplingParams, range, require};
 use smallvec::SmallVec;
 
-use crate::stopping::whole_characters;
+use crate::text::{MOST_LEADING_SPACE, whole_characters};
 use crate::vocabulary::TokenTable;
 
 /// Each step compares the marker with the output's end, so it is kept short.
 const LONGEST_MARKER: usize = 256;
-/// The bytes of white space that can come before the opening marker.
-pub(crate) const MOST_LEADING_SPACE: usize = 4;
 
 #[derive(Debug)]
 pub(crate) struct Reasoning {
@@ -97,11 +95,6 @@ impl Reasoning {
         &self.marker
     }
 
-    pub(crate) fn has_same_markers(&self, other: &Self) -> bool {
-        (&self.marker, &self.start, self.is_found_by_text)
-            == (&other.marker, &other.start, other.is_found_by_text)
-    }
-
     pub(crate) fn has_budget(&self) -> bool {
         self.budget < usize::MAX
     }
@@ -182,6 +175,12 @@ impl Reasoning {
             .split_last()
             .filter(|&(&last, start)| last == token && before.ends_with(start))
             .map(|_| &[][..])
+    }
+
+    /// The bytes of the answer that are in the last token of `thinking`, which is the token that ended it.
+    pub(crate) fn answer_bytes_in_last(&self, thinking: &[u32]) -> &[u8] {
+        let Some((&last, before)) = thinking.split_last() else { return &[] };
+        self.bytes_after_end(before, last).unwrap_or_default()
     }
 
     /// The tokens that would end the thinking and also start the answer, each with that start.

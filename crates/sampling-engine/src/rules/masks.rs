@@ -1,22 +1,33 @@
-//! All that depends on a sequence's history: its masks at each step, its penalty counts and its repeats.
-
-pub(crate) mod breakers;
-pub(crate) mod counts;
-pub(crate) mod edits;
-mod endings;
-pub(crate) mod history;
-pub(crate) mod reasoning;
-pub(crate) mod timestamps;
+//! The masks that depend on the history: bad words, n-grams, forced tokens and the minimum length.
 
 use sampling_ops::backend::{TokenCount, continuations, is_allowed};
 use sampling_params::plan::Plan;
 use sampling_params::{ParamsError, SamplingParams};
 use smallvec::SmallVec;
 
-use crate::stopping::StopRules;
+use super::needs::{Need, Setting, Switch};
+use super::stops::StopRules;
+use super::words::Words;
+use crate::history::History;
 use crate::vocabulary::TokenTable;
-use endings::Words;
-use history::History;
+
+pub(super) const NGRAMS: Setting = Setting {
+    name: "no_repeat_ngram_size",
+    needs: &[Need::LastToken],
+    switch: Switch::When(|request| request.params.no_repeat_ngram_size > Some(0)),
+};
+
+pub(super) const SOURCE_NGRAMS: Setting = Setting {
+    name: "encoder_no_repeat_ngram_size",
+    needs: &[Need::LastToken],
+    switch: Switch::When(|request| request.params.encoder_no_repeat_ngram_size > Some(0)),
+};
+
+pub(super) const LONGER_WORDS: Setting = Setting {
+    name: "a bad word or a sequence_bias of several tokens",
+    needs: &[Need::LastToken],
+    switch: Switch::When(|request| request.has_longer_words),
+};
 
 /// Biases by ascending id, of which a step as a rule has few.
 pub(crate) type Biases = SmallVec<[(u32, f32); 16]>;
@@ -97,7 +108,7 @@ impl MaskRules {
         })
     }
 
-    pub(crate) fn has_ngrams(&self) -> bool {
+    fn has_ngrams(&self) -> bool {
         self.ngram_size > 0 || self.source_ngram_size > 0
     }
 

@@ -1,15 +1,9 @@
 //! When a sequence ends.
 
-mod banned;
-mod strings;
-
 use std::fmt;
 
 use sampling_params::plan::Filled;
 use sampling_params::{ParamsError, RepetitionDetection, SamplingParams, require};
-
-pub(crate) use banned::BannedStrings;
-pub(crate) use strings::{StopStrings, whole_characters};
 
 /// Why a sequence ended. If several hold at once, the first of these is reported.
 #[derive(Clone, Debug, PartialEq)]

@@ -3,8 +3,8 @@
 //! A [`MessageReader`] is a state machine over the text. A marker can be split between samples, so
 //! the reader holds back any text that could be the start of the marker that it is looking for.
 
+use super::MOST_LEADING_SPACE;
 use crate::ToolFormat;
-use crate::masks::reasoning::MOST_LEADING_SPACE;
 
 /// An output taken apart, with its markers removed. It is made by [`Sequence::message`](crate::Sequence::message).
 #[derive(Clone, Debug, Default, PartialEq, Eq)]

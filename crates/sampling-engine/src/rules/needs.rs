@@ -1,0 +1,83 @@
+//! How a setting declares what it needs of a call, and what it does to a draw.
+
+use sampling_ops::backend::{Effect, Primitive};
+use sampling_params::SamplingParams;
+use sampling_params::plan::Plan;
+
+use crate::history::History;
+
+/// Something that a plain draw can do without. A sequence has the needs of all its settings together.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Need {
+    /// A draw depends on what the tokens before it are, and not only on how many they are. So the sequence cannot
+    /// run ahead of the host.
+    LastToken,
+    /// A draw depends on more than the tokens before it: on their logits, or on code that is shown the sequence. So
+    /// the positions of a draft cannot be verified at once.
+    EachStep,
+    /// A step can take earlier tokens back, so the sequence cannot have a draft.
+    Rewinds,
+    /// A draw reads a second row of logits: that after the negative prompt.
+    SecondRow,
+    /// The setting makes the draw itself, so a draft can only be matched against it.
+    OwnDraw,
+    /// The distribution at a position depends on a coin. Block verification looks at positions that are then drawn
+    /// again with the same coin, which would bias them.
+    Coins,
+    /// The back end must run this primitive. The row leaves a back end that does not.
+    Primitive(Primitive),
+}
+
+/// A setting, or a family of settings, with its needs.
+pub struct Setting {
+    /// How an error and the manual name it.
+    pub name: &'static str,
+    /// All that it needs.
+    pub needs: &'static [Need],
+    pub(super) switch: Switch,
+}
+
+impl Setting {
+    /// Whether it has this need.
+    pub fn has(&self, need: Need) -> bool {
+        self.needs.contains(&need)
+    }
+}
+
+/// What turns a [`Setting`] on.
+pub(super) enum Switch {
+    /// It is on for the requests of which this is true. The plan or the masks do its work.
+    When(fn(&Compiled<'_>) -> bool),
+    /// It is on if this compiles a rule from the parameters. That rule's effects do its work.
+    Effects(fn(&SamplingParams) -> Option<Box<dyn EffectRule>>),
+    /// It depends on the state of a sequence or of the sampler, which names the setting itself.
+    Elsewhere,
+}
+
+/// The facts about a request by which its settings know whether they are on.
+pub(crate) struct Compiled<'a> {
+    pub(crate) params: &'a SamplingParams,
+    pub(crate) plan: &'a Plan,
+    /// Whether a bad word or a biased sequence has several tokens. For a text, only the vocabulary can tell.
+    pub(crate) has_longer_words: bool,
+}
+
+/// The compiled form of a setting that has [effects](Effect).
+pub(super) trait EffectRule: Send + Sync {
+    /// Appends what the setting does to one draw, which can be nothing.
+    fn add_effects(&self, draw: &Upcoming<'_>, effects: &mut Vec<Effect>);
+}
+
+/// The draw whose effects are being worked out.
+pub(crate) struct Upcoming<'a> {
+    /// The tokens before it. A rule that reads them has [`Need::LastToken`], so none of them is missing.
+    pub(crate) history: &'a History,
+    /// How many draws at this position have been discarded.
+    pub(crate) attempt: u32,
+    /// The width of the model's logits, with their padding.
+    pub(crate) width: usize,
+    /// Whether a mask forces its token.
+    pub(crate) is_forced: bool,
+    /// Whether it has a second row. A drafter's draws have none, and go without the settings that need one.
+    pub(crate) has_second_row: bool,
+}

@@ -1,0 +1,68 @@
+//! Asking a sequence what its settings need of a call.
+
+use sampling_ops::backend::RowFault;
+
+use super::{Role, RowError, Sequence};
+use crate::rules::guidance::{NegativePrompt, last_token};
+use crate::rules::needs::{Need, Setting};
+use crate::rules::{others, thinking};
+
+impl Sequence {
+    /// With a `guidance_scale`, the model must also read the negative prompt and then the output, with a cache of
+    /// their own. This is how many tokens that is.
+    pub fn unconditional_position(&self) -> Option<usize> {
+        Some(self.negative_prompt()?.tokens(self.prompt()).len() + self.output().len())
+    }
+
+    /// The negative prompt and then the output, from position `start` on: the tokens that the second cache of a
+    /// request with a `guidance_scale` has yet to read.
+    pub fn unconditional_tokens_from(&self, start: usize) -> Vec<u32> {
+        let prompt = match &self.request.negative_prompt {
+            Some(negative_prompt) => negative_prompt.tokens(self.prompt()),
+            None => last_token(self.prompt()),
+        };
+        let of_prompt = prompt.get(start..).unwrap_or_default();
+        let of_output = self.output().get(start.saturating_sub(prompt.len())..).unwrap_or_default();
+        [of_prompt, of_output].concat()
+    }
+
+    /// The prompt of its second row, if its draws read one. A draft is only a guess, and so goes without.
+    #[inline]
+    pub(super) fn negative_prompt(&self) -> Option<&NegativePrompt> {
+        self.request.negative_prompt.as_ref().filter(|_| matches!(self.role, Role::Output))
+    }
+
+    /// The name of the first of its settings that has `need`, if any has.
+    pub(crate) fn setting_with(&self, need: Need) -> Option<&'static str> {
+        self.settings().find(|setting| setting.has(need)).map(|setting| setting.name)
+    }
+
+    /// The error for a fault in one of its rows. If a back end has declined a primitive, it names the setting.
+    pub(crate) fn explain(&self, fault: RowFault) -> RowError {
+        if let RowFault::Declined(primitive) = fault
+            && let Some(setting) = self.setting_with(Need::Primitive(primitive))
+        {
+            return RowError::NotOnGpu { setting };
+        }
+        fault.into()
+    }
+
+    /// The settings that are on: the request's, and then those that depend on the sequence's state.
+    fn settings(&self) -> impl Iterator<Item = &'static Setting> {
+        let has_second_row = self.negative_prompt().is_some();
+        let of_request = self
+            .request
+            .settings
+            .iter()
+            .filter(move |setting| has_second_row || !setting.has(Need::SecondRow));
+        let spends_budget =
+            self.thinking.answer_start().is_none() && self.request.reasoning.has_budget();
+        let of_state = [
+            self.is_constrained().then_some(&others::GRAMMAR),
+            spends_budget.then_some(&thinking::BUDGET),
+            (self.hooks.has_processors() || self.hooks.has_stages())
+                .then_some(&others::CALLERS_CODE),
+        ];
+        of_request.chain(of_state.into_iter().flatten())
+    }
+}

@@ -1,0 +1,17 @@
+//! An output as text: its bytes, how many of them are safe to send, and its thinking, answer and tool calls.
+
+pub(crate) mod message;
+pub(crate) mod speller;
+pub(crate) mod stop_strings;
+pub(crate) mod tools;
+pub(crate) mod transcript;
+
+/// How many bytes of white space can come before the marker that opens the thinking.
+pub(crate) const MOST_LEADING_SPACE: usize = 4;
+
+/// How many of `bytes` come before an unfinished UTF-8 character at their end. That is all of them if there is none.
+pub(crate) fn whole_characters(bytes: &[u8]) -> usize {
+    let last_fault = bytes.utf8_chunks().last().map_or(&[][..], |chunk| chunk.invalid());
+    let is_unfinished = str::from_utf8(last_fault).is_err_and(|error| error.error_len().is_none());
+    if is_unfinished { bytes.len() - last_fault.len() } else { bytes.len() }
+}
