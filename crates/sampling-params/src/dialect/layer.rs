@@ -1,6 +1,7 @@
 //! Putting a request over a model's defaults.
 
 use super::deferred::{Adaptive, Deferred, Dynatemp};
+use crate::params::declared::{CLAIMANTS, Claim};
 use crate::{Dialect, ParamsError, SamplingParams, Warning};
 
 /// Validated parameters, and the settings that will have no effect.
@@ -80,7 +81,8 @@ impl Layer {
 
     fn merged_with(mut self, defaults: &Self) -> Self {
         self.warnings.extend_from_slice(&defaults.warnings);
-        let below = defaults.stated.clone().giving_way_to(&self.stated);
+        let mut below = defaults.stated.clone();
+        unset_replaced(&mut below, &self.stated);
         Self {
             deferred: self.deferred.over(&defaults.deferred, &self.stated),
             stated: self.stated.or(below),
@@ -117,5 +119,35 @@ impl Layer {
         deferred.do_sample = has_temperature.then_some(true);
         deferred.dynatemp = stated.dynatemp_max.map(|_| Dynatemp::Stated);
         deferred.adaptive = stated.adaptive_target.map(|_| Adaptive::On);
+    }
+}
+
+/// Unsets the settings in `lower` that `upper` replaces under another name.
+///
+/// A request can have only one grammar, one end of the thinking, one negative prompt and one
+/// watermark, but each of those has several parameters. Merging them name by name would make a
+/// request's `regex` conflict with the model's `json_schema`, when it is meant to replace it.
+fn unset_replaced(lower: &mut SamplingParams, upper: &SamplingParams) {
+    if upper.grammars().next().is_some() {
+        lower.json_schema = None;
+        lower.regex = None;
+        lower.choice = None;
+        lower.grammar = None;
+        lower.structural_tag = None;
+        lower.grammar_triggers = None;
+    }
+    if upper.has_reasoning_end() {
+        lower.reasoning_end = None;
+        lower.reasoning_end_token_ids = None;
+    }
+    if upper.negative_prompt.is_some() || upper.negative_prompt_ids.is_some() {
+        lower.negative_prompt = None;
+        lower.negative_prompt_ids = None;
+    }
+    let watermarks = CLAIMANTS.iter().filter(|setting| setting.claims.contains(&Claim::Watermark));
+    if watermarks.clone().any(|watermark| (watermark.is_set)(upper)) {
+        for watermark in watermarks {
+            (watermark.unset)(lower);
+        }
     }
 }

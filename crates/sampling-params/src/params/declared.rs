@@ -1,9 +1,10 @@
-//! Every stage and every parameter, each declared once.
+//! Every stage and every parameter, each declared once, and which settings exclude each other.
 
 use std::collections::BTreeMap;
+use std::convert::identity;
 
 use super::field::{Field, read_nullable};
-use super::macros::{parameters, stages};
+use super::macros::{claims, parameters, stages};
 use super::modes::{EarlyStopping, JsonSchema, LogprobsMode, Seed, TopCount};
 use super::range::{self, Range};
 use super::records::RepetitionDetection;
@@ -295,6 +296,44 @@ parameters! {
     early_stopping: EarlyStopping,
     /// A beam's logprobs are normalised again after the masks and penalties.
     renormalize_logits: bool,
+}
+
+/// Something that a setting claims while it is on, and that rules out some other settings.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Claim {
+    /// The setting chooses the token in place of the plain draw. A request can have only one such
+    /// setting.
+    ChoosesToken,
+    /// The setting is a watermark. A request can have only one, and a layer that sets one replaces
+    /// any that the layers below it set.
+    Watermark,
+    /// The setting cannot go with a beam search. The text is the reason that the error gives.
+    NoBeams(&'static str),
+}
+
+const NO_DISTRIBUTION: &str = "a beam search draws from no distribution";
+
+// Each row gives a parameter, its claims, and the condition under which it is on. An error names
+// the parameter, and with `shown by` its value too, so a setting that holds a key must not have
+// that. Where several rows conflict, the error is about the earliest ones.
+claims! {
+    mirostat: [ChoosesToken], when |params| params.mirostat > Some(0), shown by identity;
+    adaptive_target: [ChoosesToken], when |params| params.adaptive_target.is_some(), shown by identity;
+    beam_width: [ChoosesToken], when |params| params.beams().is_some(), shown by identity;
+    best_of: [NoBeams("a beam search draws no samples to choose among")],
+        when |params| params.best_of > Some(1), shown by identity;
+    watermarking_config: [Watermark, NoBeams("a watermark needs a draw")],
+        when |params| params.watermarking_config.is_some();
+    watermark_config: [Watermark, ChoosesToken], when |params| params.keyed_gumbel().is_some();
+    banned_strings: [NoBeams("beams cannot go back")],
+        when |params| params.banned_strings.as_ref().is_some_and(|texts| !texts.is_empty());
+    return_entropy: [NoBeams(NO_DISTRIBUTION)], when |params| params.return_entropy == Some(true);
+    return_sampling_mask: [NoBeams(NO_DISTRIBUTION)],
+        when |params| params.return_sampling_mask == Some(true);
+    // A `beam_width` below `n` has an error of its own, which takes precedence over this one.
+    logprobs_mode: [NoBeams(NO_DISTRIBUTION)],
+        when |params| params.wants_processed_logprobs() && params.beam_width >= params.n,
+        shown by LogprobsMode::name;
 }
 
 fn texts(texts: impl IntoIterator<Item = impl Into<String>>) -> Vec<String> {

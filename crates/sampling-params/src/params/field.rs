@@ -12,7 +12,13 @@ pub(crate) trait Field: Sized {
 
     fn write(&self) -> Value;
 
-    /// Refuses any token id in it that is past the vocabulary.
+    /// Checks the parts of a value that has several, such as a watermark's map. The range of a
+    /// plain number is declared with its parameter, and is not checked here.
+    fn validate(&self) -> Result<(), ParamsError> {
+        Ok(())
+    }
+
+    /// Refuses any token id in the value that is past the vocabulary.
     fn check_ids(&self, _name: &'static str, _vocab_size: usize) -> Result<(), ParamsError> {
         Ok(())
     }

@@ -64,24 +64,6 @@ impl SamplingParams {
         .flatten()
     }
 
-    /// These defaults, less the settings that `upper` replaces under another name.
-    pub(crate) fn giving_way_to(mut self, upper: &Self) -> Self {
-        if upper.grammars().next().is_some() {
-            (self.json_schema, self.regex, self.choice, self.grammar) = (None, None, None, None);
-            (self.structural_tag, self.grammar_triggers) = (None, None);
-        }
-        if upper.has_reasoning_end() {
-            (self.reasoning_end, self.reasoning_end_token_ids) = (None, None);
-        }
-        if upper.negative_prompt.is_some() || upper.negative_prompt_ids.is_some() {
-            (self.negative_prompt, self.negative_prompt_ids) = (None, None);
-        }
-        if upper.watermark_config.is_some() || upper.watermarking_config.is_some() {
-            (self.watermark_config, self.watermarking_config) = (None, None);
-        }
-        self
-    }
-
     pub(crate) fn has_reasoning_end(&self) -> bool {
         self.reasoning_end.is_some() || self.reasoning_end_token_ids.is_some()
     }

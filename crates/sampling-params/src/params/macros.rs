@@ -107,8 +107,18 @@ macro_rules! parameters {
                 Ok(())
             }
 
+            /// Runs the checks that each value's own type has, such as those of a watermark's map.
+            pub(super) fn validate_contents(&self) -> Result<(), ParamsError> {
+                $(if let Some(value) = &self.$name {
+                    Field::validate(value)?;
+                })*
+                Ok(())
+            }
+
             pub(super) fn validate_ids(&self, vocab_size: usize) -> Result<(), ParamsError> {
-                $(self.$name.iter().try_for_each(|value| value.check_ids(stringify!($name), vocab_size))?;)*
+                $(if let Some(value) = &self.$name {
+                    value.check_ids(stringify!($name), vocab_size)?;
+                })*
                 Ok(())
             }
 
@@ -150,4 +160,42 @@ macro_rules! parameters {
     };
 }
 
-pub(super) use {parameters, stages};
+/// Declares `CLAIMANTS`, the table of the settings that exclude others, and the type of its rows.
+macro_rules! claims {
+    ($($name:ident: [$($claim:expr),+], when $is_on:expr $(, shown by $show:expr)?;)*) => {
+        /// A parameter that rules out some others while it is on.
+        pub(crate) struct Claimant {
+            pub(crate) claims: &'static [Claim],
+            /// Returns whether the parameter takes effect. Its claims hold only then.
+            pub(crate) is_on: fn(&SamplingParams) -> bool,
+            /// Returns whether the parameter has a value, even one that leaves it off.
+            pub(crate) is_set: fn(&SamplingParams) -> bool,
+            pub(crate) unset: fn(&mut SamplingParams),
+            /// Returns the words by which an error names the setting, such as `mirostat 2`.
+            pub(crate) label: fn(&SamplingParams) -> String,
+        }
+
+        /// Every parameter that has a claim, in the order in which errors name them.
+        pub(crate) const CLAIMANTS: &[Claimant] = {
+            use Claim::*;
+            &[$(Claimant {
+                claims: &[$($claim),+],
+                is_on: $is_on,
+                is_set: |params| params.$name.is_some(),
+                unset: |params| params.$name = None,
+                label: claims!(@label $name $($show)?),
+            }),*]
+        };
+    };
+    (@label $name:ident) => {
+        |_| stringify!($name).to_owned()
+    };
+    (@label $name:ident $show:expr) => {
+        |params| match params.$name {
+            Some(value) => format!("{} {}", stringify!($name), $show(value)),
+            None => stringify!($name).to_owned(),
+        }
+    };
+}
+
+pub(super) use {claims, parameters, stages};

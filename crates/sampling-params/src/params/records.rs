@@ -68,26 +68,27 @@ impl RepetitionDetection {
     pub fn new(max_pattern_size: usize, min_count: usize) -> Self {
         Self { max_pattern_size, min_pattern_size: 0, min_count }
     }
+}
 
-    pub(super) fn validate(&self) -> Result<(), ParamsError> {
-        let &Self { max_pattern_size: most, min_pattern_size: fewest, min_count } = self;
+impl Field for RepetitionDetection {
+    fn validate(&self) -> Result<(), ParamsError> {
+        let Self { max_pattern_size, min_pattern_size, min_count } = *self;
         require!(
-            fewest <= most,
+            min_pattern_size <= max_pattern_size,
             "repetition_detection.min_pattern_size",
-            fewest,
-            "at most max_pattern_size, {most}"
+            min_pattern_size,
+            "at most max_pattern_size, {max_pattern_size}"
         );
+        let is_off = max_pattern_size == 0;
         require!(
-            most == 0 || min_count >= 2,
+            is_off || min_count >= 2,
             "repetition_detection.min_count",
             min_count,
             "at least 2"
         );
         Ok(())
     }
-}
 
-impl Field for RepetitionDetection {
     fn read(name: &str, value: &Value) -> Result<Self, ParamsError> {
         let record =
             Record::new(name, value, &["max_pattern_size", "min_pattern_size", "min_count"])?;

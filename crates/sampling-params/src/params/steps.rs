@@ -82,6 +82,11 @@ impl SamplingParams {
             || self.logprob_token_ids.as_ref().is_some_and(|ids| !ids.is_empty())
     }
 
+    /// Returns whether samples carry logprobs, and in one of the processed modes.
+    pub(super) fn wants_processed_logprobs(&self) -> bool {
+        self.wants_logprobs() && self.logprobs_mode.is_some_and(|mode| !mode.is_raw())
+    }
+
     /// Leaves only the masks and penalties before a greedy choice. Returns the keys that lose effect.
     #[doc(hidden)]
     pub fn make_greedy(&mut self, is_stated: impl Fn(Stage) -> bool) -> Vec<String> {

@@ -2,52 +2,89 @@
 
 use std::collections::HashSet;
 
+use super::declared::{CLAIMANTS, Claim, Claimant};
 use super::plan::Filled;
 use super::range::{self, MAX_TEXT_BREAKERS};
 use crate::{ParamsError, SamplingParams, require};
 
 impl SamplingParams {
-    /// Checks every value against its range, and against the others.
+    /// Checks every value against its range, and against the other values.
     ///
-    /// Parsing, building and making a sequence all do this. Token ids are checked when the
-    /// sequence is made, as that takes the vocabulary size.
+    /// Parsing, building and making a sequence all call this. Token ids are checked only when the
+    /// sequence is made, because that check needs the vocabulary size.
     ///
     /// # Errors
     ///
-    /// The first value that is out of range, or the first two settings that exclude each other.
+    /// Returns the first fault that it finds: [`ParamsError::Invalid`] for a value that is out of
+    /// range or does not fit another value, [`ParamsError::Conflict`] for two settings that
+    /// exclude each other, or [`ParamsError::Repeated`] for a stage that `order` lists twice.
     pub fn validate(&self) -> Result<(), ParamsError> {
         self.validate_each()?;
-        let Filled { dynatemp_min: min, dynatemp_max: max, .. } = self.filled();
-        let (is_ordered, max) = (max == 0.0 || min <= max, format!("{max:?}"));
-        require!(is_ordered, "dynatemp_max", max, "at least dynatemp_min, {min:?}, or 0 for off");
-        self.validate_choosers()?;
+        self.validate_dynamic_temperature()?;
+        self.validate_sole_claim(Claim::ChoosesToken, "only one of them can choose the token")?;
         self.validate_timestamps()?;
         self.validate_group()
     }
 
-    /// Refuses a request for more than one sequence.
+    /// Runs the checks that a single layer must pass, whatever the other layers set.
+    pub(crate) fn validate_each(&self) -> Result<(), ParamsError> {
+        self.validate_ranges()?;
+        for (&id, &bias) in self.logit_bias.iter().flatten() {
+            range::check_bias(id, bias)?;
+        }
+        self.validate_grammar()?;
+        self.validate_pairs()?;
+        self.validate_negative_prompt()?;
+        self.validate_sole_claim(Claim::Watermark, "a text can have only one watermark")?;
+        self.validate_contents()?;
+        self.validate_lists()?;
+        self.validate_order()
+    }
+
+    /// Checks that the request is for a single sequence.
+    ///
+    /// # Errors
+    ///
+    /// Returns [`ParamsError::NeedsGroup`] if `beam_width`, `best_of` or `n` is above 1.
     #[doc(hidden)]
     pub fn check_single(&self) -> Result<(), ParamsError> {
         let counts = [("beam_width", self.beam_width), ("best_of", self.best_of), ("n", self.n)];
-        counts.into_iter().try_for_each(|(field, count)| match count {
-            Some(value @ 2..) => Err(ParamsError::NeedsGroup { field, value }),
-            _ => Ok(()),
-        })
+        for (field, count) in counts {
+            if let Some(value @ 2..) = count {
+                return Err(ParamsError::NeedsGroup { field, value });
+            }
+        }
+        Ok(())
     }
 
-    fn validate_choosers(&self) -> Result<(), ParamsError> {
-        let choosers = [
-            self.mirostat.filter(|&kind| kind > 0).map(|kind| format!("mirostat {kind}")),
-            self.adaptive_target.map(|target| format!("adaptive_target {target}")),
-            self.beams().map(|width| format!("beam_width {width}")),
-            self.keyed_gumbel().map(|_| "watermark_config".to_owned()),
-        ];
-        let mut choosers = choosers.into_iter().flatten();
-        choosers.next().zip(choosers.next()).map_or(Ok(()), |(first, second)| {
-            Err(ParamsError::conflict(first, second, "only one of them can choose the token"))
-        })
+    /// Returns the rows of the table of claims whose settings are on.
+    fn active_claimants(&self) -> impl Iterator<Item = &'static Claimant> {
+        CLAIMANTS.iter().filter(|setting| (setting.is_on)(self))
     }
 
+    /// Refuses two settings that both make `claim`. The error gives `reason`.
+    fn validate_sole_claim(&self, claim: Claim, reason: &'static str) -> Result<(), ParamsError> {
+        let mut rivals = self.active_claimants().filter(|setting| setting.claims.contains(&claim));
+        if let Some(first) = rivals.next()
+            && let Some(second) = rivals.next()
+        {
+            return Err(ParamsError::conflict((first.label)(self), (second.label)(self), reason));
+        }
+        Ok(())
+    }
+
+    fn validate_dynamic_temperature(&self) -> Result<(), ParamsError> {
+        let Filled { dynatemp_min: min, dynatemp_max: max, .. } = self.filled();
+        require!(
+            max == 0.0 || min <= max,
+            "dynatemp_max",
+            format!("{max:?}"),
+            "at least dynatemp_min, {min:?}, or 0 for off"
+        );
+        Ok(())
+    }
+
+    /// Checks that Whisper's rules, if they are on, have the two tokens that they work with.
     fn validate_timestamps(&self) -> Result<(), ParamsError> {
         if self.return_timestamps == Some(true) {
             let is_set = self.no_timestamps_token_id.is_some();
@@ -63,6 +100,8 @@ impl SamplingParams {
         Ok(())
     }
 
+    /// Checks that there are enough samples or beams for `n` completions, and that a beam search
+    /// has no setting that it cannot go with.
     fn validate_group(&self) -> Result<(), ParamsError> {
         let n = self.filled().n;
         let Some(width) = self.beams() else {
@@ -70,54 +109,20 @@ impl SamplingParams {
             require!(best_of >= n, "best_of", best_of, "at least n, {n}");
             return Ok(());
         };
-        let conflict = |other: String, reason: &'static str| {
-            Err(ParamsError::conflict(other, format!("beam_width {width}"), reason))
-        };
-        if let Some(count @ 2..) = self.best_of {
-            let reason = "a beam search draws no samples to choose among";
-            return conflict(format!("best_of {count}"), reason);
-        }
-        for (key, is_on, reason) in [
-            ("watermarking_config", self.watermarking_config.is_some(), "a watermark needs a draw"),
-            (
-                "banned_strings",
-                self.banned_strings.iter().flatten().next().is_some(),
-                "beams cannot go back",
-            ),
-            (
-                "return_entropy",
-                self.return_entropy == Some(true),
-                "a beam search draws from no distribution",
-            ),
-            (
-                "return_sampling_mask",
-                self.return_sampling_mask == Some(true),
-                "a beam search draws from no distribution",
-            ),
-        ] {
-            if is_on {
-                return conflict(key.to_owned(), reason);
+        for setting in self.active_claimants() {
+            for &claim in setting.claims {
+                if let Claim::NoBeams(reason) = claim {
+                    let beams = format!("beam_width {width}");
+                    return Err(ParamsError::conflict((setting.label)(self), beams, reason));
+                }
             }
         }
         require!(width >= n, "beam_width", width, "at least n, {n}");
-        let processed = self.logprobs_mode.filter(|mode| !mode.is_raw() && self.wants_logprobs());
-        let reason = "a beam search draws from no distribution";
-        processed.map_or(Ok(()), |mode| conflict(format!("logprobs_mode {}", mode.name()), reason))
+        Ok(())
     }
 
-    /// The checks that hold for one layer, whatever the others set.
-    pub(crate) fn validate_each(&self) -> Result<(), ParamsError> {
-        self.validate_ranges()?;
-        self.logit_bias
-            .iter()
-            .flatten()
-            .try_for_each(|(&id, &bias)| range::check_bias(id, bias))?;
-        self.validate_grammar()?;
-        self.validate_processors()?;
-        self.validate_lists()
-    }
-
-    fn validate_processors(&self) -> Result<(), ParamsError> {
+    /// Checks the parameters whose values are pairs, which have no declared range.
+    fn validate_pairs(&self) -> Result<(), ParamsError> {
         for (ids, bias) in self.sequence_bias.iter().flatten() {
             require!(
                 !ids.is_empty(),
@@ -130,48 +135,35 @@ impl SamplingParams {
         if let Some((_, factor)) = self.exponential_decay_length_penalty {
             range::POSITIVE.check("the factor of exponential_decay_length_penalty", factor)?;
         }
-        let (text, ids) = (self.negative_prompt.as_ref(), self.negative_prompt_ids.as_ref());
-        require!(
-            ids.is_none_or(|ids| !ids.is_empty()),
-            "negative_prompt_ids",
-            "[]",
-            "at least one id"
-        );
-        require!(
-            text.is_none_or(|text| !text.is_empty()),
-            "negative_prompt",
-            "empty",
-            "not empty, or unset"
-        );
-        if text.and(ids).is_some() {
-            return Err(ParamsError::conflict(
-                "negative_prompt",
-                "negative_prompt_ids",
-                "they are two forms of one setting",
-            ));
-        }
-        if self.watermarking_config.is_some() && self.keyed_gumbel().is_some() {
-            return Err(ParamsError::conflict(
-                "watermarking_config",
-                "watermark_config",
-                "a text can have only one watermark",
-            ));
-        }
-        self.watermarking_config.iter().try_for_each(|config| config.validate())?;
-        self.watermark_config.iter().try_for_each(|config| config.validate())?;
-        self.repetition_detection.iter().try_for_each(|rule| rule.validate())
+        Ok(())
     }
 
+    fn validate_negative_prompt(&self) -> Result<(), ParamsError> {
+        if let Some(ids) = &self.negative_prompt_ids {
+            require!(!ids.is_empty(), "negative_prompt_ids", "[]", "at least one id");
+        }
+        if let Some(text) = &self.negative_prompt {
+            require!(!text.is_empty(), "negative_prompt", "empty", "not empty, or unset");
+        }
+        if self.negative_prompt.is_some() && self.negative_prompt_ids.is_some() {
+            let reason = "they are two forms of one setting";
+            return Err(ParamsError::conflict("negative_prompt", "negative_prompt_ids", reason));
+        }
+        Ok(())
+    }
+
+    /// Refuses an empty list of allowed tokens, an empty entry in a list, and too many breakers.
     fn validate_lists(&self) -> Result<(), ParamsError> {
-        let allows_any = !self.allowed_token_ids.as_ref().is_some_and(Vec::is_empty);
-        require!(
-            allows_any,
-            "allowed_token_ids",
-            "[]",
-            "at least one id, or no token could be drawn"
-        );
-        let is_whole = !self.bad_words_ids.iter().flatten().any(Vec::is_empty);
-        require!(is_whole, "an entry in bad_words_ids", "[]", "at least one id");
+        if let Some(allowed) = &self.allowed_token_ids {
+            require!(
+                !allowed.is_empty(),
+                "allowed_token_ids",
+                "[]",
+                "at least one id, or no token could be drawn"
+            );
+        }
+        let has_empty_word = self.bad_words_ids.iter().flatten().any(Vec::is_empty);
+        require!(!has_empty_word, "an entry in bad_words_ids", "[]", "at least one id");
         for (field, texts) in [
             ("an entry in bad_words", &self.bad_words),
             ("an entry in dry_sequence_breakers", &self.dry_sequence_breakers),
@@ -180,14 +172,27 @@ impl SamplingParams {
             ("an entry in grammar_triggers", &self.grammar_triggers),
             ("an entry in choice", &self.choice),
         ] {
-            let is_whole = !texts.iter().flatten().any(String::is_empty);
-            require!(is_whole, field, "\"\"", "at least one character");
+            let has_empty_text = texts.iter().flatten().any(String::is_empty);
+            require!(!has_empty_text, field, "\"\"", "at least one character");
         }
         let breakers = self.dry_sequence_breakers.as_ref().map_or(0, Vec::len);
-        let (fits, list) = (breakers <= MAX_TEXT_BREAKERS, format_args!("a list of {breakers}"));
-        require!(fits, "dry_sequence_breakers", list, "at most {MAX_TEXT_BREAKERS} texts");
+        require!(
+            breakers <= MAX_TEXT_BREAKERS,
+            "dry_sequence_breakers",
+            format_args!("a list of {breakers}"),
+            "at most {MAX_TEXT_BREAKERS} texts"
+        );
+        Ok(())
+    }
+
+    /// Refuses a stage that `order` lists twice.
+    fn validate_order(&self) -> Result<(), ParamsError> {
         let mut listed = HashSet::new();
-        let repeated = self.order.iter().flatten().find(|&stage| !listed.insert(stage));
-        repeated.map_or(Ok(()), |stage| Err(ParamsError::repeated("order", stage)))
+        for stage in self.order.iter().flatten() {
+            if !listed.insert(stage) {
+                return Err(ParamsError::repeated("order", stage));
+            }
+        }
+        Ok(())
     }
 }

@@ -148,8 +148,8 @@ impl SynthId {
     }
 }
 
-impl WatermarkingConfig {
-    pub(super) fn validate(&self) -> Result<(), ParamsError> {
+impl Field for WatermarkingConfig {
+    fn validate(&self) -> Result<(), ParamsError> {
         let within = |key: &str, count: usize, least: usize, most: usize| {
             require!(
                 (least..=most).contains(&count),
@@ -177,9 +177,7 @@ impl WatermarkingConfig {
             }
         }
     }
-}
 
-impl Field for WatermarkingConfig {
     fn read(name: &str, value: &Value) -> Result<Self, ParamsError> {
         match value.get("ngram_len") {
             Some(_) => SynthId::read(name, value).map(Self::SynthId),
@@ -225,8 +223,10 @@ impl KeyedGumbel {
             deduplicate_contexts_max_history: Some(8192),
         }
     }
+}
 
-    pub(super) fn validate(&self) -> Result<(), ParamsError> {
+impl Field for KeyedGumbel {
+    fn validate(&self) -> Result<(), ParamsError> {
         let width = self.context_width;
         require!(
             (1..=LONGEST_CONTEXT).contains(&width),
@@ -237,9 +237,7 @@ impl KeyedGumbel {
         let history = self.deduplicate_contexts_max_history.unwrap_or(1);
         check_positive_count(&format!("watermark_config.{}", Self::HISTORY), history)
     }
-}
 
-impl Field for KeyedGumbel {
     fn read(name: &str, value: &Value) -> Result<Self, ParamsError> {
         let keys =
             ["key", "context_width", "deduplicate_contexts", Self::HISTORY, "algorithm", "prf"];
