@@ -1,8 +1,8 @@
-//! What can be wrong with a request's settings.
+//! The error for settings that cannot be used, and the macros that return it.
 
 use std::fmt;
 
-/// Settings that cannot be used.
+/// The reason why a request's settings cannot be used.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 #[non_exhaustive]
 pub enum ParamsError {
@@ -10,9 +10,10 @@ pub enum ParamsError {
     #[error("the settings are not valid {format}: {message}")]
     #[non_exhaustive]
     Syntax {
-        /// `"JSON"`, `"YAML"`, `"TOML"` or `"Modelfile syntax"`.
+        /// The format that the text was read as: `"JSON"`, `"YAML"`, `"TOML"` or `"Modelfile
+        /// syntax"`.
         format: &'static str,
-        /// The parser's account, with the line.
+        /// The parser's description of the fault, usually with its line.
         message: String,
     },
     /// A value has the wrong type or is out of range.
@@ -23,7 +24,7 @@ pub enum ParamsError {
         field: String,
         /// The value given.
         value: String,
-        /// The values that it can take.
+        /// A description of the values that the parameter can take.
         expected: String,
     },
     /// A key is not a native parameter.
@@ -41,20 +42,20 @@ pub enum ParamsError {
     #[error("{field} has {item} more than once")]
     #[non_exhaustive]
     Repeated {
-        /// Where it is repeated.
+        /// The name of the document, map or list that has the repeat.
         field: String,
-        /// The key, id or stage.
+        /// The key, token id or stage that is repeated.
         item: String,
     },
     /// Two settings cannot both apply.
     #[error("{first} and {second} cannot both be set: {reason}")]
     #[non_exhaustive]
     Conflict {
-        /// One key, with its value.
+        /// The first setting's key, followed by its value where that helps.
         first: String,
-        /// The other.
+        /// The second setting's key, followed by its value where that helps.
         second: String,
-        /// Why they exclude each other.
+        /// The reason why the two settings exclude each other.
         reason: &'static str,
     },
     /// A parameter holds text, and the sampler has no vocabulary to turn it into tokens.
@@ -68,11 +69,12 @@ pub enum ParamsError {
     #[error(
         "{field} is {value}, but a sequence is one sample; use Sampler::group for this request"
     )]
+    /// A request for several sequences was given to a call that makes one.
     #[non_exhaustive]
     NeedsGroup {
-        /// `n`, `best_of` or `beam_width`.
+        /// The parameter that asks for several sequences: `n`, `best_of` or `beam_width`.
         field: &'static str,
-        /// Its value, above 1.
+        /// The parameter's value, which is above 1.
         value: usize,
     },
     /// A token id is past the vocabulary.
@@ -88,7 +90,8 @@ pub enum ParamsError {
     },
 }
 
-/// `refuse!(field, value, "expected")` returns [`ParamsError::Invalid`]. The text is a format string.
+/// `refuse!(field, value, "expected")` returns [`ParamsError::Invalid`] from the calling function.
+/// The last argument is a format string.
 #[doc(hidden)]
 #[macro_export]
 macro_rules! refuse {
@@ -97,7 +100,8 @@ macro_rules! refuse {
     };
 }
 
-/// `require!(condition, field, value, "expected")` [refuses](refuse) a value unless the condition holds.
+/// `require!(condition, field, value, "expected")` [refuses](refuse) a value unless the condition
+/// holds.
 #[doc(hidden)]
 #[macro_export]
 macro_rules! require {
@@ -106,22 +110,22 @@ macro_rules! require {
     };
 }
 
-/// The text, without its middle if it is long. A message can quote its input, which can be huge.
+/// Returns the text, with its middle cut out if it is long. Messages quote their input, which can
+/// be huge.
 pub(crate) fn excerpt(text: impl fmt::Display) -> String {
-    const START: usize = 600;
-    const END: usize = 300;
+    const HEAD_BYTES: usize = 600;
+    const TAIL_BYTES: usize = 300;
     let text = text.to_string();
-    if text.len() <= START + END {
+    if text.len() <= HEAD_BYTES + TAIL_BYTES {
         return text;
     }
-    format!(
-        "{}…{}",
-        &text[..text.floor_char_boundary(START)],
-        &text[text.ceil_char_boundary(text.len() - END)..]
-    )
+    let head = &text[..text.floor_char_boundary(HEAD_BYTES)];
+    let tail = &text[text.ceil_char_boundary(text.len() - TAIL_BYTES)..];
+    format!("{head}…{tail}")
 }
 
 impl ParamsError {
+    /// Makes a [`ParamsError::Invalid`], shortening any part that is very long.
     #[doc(hidden)]
     #[cold]
     pub fn invalid(field: &str, value: impl fmt::Display, expected: impl fmt::Display) -> Self {
@@ -136,10 +140,11 @@ impl ParamsError {
         Self::Conflict { first: excerpt(first), second: excerpt(second), reason }
     }
 
-    /// The same error about a parameter that the user knows by another name.
+    /// Replaces the parameter name `native` in the error with `key`, the name that the user wrote.
     pub(crate) fn renamed(mut self, native: &str, key: &str) -> Self {
         if let Self::Invalid { field, .. } | Self::Repeated { field, .. } = &mut self {
-            // A short name such as `n` is also part of other words.
+            // Only whole words are renamed, because a short name such as `n` is also part of other
+            // words. An index may follow the name, as in `logit_bias[7]`.
             let rename = |word: &str| match word.strip_prefix(native) {
                 Some(rest) if rest.is_empty() || rest.starts_with('[') => format!("{key}{rest}"),
                 _ => word.to_owned(),
@@ -149,11 +154,13 @@ impl ParamsError {
         self
     }
 
+    /// Makes a [`ParamsError::NoVocabulary`].
     #[doc(hidden)]
     pub fn no_vocabulary(field: &'static str) -> Self {
         Self::NoVocabulary { field }
     }
 
+    /// Makes a [`ParamsError::Repeated`], shortening any part that is very long.
     #[doc(hidden)]
     pub fn repeated(field: &str, item: impl fmt::Display) -> Self {
         Self::Repeated { field: excerpt(field), item: excerpt(item) }

@@ -1,5 +1,6 @@
 //! The settings of a sampling request: their types, their validation, and the dialects of other
-//! engines. `sampling-engine` re-exports all of it.
+//! engines. `sampling-engine` re-exports these types, so a program that samples needs only that
+//! crate.
 //!
 //! ```
 //! use sampling_params::{Dialect, SamplingParams};
@@ -26,11 +27,18 @@ pub use dialect::layer::{Layer, Parsed};
 pub use document::Format;
 pub use error::ParamsError;
 pub use params::declared::{ParamsBuilder, SamplingParams, Stage};
-pub use params::modes::{EarlyStopping, JsonSchema, LogprobsMode, Seed, TopCount};
-pub use params::records::RepetitionDetection;
-pub use params::tools::{JsonText, ToolChoice};
+pub use params::json::{JsonSchema, JsonText};
+pub use params::modes::{EarlyStopping, LogprobsMode, Seed, TopCount};
+pub use params::repetition::RepetitionDetection;
+pub use params::tools::ToolChoice;
 pub use params::warning::Warning;
 pub use params::watermarks::{ContextScope, GreenList, KeyedGumbel, SynthId, WatermarkingConfig};
-// For the other two crates only, and outside the stability promise.
+// These items are public only so that `sampling-ops` and `sampling-engine` can use them. They can
+// change in any release.
 #[doc(hidden)]
 pub use params::{declared::RANGES, grammar::Grammar, plan, range};
+
+/// Runs the README's example as a doctest.
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+struct ParamsReadme;

@@ -4,84 +4,95 @@ use std::collections::BTreeMap;
 use std::convert::identity;
 
 use super::field::{Field, read_nullable};
+use super::json::{JsonSchema, JsonText};
 use super::macros::{claims, parameters, stages};
-use super::modes::{EarlyStopping, JsonSchema, LogprobsMode, Seed, TopCount};
+use super::modes::{EarlyStopping, LogprobsMode, Seed, TopCount};
 use super::range::{self, Range};
-use super::records::RepetitionDetection;
-use super::tools::{JsonText, ToolChoice};
+use super::repetition::RepetitionDetection;
+use super::tools::ToolChoice;
 use super::watermarks::{KeyedGumbel, WatermarkingConfig};
 use crate::ParamsError;
 use crate::document::value::Value;
 
 stages! {
-    /// Repetition, frequency and presence penalties.
+    /// The repetition, frequency and presence penalties lower the logits of tokens in the history.
     Penalties = "penalties",
-    /// The "don't repeat yourself" penalty.
+    /// The "don't repeat yourself" penalty lowers the logits of tokens that would extend a repeat.
     Dry = "dry",
-    /// Temperature, fixed or dynamic, which is greedy decoding near zero.
+    /// The temperature, fixed or dynamic, divides the logits. Near zero it is greedy decoding.
     Temperature = "temperature",
-    /// Top-nσ.
+    /// Top-nσ keeps the logits within some standard deviations of the highest.
     TopNSigma = "top_n_sigma",
-    /// Top-h.
+    /// Top-h keeps the likeliest tokens up to a fraction of the entropy.
     TopH = "top_h",
-    /// Top-k.
+    /// Top-k keeps a fixed number of the likeliest tokens.
     TopK = "top_k",
-    /// Top-p, or nucleus sampling.
+    /// Top-p, or nucleus sampling, keeps the likeliest tokens up to a total probability.
     TopP = "top_p",
-    /// Top-a.
+    /// Top-a keeps the tokens above a multiple of the square of the highest probability.
     TopA = "top_a",
-    /// Min-p.
+    /// Min-p keeps the tokens above a fraction of the highest probability.
     MinP = "min_p",
-    /// Tail-free sampling.
+    /// Tail-free sampling cuts where the curve of the sorted probabilities flattens.
     Tfs = "tfs",
-    /// The η cutoff.
+    /// The η cutoff keeps the tokens above a probability that falls as the entropy rises.
     EtaCutoff = "eta_cutoff",
-    /// The ε cutoff.
+    /// The ε cutoff keeps the tokens above a fixed probability.
     EpsilonCutoff = "epsilon_cutoff",
-    /// Locally typical sampling.
+    /// Locally typical sampling keeps the tokens whose surprise is nearest to the entropy.
     TypicalP = "typical_p",
-    /// Quadratic and cubic smoothing.
+    /// Quadratic and cubic smoothing reshape each logit's distance from the highest.
     Smoothing = "smoothing",
-    /// "Exclude top choices".
+    /// "Exclude top choices" sometimes removes the likeliest tokens.
     Xtc = "xtc",
 }
 
-// A number has its range in braces, and then what applies to it of these:
-// - `default X`: the value that counts when it is not set;
-// - `switches S`: it is what turns stage S on;
-// - `cuts S`: it is the one number of the truncation S, which is off at the default.
+// Each row is `name: type`, which becomes a field, a key and a method of the builder.
 //
-// `= argument => conversion` gives the builder's method a handier argument than the field's type.
+// A number is followed by braces that hold its range, a constant of the `range` module, and then
+// any of these clauses:
+// - `default X` gives the value that counts when the parameter is not set.
+// - `switches S` says that the parameter turns stage S on, so turning S off unsets it.
+// - `cuts S` says that the parameter is the one number of the truncation S, which is off at the
+//   default.
+//
+// A final `= argument => conversion` gives the builder's method a handier argument than the field's
+// type.
 parameters! {
-    /// Classifier-free guidance: moves the logprobs this many times their distance from those after a
-    /// negative prompt. Finite; 1 is off. The caller supplies that second row.
+    /// The scale of classifier-free guidance, which moves the logprobs to this many times their
+    /// distance from the logprobs after a negative prompt. The caller supplies that second row. The
+    /// scale must be finite, and 1 is off.
     guidance_scale: f32 { FINITE, default 1.0 },
-    /// The negative prompt: at least one id. By default it is the prompt's last token.
+    /// The tokens of the negative prompt for guidance. There must be at least one. By default the
+    /// negative prompt is the prompt's last token.
     negative_prompt_ids: Vec<u32> = impl IntoIterator<Item = u32> => Vec::from_iter,
-    /// As `negative_prompt_ids`, with the tokens of this text. Needs a vocabulary.
+    /// The negative prompt for guidance, as text in place of `negative_prompt_ids`. It needs a
+    /// vocabulary.
     negative_prompt: String = impl Into<String> => Into::into,
     /// Turns a logit of NaN into 0, and an infinite one into the nearest finite number.
     remove_invalid_values: bool,
 
-    /// Only these tokens can be drawn. At least one id.
+    /// Only these tokens can be drawn. The list must have at least one id.
     allowed_token_ids: Vec<u32> = impl IntoIterator<Item = u32> => Vec::from_iter,
     /// These tokens are never drawn.
     banned_token_ids: Vec<u32> = impl IntoIterator<Item = u32> => Vec::from_iter,
-    /// Added to the tokens' logits. Finite, or −∞ to ban.
+    /// Each bias is added to its token's logit. A bias must be finite, or −∞ to ban the token.
     logit_bias: BTreeMap<u32, f32> = impl IntoIterator<Item = (u32, f32)> => BTreeMap::from_iter,
-    /// Each bias is added to the last of its tokens, if the history ends with the others. Of equal
-    /// lists, the last counts.
+    /// Each bias is added to the last token of its list, if the history ends with the list's other
+    /// tokens. If two entries have the same list, the later one counts.
     sequence_bias: Vec<(Vec<u32>, f32)> = impl IntoIterator<Item = (Vec<u32>, f32)> => Vec::from_iter,
-    /// Token sequences that are never completed. None of them is empty.
+    /// These token sequences are never completed. None of them may be empty.
     bad_words_ids: Vec<Vec<u32>> = impl IntoIterator<Item = Vec<u32>> => Vec::from_iter,
-    /// As `bad_words_ids`, for each text with and without a leading space. Needs a vocabulary.
+    /// The tokens of these texts, with and without a leading space, are never completed. The
+    /// setting needs a vocabulary.
     bad_words: Vec<String> = impl IntoIterator<Item = impl Into<String>> => texts,
     /// A word of `bad_words` that starts in the prompt is not banned.
     bad_words_in_output_only: bool,
-    /// Texts that the output never holds, in any case and however they are tokenised. The sequence goes
-    /// back to where one starts. Needs a vocabulary.
+    /// The output never holds these texts, in any letter case and however they are tokenised. When
+    /// one appears, the sequence goes back to where it starts. The setting needs a vocabulary.
     banned_strings: Vec<String> = impl IntoIterator<Item = impl Into<String>> => texts,
-    /// The source that the two `encoder_` settings read. By default it is the prompt.
+    /// The source that `encoder_no_repeat_ngram_size` and `encoder_repetition_penalty` read. By
+    /// default it is the prompt.
     encoder_input_ids: Vec<u32> = impl IntoIterator<Item = u32> => Vec::from_iter,
     /// No run of this many tokens of the source is repeated. 0 is off.
     encoder_no_repeat_ngram_size: usize { COUNT, default 0 },
@@ -91,149 +102,179 @@ parameters! {
     begin_banned_token_ids: Vec<u32> = impl IntoIterator<Item = u32> => Vec::from_iter,
     /// The output starts with this token.
     forced_first_token_id: u32,
-    /// The token at the last position that `max_tokens` and `max_total_tokens` allow.
+    /// This token is forced at the last position that `max_tokens` and `max_total_tokens` allow.
     forced_last_token_id: u32,
 
-    /// The output is JSON that fits this schema; `{}` allows any JSON. This and the other grammars
-    /// need a vocabulary and the engine's `guided` feature.
+    /// The output is JSON that fits this schema, and `{}` allows any JSON. This setting and the
+    /// other grammars need a vocabulary and the engine's `guided` feature.
     json_schema: JsonSchema = impl Into<JsonSchema> => Into::into,
     /// The whole output matches this regular expression.
     regex: String = impl Into<String> => Into::into,
     /// The output is one of these texts.
     choice: Vec<String> = impl IntoIterator<Item = impl Into<String>> => texts,
-    /// The output follows this grammar: GBNF, llguidance's form of Lark, or its JSON list of grammars.
+    /// The output follows this grammar, which is written in GBNF, in llguidance's form of Lark, or
+    /// as llguidance's JSON list of grammars.
     grammar: String = impl Into<String> => Into::into,
     /// The output follows this structural tag, in the form of vLLM or of xgrammar.
     structural_tag: JsonText = impl Into<JsonText> => Into::into,
     /// The output is free until one of these regular expressions matches. The grammar then applies
-    /// from the start of its first group that is not empty, or else of the match.
+    /// from the start of the first group of the match that is not empty, or else from the start of
+    /// the match.
     grammar_triggers: Vec<String> = impl IntoIterator<Item = impl Into<String>> => texts,
-    /// The functions that the model can call, as OpenAI's list. The sampler needs the model's call format.
+    /// The functions that the model can call, as the list in OpenAI's requests. The sampler needs
+    /// the model's call format.
     tools: JsonText = impl Into<JsonText> => Into::into,
-    /// Whether it must call one. By default it may.
+    /// Says whether the model must, may or must not call one of the `tools`. By default it may.
     tool_choice: ToolChoice,
-    /// Whether it can make several calls, as it can by default.
+    /// Says whether the model can call several tools in one output. By default it can.
     parallel_tool_calls: bool,
-    /// The text that opens the thinking, in the prompt or at the start of the output. Without it, the
-    /// output always starts as thinking. Needs a vocabulary.
+    /// The text that opens the model's thinking, in the prompt or at the start of the output. If an
+    /// end of the thinking is set and this is not, the output always starts as thinking. The
+    /// setting needs a vocabulary.
     reasoning_start: String = impl Into<String> => Into::into,
-    /// The output starts with free thinking, which these tokens in a row end. The grammar applies
-    /// to what follows them.
+    /// The output starts with free thinking, which ends when these tokens occur in a row. The
+    /// grammar applies to what follows them.
     reasoning_end_token_ids: Vec<u32> = impl IntoIterator<Item = u32> => Vec::from_iter,
-    /// As `reasoning_end_token_ids`, for this text, whichever tokens spell it. Needs a vocabulary.
+    /// The text that ends the model's thinking, whichever tokens spell it. It takes the place of
+    /// `reasoning_end_token_ids`, and needs a vocabulary.
     reasoning_end: String = impl Into<String> => Into::into,
-    /// After this many tokens of thinking, its end is forced.
+    /// After this many tokens of thinking, the end of the thinking is forced.
     thinking_budget: usize { COUNT, default usize::MAX },
 
     /// Divides the positive logits and multiplies the negative logits of tokens in the prompt or
-    /// output. Above 0; 1 is off.
+    /// output. It must be above 0, and 1 is off.
     repetition_penalty: f32 { POSITIVE, default 1.0, switches Penalties },
-    /// Subtracted from a token's logit for each time that it is in the output. 0 is off.
+    /// This amount is subtracted from a token's logit for each time that the token is in the
+    /// output. 0 is off.
     frequency_penalty: f32 { FINITE, default 0.0, switches Penalties },
-    /// Subtracted once from the logit of each token that is in the output. 0 is off.
+    /// This amount is subtracted once from the logit of each token that is in the output. 0 is off.
     presence_penalty: f32 { FINITE, default 0.0, switches Penalties },
     /// The penalties see only this many of the latest tokens. 0 turns them off.
     penalty_last_n: usize { COUNT, default usize::MAX },
     /// The frequency and presence penalties count the prompt too.
     penalize_prompt: bool,
-    /// Scales how far `repetition_penalty` is from 1, for tokens that are only in the older half of the
-    /// window. 0 to 1; 1 is off.
+    /// Scales how far `repetition_penalty` is from 1, for tokens that are only in the older half of
+    /// the window. The slope is from 0 to 1, and 1 is off.
     penalty_slope: f32 { UNIT, default 1.0 },
-    /// Multiplies the positive logits and divides the negative logits of the source's tokens. Above 0; 1 is off.
+    /// Multiplies the positive logits and divides the negative logits of the tokens in
+    /// `encoder_input_ids`, or else in the prompt. It must be above 0, and 1 is off.
     encoder_repetition_penalty: f32 { POSITIVE, default 1.0 },
-    /// `(start, factor)`: at `n` tokens past the start, a stop token's logit rises by its size times
-    /// factorⁿ − 1.
+    /// A pair `(start, factor)` that makes a long output likelier to end. At `n` tokens past the
+    /// start, a stop token's logit rises by its magnitude times factorⁿ − 1.
     exponential_decay_length_penalty: (usize, f32),
 
-    /// Whisper's rules for timestamps. They need `no_timestamps_token_id` and one stop token.
+    /// Turns on Whisper's rules for timestamps. They need `no_timestamps_token_id` and exactly one
+    /// stop token.
     return_timestamps: bool,
-    /// The token just before the timestamps.
+    /// The id of Whisper's "no timestamps" token. Every id above it is a timestamp.
     no_timestamps_token_id: u32,
-    /// The latest timestamp that can start the output, counted from the first.
+    /// The latest timestamp that can start the output, counted from the first timestamp token.
     max_initial_timestamp_index: usize { COUNT, default usize::MAX },
 
-    /// The strength of DRY, the penalty for extending a repeat. At least 0, which is off.
+    /// The strength of DRY, the penalty for extending a repeat. It must be at least 0, and 0 is
+    /// off.
     dry_multiplier: f32 { NON_NEGATIVE, default 0.0, switches Dry },
-    /// DRY grows by this factor for each further token of a repeat. At least 0; 1.75 by default.
+    /// DRY's penalty grows by this factor for each further token of a repeat. It must be at least
+    /// 0, and is 1.75 by default.
     dry_base: f32 { NON_NEGATIVE, default 1.75 },
-    /// The shortest repeat that DRY penalises extending. At least 1; 2 by default.
+    /// DRY penalises extending a repeat that has at least this many tokens. The length must be at
+    /// least 1, and is 2 by default.
     dry_allowed_length: usize { POSITIVE_COUNT, default 2 },
     /// DRY sees only this many of the latest tokens. 0 turns it off.
     dry_last_n: usize { COUNT, default usize::MAX },
-    /// Tokens that a repeat cannot cross, and that DRY never penalises.
+    /// These tokens are DRY's breakers: a repeat cannot cross them, and DRY never penalises them.
     dry_breaker_ids: Vec<u32> = impl IntoIterator<Item = u32> => Vec::from_iter,
-    /// Every token that contains one of these texts is a breaker too. Needs a vocabulary.
-    /// At most 256 texts; by default a newline, `:`, `"` and `*`.
+    /// Every token that contains one of these texts is a breaker for DRY, like those in
+    /// `dry_breaker_ids`. The setting needs a vocabulary, and takes at most 256 texts. By default
+    /// they are a newline, `:`, `"` and `*`.
     dry_sequence_breakers: Vec<String> = impl IntoIterator<Item = impl Into<String>> => texts,
 
-    /// Divides the logits. At least 0; 1 is off, and below 0.00001 decoding is greedy.
+    /// Divides the logits. It must be at least 0. A temperature of 1 is off, and below 0.00001
+    /// decoding is greedy.
     temperature: f32 { NON_NEGATIVE, default 1.0, switches Temperature },
-    /// The dynamic temperature of a row with no entropy. From 0 to `dynatemp_max`.
+    /// The dynamic temperature of a row with no entropy. It is from 0 to `dynatemp_max`.
     dynatemp_min: f32 { NON_NEGATIVE, default 0.0 },
-    /// The dynamic temperature of a flat row. Above 0, it replaces `temperature`.
+    /// The dynamic temperature of a flat row. Above 0, it turns the dynamic temperature on, which
+    /// replaces `temperature`.
     dynatemp_max: f32 { NON_NEGATIVE, default 0.0, switches Temperature },
-    /// Bends the way from `dynatemp_min` to `dynatemp_max`. At least 0; 1 by default.
+    /// The dynamic temperature goes from `dynatemp_min` to `dynatemp_max` with this power of the
+    /// row's relative entropy. It must be at least 0, and is 1 by default.
     dynatemp_exponent: f32 { NON_NEGATIVE, default 1.0 },
-    /// Keeps logits within this many standard deviations of the highest. At least 0, which is off.
+    /// Keeps the logits within this many standard deviations of the highest. It must be at least 0,
+    /// and 0 is off.
     top_n_sigma: f32 { NON_NEGATIVE, default 0.0, cuts TopNSigma },
-    /// Keeps the likeliest tokens up to this fraction of the entropy. 0 to 1; both ends are off.
+    /// Keeps the likeliest tokens up to this fraction of the entropy. It is from 0 to 1, and both
+    /// ends are off.
     top_h: f32 { UNIT, default 0.0, cuts TopH },
     /// Keeps this many of the most likely tokens. 0 is off.
     top_k: usize { COUNT_OR_OFF, default 0, switches TopK },
-    /// Keeps the fewest most likely tokens whose probabilities add up to this. 0 to 1; 1 is off.
+    /// Keeps the fewest most likely tokens whose probabilities add up to this. It is from 0 to 1,
+    /// and 1 is off.
     top_p: f32 { UNIT, default 1.0, cuts TopP },
-    /// Keeps tokens with this times the square of the highest probability. At least 0, which is off.
+    /// Keeps the tokens whose probability is at least this times the square of the highest. It must
+    /// be at least 0, and 0 is off.
     top_a: f32 { NON_NEGATIVE, default 0.0, cuts TopA },
-    /// Keeps tokens with at least this fraction of the highest probability. 0 to 1; 0 is off.
+    /// Keeps the tokens with at least this fraction of the highest probability. It is from 0 to 1,
+    /// and 0 is off.
     min_p: f32 { UNIT, default 0.0, cuts MinP },
-    /// Tail-free sampling: keeps ranks up to this fraction of the curvature. 0 to 1; 1 is off.
+    /// Tail-free sampling keeps the ranks up to this fraction of the curvature of the sorted
+    /// probabilities. It is from 0 to 1, and 1 is off.
     tfs: f32 { UNIT, default 1.0, cuts Tfs },
-    /// KoboldCpp's form of `tfs`, which looks only at the survivors and as a rule keeps one fewer.
+    /// Uses KoboldCpp's form of `tfs`, which looks only at the tokens that earlier stages have
+    /// left, and as a rule keeps one fewer.
     tfs_over_survivors: bool,
-    /// As `epsilon_cutoff`, with a threshold that falls as the entropy rises. 0 to 1; 0 is off.
+    /// Keeps the tokens with a probability of at least min(η, √η · exp(−entropy)), where η is this
+    /// value. It is from 0 to 1, and 0 is off.
     eta_cutoff: f32 { UNIT, default 0.0, cuts EtaCutoff },
-    /// Keeps tokens with at least this probability. 0 to 1; 0 is off.
+    /// Keeps the tokens with at least this probability. It is from 0 to 1, and 0 is off.
     epsilon_cutoff: f32 { UNIT, default 0.0, cuts EpsilonCutoff },
-    /// Keeps the most typical tokens whose probabilities add up to this. 0 to 1; 1 is off.
-    typical_p: f32 { UNIT, default 1.0, cuts TypicalP },
-    /// Draws close rivals nearer to the highest logit, and pushes the rest away. At least 0, which
+    /// Keeps the most typical tokens whose probabilities add up to this. It is from 0 to 1, and 1
     /// is off.
+    typical_p: f32 { UNIT, default 1.0, cuts TypicalP },
+    /// The strength of smoothing, which draws close rivals nearer to the highest logit and pushes
+    /// the rest away. It must be at least 0, and 0 is off.
     smoothing_factor: f32 { NON_NEGATIVE, default 0.0, switches Smoothing },
-    /// The shape of the smoothing. From 1, which is quadratic and the default, to 10.
+    /// The shape of the smoothing, from 1 to 10. The default is 1, which is quadratic.
     smoothing_curve: f32 { CURVE, default 1.0 },
-    /// How often XTC removes the top choices. 0 to 1; 0 is off.
+    /// The share of the steps at which XTC removes the top choices. It is from 0 to 1, and 0 is
+    /// off.
     xtc_probability: f32 { UNIT, default 0.0, switches Xtc },
-    /// The probability that makes a token a top choice. 0 to 1; 0.1 by default.
+    /// XTC counts a token with at least this probability as a top choice. It is from 0 to 1, and
+    /// 0.1 by default.
     xtc_threshold: f32 { UNIT, default 0.1 },
     /// XTC does nothing at a step where it would remove one of these tokens.
     xtc_spared_ids: Vec<u32> = impl IntoIterator<Item = u32> => Vec::from_iter,
-    /// XTC spares the stop tokens too, and with a vocabulary the newline.
+    /// XTC does nothing at a step where it would remove a stop token or, if there is a vocabulary,
+    /// the newline.
     xtc_spares_ends: bool,
-    /// Every truncation but top-k keeps at least this many tokens. At least 1.
+    /// Every truncation but top-k keeps at least this many tokens. It must be at least 1.
     min_keep: usize { POSITIVE_COUNT, default 1 },
-    /// The stages to run, in order. Those left out do not run, but greedy decoding always does.
+    /// The stages to run, in order. A stage that is left out does not run, but greedy decoding
+    /// always does.
     order: Vec<Stage> = impl IntoIterator<Item = Stage> => Vec::from_iter,
     /// Moves temperature to the end of the order.
     temperature_last: bool,
 
-    /// The version of mirostat, which holds the surprise near a target: 1 or 2. 0 is off.
+    /// The version of [mirostat](https://arxiv.org/abs/2007.14966), which holds the surprise near a
+    /// target. The versions are 1 and 2, and 0 is off.
     mirostat: u8 { MIROSTAT_VERSION, default 0 },
-    /// Mirostat's target surprise, in bits. At least 0; 5 by default.
+    /// Mirostat's target surprise, in bits. It must be at least 0, and is 5 by default.
     mirostat_tau: f32 { NON_NEGATIVE, default 5.0 },
-    /// Mirostat's learning rate. At least 0; 0.1 by default.
+    /// Mirostat's learning rate. It must be at least 0, and is 0.1 by default.
     mirostat_eta: f32 { NON_NEGATIVE, default 0.1 },
     /// Mirostat measures the surprise after its cut, and not before.
     mirostat_renormalize: bool,
-    /// Turns on adaptive-p, which favours tokens with about this probability. 0 to 1.
+    /// Turns on adaptive-p, which favours tokens with about this probability. It is from 0 to 1.
     adaptive_target: f32 { UNIT },
-    /// How long adaptive-p remembers its choices. 0 to 0.99; 0.9 by default.
+    /// The weight that adaptive-p's past choices keep at each step. It is from 0 to 0.99, and 0.9
+    /// by default.
     adaptive_decay: f32 { DECAY, default 0.9 },
 
     /// Marks the text with a green list or with SynthID, as transformers does on a CPU.
     watermarking_config: WatermarkingConfig = impl Into<WatermarkingConfig> => Into::into,
     /// Marks the text by drawing with keyed noise, as vLLM does.
     watermark_config: KeyedGumbel,
-    /// False turns `watermark_config` off.
+    /// Setting this to `false` turns `watermark_config` off.
     watermarking: bool,
 
     /// Makes the draws repeatable. Without it, each sequence gets a random seed and reports it.
@@ -249,14 +290,15 @@ parameters! {
     min_tokens: usize { COUNT, default 0 },
     /// Stop tokens are not drawn until the prompt and output together have this many tokens.
     min_total_tokens: usize { COUNT, default 0 },
-    /// The sequence ends when the output has this many tokens. At least 1.
+    /// The sequence ends when the output has this many tokens. The limit must be at least 1.
     max_tokens: usize { POSITIVE_COUNT, default usize::MAX },
-    /// The sequence ends when the prompt and output together have this many tokens.
-    /// More than the prompt has.
+    /// The sequence ends when the prompt and output together have this many tokens. The limit must
+    /// be above the prompt's length.
     max_total_tokens: usize { POSITIVE_COUNT, default usize::MAX },
-    /// The sequence ends when its output's text holds one of these. Needs a vocabulary.
+    /// The sequence ends when its output's text holds one of these texts. The setting needs a
+    /// vocabulary.
     stop: Vec<String> = impl IntoIterator<Item = impl Into<String>> => texts,
-    /// The text keeps the stop string that ended it.
+    /// The output's text keeps the stop string that ended it.
     include_stop_str_in_output: bool,
     /// Special tokens have no text, unless they are part of a marker of thinking or of a tool call.
     skip_special_tokens: bool,
@@ -264,16 +306,19 @@ parameters! {
     repetition_detection: RepetitionDetection,
     /// The sequence ends as a loop after this many near-certain tokens in a row. 0 is off.
     early_stop_window: usize { COUNT, default 0 },
-    /// The probability above which a token is near-certain. 0 to 1; 0.99 by default.
+    /// A token above this probability counts as near-certain for `early_stop_window`. It is from 0
+    /// to 1, and 0.99 by default.
     early_stop_threshold: f32 { UNIT, default 0.99 },
 
     /// Each sample carries its token's logprob and rank, and this many of the likeliest tokens.
     logprobs: TopCount = impl Into<TopCount> => Into::into,
-    /// As `logprobs`, for each token of the prompt but the first. These are always raw logprobs.
+    /// Each token of the prompt but the first gets its logprob and rank, and this many of the
+    /// likeliest tokens. These values are always raw logprobs.
     prompt_logprobs: TopCount = impl Into<TopCount> => Into::into,
-    /// Turns logprobs on, and adds the values of these tokens to them.
+    /// Each sample's logprobs also hold the values of these tokens. Listing any turns logprobs on.
     logprob_token_ids: Vec<u32> = impl IntoIterator<Item = u32> => Vec::from_iter,
-    /// Which values `logprobs` gives. By default the sampler's, which is raw logprobs.
+    /// Chooses which values `logprobs` gives. By default the sampler's mode applies, which is raw
+    /// logprobs unless the sampler was built with another.
     logprobs_mode: LogprobsMode,
     /// Raw logprobs are taken after dividing by `temperature`, unless decoding is greedy.
     temp_scaled_logprobs: bool,
@@ -284,15 +329,18 @@ parameters! {
     /// Each sample carries the tokens that it was drawn among.
     return_sampling_mask: bool,
 
-    /// How many completions to return. At least 1.
+    /// The number of completions to return. It must be at least 1.
     n: usize { POSITIVE_COUNT, default 1 },
-    /// How many samples to draw, of which the `n` likeliest are returned. At least `n`.
+    /// The number of samples to draw, of which the `n` likeliest are returned. It must be at least
+    /// `n`.
     best_of: usize { POSITIVE_COUNT },
-    /// Above 1, searches with this many beams in place of drawing. At least `n`.
+    /// Above 1, a search with this many beams takes the place of drawing. The search needs at least
+    /// `n` beams.
     beam_width: usize { POSITIVE_COUNT },
-    /// A beam's score is its logprob over its length to this power. Finite; 1 by default.
+    /// A beam's score is its logprob divided by its length to this power. The power must be finite,
+    /// and is 1 by default.
     length_penalty: f32 { FINITE, default 1.0 },
-    /// When a beam search ends.
+    /// The rule for when a beam search ends.
     early_stopping: EarlyStopping,
     /// A beam's logprobs are normalised again after the masks and penalties.
     renormalize_logits: bool,
@@ -336,6 +384,7 @@ claims! {
         shown by LogprobsMode::name;
 }
 
+/// Collects the argument of a builder's method that takes a list of texts.
 fn texts(texts: impl IntoIterator<Item = impl Into<String>>) -> Vec<String> {
     texts.into_iter().map(Into::into).collect()
 }
@@ -362,11 +411,12 @@ pub struct ParamsBuilder {
 }
 
 impl ParamsBuilder {
-    /// The parameters.
+    /// Validates the parameters and returns them.
     ///
     /// # Errors
     ///
-    /// As [`SamplingParams::validate`].
+    /// Fails if a value is out of range, two settings exclude each other, or `order` lists a stage
+    /// twice. These are the checks of [`SamplingParams::validate`].
     pub fn build(self) -> Result<SamplingParams, ParamsError> {
         self.params.validate()?;
         Ok(self.params)

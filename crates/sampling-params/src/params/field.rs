@@ -6,10 +6,12 @@ use super::range;
 use crate::ParamsError;
 use crate::document::value::Value;
 
+/// A type that a parameter, or a part of one, can have.
 pub(crate) trait Field: Sized {
-    /// Checks the type only; `name` is the key as the user spelt it.
+    /// Reads a value, checking only its type. `name` is the key as the user spelt it.
     fn read(name: &str, value: &Value) -> Result<Self, ParamsError>;
 
+    /// Writes the value in a form that `read` accepts.
     fn write(&self) -> Value;
 
     /// Checks the parts of a value that has several, such as a watermark's map. The range of a
@@ -24,9 +26,12 @@ pub(crate) trait Field: Sized {
     }
 }
 
-/// Null means "not set".
+/// Reads a value for which null means "not set".
 pub(crate) fn read_nullable<T: Field>(name: &str, value: &Value) -> Result<Option<T>, ParamsError> {
-    (*value != Value::Null).then(|| T::read(name, value)).transpose()
+    if *value == Value::Null {
+        return Ok(None);
+    }
+    T::read(name, value).map(Some)
 }
 
 impl Field for bool {
@@ -47,7 +52,7 @@ impl Field for f32 {
         let number = match value {
             Value::Integer(integer) => Some(*integer as f32),
             Value::Float(float) => Some(*float as f32),
-            // JSON has no other way to write an infinity.
+            // Text is accepted only for an infinity or NaN, which JSON has no other way to write.
             Value::Text(text) => text.parse().ok().filter(|number: &f32| !number.is_finite()),
             _ => None,
         };
@@ -56,15 +61,18 @@ impl Field for f32 {
 
     fn write(&self) -> Value {
         let text = self.to_string();
-        // Through text, 0.8 is written as 0.8 and not as 0.800000011920929.
+        if !self.is_finite() {
+            return Value::Text(text);
+        }
+        // Widening by way of text writes 0.8 as 0.8, and not as 0.800000011920929.
         match text.parse::<f64>() {
-            _ if !self.is_finite() => Value::Text(text),
             Ok(short) if short as f32 == *self => Value::Float(short),
             _ => Value::Float(f64::from(*self)),
         }
     }
 }
 
+/// Reads a whole number that fits `T`. The error says that the value must be `expected`.
 pub(super) fn integer<T: TryFrom<i128>>(
     name: &str,
     value: &Value,
@@ -76,10 +84,11 @@ pub(super) fn integer<T: TryFrom<i128>>(
 
 impl Field for usize {
     fn read(name: &str, value: &Value) -> Result<Self, ParamsError> {
-        match name {
-            "top_k" if value.as_integer() == Some(-1) => Ok(0),
-            _ => integer(name, value, range::COUNT.description),
+        // Other engines turn top-k off with -1, so a document may do that too.
+        if name == "top_k" && value.as_integer() == Some(-1) {
+            return Ok(0);
         }
+        integer(name, value, range::COUNT.description)
     }
 
     fn write(&self) -> Value {
@@ -87,7 +96,7 @@ impl Field for usize {
     }
 }
 
-/// A version of mirostat.
+/// The only `u8` among the parameters is mirostat's version, so the error describes that.
 impl Field for u8 {
     fn read(name: &str, value: &Value) -> Result<Self, ParamsError> {
         integer(name, value, range::MIROSTAT_VERSION.description)
@@ -98,17 +107,18 @@ impl Field for u8 {
     }
 }
 
+/// The parameters that are a single text. Under any other name, a text is an entry in a list.
+const SINGLE_TEXTS: [&str; 5] =
+    ["grammar", "negative_prompt", "reasoning_end", "reasoning_start", "regex"];
+
 impl Field for String {
     fn read(name: &str, value: &Value) -> Result<Self, ParamsError> {
-        match value {
-            Value::Text(text) => Ok(text.clone()),
-            _ if ["grammar", "negative_prompt", "reasoning_end", "reasoning_start", "regex"]
-                .contains(&name) =>
-            {
-                Err(ParamsError::invalid(name, value, "text in quotes"))
-            }
-            _ => Err(ParamsError::invalid(&format!("an entry in {name}"), value, "text in quotes")),
+        if let Value::Text(text) = value {
+            return Ok(text.clone());
         }
+        let field =
+            if SINGLE_TEXTS.contains(&name) { name } else { &format!("an entry in {name}") };
+        Err(ParamsError::invalid(field, value, "text in quotes"))
     }
 
     fn write(&self) -> Value {
@@ -116,10 +126,10 @@ impl Field for String {
     }
 }
 
-/// A token id.
+/// Every `u32` among the parameters is a token id.
 impl Field for u32 {
     fn read(name: &str, value: &Value) -> Result<Self, ParamsError> {
-        // The name is built only for the error: lists of ids can be long.
+        // The field's name is built only for the error, because a list of ids can be long.
         value.as_integer().and_then(|id| id.try_into().ok()).ok_or_else(|| {
             let expected = "a whole number from 0 to 4294967295";
             ParamsError::invalid(&format!("a token id in {name}"), value, expected)
@@ -139,6 +149,7 @@ impl<T: Field> Field for Vec<T> {
     fn read(name: &str, value: &Value) -> Result<Self, ParamsError> {
         match value {
             Value::List(items) => items.iter().map(|item| T::read(name, item)).collect(),
+            // OpenAI's `stop` is either one text or a list.
             Value::Text(_) if name == "stop" => Ok(vec![T::read(name, value)?]),
             _ => Err(ParamsError::invalid(name, value, "a list")),
         }
@@ -149,11 +160,14 @@ impl<T: Field> Field for Vec<T> {
     }
 
     fn check_ids(&self, name: &'static str, vocab_size: usize) -> Result<(), ParamsError> {
-        self.iter().try_for_each(|item| item.check_ids(name, vocab_size))
+        for item in self {
+            item.check_ids(name, vocab_size)?;
+        }
+        Ok(())
     }
 }
 
-/// A list of two.
+/// A pair is written as a list of two.
 impl<A: Field, B: Field> Field for (A, B) {
     fn read(name: &str, value: &Value) -> Result<Self, ParamsError> {
         match value {
@@ -169,20 +183,22 @@ impl<A: Field, B: Field> Field for (A, B) {
     }
 
     fn check_ids(&self, name: &'static str, vocab_size: usize) -> Result<(), ParamsError> {
+        // No parameter has a token id in the second half of a pair.
         self.0.check_ids(name, vocab_size)
     }
 }
 
-/// A token id as the key of a map. JSON and TOML keys are always text.
+/// Reads a token id that is the key of a map. It may be text, as JSON and TOML keys always are.
 pub(crate) fn token_key(name: &str, key: &Value) -> Result<u32, ParamsError> {
-    let parsed = match key {
-        Value::Text(text) => text.trim().parse().ok().map(Value::Integer),
-        _ => None,
-    };
-    u32::read(name, parsed.as_ref().unwrap_or(key))
+    if let Value::Text(text) = key
+        && let Ok(id) = text.trim().parse()
+    {
+        return u32::read(name, &Value::Integer(id));
+    }
+    u32::read(name, key)
 }
 
-/// A number for each of some tokens.
+/// A map of this type gives a number, such as a bias, to each of some token ids.
 impl Field for BTreeMap<u32, f32> {
     fn read(name: &str, value: &Value) -> Result<Self, ParamsError> {
         let Value::Map(entries) = value else {
@@ -191,7 +207,8 @@ impl Field for BTreeMap<u32, f32> {
         let mut numbers = Self::new();
         for (key, number) in entries {
             let id = token_key(name, key)?;
-            if numbers.insert(id, f32::read(&format!("{name}[{id}]"), number)?).is_some() {
+            let number = f32::read(&format!("{name}[{id}]"), number)?;
+            if numbers.insert(id, number).is_some() {
                 return Err(ParamsError::repeated(name, format!("token id {id}")));
             }
         }
@@ -204,6 +221,9 @@ impl Field for BTreeMap<u32, f32> {
     }
 
     fn check_ids(&self, name: &'static str, vocab_size: usize) -> Result<(), ParamsError> {
-        self.keys().try_for_each(|id| id.check_ids(name, vocab_size))
+        for id in self.keys() {
+            id.check_ids(name, vocab_size)?;
+        }
+        Ok(())
     }
 }

@@ -5,27 +5,28 @@ use serde::de::IgnoredAny;
 use super::field::Field;
 use crate::{JsonSchema, JsonText, ParamsError, SamplingParams, refuse, require};
 
+/// The reason that an error gives when two grammars are set.
 pub(crate) const ONE_GRAMMAR: &str = "the output can follow only one grammar";
 
-/// A request's one grammar.
+/// The source of the grammar that a request's output follows.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Grammar {
-    /// From `json_schema`.
+    /// The schema in `json_schema`.
     Json(JsonSchema),
-    /// From `regex`.
+    /// The regular expression in `regex`.
     Regex(String),
-    /// From `choice`.
+    /// The texts in `choice`.
     Choice(Vec<String>),
-    /// From `grammar`.
+    /// The rules in `grammar`.
     Rules(String),
-    /// From `structural_tag`.
+    /// The JSON in `structural_tag`.
     Tags(String),
-    /// From `tools`, as a structural tag.
+    /// A structural tag that was made from `tools`.
     Tools(String),
 }
 
 impl Grammar {
-    /// The parameter that it came from.
+    /// Returns the name of the parameter that the grammar came from.
     pub fn field(&self) -> &'static str {
         match self {
             Self::Json(_) => "json_schema",
@@ -37,7 +38,7 @@ impl Grammar {
         }
     }
 
-    /// The size of its text.
+    /// Returns the size of the grammar's text, in bytes.
     pub fn bytes(&self) -> usize {
         match self {
             Self::Json(schema) => schema.as_str().len(),
@@ -50,7 +51,8 @@ impl Grammar {
 }
 
 impl SamplingParams {
-    /// The grammars that are set, of which valid parameters have one at most.
+    /// Returns a copy of each grammar that is set. Valid parameters have at most one. `tools` is
+    /// not among them, because its grammar depends on the model's call format.
     #[doc(hidden)]
     pub fn grammars(&self) -> impl Iterator<Item = Grammar> + use<> {
         [
@@ -64,17 +66,21 @@ impl SamplingParams {
         .flatten()
     }
 
+    /// Returns whether the end of the thinking is set, either as text or as tokens.
     pub(crate) fn has_reasoning_end(&self) -> bool {
         self.reasoning_end.is_some() || self.reasoning_end_token_ids.is_some()
     }
 
+    /// Checks the grammars, the tools and the markers of thinking. Each must be given only once and
+    /// not be empty, and one that is JSON must be well-formed.
     pub(crate) fn validate_grammar(&self) -> Result<(), ParamsError> {
         let mut fields = self.grammars().map(|grammar| grammar.field());
-        if let Some((first, second)) = fields.next().zip(fields.next()) {
+        if let Some(first) = fields.next()
+            && let Some(second) = fields.next()
+        {
             return Err(ParamsError::conflict(first, second, ONE_GRAMMAR));
         }
-        let (text, ids) = (self.reasoning_end.as_ref(), self.reasoning_end_token_ids.as_ref());
-        if text.is_some() && ids.is_some() {
+        if self.reasoning_end.is_some() && self.reasoning_end_token_ids.is_some() {
             let reason = "they are two forms of one setting";
             return Err(ParamsError::conflict("reasoning_end", "reasoning_end_token_ids", reason));
         }
@@ -82,8 +88,8 @@ impl SamplingParams {
             ("choice", self.choice.as_ref().map(Vec::len)),
             ("grammar_triggers", self.grammar_triggers.as_ref().map(Vec::len)),
             ("reasoning_start", self.reasoning_start.as_ref().map(String::len)),
-            ("reasoning_end", text.map(String::len)),
-            ("reasoning_end_token_ids", ids.map(Vec::len)),
+            ("reasoning_end", self.reasoning_end.as_ref().map(String::len)),
+            ("reasoning_end_token_ids", self.reasoning_end_token_ids.as_ref().map(Vec::len)),
         ] {
             require!(length != Some(0), field, "empty", "not empty, or unset");
         }
@@ -92,8 +98,8 @@ impl SamplingParams {
             ("structural_tag", self.structural_tag.as_ref().map(JsonText::as_str)),
             ("tools", self.tools.as_ref().map(JsonText::as_str)),
         ] {
-            if let Some((json, Err(error))) =
-                json.map(|json| (json, serde_json::from_str::<IgnoredAny>(json)))
+            if let Some(json) = json
+                && let Err(error) = serde_json::from_str::<IgnoredAny>(json)
             {
                 refuse!(field, json.to_owned().write(), "valid JSON ({error})");
             }

@@ -1,5 +1,6 @@
-//! What the lists in [`declared`](super::declared) expand to.
+//! The macros that turn the tables in [`declared`](super::declared) into types and methods.
 
+/// Declares the `Stage` enum, with each stage's name and the default order.
 macro_rules! stages {
     ($($(#[$doc:meta])* $variant:ident = $name:literal,)*) => {
         /// A step between the masks and the draw.
@@ -15,7 +16,7 @@ macro_rules! stages {
             /// Every stage, in the order that applies when `order` is not set.
             pub const DEFAULT_ORDER: &'static [Self] = &[$(Self::$variant),*];
 
-            /// The name used in settings files.
+            /// Returns the stage's name in settings files.
             pub const fn name(self) -> &'static str {
                 match self {
                     $(Self::$variant => $name,)*
@@ -25,6 +26,9 @@ macro_rules! stages {
     };
 }
 
+/// Declares `SamplingParams`, its builder's methods, and every method that visits all of its fields.
+///
+/// The comment above the table in `declared.rs` explains the syntax of a row.
 macro_rules! parameters {
     ($(
         $(#[$doc:meta])* $name:ident: $type:ty
@@ -44,21 +48,24 @@ macro_rules! parameters {
             $($(#[$doc])* pub $name: Option<$type>,)*
         }
 
-        /// The parameters that have a default, with that in place of what is not set.
+        /// The parameters that have a default, each with its value or, if it is not set, its
+        /// default.
         #[allow(missing_docs)]
         #[derive(Clone, Copy, Debug)]
         pub struct Filled {
             $($($(#[doc = stringify!($default)] pub $name: $type,)?)?)*
         }
 
-        /// The range of each number. Mirostat's μ is a filter's argument, and no parameter.
+        /// The range of each numeric parameter.
         #[allow(missing_docs)]
         pub struct Ranges {
             $($(#[doc = stringify!($range)] pub $name: Range,)?)*
+            /// Mirostat's μ is not a parameter, but a filter takes it as an argument.
             pub mirostat_mu: Range,
         }
 
-        /// The ranges, which the filters check their arguments against too.
+        /// The ranges of the numeric parameters. The filters check their arguments against these
+        /// too.
         pub const RANGES: Ranges = Ranges { $($($name: range::$range,)?)* mirostat_mu: range::FINITE };
 
         /// The stages that truncate by one number.
@@ -69,37 +76,52 @@ macro_rules! parameters {
         }
 
         impl SamplingParams {
+            /// The name of every parameter, in the order of declaration.
             pub(crate) const NAMES: &'static [&'static str] = &[$(stringify!($name)),*];
 
-            /// Sets the parameter called `name`, and returns whether there is one.
+            /// Sets the parameter called `name` to `value`, checking only its type. Returns `false`
+            /// if there is no such parameter.
             pub(crate) fn set(&mut self, name: &str, value: &Value) -> Result<bool, ParamsError> {
                 match name {
                     $(stringify!($name) => {
-                        self.$name = read_nullable(name, value)$(.map_err(|error| range::$range.explain(error)))??
+                        let read = read_nullable(name, value);
+                        $(let read = read.map_err(|error| range::$range.explain(error));)?
+                        self.$name = read?;
                     })*
                     _ => return Ok(false),
                 }
                 Ok(true)
             }
 
-            /// Unsets every parameter but those of these names, and returns the others.
+            /// Unsets every parameter that `names` does not list, and returns the values that were
+            /// removed.
             pub(crate) fn keep_only(&mut self, names: &[&str]) -> Self {
-                Self { $($name: self.$name.take_if(|_| !names.contains(&stringify!($name))),)* }
+                let mut removed = Self::default();
+                $(if !names.contains(&stringify!($name)) {
+                    removed.$name = self.$name.take();
+                })*
+                removed
             }
 
+            /// Writes the parameters that are set as a map under their native names.
             pub(crate) fn to_value(&self) -> Value {
                 let fields = [$((stringify!($name), self.$name.as_ref().map(Field::write))),*];
-                let entry = |(name, value): (&str, Option<Value>)| {
-                    Some((Value::Text(name.to_owned()), value?))
-                };
-                Value::Map(fields.into_iter().filter_map(entry).collect())
+                let mut entries = Vec::new();
+                for (name, value) in fields {
+                    if let Some(value) = value {
+                        entries.push((Value::Text(name.to_owned()), value));
+                    }
+                }
+                Value::Map(entries)
             }
 
+            /// Returns the numbers that have defaults, with the default wherever one is not set.
             #[doc(hidden)]
             pub fn filled(&self) -> Filled {
                 Filled { $($($($name: self.$name.unwrap_or($default),)?)?)* }
             }
 
+            /// Checks each number that is set against its declared range.
             pub(super) fn validate_ranges(&self) -> Result<(), ParamsError> {
                 $($(if let Some(value) = self.$name {
                     range::$range.check_as(stringify!($name), value as f32, value)?;
@@ -115,6 +137,7 @@ macro_rules! parameters {
                 Ok(())
             }
 
+            /// Refuses a token id that is past the vocabulary, in any parameter.
             pub(super) fn validate_ids(&self, vocab_size: usize) -> Result<(), ParamsError> {
                 $(if let Some(value) = &self.$name {
                     value.check_ids(stringify!($name), vocab_size)?;
@@ -122,21 +145,32 @@ macro_rules! parameters {
                 Ok(())
             }
 
-            /// The rule of a stage that truncates by one number, and that number unless it is off.
+            /// Returns the rule and the number of a stage that truncates by one number. Returns
+            /// `None` for any other stage, and for one whose number is unset or at its default.
             pub(super) fn cut(&self, stage: Stage) -> Option<(Rule, f32)> {
                 let off = Self::default().filled();
                 match stage {
-                    $($($(Stage::$rule => Some((Rule::$rule, self.$name.filter(|&value| value != off.$name)?)),)?)?)*
+                    $($($(Stage::$rule => {
+                        let value = self.$name.filter(|&value| value != off.$name)?;
+                        Some((Rule::$rule, value))
+                    })?)?)*
                     _ => None,
                 }
             }
 
-            /// Unsets whatever turns `stage` on.
+            /// Unsets every parameter that turns `stage` on.
             pub(crate) fn turn_off(&mut self, stage: Stage) {
-                $($($(self.$name.take_if(|_| stage == Stage::$stage);)? $(self.$name.take_if(|_| stage == Stage::$rule);)?)?)*
+                $($(
+                    $(if stage == Stage::$stage {
+                        self.$name = None;
+                    })?
+                    $(if stage == Stage::$rule {
+                        self.$name = None;
+                    })?
+                )?)*
             }
 
-            /// These parameters, with those that are not set taken from `defaults`.
+            /// Returns these parameters, with those that are not set taken from `defaults`.
             pub(crate) fn or(self, defaults: Self) -> Self {
                 Self {
                     $($name: self.$name.or(defaults.$name),)*

@@ -1,15 +1,18 @@
-//! The native parameters: [`declared`] lists them, and the rest checks, stores and compiles them.
+//! The native parameters. [`declared`] lists them, and the other modules check, store and compile
+//! them.
 
 pub(crate) mod declared;
 pub(crate) mod field;
 pub(crate) mod grammar;
+pub(crate) mod json;
 mod macros;
 pub(crate) mod modes;
 pub(crate) mod native;
 mod order;
 pub mod plan;
 pub mod range;
-pub(crate) mod records;
+mod records;
+pub(crate) mod repetition;
 mod steps;
 pub(crate) mod tools;
 mod validate;

@@ -1,10 +1,10 @@
-//! Parameters whose values have types of their own.
+//! The parameters whose values are small enums.
 
 use super::field::{Field, integer};
+use crate::ParamsError;
 use crate::document::value::Value;
-use crate::{ParamsError, refuse};
 
-/// Which values a request's logprobs hold.
+/// The kind of values that a request's logprobs hold.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum LogprobsMode {
@@ -15,7 +15,8 @@ pub enum LogprobsMode {
     RawLogits,
     /// The log-softmax of [`ProcessedLogits`](Self::ProcessedLogits).
     ProcessedLogprobs,
-    /// The logits that were drawn from. For a greedy row, those that reached the temperature.
+    /// The logits that the token was drawn from. For a greedy row, they are the logits that reached
+    /// the temperature.
     ProcessedLogits,
 }
 
@@ -23,7 +24,7 @@ impl LogprobsMode {
     const ALL: [Self; 4] =
         [Self::RawLogprobs, Self::RawLogits, Self::ProcessedLogprobs, Self::ProcessedLogits];
 
-    /// The name used in settings files.
+    /// Returns the mode's name in settings files.
     pub const fn name(self) -> &'static str {
         match self {
             Self::RawLogprobs => "raw_logprobs",
@@ -33,6 +34,7 @@ impl LogprobsMode {
         }
     }
 
+    /// Returns whether the values come from the model's own logits, before any processing.
     #[doc(hidden)]
     pub fn is_raw(self) -> bool {
         matches!(self, Self::RawLogprobs | Self::RawLogits)
@@ -52,16 +54,18 @@ impl Field for LogprobsMode {
     }
 }
 
-/// When a beam search ends, once as many beams have finished as it is wide.
+/// The rule for when a beam search ends, once as many beams have finished as the search is wide.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum EarlyStopping {
-    /// When no running beam would beat them at its current length. Written as `false`.
+    /// The search ends when no running beam would beat the finished ones at its current length. A
+    /// document writes this as `false`.
     #[default]
     Heuristic,
-    /// At once. Written as `true`.
+    /// The search ends at once. A document writes this as `true`.
     Immediate,
-    /// When no running beam could beat them at any length. Written as `"never"`.
+    /// The search ends when no running beam could beat the finished ones at any length. A document
+    /// writes this as `"never"`.
     Never,
 }
 
@@ -81,17 +85,18 @@ impl Field for EarlyStopping {
     }
 }
 
-/// How many of the likeliest tokens to list beside a token's own logprob.
+/// The number of the likeliest tokens to list beside a token's own logprob.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum TopCount {
-    /// At most this many.
+    /// At most this many tokens are listed.
     First(usize),
-    /// Every token that has not been removed. Written as `-1`.
+    /// Every token that has not been removed is listed. A document writes this as `-1`.
     All,
 }
 
 impl TopCount {
+    /// Returns the most tokens to list from a vocabulary of this size.
     #[doc(hidden)]
     pub fn within(self, vocab_size: usize) -> usize {
         match self {
@@ -126,13 +131,14 @@ impl Field for TopCount {
     }
 }
 
-/// Where a request's randomness comes from.
+/// The source of a request's randomness.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Seed {
-    /// A fresh seed for each sequence, even over defaults that have one. Written as `-1`.
+    /// Each sequence gets a fresh seed, even if a layer below has a fixed one. A document writes
+    /// this as `-1`.
     Random,
-    /// This seed.
+    /// The draws use this seed, so they can be repeated.
     Fixed(u64),
 }
 
@@ -156,45 +162,5 @@ impl Field for Seed {
             Self::Random => Value::Integer(-1),
             Self::Fixed(seed) => Value::Integer((*seed).into()),
         }
-    }
-}
-
-/// A JSON Schema, as text. That keeps the order of its properties, which the output follows.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct JsonSchema(String);
-
-impl JsonSchema {
-    /// The text.
-    pub fn as_str(&self) -> &str {
-        &self.0
-    }
-}
-
-impl From<String> for JsonSchema {
-    fn from(json: String) -> Self {
-        Self(json)
-    }
-}
-
-impl From<&str> for JsonSchema {
-    fn from(json: &str) -> Self {
-        Self(json.to_owned())
-    }
-}
-
-impl Field for JsonSchema {
-    fn read(name: &str, value: &Value) -> Result<Self, ParamsError> {
-        match value {
-            Value::Text(json) => Ok(Self(json.clone())),
-            Value::Map(_) | Value::Bool(true) => match serde_json::to_string(value) {
-                Ok(json) => Ok(Self(json)),
-                Err(error) => refuse!(name, value, "a schema that JSON can hold ({error})"),
-            },
-            _ => Err(ParamsError::invalid(name, value, "a JSON Schema, or its text")),
-        }
-    }
-
-    fn write(&self) -> Value {
-        Value::Text(self.0.clone())
     }
 }

@@ -13,10 +13,12 @@ pub(crate) const UNRELATED_EVERYWHERE: &[&str] = &[
     "pad_token_id", "prompt", "stream", "transformers_version",
 ];
 
+/// Reads a document in the native dialect. It checks names and types, but not ranges.
 pub(crate) fn read(settings: &[(String, Value)]) -> Result<SamplingParams, ParamsError> {
     let mut params = SamplingParams::default();
     for (key, value) in settings {
-        if !params.set(key, value)? && !UNRELATED_EVERYWHERE.contains(&key.as_str()) {
+        let is_parameter = params.set(key, value)?;
+        if !is_parameter && !UNRELATED_EVERYWHERE.contains(&key.as_str()) {
             return Err(ParamsError::UnknownKey {
                 key: excerpt(key),
                 nearest: nearest_name(key),
@@ -27,8 +29,9 @@ pub(crate) fn read(settings: &[(String, Value)]) -> Result<SamplingParams, Param
     Ok(params)
 }
 
+/// Returns the parameter name that is most like `key`, for the error about an unknown key.
 fn nearest_name(key: &str) -> &'static str {
-    // No name is longer, and a huge key must not cost a huge comparison.
+    // No parameter's name is longer than this, and a huge key must not cost a huge comparison.
     const COMPARED_CHARS: usize = 32;
     let key: String = key.chars().take(COMPARED_CHARS).flat_map(char::to_lowercase).collect();
     let similarity = |name: &str| strsim::jaro_winkler(&key, name);
@@ -42,8 +45,10 @@ impl Serialize for SamplingParams {
         if serializer.is_human_readable() {
             return value.serialize(serializer);
         }
-        // Compact formats know fields by position, so a new field would spoil stored data.
-        serializer.serialize_str(&serde_json::to_string(&value).map_err(ser::Error::custom)?)
+        // Compact formats know fields by position, so a new field would spoil stored data. They get
+        // the map as JSON text instead.
+        let json = serde_json::to_string(&value).map_err(ser::Error::custom)?;
+        serializer.serialize_str(&json)
     }
 }
 
@@ -54,12 +59,13 @@ impl<'de> Deserialize<'de> for SamplingParams {
         } else {
             Value::Text(String::deserialize(deserializer)?)
         };
-        // Inside a tagged enum, serde reports even a compact format as human-readable.
+        // Inside a tagged enum, serde reports even a compact format as human-readable, so JSON text
+        // can arrive by either branch.
         let value = match value {
             Value::Text(json) => serde_json::from_str(&json).map_err(de::Error::custom)?,
             map => map,
         };
-        let params = value.into_settings().and_then(|settings| read(&settings));
-        params.map_err(de::Error::custom)
+        let settings = value.into_settings().map_err(de::Error::custom)?;
+        read(&settings).map_err(de::Error::custom)
     }
 }

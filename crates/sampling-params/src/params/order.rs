@@ -9,29 +9,32 @@ use crate::document::value::Value;
 use crate::{ParamsError, SamplingParams, Stage};
 
 impl SamplingParams {
-    /// Whether the temperature is so low that only the likeliest token can be drawn.
+    /// Returns whether the temperature is so low that only the likeliest token can be drawn.
     pub fn is_greedy(&self) -> bool {
         self.step(Stage::Temperature) == Some(Step::Greedy)
     }
 
-    /// The stages that will run, in order. Greedy decoding shows as a final [`Stage::Temperature`].
+    /// Returns the stages that will run, in order. Greedy decoding shows as a final
+    /// [`Stage::Temperature`].
     pub fn stages(&self) -> Vec<Stage> {
         let mut stages = self.full_order();
         stages.retain(|&stage| self.step(stage).is_some());
         if self.beams().is_some() {
             stages.retain(|stage| stage.is_penalty());
         } else if self.is_greedy() {
-            // One token is left, which no later stage can remove.
-            let before = stages.iter().take_while(|&&stage| stage != Stage::Temperature).count();
-            stages.splice(before.., [Stage::Temperature]);
+            // The greedy choice leaves one token, which no later stage can remove. It runs last if
+            // the order has no place for it.
+            stages.truncate(Stage::Temperature.place_in(&stages));
+            stages.push(Stage::Temperature);
         }
         stages
     }
 
-    /// The stages that have a place in the order, whether or not they are on.
+    /// Returns the stages that have a place in the order, whether or not they are on.
     pub(crate) fn full_order(&self) -> Vec<Stage> {
         let mut order = self.order.as_deref().unwrap_or(Stage::DEFAULT_ORDER).to_vec();
         if self.temperature_last == Some(true) {
+            // The sort is stable, so the other stages keep their order.
             order.sort_by_key(|&stage| stage == Stage::Temperature);
         }
         order
@@ -39,19 +42,27 @@ impl SamplingParams {
 }
 
 impl Stage {
-    /// Whether it runs even where nothing is drawn.
+    /// Returns whether the stage is a penalty. The penalties are the only stages that a beam search
+    /// runs, and the only ones that stay on without `do_sample`.
     pub(crate) fn is_penalty(self) -> bool {
         matches!(self, Self::Penalties | Self::Dry)
     }
 
-    /// An engine's order, with each stage that it lacks after the one that it follows by default.
+    /// Returns the index of this stage in `order`, or the length of `order` if it is left out.
+    pub(super) fn place_in(self, order: &[Self]) -> usize {
+        order.iter().take_while(|&&other| other != self).count()
+    }
+
+    /// Completes an engine's order with the stages that the engine lacks. Each missing stage goes
+    /// right after the stage that it follows in the default order.
     pub(crate) fn completing(order: &[Self]) -> Vec<Self> {
-        let (mut order, mut place) = (order.to_vec(), 0);
-        for stage in Self::DEFAULT_ORDER {
-            if !order.contains(stage) {
-                order.insert(place, *stage);
+        let mut order = order.to_vec();
+        let mut after_previous = 0;
+        for &stage in Self::DEFAULT_ORDER {
+            if !order.contains(&stage) {
+                order.insert(after_previous, stage);
             }
-            place = 1 + order.iter().take_while(|&other| other != stage).count();
+            after_previous = stage.place_in(&order) + 1;
         }
         order
     }
@@ -67,12 +78,12 @@ impl FromStr for Stage {
     type Err = ParamsError;
 
     fn from_str(name: &str) -> Result<Self, ParamsError> {
-        let stages = Self::DEFAULT_ORDER.iter().copied();
-        stages.clone().find(|stage| stage.name() == name).ok_or_else(|| {
-            let names: Vec<&str> = stages.map(Self::name).collect();
-            let expected = format!("one of {}", names.join(", "));
-            ParamsError::invalid("a stage in order", format!("{name:?}"), expected)
-        })
+        if let Some(&stage) = Self::DEFAULT_ORDER.iter().find(|stage| stage.name() == name) {
+            return Ok(stage);
+        }
+        let names: Vec<&str> = Self::DEFAULT_ORDER.iter().map(|stage| stage.name()).collect();
+        let expected = format!("one of {}", names.join(", "));
+        Err(ParamsError::invalid("a stage in order", format!("{name:?}"), expected))
     }
 }
 

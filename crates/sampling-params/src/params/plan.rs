@@ -4,21 +4,24 @@ pub use super::declared::{Filled, Rule};
 use super::range;
 use crate::{ParamsError, SamplingParams, Stage};
 
-/// The fixed masks and the stages that are on for one request. Every token id in it is in the vocabulary.
+/// The fixed masks and the stages that are on for one request. Every token id in a plan is in the
+/// vocabulary.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Plan {
-    /// Columns from here on are padding.
+    /// The number of real tokens. Any columns of the logits from this index on are padding.
     pub vocab_size: usize,
-    /// The only tokens that can be drawn, ascending and distinct.
+    /// The only tokens that can be drawn, ascending and distinct. `None` allows every token.
     pub allowed: Option<Vec<u32>>,
-    /// Biases by ascending id. A ban is a bias of −∞.
+    /// Pairs of a token id and its bias, by ascending id. A ban is a bias of −∞.
     pub bias: Vec<(u32, f32)>,
-    /// What runs after the masks. Nothing follows [`Step::Greedy`].
+    /// The steps that run after the masks, in order. Nothing follows [`Step::Greedy`].
     pub steps: Vec<Step>,
-    /// The index in the order of each step but a beam's last.
+    /// For each step, the index of its stage in `order`. The greedy step that ends a beam search's
+    /// plan has no entry.
     places: Vec<usize>,
+    /// The stages that have a place in the request's order, whether or not they are on.
     order: Vec<Stage>,
-    /// What ends the row, if not a plain draw.
+    /// The selector that chooses the token after the steps. `None` means a plain draw.
     pub selector: Option<Selector>,
 }
 
@@ -37,27 +40,28 @@ pub enum Step {
     Temperature(f32),
     /// Divides the logits by a temperature that follows their entropy.
     DynamicTemperature {
-        /// The temperature with no entropy.
+        /// The temperature of a row with no entropy.
         min: f32,
         /// The temperature of a flat row.
         max: f32,
-        /// The power of the relative entropy.
+        /// The power to which the relative entropy is raised.
         exponent: f32,
     },
-    /// Keeps the first rank.
+    /// Keeps only the likeliest token.
     Greedy,
-    /// Keeps this many ranks.
+    /// Keeps this many of the likeliest tokens.
     TopK(usize),
-    /// A truncation with one number.
+    /// Truncates the row by a rule that has one number.
     Cut {
-        /// Which one.
+        /// The rule that decides which tokens stay.
         rule: Rule,
-        /// The value of its parameter.
+        /// The value of the rule's parameter.
         value: f32,
         /// The fewest tokens to keep.
         min_keep: usize,
     },
-    /// KoboldCpp's tail-free rule.
+    /// Truncates the row by KoboldCpp's tail-free rule, which looks only at the tokens that are
+    /// left.
     SurvivorTailFree {
         /// The value of `tfs`.
         value: f32,
@@ -66,14 +70,14 @@ pub enum Step {
     },
     /// Reshapes each logit's distance from the maximum.
     Smoothing {
-        /// The strength.
+        /// The strength of the smoothing, from `smoothing_factor`.
         factor: f32,
-        /// The mix of square and cube.
+        /// The mix of the distance's square and cube, from `smoothing_curve`.
         curve: f32,
     },
     /// Sometimes removes the top choices.
     Xtc {
-        /// How often.
+        /// The share of the steps at which the top choices are removed.
         probability: f32,
         /// The least probability of a top choice.
         threshold: f32,
@@ -83,12 +87,14 @@ pub enum Step {
 }
 
 impl Step {
-    /// Whether it counts towards the probability that the loop stopper sees.
+    /// Returns whether the step is a penalty or a temperature. Only those steps count towards the
+    /// probability that is compared with `early_stop_threshold`.
     pub fn precedes_truncation(self) -> bool {
         self.is_penalty() || matches!(self, Self::Temperature(_) | Self::DynamicTemperature { .. })
     }
 
-    /// Whether it changes only some tokens, by the history.
+    /// Returns whether the step is a penalty, which changes the logits of only some tokens, by the
+    /// history or the source.
     pub fn is_penalty(self) -> bool {
         matches!(
             self,
@@ -100,31 +106,31 @@ impl Step {
 /// The values of the DRY stage.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Dry {
-    /// The penalty at the allowed length.
+    /// The penalty for extending a repeat of `allowed_length` tokens.
     pub multiplier: f32,
-    /// Its growth for each further token.
+    /// The factor by which the penalty grows for each further token of the repeat.
     pub base: f32,
-    /// The shortest repeat that is penalised.
+    /// The length of the shortest repeat whose extension is penalised.
     pub allowed_length: usize,
-    /// How many of the latest tokens are looked at.
+    /// The number of the latest tokens that DRY looks at.
     pub window: usize,
 }
 
 /// A way of choosing the token that learns from its choices.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Selector {
-    /// Either version of mirostat.
+    /// Mirostat holds the surprise of the chosen tokens near a target.
     Mirostat {
-        /// 1 or 2.
+        /// The version of mirostat, which is 1 or 2.
         version: u8,
-        /// The target surprise.
+        /// The target surprise, in bits.
         tau: f32,
         /// The learning rate.
         eta: f32,
         /// Whether the surprise is measured after the cut.
         renormalize: bool,
     },
-    /// Adaptive-p.
+    /// Adaptive-p favours the tokens whose probability is near a target.
     Adaptive {
         /// The probability that choices should have on average.
         target: f32,
@@ -136,19 +142,32 @@ pub enum Selector {
 /// The values of the penalties stage.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Penalties {
-    /// The factor for tokens in the window.
+    /// The repetition penalty, a factor for the logits of the tokens in the window.
     pub repetition: f32,
-    /// Subtracted for each counted occurrence.
+    /// The amount that is subtracted from a token's logit for each counted occurrence.
     pub frequency: f32,
-    /// Subtracted once if any occurrence is counted.
+    /// The amount that is subtracted once from the logit of a token with any counted occurrence.
     pub presence: f32,
-    /// How many of the latest tokens are looked at.
+    /// The number of the latest tokens that the penalties look at.
     pub window: usize,
-    /// Whether occurrences in the prompt are counted.
+    /// Whether the frequency and presence penalties count occurrences in the prompt.
     pub counts_prompt: bool,
-    /// With a slope the stage is two steps: one for the tokens that are in the newer half of the
-    /// window, and one for those that are not.
+    /// Limits the step to some of the window's tokens, as `penalty_slope` splits the stage into two
+    /// steps. `Some(true)` covers the tokens that occur in the newer half of the window, and
+    /// `Some(false)` those that do not. `None` covers them all.
     pub only_recent: Option<bool>,
+}
+
+impl Penalties {
+    /// Splits the stage into a step for the tokens in the newer half of the window, and a step for
+    /// the other tokens, whose repetition penalty is `slope` times as far from 1.
+    fn sloped_halves(self, slope: f32) -> [Self; 2] {
+        let weakened = 1.0 + (self.repetition - 1.0) * slope;
+        [
+            Self { only_recent: Some(true), ..self },
+            Self { only_recent: Some(false), repetition: weakened, ..self },
+        ]
+    }
 }
 
 impl Plan {
@@ -156,51 +175,59 @@ impl Plan {
     ///
     /// # Errors
     ///
-    /// A value is out of range, or a token is past the vocabulary.
+    /// Fails if `vocab_size` is 0 or too large, a value is out of range, two settings exclude each
+    /// other, `order` lists a stage twice, or a token id is past the vocabulary.
     pub fn compile(params: &SamplingParams, vocab_size: usize) -> Result<Self, ParamsError> {
         range::check_vocab_size(vocab_size)?;
         params.validate()?;
         params.validate_ids(vocab_size)?;
 
         let mut bias = params.logit_bias.clone().unwrap_or_default();
-        bias.extend(params.always_banned().map(|id| (id, f32::NEG_INFINITY)));
-        let allowed = params.allowed_token_ids.clone().map(|mut ids| {
+        for id in params.always_banned() {
+            bias.insert(id, f32::NEG_INFINITY);
+        }
+        let mut allowed = params.allowed_token_ids.clone();
+        if let Some(ids) = &mut allowed {
             ids.sort_unstable();
             ids.dedup();
-            ids
-        });
+        }
         let order = params.full_order();
-        let (places, steps): (Vec<usize>, Vec<Step>) =
-            params.placed_steps(&order).into_iter().unzip();
-        // A beam reads the row as it reaches a greedy choice.
-        let steps = steps.into_iter().chain(params.beams().map(|_| Step::Greedy));
+        let placed = params.placed_steps(&order);
+        let places = placed.iter().map(|placed| placed.place).collect();
+        let mut steps: Vec<Step> = placed.iter().map(|placed| placed.step).collect();
+        if params.beams().is_some() {
+            // A beam search reads the row in the state in which it reaches a greedy choice.
+            steps.push(Step::Greedy);
+        }
         Ok(Self {
             vocab_size,
             allowed,
             bias: bias.into_iter().collect(),
-            steps: steps.collect(),
+            steps,
             places,
             order,
             selector: params.selector(),
         })
     }
 
-    /// A stage's index in the order, whether or not it is on; past the end if it is left out.
+    /// Returns a stage's index in the order, whether or not the stage is on. A stage that is left
+    /// out gets the index past the end.
     pub fn index_of(&self, stage: Stage) -> usize {
-        self.order.iter().take_while(|&&other| other != stage).count()
+        stage.place_in(&self.order)
     }
 
-    /// How many of the steps come before that index of the order.
+    /// Returns how many steps belong to the stages before `index` in the order.
     pub fn steps_before(&self, index: usize) -> usize {
         self.places.iter().filter(|&&place| place < index).count()
     }
 
-    /// How many penalties the steps start with.
+    /// Returns how many penalties the steps start with.
     pub fn leading_penalties(&self) -> usize {
         self.steps.iter().take_while(|step| step.is_penalty()).count()
     }
 
-    /// The penalties, if they run.
+    /// Returns the values of the penalties stage, if it runs. Of a stage that a slope has split, it
+    /// returns the step for the newer half of the window.
     #[inline]
     pub fn penalties(&self) -> Option<&Penalties> {
         self.steps.iter().find_map(|step| match step {
@@ -209,14 +236,17 @@ impl Plan {
         })
     }
 
-    /// The fixed temperature, or 1 if none runs.
+    /// Returns the fixed temperature, or 1 if none runs.
     pub fn temperature(&self) -> f32 {
-        let fixed =
-            |step: &Step| if let Step::Temperature(value) = *step { Some(value) } else { None };
-        self.steps.iter().find_map(fixed).unwrap_or(1.0)
+        for step in &self.steps {
+            if let Step::Temperature(temperature) = *step {
+                return temperature;
+            }
+        }
+        1.0
     }
 
-    /// DRY, if it runs.
+    /// Returns the values of the DRY stage, if it runs.
     #[inline]
     pub fn dry(&self) -> Option<&Dry> {
         self.steps.iter().find_map(|step| match step {
@@ -226,32 +256,46 @@ impl Plan {
     }
 }
 
+/// A step, with the index of its stage in the request's order.
+struct PlacedStep {
+    place: usize,
+    step: Step,
+}
+
 impl SamplingParams {
-    /// Each step that runs, after its stage's index in the order. One with no stage has its neighbour's.
-    fn placed_steps(&self, order: &[Stage]) -> Vec<(usize, Step)> {
+    /// Lists the steps that run, each with its place in `order`.
+    ///
+    /// Two steps belong to no stage. The source penalty runs first and has place 0. The length
+    /// decay runs after the penalties that the steps start with, and shares the place of the last
+    /// of them.
+    fn placed_steps(&self, order: &[Stage]) -> Vec<PlacedStep> {
         let Filled { encoder_repetition_penalty: factor, penalty_slope: slope, .. } = self.filled();
-        let mut steps = Vec::from_iter((factor != 1.0).then_some((0, Step::SourcePenalty(factor))));
+        let mut steps = Vec::new();
+        if factor != 1.0 {
+            steps.push(PlacedStep { place: 0, step: Step::SourcePenalty(factor) });
+        }
         for stage in self.stages() {
-            let place = order.iter().take_while(|&&other| other != stage).count();
+            let place = stage.place_in(order);
             match self.step(stage) {
                 Some(Step::Penalties(whole)) if slope < 1.0 && whole.repetition != 1.0 => {
-                    let older = 1.0 + (whole.repetition - 1.0) * slope;
-                    for (is_recent, repetition) in [(true, whole.repetition), (false, older)] {
-                        let half = Penalties { repetition, only_recent: Some(is_recent), ..whole };
-                        steps.push((place, Step::Penalties(half)));
+                    for half in whole.sloped_halves(slope) {
+                        steps.push(PlacedStep { place, step: Step::Penalties(half) });
                     }
                 }
-                step => steps.extend(step.map(|step| (place, step))),
+                Some(step) => steps.push(PlacedStep { place, step }),
+                None => {}
             }
         }
         if self.exponential_decay_length_penalty.is_some() {
-            let at = steps.iter().take_while(|(_, step)| step.is_penalty()).count();
-            steps.insert(at, (steps[..at].last().map_or(0, |last| last.0), Step::LengthDecay));
+            let penalties = steps.iter().take_while(|placed| placed.step.is_penalty()).count();
+            let place = steps[..penalties].last().map_or(0, |last| last.place);
+            steps.insert(penalties, PlacedStep { place, step: Step::LengthDecay });
         }
         steps
     }
 
-    /// The tokens that nothing can bring back, not even forcing them.
+    /// Returns the tokens that nothing can bring back, not even forcing them: `banned_token_ids`,
+    /// and with `ban_eos` the stop tokens.
     #[doc(hidden)]
     pub fn always_banned(&self) -> impl Iterator<Item = u32> {
         let stop_tokens = self.stop_token_ids.iter().filter(|_| self.ban_eos == Some(true));

@@ -1,81 +1,110 @@
-//! Which values turn each stage and selector on.
+//! The rules for which values turn each stage and selector on.
 
 use super::plan::{Dry, Filled, Penalties, Rule, Selector, Step};
 use super::range::GREEDY_BELOW;
 use crate::{KeyedGumbel, SamplingParams, Stage};
 
+/// XTC needs two tokens that reach its threshold, which cannot happen above this one.
+const HIGHEST_XTC_THRESHOLD: f32 = 0.5;
+
 impl SamplingParams {
-    /// The step for `stage`, unless it is off.
+    /// Returns the step that `stage` runs, or `None` if the stage is off.
     pub(crate) fn step(&self, stage: Stage) -> Option<Step> {
-        let values @ Filled { min_keep, .. } = self.filled();
         match stage {
-            Stage::Penalties => {
-                let Filled { repetition_penalty: repetition, penalty_last_n: window, .. } = values;
-                let (frequency, presence) = (values.frequency_penalty, values.presence_penalty);
-                let counts_prompt = self.penalize_prompt == Some(true);
-                let penalties = Penalties {
-                    repetition,
-                    frequency,
-                    presence,
-                    window,
-                    counts_prompt,
-                    only_recent: None,
-                };
-                let is_on = (repetition, frequency, presence) != (1.0, 0.0, 0.0) && window > 0;
-                is_on.then_some(Step::Penalties(penalties))
-            }
-            Stage::Dry => {
-                let Filled {
-                    dry_multiplier: multiplier, dry_base: base, dry_last_n: window, ..
-                } = values;
-                let dry =
-                    Dry { multiplier, base, allowed_length: values.dry_allowed_length, window };
-                (multiplier > 0.0 && window > 0).then_some(Step::Dry(dry))
-            }
+            Stage::Penalties => self.penalties_step(),
+            Stage::Dry => self.dry_step(),
             Stage::Temperature => self.dynamic_temperature().or_else(|| self.fixed_temperature()),
-            Stage::TopK => (values.top_k > 0).then_some(Step::TopK(values.top_k)),
-            Stage::Smoothing => {
-                let Filled { smoothing_factor: factor, smoothing_curve: curve, .. } = values;
-                (factor > 0.0).then_some(Step::Smoothing { factor, curve })
-            }
-            Stage::Xtc => {
-                let Filled { xtc_probability: probability, xtc_threshold: threshold, .. } = values;
-                let is_on = probability > 0.0 && threshold <= 0.5;
-                is_on.then_some(Step::Xtc { probability, threshold, min_keep })
-            }
-            _ => {
-                // Top-h alone is off at both ends of its range.
-                let (rule, value) = self.cut(stage).filter(|&cut| cut != (Rule::TopH, 1.0))?;
-                if rule == Rule::Tfs && self.tfs_over_survivors == Some(true) {
-                    return Some(Step::SurvivorTailFree { value, min_keep });
-                }
-                Some(Step::Cut { rule, value, min_keep })
-            }
+            Stage::TopK => self.top_k.filter(|&k| k > 0).map(Step::TopK),
+            Stage::Smoothing => self.smoothing_step(),
+            Stage::Xtc => self.xtc_step(),
+            _ => self.cut_step(stage),
         }
     }
 
-    pub(crate) fn selector(&self) -> Option<Selector> {
-        let Filled { mirostat: version, mirostat_tau: tau, mirostat_eta: eta, .. } = self.filled();
-        let (renormalize, decay) =
-            (self.mirostat_renormalize == Some(true), self.filled().adaptive_decay);
-        let mirostat =
-            (version > 0).then_some(Selector::Mirostat { version, tau, eta, renormalize });
-        mirostat.or(self.adaptive_target.map(|target| Selector::Adaptive { target, decay }))
+    fn penalties_step(&self) -> Option<Step> {
+        let values = self.filled();
+        let is_neutral = values.repetition_penalty == 1.0
+            && values.frequency_penalty == 0.0
+            && values.presence_penalty == 0.0;
+        if is_neutral || values.penalty_last_n == 0 {
+            return None;
+        }
+        Some(Step::Penalties(Penalties {
+            repetition: values.repetition_penalty,
+            frequency: values.frequency_penalty,
+            presence: values.presence_penalty,
+            window: values.penalty_last_n,
+            counts_prompt: self.penalize_prompt == Some(true),
+            only_recent: None,
+        }))
     }
 
-    /// The width of the beam search, if there is one.
+    fn dry_step(&self) -> Option<Step> {
+        let values = self.filled();
+        let dry = Dry {
+            multiplier: values.dry_multiplier,
+            base: values.dry_base,
+            allowed_length: values.dry_allowed_length,
+            window: values.dry_last_n,
+        };
+        let is_on = dry.multiplier > 0.0 && dry.window > 0;
+        is_on.then_some(Step::Dry(dry))
+    }
+
+    fn smoothing_step(&self) -> Option<Step> {
+        let Filled { smoothing_factor: factor, smoothing_curve: curve, .. } = self.filled();
+        (factor > 0.0).then_some(Step::Smoothing { factor, curve })
+    }
+
+    fn xtc_step(&self) -> Option<Step> {
+        let Filled { xtc_probability: probability, xtc_threshold: threshold, min_keep, .. } =
+            self.filled();
+        let is_on = probability > 0.0 && threshold <= HIGHEST_XTC_THRESHOLD;
+        is_on.then_some(Step::Xtc { probability, threshold, min_keep })
+    }
+
+    /// Returns the step of a stage that truncates by one number, or `None` if the stage is off.
+    fn cut_step(&self, stage: Stage) -> Option<Step> {
+        let (rule, value) = self.cut(stage)?;
+        // Top-h is the only rule that is off at both ends of its range.
+        if rule == Rule::TopH && value == 1.0 {
+            return None;
+        }
+        let min_keep = self.filled().min_keep;
+        if rule == Rule::Tfs && self.tfs_over_survivors == Some(true) {
+            return Some(Step::SurvivorTailFree { value, min_keep });
+        }
+        Some(Step::Cut { rule, value, min_keep })
+    }
+
+    /// Returns mirostat or adaptive-p, if one is on. Valid parameters never have both.
+    pub(crate) fn selector(&self) -> Option<Selector> {
+        let values = self.filled();
+        if values.mirostat > 0 {
+            return Some(Selector::Mirostat {
+                version: values.mirostat,
+                tau: values.mirostat_tau,
+                eta: values.mirostat_eta,
+                renormalize: self.mirostat_renormalize == Some(true),
+            });
+        }
+        let target = self.adaptive_target?;
+        Some(Selector::Adaptive { target, decay: values.adaptive_decay })
+    }
+
+    /// Returns the width of the beam search, or `None` if there is no search.
     #[doc(hidden)]
     pub fn beams(&self) -> Option<usize> {
         self.beam_width.filter(|&width| width > 1)
     }
 
-    /// The keyed draw, unless it is switched off.
+    /// Returns the settings of the keyed Gumbel draw, unless `watermarking` switches it off.
     #[doc(hidden)]
     pub fn keyed_gumbel(&self) -> Option<&KeyedGumbel> {
         self.watermark_config.as_ref().filter(|_| self.watermarking != Some(false))
     }
 
-    /// Whether samples carry logprobs.
+    /// Returns whether samples carry logprobs.
     #[doc(hidden)]
     pub fn wants_logprobs(&self) -> bool {
         self.logprobs.is_some()
@@ -87,7 +116,11 @@ impl SamplingParams {
         self.wants_logprobs() && self.logprobs_mode.is_some_and(|mode| !mode.is_raw())
     }
 
-    /// Leaves only the masks and penalties before a greedy choice. Returns the keys that lose effect.
+    /// Changes the parameters so that only the masks and penalties run before a greedy choice.
+    ///
+    /// Returns the names of the settings that lose their effect. A stage other than the dynamic
+    /// temperature is named only if `is_stated` is true of it, so that the caller can keep quiet
+    /// about a dialect's defaults.
     #[doc(hidden)]
     pub fn make_greedy(&mut self, is_stated: impl Fn(Stage) -> bool) -> Vec<String> {
         let mut unused = Vec::new();
@@ -98,22 +131,34 @@ impl SamplingParams {
                 Some(Step::DynamicTemperature { .. }) => {
                     unused.push("dynamic temperature".to_owned())
                 }
-                Some(_) => unused.extend(is_stated(stage).then(|| stage.to_string())),
+                Some(_) => {
+                    if is_stated(stage) {
+                        unused.push(stage.to_string());
+                    }
+                }
             }
             self.turn_off(stage);
         }
-        unused.extend(self.mirostat.take_if(|version| *version > 0).map(|_| "mirostat".to_owned()));
-        unused.extend(self.adaptive_target.take().map(|_| "adaptive_target".to_owned()));
+        if self.mirostat > Some(0) {
+            self.mirostat = None;
+            unused.push("mirostat".to_owned());
+        }
+        if self.adaptive_target.is_some() {
+            self.adaptive_target = None;
+            unused.push("adaptive_target".to_owned());
+        }
         self.temperature = Some(0.0);
         unused
     }
 
+    /// Returns the step of the dynamic temperature, or `None` if it is off.
     pub(crate) fn dynamic_temperature(&self) -> Option<Step> {
         let Filled { dynatemp_min: min, dynatemp_max: max, dynatemp_exponent: exponent, .. } =
             self.filled();
         (max > 0.0).then_some(Step::DynamicTemperature { min, max, exponent })
     }
 
+    /// Returns the step that `temperature` asks for, even if a dynamic temperature replaces it.
     pub(crate) fn fixed_temperature(&self) -> Option<Step> {
         match self.filled().temperature {
             1.0 => None,

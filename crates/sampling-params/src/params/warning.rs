@@ -19,9 +19,9 @@ pub enum Warning {
     /// Another setting, or the lack of one, keeps this key from working.
     #[non_exhaustive]
     NoEffect {
-        /// The key.
+        /// The key that has no effect.
         key: String,
-        /// What stands in its way.
+        /// A description of what keeps the key from working.
         reason: String,
     },
     /// Adaptive-p has no truncation before it, so it will draw from the far tail.
@@ -31,20 +31,21 @@ pub enum Warning {
     /// The key works, but only a later version of the engine has it, whose order and units differ.
     #[non_exhaustive]
     LaterVersion {
-        /// The key.
+        /// The key that belongs to the later version.
         key: String,
-        /// The name of that version's dialect.
+        /// The name of the later version's dialect.
         dialect: &'static str,
     },
 }
 
 impl Warning {
+    /// Makes a [`Warning::NoEffect`].
     #[doc(hidden)]
     pub fn no_effect(key: impl ToString, reason: impl ToString) -> Self {
         Self::NoEffect { key: key.to_string(), reason: reason.to_string() }
     }
 
-    /// The same, quoting only a little of a huge key.
+    /// Returns the warning with the middle of a huge key cut out.
     pub(crate) fn shortened(self) -> Self {
         match self {
             Self::UnknownKey(key) => Self::UnknownKey(excerpt(key)),
@@ -55,7 +56,8 @@ impl Warning {
 }
 
 impl SamplingParams {
-    /// The settings that the others keep from working, such as a stage that `order` leaves out.
+    /// Returns a warning for each setting that the others keep from working, such as a stage that
+    /// `order` leaves out.
     ///
     /// Parsing includes these in [`Parsed::warnings`](crate::Parsed::warnings).
     pub fn warnings(&self) -> Vec<Warning> {
@@ -63,91 +65,103 @@ impl SamplingParams {
         if self.dynamic_temperature().is_some() && self.fixed_temperature().is_some() {
             warnings.push(Warning::no_effect("temperature", "dynatemp_max replaces it"));
         }
-        if self.forced_last_token_id.is_some()
-            && self.max_tokens.or(self.max_total_tokens).is_none()
-        {
+        let has_limit = self.max_tokens.is_some() || self.max_total_tokens.is_some();
+        if self.forced_last_token_id.is_some() && !has_limit {
             let reason = "neither max_tokens nor max_total_tokens is set";
             warnings.push(Warning::no_effect("forced_last_token_id", reason));
         }
-        let truncates = |stage: Stage| {
-            matches!(
-                self.step(stage),
-                Some(
-                    Step::Greedy | Step::TopK(_) | Step::Cut { .. } | Step::SurvivorTailFree { .. }
-                )
-            )
-        };
-        if self.adaptive_target.is_some() && !self.stages().into_iter().any(truncates) {
+        if self.adaptive_target.is_some() && !self.runs_a_truncation() {
             warnings.push(Warning::AdaptiveWithoutTruncation);
         }
-        warnings.extend(self.lacking_companions());
-        warnings.extend(self.unused_by_beams());
-        warnings.extend(self.unused_rescalings());
+        self.warn_of_missing_companions(&mut warnings);
+        self.warn_of_what_beams_skip(&mut warnings);
+        self.warn_of_unused_rescalings(&mut warnings);
         warnings
     }
 
-    /// The settings that work only together with another.
-    fn lacking_companions(&self) -> impl Iterator<Item = Warning> {
-        let no_end = (!self.has_reasoning_end())
-            .then_some("neither reasoning_end nor reasoning_end_token_ids is set");
-        let unguided = (self.filled().guidance_scale == 1.0).then_some("guidance_scale is 1");
-        let no_grammar = || self.grammars().next().is_none().then_some("there is no grammar");
-        let no_stops = self
-            .stop_token_ids
-            .iter()
-            .flatten()
-            .next()
-            .is_none()
-            .then_some("there are no stop tokens");
-        [
-            ("thinking_budget", self.thinking_budget.and(no_end)),
-            ("reasoning_start", self.reasoning_start.as_ref().and(no_end)),
-            ("negative_prompt", self.negative_prompt.as_ref().and(unguided)),
-            ("negative_prompt_ids", self.negative_prompt_ids.as_ref().and(unguided)),
-            ("grammar_triggers", self.grammar_triggers.as_ref().and_then(|_| no_grammar())),
-            (
-                "exponential_decay_length_penalty",
-                self.exponential_decay_length_penalty.and(no_stops),
-            ),
-            (
-                "watermark_config",
-                self.keyed_gumbel()
-                    .and(self.is_greedy().then_some("a greedy choice draws nothing")),
-            ),
-        ]
-        .into_iter()
-        .filter_map(|(key, obstacle)| Some(Warning::no_effect(key, obstacle?)))
+    /// Returns whether any stage that runs cuts off the tail of the distribution.
+    fn runs_a_truncation(&self) -> bool {
+        let mut steps = self.stages().into_iter().filter_map(|stage| self.step(stage));
+        steps.any(|step| {
+            matches!(
+                step,
+                Step::Greedy | Step::TopK(_) | Step::Cut { .. } | Step::SurvivorTailFree { .. }
+            )
+        })
     }
 
-    fn unused_by_beams(&self) -> Vec<Warning> {
-        if self.beams().is_none() {
-            return Vec::new();
+    /// Adds a warning for each setting that works only together with another one that is missing.
+    fn warn_of_missing_companions(&self, warnings: &mut Vec<Warning>) {
+        let mut warn = |key: &str, reason: &str| warnings.push(Warning::no_effect(key, reason));
+        if !self.has_reasoning_end() {
+            let reason = "neither reasoning_end nor reasoning_end_token_ids is set";
+            if self.thinking_budget.is_some() {
+                warn("thinking_budget", reason);
+            }
+            if self.reasoning_start.is_some() {
+                warn("reasoning_start", reason);
+            }
         }
-        let mut keys = self.clone().make_greedy(|_| true);
-        keys.extend((self.early_stop_window > Some(0)).then(|| "early_stop_window".to_owned()));
-        let reason = "a beam search runs only the masks and penalties";
-        keys.into_iter().map(|key| Warning::no_effect(key, reason)).collect()
+        if self.filled().guidance_scale == 1.0 {
+            let reason = "guidance_scale is 1";
+            if self.negative_prompt.is_some() {
+                warn("negative_prompt", reason);
+            }
+            if self.negative_prompt_ids.is_some() {
+                warn("negative_prompt_ids", reason);
+            }
+        }
+        if self.grammar_triggers.is_some() && self.grammars().next().is_none() {
+            warn("grammar_triggers", "there is no grammar");
+        }
+        let has_stop_tokens = self.stop_token_ids.as_ref().is_some_and(|ids| !ids.is_empty());
+        if self.exponential_decay_length_penalty.is_some() && !has_stop_tokens {
+            warn("exponential_decay_length_penalty", "there are no stop tokens");
+        }
+        if self.keyed_gumbel().is_some() && self.is_greedy() {
+            warn("watermark_config", "a greedy choice draws nothing");
+        }
     }
 
-    fn unused_rescalings(&self) -> impl Iterator<Item = Warning> {
+    /// Adds a warning for each setting that is on, but that a beam search does not run.
+    fn warn_of_what_beams_skip(&self, warnings: &mut Vec<Warning>) {
+        if self.beams().is_none() {
+            return;
+        }
+        let reason = "a beam search runs only the masks and penalties";
+        // A beam search skips the same stages and selectors as greedy decoding does.
+        for key in self.clone().make_greedy(|_| true) {
+            warnings.push(Warning::no_effect(key, reason));
+        }
+        if self.early_stop_window > Some(0) {
+            warnings.push(Warning::no_effect("early_stop_window", reason));
+        }
+    }
+
+    /// Adds a warning for each rescaling of raw logprobs that is asked for and cannot apply.
+    fn warn_of_unused_rescalings(&self, warnings: &mut Vec<Warning>) {
+        const OTHER_MODE: &str = "logprobs_mode is not raw_logprobs";
+        let mut warn = |key: &str, reason: &str| warnings.push(Warning::no_effect(key, reason));
         let is_other_mode =
             self.logprobs_mode.is_some_and(|mode| mode != LogprobsMode::RawLogprobs);
-        let mode = is_other_mode.then_some("logprobs_mode is not raw_logprobs");
-        let dynamic = self.dynamic_temperature().map(|_| "the temperature is dynamic");
-        [
-            ("temp_scaled_logprobs", self.temp_scaled_logprobs, mode.or(dynamic)),
-            ("top_p_normalized_logprobs", self.top_p_normalized_logprobs, mode),
-        ]
-        .into_iter()
-        .filter(|(_, flag, _)| *flag == Some(true))
-        .filter_map(|(key, _, obstacle)| Some(Warning::no_effect(key, obstacle?)))
+        if self.temp_scaled_logprobs == Some(true) {
+            if is_other_mode {
+                warn("temp_scaled_logprobs", OTHER_MODE);
+            } else if self.dynamic_temperature().is_some() {
+                warn("temp_scaled_logprobs", "the temperature is dynamic");
+            }
+        }
+        if self.top_p_normalized_logprobs == Some(true) && is_other_mode {
+            warn("top_p_normalized_logprobs", OTHER_MODE);
+        }
     }
 
-    /// The stages that are on, but do not run for want of a place in the order.
+    /// Returns the stages that are on, but do not run because the order leaves them out. Greedy
+    /// decoding is never among them, as it needs no place in the order.
     pub(crate) fn left_out(&self) -> impl Iterator<Item = Stage> {
-        Stage::DEFAULT_ORDER.iter().copied().filter(|stage| {
-            !matches!(self.step(*stage), None | Some(Step::Greedy))
-                && !self.full_order().contains(stage)
+        Stage::DEFAULT_ORDER.iter().copied().filter(|&stage| {
+            let needs_place = self.step(stage).is_some_and(|step| step != Step::Greedy);
+            needs_place && !self.full_order().contains(&stage)
         })
     }
 }
