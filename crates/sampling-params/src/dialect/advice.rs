@@ -1,4 +1,7 @@
-//! Warnings in words. People do not know their file's dialect by name, so an unknown key points to it.
+//! The wording of warnings.
+//!
+//! People often do not know which dialect their file is in, so the message about an unknown key
+//! names the dialects that have that key.
 
 use std::fmt;
 
@@ -8,7 +11,9 @@ use crate::Warning;
 impl fmt::Display for Warning {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::UnknownKey(key) => write!(f, "{key} is not a known key and has no effect{}", other_dialects(key)),
+            Self::UnknownKey(key) => {
+                write!(f, "{key} is not a known key and has no effect{}", other_dialects(key))
+            }
             Self::LaterVersion { key, dialect } => {
                 write!(f, "{key} is from a later version of the engine, which the {dialect} dialect follows")
             }
@@ -30,10 +35,12 @@ impl fmt::Display for Warning {
     }
 }
 
-/// The end of a message about an unknown key. It is empty if no dialect has the key.
+/// Returns the end of a message about an unknown key, which names the dialects that have the key.
+/// It is empty if none has.
 pub(super) fn other_dialects(key: &str) -> String {
     let knowing = Dialect::ALL.into_iter().filter(|dialect| dialect.keys().used.contains(&key));
-    match knowing.map(Dialect::name).collect::<Vec<_>>()[..] {
+    let names: Vec<&str> = knowing.map(Dialect::name).collect();
+    match names[..] {
         [] => String::new(),
         [only] => format!("; the {only} dialect has it"),
         [ref others @ .., last] => {

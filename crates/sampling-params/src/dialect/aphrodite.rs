@@ -1,25 +1,27 @@
-//! aphrodite-engine: its classic sampler, and that of version 0.6.
+//! The two dialects of aphrodite-engine: its classic sampler, and the sampler of version 0.6.
 
 use super::openai;
-use super::reader::{Reader, Setting, Unsupported, sampler_names};
+use super::reader::{KeyReader, OffValues, Setting, sampler_names};
 use crate::Stage::{self, *};
-use crate::document::value::Value;
+use crate::document::value::{NamedValues, Value};
 use crate::{Layer, ParamsError, Warning};
 
-/// Top-p comes first, as the engine measures the nucleus on the whole row.
+/// The order of the classic sampler. Top-p comes before top-k, because the engine measures the
+/// nucleus on the whole row.
 #[rustfmt::skip]
 const ORDER: &[Stage] = &[
     Penalties, Dry, Temperature, TopNSigma, TopH, TopP, TopK, TopA, MinP, Tfs, EtaCutoff,
     EpsilonCutoff, TypicalP, Smoothing, Xtc,
 ];
 
+/// The default order of version 0.6.
 #[rustfmt::skip]
 const ORDER_0_6: &[Stage] = &[
     Dry, Penalties, Temperature, TopNSigma, TopH, TopK, TopP, TopA, MinP, Tfs, EtaCutoff,
     EpsilonCutoff, TypicalP, Smoothing, Xtc,
 ];
 
-/// The switches of what the classic sampler lacks. Each is off at 0.
+/// The keys that turn on features which the classic sampler lacks. Each is off at 0.
 const LATER_KEYS: [&str; 6] = [
     "nsigma",
     "dry_multiplier",
@@ -29,7 +31,8 @@ const LATER_KEYS: [&str; 6] = [
     "no_repeat_ngram_size",
 ];
 
-/// The names in `sampler_priority`, each at the index that is its number there.
+/// The names that `sampler_priority` can list, each with the stages that it runs. The list can also
+/// give a sampler by its index here.
 const SAMPLERS: [(&str, &[Stage]); 14] = [
     ("top_p_top_k", &[TopP, TopK]),
     ("top_a", &[TopA]),
@@ -47,7 +50,9 @@ const SAMPLERS: [(&str, &[Stage]); 14] = [
     ("xtc", &[Xtc]),
 ];
 
-const UNSUPPORTED: &Unsupported = &[
+/// Aphrodite's own features that are not implemented. Its caps on DRY's search give no warning at
+/// their defaults.
+const UNSUPPORTED: &OffValues = &[
     ("dry_early_exit_match_len", &[0.0, 8.0]),
     ("dry_max_ngram", &[0.0, 12.0]),
     ("dry_max_occurrences", &[0.0, 8.0]),
@@ -55,8 +60,9 @@ const UNSUPPORTED: &Unsupported = &[
     ("token_ban_ranges", &[]),
 ];
 
-pub(super) fn read(settings: Vec<(String, Value)>) -> Result<Layer, ParamsError> {
-    let mut reader = Reader::new(settings, ORDER);
+/// Reads a request to the classic sampler.
+pub(super) fn read(settings: NamedValues) -> Result<Layer, ParamsError> {
+    let mut reader = KeyReader::new(settings, ORDER);
     for key in LATER_KEYS {
         if reader.is_on(key, &[0.0]) {
             reader.warn(Warning::LaterVersion { key: key.into(), dialect: "aphrodite-0.6" });
@@ -65,25 +71,29 @@ pub(super) fn read(settings: Vec<(String, Value)>) -> Result<Layer, ParamsError>
     reader.cutoffs_in_ten_thousandths()?;
     reader.rename("mirostat", &["mirostat_mode", "mirostat"])?;
     reader.layer.stated.dry_last_n = reader.window(&["dry_range", "dry_last_n"], &[0])?;
-    if let Some(setting) = reader.take_preferring("sampler_priority", "order") {
-        match setting.key {
-            "order" => reader.state("order", &setting)?,
-            _ if setting.value.is_empty() => {}
-            _ => reader.layer.stated.order = Some(sampler_priority(&setting)?),
+    if let Some(setting) = reader.take_first(&["sampler_priority", "order"]) {
+        if setting.key == "order" {
+            reader.state("order", &setting)?;
+        } else if !setting.value.is_empty() {
+            reader.layer.stated.order = Some(sampler_priority(&setting)?);
         }
     }
     finish(reader)
 }
 
-pub(super) fn read_0_6(settings: Vec<(String, Value)>) -> Result<Layer, ParamsError> {
-    let mut reader = Reader::new(settings, ORDER_0_6);
+/// Reads a request to version 0.6.
+pub(super) fn read_0_6(settings: NamedValues) -> Result<Layer, ParamsError> {
+    let mut reader = KeyReader::new(settings, ORDER_0_6);
     reader.ignore(&[("mirostat_mode", &[0.0]), ("mirostat", &[0.0])], "aphrodite 0.6 ignores it");
     reader.layer.stated.dry_last_n =
         reader.window(&["dry_range", "dry_penalty_last_n", "dry_last_n"], &[0])?;
     let priority = reader.take_any(&["sampler_priority", "sampler_order"])?;
     if let Some(setting) = priority.filter(|setting| !setting.value.is_empty()) {
         let mut order = sampler_priority(&setting)?;
-        order.iter().position(|&stage| stage == TopP).inspect(|&at| order.swap(at, at + 1));
+        // `top_p_top_k` has put top-k right after top-p, but this version runs top-k first.
+        if let Some(at) = order.iter().position(|&stage| stage == TopP) {
+            order.swap(at, at + 1);
+        }
         reader.layer.stated.order = Some(order);
         reader.ignore(
             &[("temperature_last", &[])],
@@ -93,7 +103,8 @@ pub(super) fn read_0_6(settings: Vec<(String, Value)>) -> Result<Layer, ParamsEr
     finish(reader)
 }
 
-fn finish(mut reader: Reader) -> Result<Layer, ParamsError> {
+/// Reads the keys that both versions treat alike, and warns about the rest.
+fn finish(mut reader: KeyReader) -> Result<Layer, ParamsError> {
     reader.rename("top_n_sigma", &["nsigma", "top_n_sigma"])?;
     reader.rename("banned_token_ids", &["custom_token_bans", "banned_token_ids"])?;
     reader.rename("dry_breaker_ids", &["dry_sequence_breaker_ids", "dry_breaker_ids"])?;
@@ -101,7 +112,7 @@ fn finish(mut reader: Reader) -> Result<Layer, ParamsError> {
     Ok(reader.finish(openai::UNRELATED, &[openai::UNSUPPORTED, UNSUPPORTED].concat()))
 }
 
-/// Samplers that are left out do not run.
+/// Reads `sampler_priority` as an order. The samplers that it leaves out do not run.
 fn sampler_priority(setting: &Setting) -> Result<Vec<Stage>, ParamsError> {
     let mut order = Vec::new();
     for item in sampler_names(setting, &[','])? {

@@ -2,16 +2,17 @@
 
 use std::collections::BTreeMap;
 
-use super::reader::Reader;
-use crate::document::read_json;
+use super::reader::KeyReader;
+use crate::document::json::read_json;
 use crate::document::value::Value;
 use crate::params::field::{Field, token_key};
 use crate::{ParamsError, Warning, range};
 
 const KEY: &str = "logit_bias";
 
-/// Reads a map, or a list of pairs or of objects. `false` bans, and a token's biases add up.
-pub(super) fn read(reader: &mut Reader) -> Result<(), ParamsError> {
+/// Reads `logit_bias`, which is a map, or a list of pairs or of objects. A bias of `false` bans its
+/// token, and several biases for one token add up.
+pub(super) fn read(reader: &mut KeyReader) -> Result<(), ParamsError> {
     let Some(setting) = reader.take(KEY) else {
         return Ok(());
     };
@@ -39,17 +40,23 @@ pub(super) fn read(reader: &mut Reader) -> Result<(), ParamsError> {
     Ok(())
 }
 
+/// Returns the token and the bias of an entry in a list. The entry is `[token, bias]`, `{token,
+/// bias}` or `{text, value}`.
 fn pair(entry: &Value) -> Result<(&Value, &Value), ParamsError> {
-    let object = |token: &str, bias: &str| entry.get(token).zip(entry.get(bias));
-    match entry {
-        Value::List(pair) if pair.len() == 2 => Ok((&pair[0], &pair[1])),
-        _ => object("token", "bias").or_else(|| object("text", "value")).ok_or_else(|| {
-            ParamsError::invalid("an entry in logit_bias", entry, "a [token id, bias] pair")
-        }),
+    if let Value::List(items) = entry
+        && let [token, bias] = items.as_slice()
+    {
+        return Ok((token, bias));
     }
+    let under_keys = |token: &str, bias: &str| entry.get(token).zip(entry.get(bias));
+    let pair = under_keys("token", "bias").or_else(|| under_keys("text", "value"));
+    pair.ok_or_else(|| {
+        ParamsError::invalid("an entry in logit_bias", entry, "a [token id, bias] pair")
+    })
 }
 
-/// An id, or a list of ids written inside text. `None` for any other text.
+/// Returns the ids that a bias is for. They are given as one id, or as a list of ids inside a text.
+/// Returns `None` for any other text, which would have to be tokenised.
 fn token_ids(token: &Value) -> Result<Option<Vec<u32>>, ParamsError> {
     match token {
         Value::Text(text) if text.trim().parse::<i128>().is_err() => Ok(ids_in_text(text)),
@@ -57,7 +64,8 @@ fn token_ids(token: &Value) -> Result<Option<Vec<u32>>, ParamsError> {
     }
 }
 
-/// SillyTavern's `"[420, 69]"`.
+/// Reads a list of ids inside a text, such as SillyTavern's `"[420, 69]"`.
 pub(super) fn ids_in_text(text: &str) -> Option<Vec<u32>> {
-    Field::read("", &read_json(text).ok()?).ok()
+    let list = read_json(text).ok()?;
+    Field::read("", &list).ok()
 }

@@ -1,51 +1,67 @@
 //! What a model's `generation_config.json` gives to a request in another dialect.
 
-use super::deferred::Deferred;
 use crate::{Dialect, Layer, SamplingParams, Stage, Warning};
 
-/// All that vLLM takes from the file.
+/// The native parameters that vLLM takes from a `generation_config.json`. It takes the frequency
+/// and presence penalties too, which a layer keeps among its deferred keys.
 #[rustfmt::skip]
 const TAKEN_BY_VLLM: &[&str] = &[
     "max_tokens", "min_p", "repetition_penalty", "stop_token_ids", "temperature", "top_k", "top_p",
 ];
 
 impl Layer {
+    /// If this layer is a `generation_config.json`, reduces it to what applies under a request in
+    /// the dialect `request`.
+    ///
+    /// Another engine has defaults of its own, so those of transformers go. vLLM and Aphrodite also
+    /// take only some of the file's values.
     pub(super) fn give_way_to(&mut self, request: Dialect) {
         if self.dialect != Dialect::Hf || matches!(request, Dialect::Native | Dialect::Hf) {
             return;
         }
-        (self.implied, self.deferred.samples_by_default) = Default::default();
-        if !matches!(request, Dialect::OpenAi | Dialect::Aphrodite | Dialect::Aphrodite06) {
-            return;
+        self.implied = SamplingParams::default();
+        self.deferred.samples_by_default = None;
+        if matches!(request, Dialect::OpenAi | Dialect::Aphrodite | Dialect::Aphrodite06) {
+            self.keep_what_vllm_takes();
         }
-        let (dropped, deferred) =
-            (self.stated.keep_only(TAKEN_BY_VLLM), std::mem::take(&mut self.deferred));
-        let Deferred { unread_penalties: [frequency, presence], min_length, max_length, .. } =
-            deferred;
-        (self.stated.frequency_penalty, self.stated.presence_penalty) = (frequency, presence);
-        let lengths = [("min_length", min_length.is_some()), ("max_length", max_length.is_some())];
-        let keys = switched_on(&dropped).into_iter().chain(lengths).filter(|&(_, is_on)| is_on);
+    }
+
+    /// Drops the settings that vLLM does not take from a `generation_config.json`, with a warning
+    /// for each one that is on.
+    fn keep_what_vllm_takes(&mut self) {
+        let dropped = self.stated.keep_only(TAKEN_BY_VLLM);
+        let deferred = std::mem::take(&mut self.deferred);
+        self.stated.frequency_penalty = deferred.unread_frequency_penalty;
+        self.stated.presence_penalty = deferred.unread_presence_penalty;
+        let lengths = [
+            ("min_length", deferred.min_length.is_some()),
+            ("max_length", deferred.max_length.is_some()),
+        ];
         let reason = "vLLM does not take it from a generation_config.json";
-        self.warnings.extend(keys.map(|(key, _)| Warning::no_effect(key, reason)));
+        for (key, is_on) in switched_on(&dropped).into_iter().chain(lengths) {
+            if is_on {
+                self.warnings.push(Warning::no_effect(key, reason));
+            }
+        }
     }
 }
 
-/// The keys of the file that change sampling, by its names, and whether each is on.
+/// Lists the settings of a `generation_config.json` that change sampling, each with whether it is
+/// on in `params`. A stage is listed by its native name, and any other setting by the file's key.
 fn switched_on(params: &SamplingParams) -> Vec<(&'static str, bool)> {
     fn has_any<T>(list: &Option<Vec<T>>) -> bool {
-        list.iter().flatten().next().is_some()
+        list.as_ref().is_some_and(|list| !list.is_empty())
     }
     let values = params.filled();
     let stages =
         Stage::DEFAULT_ORDER.iter().map(|&stage| (stage.name(), params.step(stage).is_some()));
+    // The entries of `sequence_bias` for single tokens have been moved to `logit_bias`.
+    let has_token_bias = params.logit_bias.as_ref().is_some_and(|biases| !biases.is_empty());
     let others = [
         ("suppress_tokens", has_any(&params.banned_token_ids)),
         ("begin_suppress_tokens", has_any(&params.begin_banned_token_ids)),
         ("bad_words_ids", has_any(&params.bad_words_ids)),
-        (
-            "sequence_bias",
-            has_any(&params.sequence_bias) || params.logit_bias.iter().flatten().next().is_some(),
-        ),
+        ("sequence_bias", has_any(&params.sequence_bias) || has_token_bias),
         ("forced_bos_token_id", params.forced_first_token_id.is_some()),
         ("forced_eos_token_id", params.forced_last_token_id.is_some()),
         ("no_repeat_ngram_size", values.no_repeat_ngram_size > 0),

@@ -1,16 +1,37 @@
-//! Grammars, as servers' requests write them.
+//! The keys with which servers' requests ask for a grammar or for tool calls.
 
-use super::reader::{Reader, Setting};
-use crate::document::read_json;
+use super::reader::{KeyReader, Setting};
+use crate::document::json::read_json;
 use crate::document::value::Value;
 use crate::params::grammar::ONE_GRAMMAR;
 use crate::{ParamsError, Warning, refuse};
 
+/// The schema that a request for "JSON mode" stands for.
 const ANY_OBJECT: &str = r#"{"type": "object"}"#;
 
-/// Sets the native parameter `name`, which no other key may have set.
-fn state(
-    reader: &mut Reader,
+/// The names of one kind of grammar in vLLM's requests.
+struct VllmGrammar {
+    /// The native parameter that holds this kind.
+    native: &'static str,
+    /// The top-level key, which vLLM had before `structured_outputs`.
+    old_key: &'static str,
+    /// The path of the key inside `structured_outputs`.
+    key: &'static str,
+}
+
+#[rustfmt::skip]
+const VLLM_GRAMMARS: [VllmGrammar; 5] = [
+    VllmGrammar { native: "json_schema", old_key: "guided_json", key: "structured_outputs.json" },
+    VllmGrammar { native: "regex", old_key: "guided_regex", key: "structured_outputs.regex" },
+    VllmGrammar { native: "choice", old_key: "guided_choice", key: "structured_outputs.choice" },
+    VllmGrammar { native: "grammar", old_key: "guided_grammar", key: "structured_outputs.grammar" },
+    VllmGrammar { native: "structural_tag", old_key: "structural_tag", key: "structured_outputs.structural_tag" },
+];
+
+/// Stores a grammar from `key` as the native parameter `name`. It is an error if another key has
+/// already given a grammar.
+fn state_grammar(
+    reader: &mut KeyReader,
     name: &str,
     key: &'static str,
     value: Value,
@@ -21,34 +42,53 @@ fn state(
     reader.state(name, &Setting { key, value })
 }
 
-/// A key that holds what the native parameter `name` does.
-pub(super) fn plain(reader: &mut Reader, name: &str, key: &'static str) -> Result<(), ParamsError> {
-    reader.take(key).map_or(Ok(()), |setting| state(reader, name, key, setting.value))
+/// Reads `key`, which holds a grammar in the same form as the native parameter `name`.
+pub(super) fn grammar_key(
+    reader: &mut KeyReader,
+    name: &str,
+    key: &'static str,
+) -> Result<(), ParamsError> {
+    if let Some(setting) = reader.take(key) {
+        state_grammar(reader, name, key, setting.value)?;
+    }
+    Ok(())
 }
 
-/// OpenAI's `response_format`. llama.cpp also takes a `schema` beside the type.
-pub(super) fn response_format(reader: &mut Reader) -> Result<(), ParamsError> {
-    reader.take("response_format").map_or(Ok(()), |setting| format(reader, setting))
+/// Reads the `response_format` of OpenAI's chat and completion requests.
+pub(super) fn response_format(reader: &mut KeyReader) -> Result<(), ParamsError> {
+    if let Some(setting) = reader.take("response_format") {
+        read_format(reader, setting)?;
+    }
+    Ok(())
 }
 
-/// The same in the Responses API.
-pub(super) fn text_format(reader: &mut Reader) -> Result<(), ParamsError> {
-    let value = reader.take("text").and_then(|text| text.value.get("format").cloned());
-    value.map_or(Ok(()), |value| format(reader, Setting { key: "text.format", value }))
+/// Reads `text.format`, which takes the place of `response_format` in OpenAI's Responses API.
+pub(super) fn text_format(reader: &mut KeyReader) -> Result<(), ParamsError> {
+    if let Some(text) = reader.take("text")
+        && let Some(format) = text.value.get("format")
+    {
+        read_format(reader, Setting { key: "text.format", value: format.clone() })?;
+    }
+    Ok(())
 }
 
-fn format(reader: &mut Reader, Setting { key, value }: Setting) -> Result<(), ParamsError> {
+/// Reads the map of a `response_format` or a `text.format`, whose `type` names the kind of grammar.
+///
+/// A chat request has its schema under `json_schema.schema`. The Responses API and llama.cpp have it
+/// under `schema`, beside the type.
+fn read_format(reader: &mut KeyReader, setting: Setting) -> Result<(), ParamsError> {
+    let Setting { key, value } = setting;
     if value.is_empty() || value == Value::Null {
         return Ok(());
     }
-    let schema =
-        value.get("json_schema").and_then(|wrapper| wrapper.get("schema")).or(value.get("schema"));
+    let wrapped_schema = value.get("json_schema").and_then(|wrapper| wrapper.get("schema"));
+    let schema = wrapped_schema.or(value.get("schema"));
     let schema = schema.filter(|&schema| *schema != Value::Null).cloned();
     let kind = value.get("type").unwrap_or(&Value::Null);
     let schema = match kind {
         Value::Text(kind) if kind == "text" => return Ok(()),
         Value::Text(kind) if kind == "structural_tag" => {
-            return state(reader, "structural_tag", key, value);
+            return state_grammar(reader, "structural_tag", key, value);
         }
         Value::Text(kind) if kind == "json_object" => {
             schema.unwrap_or(Value::Text(ANY_OBJECT.into()))
@@ -62,54 +102,57 @@ fn format(reader: &mut Reader, Setting { key, value }: Setting) -> Result<(), Pa
             "text, json_object, json_schema or structural_tag"
         ),
     };
-    state(reader, "json_schema", key, schema)
+    state_grammar(reader, "json_schema", key, schema)
 }
 
-/// vLLM's `structured_outputs`, and the `guided_` keys that came before it.
-pub(super) fn structured_outputs(reader: &mut Reader) -> Result<(), ParamsError> {
+/// Reads vLLM's `structured_outputs`, and the keys such as `guided_json` that came before it.
+pub(super) fn structured_outputs(reader: &mut KeyReader) -> Result<(), ParamsError> {
     const JSON_OBJECT: &str = "structured_outputs.json_object";
-    const KINDS: [(&str, &str, &str); 5] = [
-        ("json_schema", "guided_json", "structured_outputs.json"),
-        ("regex", "guided_regex", "structured_outputs.regex"),
-        ("choice", "guided_choice", "structured_outputs.choice"),
-        ("grammar", "guided_grammar", "structured_outputs.grammar"),
-        ("structural_tag", "structural_tag", "structured_outputs.structural_tag"),
-    ];
-    KINDS.into_iter().try_for_each(|(name, old_key, _)| plain(reader, name, old_key))?;
-    let pattern = reader.take("guided_whitespace_pattern");
-    let mut options = Vec::from_iter(pattern.map(|setting| ("whitespace_pattern", setting.value)));
+    for grammar in &VLLM_GRAMMARS {
+        grammar_key(reader, grammar.native, grammar.old_key)?;
+    }
+    // The options for whitespace are gathered under llguidance's names, and added to the schema last.
+    let mut options = Vec::new();
+    if let Some(pattern) = reader.take("guided_whitespace_pattern") {
+        options.push(("whitespace_pattern", pattern.value));
+    }
     let entries = match reader.take("structured_outputs") {
         None => Vec::new(),
-        Some(Setting { value: Value::Map(entries), .. }) => Value::Map(entries).into_settings()?,
+        Some(Setting { value: map @ Value::Map(_), .. }) => map.into_settings()?,
         Some(Setting { key, value }) => {
             refuse!(key, value, "a map with one of json, json_object, regex, choice and grammar")
         }
     };
-    for (key, value) in
-        entries.into_iter().filter(|(_, value)| !matches!(value, Value::Null | Value::Bool(false)))
-    {
+    for (key, value) in entries {
+        if matches!(value, Value::Null | Value::Bool(false)) {
+            continue;
+        }
         let key = format!("structured_outputs.{key}");
-        match KINDS.into_iter().find(|kind| kind.2 == key) {
-            Some((name, _, key)) => state(reader, name, key, value)?,
-            None if key == JSON_OBJECT && value == Value::Bool(true) => {
-                state(reader, "json_schema", JSON_OBJECT, Value::Text(ANY_OBJECT.into()))?;
-            }
-            None if key == "structured_outputs.whitespace_pattern" => {
-                options.push(("whitespace_pattern", value))
-            }
-            None if key == "structured_outputs.disable_any_whitespace" => options.extend([
+        if let Some(grammar) = VLLM_GRAMMARS.iter().find(|grammar| grammar.key == key) {
+            state_grammar(reader, grammar.native, grammar.key, value)?;
+        } else if key == JSON_OBJECT && value == Value::Bool(true) {
+            state_grammar(reader, "json_schema", JSON_OBJECT, Value::Text(ANY_OBJECT.into()))?;
+        } else if key == "structured_outputs.whitespace_pattern" {
+            options.push(("whitespace_pattern", value));
+        } else if key == "structured_outputs.disable_any_whitespace" {
+            options.extend([
                 ("whitespace_flexible", Value::Bool(false)),
                 ("item_separator", Value::Text(", ".into())),
                 ("key_separator", Value::Text(": ".into())),
-            ]),
-            None => reader.warn(Warning::Unsupported(key)),
+            ]);
+        } else {
+            reader.warn(Warning::Unsupported(key));
         }
     }
     add_json_options(reader, options)
 }
 
-/// llguidance reads its options from the schema itself. Those that it has already stay.
-fn add_json_options(reader: &mut Reader, options: Vec<(&str, Value)>) -> Result<(), ParamsError> {
+/// Adds `options` to the request's JSON Schema under `x-guidance`, which is where llguidance reads
+/// them. An option that the schema already has keeps its value.
+fn add_json_options(
+    reader: &mut KeyReader,
+    options: Vec<(&str, Value)>,
+) -> Result<(), ParamsError> {
     const KEY: &str = "x-guidance";
     let Some(&(first, _)) = options.first() else { return Ok(()) };
     let schema = reader.layer.stated.json_schema.as_ref().map(|schema| read_json(schema.as_str()));
@@ -117,41 +160,48 @@ fn add_json_options(reader: &mut Reader, options: Vec<(&str, Value)>) -> Result<
         reader.warn(Warning::no_effect(first, "there is no JSON Schema"));
         return Ok(());
     };
-    let own = entries
-        .iter()
-        .position(|(key, _)| *key == Value::Text(KEY.into()))
-        .map(|at| entries.remove(at).1);
-    let mut merged = if let Some(Value::Map(own)) = own { own } else { Vec::new() };
-    for (key, value) in options.into_iter().map(|(key, value)| (Value::Text(key.into()), value)) {
+    let options_key = Value::Text(KEY.into());
+    let mut merged = Vec::new();
+    if let Some(at) = entries.iter().position(|(key, _)| *key == options_key)
+        && let (_, Value::Map(schemas_own)) = entries.remove(at)
+    {
+        merged = schemas_own;
+    }
+    for (key, value) in options {
+        let key = Value::Text(key.into());
         if merged.iter().all(|(other, _)| *other != key) {
             merged.push((key, value));
         }
     }
-    entries.push((Value::Text(KEY.into()), Value::Map(merged)));
+    entries.push((options_key, Value::Map(merged)));
+    // The old schema is unset first, because `state` keeps a value that is already there.
     reader.layer.stated.json_schema = None;
     reader.state("json_schema", &Setting { key: "json_schema", value: Value::Map(entries) })
 }
 
-/// OpenAI's tools, also under their older names, which clients often send beside the newer ones.
-pub(super) fn tools(reader: &mut Reader) -> Result<(), ParamsError> {
-    if let Some(tools) =
-        reader.take("tools").or(reader.take("functions")).filter(|tools| !tools.value.is_empty())
+/// Reads OpenAI's `tools` and `tool_choice`, or else their older names. Clients often send the
+/// older names beside the newer ones, so that gives no warning.
+pub(super) fn tools(reader: &mut KeyReader) -> Result<(), ParamsError> {
+    let tools = reader.take("tools").or(reader.take("functions"));
+    if let Some(tools) = tools
+        && !tools.value.is_empty()
     {
         reader.state("tools", &tools)?;
     }
     if let Some(choice) = reader.take("tool_choice").or(reader.take("function_call")) {
-        match choice.value.get("type") {
-            Some(kind) if *kind != Value::Text("function".into()) => {
-                reader.warn(Warning::Unsupported(format!("a tool_choice of type {kind}")));
-            }
-            _ => reader.state("tool_choice", &choice)?,
+        if let Some(kind) = choice.value.get("type")
+            && *kind != Value::Text("function".into())
+        {
+            reader.warn(Warning::Unsupported(format!("a tool_choice of type {kind}")));
+        } else {
+            reader.state("tool_choice", &choice)?;
         }
     }
     reader.copy(&["parallel_tool_calls"])
 }
 
-/// Ollama's `format`: `"json"`, or a schema.
-pub(super) fn ollama_format(reader: &mut Reader) -> Result<(), ParamsError> {
+/// Reads Ollama's `format`, which is `"json"` or a schema.
+pub(super) fn ollama_format(reader: &mut KeyReader) -> Result<(), ParamsError> {
     let Some(setting) = reader.take("format") else {
         return Ok(());
     };
@@ -161,5 +211,5 @@ pub(super) fn ollama_format(reader: &mut Reader) -> Result<(), ParamsError> {
         Value::Map(_) => setting.value,
         _ => return Err(setting.invalid(r#""json" or a JSON Schema"#)),
     };
-    state(reader, "json_schema", setting.key, schema)
+    state_grammar(reader, "json_schema", setting.key, schema)
 }

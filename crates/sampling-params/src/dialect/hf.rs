@@ -2,17 +2,19 @@
 
 use super::deferred::TRANSFORMERS_TOP_K;
 use super::outputs;
-use super::reader::{Reader, Setting, Unsupported};
+use super::reader::{KeyReader, OffValues, Setting};
 use crate::Stage::{self, *};
-use crate::document::value::Value;
+use crate::document::value::{NamedValues, Value};
 use crate::{Layer, ParamsError, Warning, range};
 
+/// The order of transformers, with places for the stages that it lacks.
 #[rustfmt::skip]
 const ORDER: &[Stage] = &[
     Penalties, Dry, Temperature, TopNSigma, TopH, TopK, TopP, TopA, MinP, Tfs, TypicalP,
     EpsilonCutoff, EtaCutoff, Smoothing, Xtc,
 ];
 
+/// The file's keys that are not about sampling, and that pass silently.
 #[rustfmt::skip]
 const UNRELATED: &[&str] = &[
     "_commit_hash", "_original_object_hash", "assistant_confidence_threshold",
@@ -28,7 +30,8 @@ const UNRELATED: &[&str] = &[
     "prev_sot_token_id", "task_to_id", "user_token_id",
 ];
 
-const UNSUPPORTED: &Unsupported = &[
+/// The features of transformers that are not implemented.
+const UNSUPPORTED: &OffValues = &[
     ("constraints", &[]),
     ("diversity_penalty", &[0.0]),
     ("dola_layers", &[]),
@@ -39,8 +42,8 @@ const UNSUPPORTED: &Unsupported = &[
     ("token_healing", &[]),
 ];
 
-pub(super) fn read(settings: Vec<(String, Value)>) -> Result<Layer, ParamsError> {
-    let mut reader = Reader::new(settings, ORDER);
+pub(super) fn read(settings: NamedValues) -> Result<Layer, ParamsError> {
+    let mut reader = KeyReader::new(settings, ORDER);
     reader.layer.implied.top_k = Some(TRANSFORMERS_TOP_K);
     reader.layer.deferred.samples_by_default = Some(false);
     reader.layer.deferred.drops_lone_stop_words = true;
@@ -65,45 +68,85 @@ pub(super) fn read(settings: Vec<(String, Value)>) -> Result<Layer, ParamsError>
     reader.layer.deferred.do_sample = reader.read(&["do_sample"])?;
     reader.raise("min_length", 0);
     reader.layer.deferred.min_length = reader.read(&["min_length"])?.filter(|&length| length > 0);
-    for (at, key) in ["frequency_penalty", "presence_penalty"].into_iter().enumerate() {
-        reader.layer.deferred.unread_penalties[at] = reader.read(&[key])?;
-        // transformers itself has no such key.
-        reader.layer.keys.warned.extend(reader.layer.keys.used.pop());
-    }
+    reader.layer.deferred.unread_frequency_penalty =
+        read_vllm_penalty(&mut reader, "frequency_penalty")?;
+    reader.layer.deferred.unread_presence_penalty =
+        read_vllm_penalty(&mut reader, "presence_penalty")?;
+    read_max_length(&mut reader)?;
+    read_stop_tokens(&mut reader)?;
+    read_forced_last_token(&mut reader)?;
+    read_sequence_bias(&mut reader)?;
+    Ok(reader.finish(UNRELATED, UNSUPPORTED))
+}
 
+/// Reads a penalty that vLLM takes from the file, but that transformers does not have.
+fn read_vllm_penalty(
+    reader: &mut KeyReader,
+    key: &'static str,
+) -> Result<Option<f32>, ParamsError> {
+    let penalty = reader.read(&[key])?;
+    // Reading has listed the key as used. It moves to the other list, so that no message says that
+    // this dialect has it.
+    let keys = &mut reader.layer.keys;
+    keys.used.pop();
+    keys.warned.push(key);
+    Ok(penalty)
+}
+
+fn read_max_length(reader: &mut KeyReader) -> Result<(), ParamsError> {
     if let Some(setting) = reader.take("max_length") {
-        let length = setting.read().ok().filter(|&length: &usize| length > 0);
-        let length = length.ok_or_else(|| setting.invalid(range::POSITIVE_COUNT.description))?;
+        let Ok(length @ 1..) = setting.read::<usize>() else {
+            return Err(setting.invalid(range::POSITIVE_COUNT.description));
+        };
         reader.layer.deferred.max_length = Some(length);
     }
-    if let Some(setting) = reader.take("eos_token_id") {
-        let is_id = |id: &Value| id.as_integer().is_none_or(|id| id >= 0);
-        reader.layer.stated.stop_token_ids = match &setting.value {
-            Value::List(ids) => Some(
-                setting
-                    .with(Value::List(ids.iter().filter(|id| is_id(id)).cloned().collect()))
-                    .read()?,
-            ),
-            id => is_id(id).then(|| one_or_more_ids(&setting)).transpose()?,
-        };
+    Ok(())
+}
+
+/// Reads `eos_token_id`, which is one id or a list. A negative id names no token, and is dropped.
+fn read_stop_tokens(reader: &mut KeyReader) -> Result<(), ParamsError> {
+    let Some(mut setting) = reader.take("eos_token_id") else {
+        return Ok(());
+    };
+    let is_negative = |id: &Value| id.as_integer().is_some_and(|id| id < 0);
+    if is_negative(&setting.value) {
+        return Ok(());
     }
+    if let Value::List(ids) = &mut setting.value {
+        ids.retain(|id| !is_negative(id));
+    }
+    reader.layer.stated.stop_token_ids = Some(one_or_more_ids(&setting)?);
+    Ok(())
+}
+
+/// Reads `forced_eos_token_id`. Only one token can be forced, so of a list only the first counts.
+fn read_forced_last_token(reader: &mut KeyReader) -> Result<(), ParamsError> {
     if let Some(setting) = reader.take("forced_eos_token_id") {
         let ids = one_or_more_ids(&setting)?;
         reader.layer.stated.forced_last_token_id = ids.first().copied();
         if ids.len() > 1 {
-            reader
-                .warn(Warning::Unsupported(format!("each id after the first in {}", setting.key)));
+            let what = format!("each id after the first in {}", setting.key);
+            reader.warn(Warning::Unsupported(what));
         }
     }
-    if let Some(setting) = reader.take("sequence_bias") {
-        reader.state(setting.key, &setting)?;
-        let biases = reader.layer.stated.sequence_bias.take().into_iter().flatten();
-        let (lone, longer): (Vec<_>, Vec<_>) = biases.partition(|(ids, _)| ids.len() == 1);
-        reader.layer.stated.logit_bias =
-            Some(lone.into_iter().map(|(ids, bias)| (ids[0], bias)).collect());
-        reader.layer.stated.sequence_bias = Some(longer).filter(|longer| !longer.is_empty());
+    Ok(())
+}
+
+/// Reads `sequence_bias`. Its entries for single tokens do not depend on the history, so they become
+/// `logit_bias`.
+fn read_sequence_bias(reader: &mut KeyReader) -> Result<(), ParamsError> {
+    let Some(setting) = reader.take("sequence_bias") else {
+        return Ok(());
+    };
+    reader.state(setting.key, &setting)?;
+    let stated = &mut reader.layer.stated;
+    let biases = stated.sequence_bias.take().into_iter().flatten();
+    let (single, longer): (Vec<_>, Vec<_>) = biases.partition(|(ids, _)| ids.len() == 1);
+    stated.logit_bias = Some(single.into_iter().map(|(ids, bias)| (ids[0], bias)).collect());
+    if !longer.is_empty() {
+        stated.sequence_bias = Some(longer);
     }
-    Ok(reader.finish(UNRELATED, UNSUPPORTED))
+    Ok(())
 }
 
 fn one_or_more_ids(setting: &Setting) -> Result<Vec<u32>, ParamsError> {

@@ -1,19 +1,21 @@
 //! KoboldCpp's requests, and SillyTavern's presets for it.
 
-use super::deferred::UNLIMITED;
-use super::reader::{Reader, Setting, list_items, sampler_names};
+use super::deferred::{MirostatStages, UNLIMITED};
+use super::reader::{KeyReader, Setting, list_items, sampler_names};
 use super::{llama_cpp, openai, outputs, textgen};
 use crate::Stage::{self, *};
-use crate::document::value::Value;
-use crate::{Layer, ParamsError, Seed, Warning};
+use crate::document::value::{NamedValues, Value};
+use crate::{Layer, ParamsError, Seed, Warning, refuse};
 
+/// The order that KoboldCpp uses when there is no `sampler_order`.
 const ORDER: &[Stage] =
     &[Dry, Penalties, TopK, TopA, Tfs, TypicalP, TopP, MinP, Temperature, Smoothing, Xtc];
 
-/// What each number in `sampler_order` runs.
+/// The stages that each number in `sampler_order` runs, indexed by that number.
 const SAMPLERS: [&[Stage]; 7] =
     [&[TopK], &[TopA], &[TopP, MinP], &[Tfs], &[TypicalP], &[Temperature, Smoothing], &[Penalties]];
 
+/// KoboldCpp's keys that are not about sampling, and that pass silently.
 #[rustfmt::skip]
 const UNRELATED: &[&str] = &[
     "api_server", "can_abort", "genkey", "grammar_retain_state", "gui_settings", "images",
@@ -21,32 +23,47 @@ const UNRELATED: &[&str] = &[
     "streaming_kobold", "trim_stop", "use_world_info",
 ];
 
-pub(super) fn read(mut settings: Vec<(String, Value)>) -> Result<Layer, ParamsError> {
+pub(super) fn read(mut settings: NamedValues) -> Result<Layer, ParamsError> {
     settings.retain(|(_, value)| !value.is_empty());
-    let mut reader = Reader::new(settings, ORDER);
-    let Layer { implied, deferred, .. } = &mut reader.layer;
-    (implied.temperature, implied.top_k, implied.top_p) = (Some(0.7), Some(100), Some(0.92));
-    (implied.penalty_last_n, implied.penalize_prompt) = (Some(320), Some(true));
-    (implied.dry_last_n, implied.dry_sequence_breakers) = (Some(320), Some(Vec::new()));
-    (implied.xtc_threshold, implied.mirostat_renormalize) = (Some(0.2), Some(true));
-    implied.tfs_over_survivors = Some(true);
-    (deferred.samples_by_default, deferred.greedy_needs_place) = (Some(true), true);
-    let reason = "with mirostat, KoboldCpp runs only DRY, the penalties, temperature and smoothing";
-    deferred.with_mirostat = Some((&[Dry, Penalties, Temperature, Smoothing], reason));
-
+    let mut reader = KeyReader::new(settings, ORDER);
+    set_defaults(&mut reader.layer);
     read_stages(&mut reader)?;
     read_penalties(&mut reader)?;
     reader.layer.take_switches_from_values();
     llama_cpp::read_dynatemp_range(&mut reader)?;
     read_masks_and_outputs(&mut reader)?;
+    read_seed(&mut reader)?;
     if let Some(setting) = reader.take("sampler_order") {
         reader.layer.stated.order = Some(sampler_order(&setting, &mut reader)?);
     }
     Ok(reader.finish(UNRELATED, &[]))
 }
 
-fn read_stages(reader: &mut Reader) -> Result<(), ParamsError> {
-    ["temperature", "temp"].into_iter().for_each(|key| reader.raise(key, 0));
+/// Gives the layer KoboldCpp's default values, and its rules for greedy decoding and mirostat.
+fn set_defaults(layer: &mut Layer) {
+    let Layer { implied, deferred, .. } = layer;
+    implied.temperature = Some(0.7);
+    implied.top_k = Some(100);
+    implied.top_p = Some(0.92);
+    implied.penalty_last_n = Some(320);
+    implied.penalize_prompt = Some(true);
+    implied.dry_last_n = Some(320);
+    implied.dry_sequence_breakers = Some(Vec::new());
+    implied.xtc_threshold = Some(0.2);
+    implied.mirostat_renormalize = Some(true);
+    implied.tfs_over_survivors = Some(true);
+    deferred.samples_by_default = Some(true);
+    deferred.greedy_needs_place = true;
+    deferred.with_mirostat = Some(MirostatStages {
+        order: &[Dry, Penalties, Temperature, Smoothing],
+        reason: "with mirostat, KoboldCpp runs only DRY, the penalties, temperature and smoothing",
+    });
+}
+
+/// Reads mirostat, and every stage but the penalties and the range of the dynamic temperature.
+fn read_stages(reader: &mut KeyReader) -> Result<(), ParamsError> {
+    reader.raise("temperature", 0);
+    reader.raise("temp", 0);
     reader.replace("top_k", |count| count < 1.0, &Value::Integer(0));
     reader.rename("temperature", &["temperature", "temp"])?;
     reader.rename("typical_p", &["typical", "typical_p"])?;
@@ -64,13 +81,15 @@ fn read_stages(reader: &mut Reader) -> Result<(), ParamsError> {
     Ok(())
 }
 
-fn read_penalties(reader: &mut Reader) -> Result<(), ParamsError> {
+fn read_penalties(reader: &mut KeyReader) -> Result<(), ParamsError> {
+    // The repetition penalty has three spellings, of which KoboldCpp uses the highest.
     for key in ["rep_pen", "repeat_penalty", "repetition_penalty"] {
         let earlier = reader.layer.stated.repetition_penalty.take();
         reader.raise(key, 1);
         reader.rename("repetition_penalty", &[key])?;
-        let stated = &mut reader.layer.stated.repetition_penalty;
-        *stated = stated.iter().copied().chain(earlier).reduce(f32::max);
+        if earlier > reader.layer.stated.repetition_penalty {
+            reader.layer.stated.repetition_penalty = earlier;
+        }
     }
     reader.raise("rep_pen_range", 1);
     reader.rename("penalty_last_n", &["rep_pen_range"])?;
@@ -80,12 +99,13 @@ fn read_penalties(reader: &mut Reader) -> Result<(), ParamsError> {
     reader.copy(&["presence_penalty"])
 }
 
-fn read_masks_and_outputs(reader: &mut Reader) -> Result<(), ParamsError> {
+fn read_masks_and_outputs(reader: &mut KeyReader) -> Result<(), ParamsError> {
     reader.copy(&["grammar", "logit_bias"])?;
     openai::limit_biases(&mut reader.layer.stated);
     reader.rename("ignore_eos", &["bypass_eos"])?;
     outputs::stop_strings(reader, "stop_sequence")?;
-    // A preset has both of each pair, and its `max_length` is the context's.
+    // A preset can have both keys of a pair, and then the first wins without a warning. In a preset
+    // `max_length` is the size of the context, so it limits the output only if there is no `genamt`.
     for (name, [first, second]) in [
         ("ban_eos", ["ban_eos_token", "use_default_badwordsids"]),
         ("banned_strings", ["banned_tokens", "banned_strings"]),
@@ -99,9 +119,13 @@ fn read_masks_and_outputs(reader: &mut Reader) -> Result<(), ParamsError> {
         }
     }
     if let Some(setting) = reader.take("custom_token_bans") {
-        reader
-            .state("banned_token_ids", &setting.with(Value::List(list_items(&setting, &[','])?)))?;
+        let ids = Value::List(list_items(&setting, &[','])?);
+        reader.state("banned_token_ids", &setting.with(ids))?;
     }
+    Ok(())
+}
+
+fn read_seed(reader: &mut KeyReader) -> Result<(), ParamsError> {
     if let Some(setting) = reader.take("sampler_seed") {
         let is_random =
             setting.value.as_integer().is_some_and(|seed| seed <= 0 || seed == u32::MAX.into());
@@ -110,24 +134,19 @@ fn read_masks_and_outputs(reader: &mut Reader) -> Result<(), ParamsError> {
     Ok(())
 }
 
-/// Samplers that are left out do not run.
-fn sampler_order(setting: &Setting, reader: &mut Reader) -> Result<Vec<Stage>, ParamsError> {
+/// Reads `sampler_order` as an order. DRY always runs first and XTC last, and any other sampler
+/// that the list leaves out does not run.
+fn sampler_order(setting: &Setting, reader: &mut KeyReader) -> Result<Vec<Stage>, ParamsError> {
     let mut order = vec![Dry];
     for item in sampler_names(setting, &[','])? {
-        let stages =
-            item.as_integer().and_then(|number| SAMPLERS.get(usize::try_from(number).ok()?));
-        match stages {
-            None => {
-                return Err(ParamsError::invalid(
-                    "an entry in sampler_order",
-                    item,
-                    "a number from 0 to 6",
-                ));
-            }
-            Some(stages) if order.contains(&stages[0]) => {
-                reader.warn(Warning::Unsupported(format!("a second {item} in sampler_order")));
-            }
-            Some(stages) => order.extend(*stages),
+        let number = item.as_integer().and_then(|number| usize::try_from(number).ok());
+        let Some(&stages) = number.and_then(|number| SAMPLERS.get(number)) else {
+            refuse!("an entry in sampler_order", item, "a number from 0 to 6")
+        };
+        if order.contains(&stages[0]) {
+            reader.warn(Warning::Unsupported(format!("a second {item} in sampler_order")));
+        } else {
+            order.extend(stages);
         }
     }
     order.push(Xtc);

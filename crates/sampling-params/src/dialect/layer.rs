@@ -10,7 +10,8 @@ use crate::{Dialect, ParamsError, SamplingParams, Warning};
 pub struct Parsed {
     /// The settings as native parameters.
     pub params: SamplingParams,
-    /// Worth showing to whoever wrote the settings.
+    /// The settings that will have no effect or a surprising one. Show these to whoever wrote the
+    /// settings.
     pub warnings: Vec<Warning>,
 }
 
@@ -29,22 +30,27 @@ pub struct Parsed {
 /// ```
 #[derive(Clone, Debug, Default)]
 pub struct Layer {
+    /// The values that the source itself gives.
     pub(crate) stated: SamplingParams,
-    /// The dialect's defaults.
+    /// The dialect's defaults, which apply only where no layer states a value.
     pub(crate) implied: SamplingParams,
+    /// The keys that can be translated only after the layers have been merged.
     pub(crate) deferred: Deferred,
+    /// The warnings from reading the source.
     pub(crate) warnings: Vec<Warning>,
     pub(crate) dialect: Dialect,
-    pub(crate) keys: Keys,
-    /// From the nearest down. What a layer gives can depend on the dialect of one above, so they merge last.
+    pub(crate) keys: KnownKeys,
+    /// The layers under this one, from the nearest down. What a layer gives can depend on the
+    /// dialect of a layer above it, so they are kept apart until `resolve`.
     pub(crate) below: Vec<Layer>,
 }
 
-/// The keys that a dialect looked for.
+/// The keys that a dialect looked for while it read a document, whether or not they were there.
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Keys {
+pub(crate) struct KnownKeys {
+    /// The keys that the dialect translates into parameters.
     pub(crate) used: Vec<&'static str>,
-    /// These only give a warning.
+    /// The keys that the dialect knows, but that only give a warning.
     pub(crate) warned: Vec<&'static str>,
 }
 
@@ -57,28 +63,31 @@ impl From<SamplingParams> for Layer {
 }
 
 impl Layer {
-    /// This layer, with whatever it does not set taken from `defaults`.
+    /// Returns this layer, with whatever it does not set taken from `defaults`.
     ///
     /// Lists and maps replace those below them; they are not merged. The exception is
     /// `stop_token_ids` in an OpenAI-style request, which adds to the model's.
     ///
-    /// Under a request in another engine's dialect, a `generation_config.json` gives only what it says,
-    /// and not transformers' defaults.
+    /// Under a request in another engine's dialect, a `generation_config.json` gives only what it
+    /// says, and not transformers' defaults.
     #[must_use]
     pub fn over(mut self, defaults: &Self) -> Self {
         let mut defaults = defaults.clone();
         let further = std::mem::take(&mut defaults.below);
-        self.below.extend([defaults].into_iter().chain(further));
+        self.below.push(defaults);
+        self.below.extend(further);
         self
     }
 
-    /// Whether some layer itself has a value for the native parameter of this name. Any other value
-    /// that the result has is a dialect's default, or follows from several keys.
+    /// Returns whether this layer, or one below it, has its own value for the native parameter
+    /// `name`. Any other value in the resolved parameters is a dialect's default, or follows from
+    /// several keys.
     pub fn states(&self, name: &str) -> bool {
         self.stated.to_value().get(name).is_some()
             || self.below.iter().any(|layer| layer.states(name))
     }
 
+    /// Merges the layer `defaults` into this one, which wins wherever both have a value.
     fn merged_with(mut self, defaults: &Self) -> Self {
         self.warnings.extend_from_slice(&defaults.warnings);
         let mut below = defaults.stated.clone();
@@ -91,15 +100,17 @@ impl Layer {
         }
     }
 
-    /// Fills in the dialects' defaults and validates the result.
+    /// Merges the layers, fills in the dialects' defaults, and validates the result.
     ///
     /// # Errors
     ///
-    /// As [`SamplingParams::validate`].
+    /// Fails if a value of the merged settings is out of range or does not fit another value, two
+    /// settings exclude each other, or `order` lists a stage twice.
     pub fn resolve(mut self) -> Result<Parsed, ParamsError> {
         for mut below in std::mem::take(&mut self.below) {
             below.give_way_to(self.dialect);
             self = self.merged_with(&below);
+            // The nearest layer that has an engine's dialect decides what the layers under it give.
             if self.dialect == Dialect::Native {
                 self.dialect = below.dialect;
             }
@@ -111,7 +122,11 @@ impl Layer {
         Ok(Parsed { params, warnings: self.warnings })
     }
 
-    /// Where a dialect has no switch such as `do_sample`, a value overrides the switches below it.
+    /// Sets the switches that this layer's values imply, so that they override the switches of the
+    /// layers below.
+    ///
+    /// For example, a native request has no `do_sample`, but its `temperature` must still take
+    /// effect over a model's `do_sample: false`.
     pub(crate) fn take_switches_from_values(&mut self) {
         let Self { stated, deferred, .. } = self;
         let has_temperature =

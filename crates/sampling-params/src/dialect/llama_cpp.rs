@@ -1,19 +1,20 @@
 //! The requests of llama.cpp's server.
 
-use super::deferred::{Adaptive, Dynatemp, UNLIMITED};
-use super::reader::{Reader, Setting, Unsupported, check_sampler_count, sampler_names};
+use super::deferred::{Adaptive, Dynatemp, MirostatStages, UNLIMITED};
+use super::reader::{KeyReader, OffValues, Setting, check_sampler_count, sampler_names};
 use super::{bias, formats, outputs};
 use crate::Stage::{self, *};
-use crate::document::value::Value;
+use crate::document::value::{NamedValues, Value};
 use crate::{Layer, LogprobsMode, ParamsError, Seed, Warning, range, refuse};
 
+/// The default order of llama.cpp, with places for the stages that it lacks.
 #[rustfmt::skip]
 const ORDER: &[Stage] = &[
     Penalties, Dry, TopNSigma, TopH, TopK, Tfs, TypicalP, TopP, TopA, MinP, EtaCutoff,
     EpsilonCutoff, Xtc, Temperature, Smoothing,
 ];
 
-/// The spellings in `samplers` of each stage. The first is its letter in the short form.
+/// Each stage's spellings in `samplers`. The first spelling is its letter in the short form.
 const SAMPLERS: [(Stage, &[&str]); 9] = [
     (Penalties, &["e", "penalties"]),
     (Dry, &["d", "dry"]),
@@ -25,10 +26,15 @@ const SAMPLERS: [(Stage, &[&str]); 9] = [
     (Xtc, &["x", "xtc"]),
     (Temperature, &["t", "temperature", "temp"]),
 ];
+/// The spellings of adaptive-p in `samplers`. It is a selector here, so it has no place in the
+/// order.
 const ADAPTIVE_P: [&str; 2] = ["a", "adaptive_p"];
+/// The number of the likeliest tokens that `logprobs: true` lists when there is no `top_logprobs`.
 const DEFAULT_TOP_LOGPROBS: usize = 20;
+/// The letters that the short form of `samplers` is made of.
 const LETTERS: &str = "edskypmxta";
 
+/// The server's keys that are not about sampling, and that pass silently.
 #[rustfmt::skip]
 pub(super) const UNRELATED: &[&str] = &[
     "backend_sampling", "chat_format", "chat_template_kwargs", "generation_prompt",
@@ -40,25 +46,55 @@ pub(super) const UNRELATED: &[&str] = &[
     "t_max_prompt_ms", "thinking_forced_open", "timings_per_token", "user",
 ];
 
-pub(super) const UNSUPPORTED: &Unsupported =
+/// The keys of llama.cpp that are not implemented.
+pub(super) const UNSUPPORTED: &OffValues =
     &[("n_indent", &[0.0]), ("t_max_predict_ms", &[0.0, -1.0]), ("tfs_z", &[1.0])];
 
-pub(super) fn read(settings: Vec<(String, Value)>) -> Result<Layer, ParamsError> {
+pub(super) fn read(settings: NamedValues) -> Result<Layer, ParamsError> {
     Ok(read_keys(settings)?.finish(UNRELATED, UNSUPPORTED))
 }
 
-/// Also for the programs that run llama.cpp, once their keys have been translated.
-pub(super) fn read_keys(settings: Vec<(String, Value)>) -> Result<Reader, ParamsError> {
-    let mut reader = Reader::new(settings, ORDER);
-    let Layer { implied, deferred, .. } = &mut reader.layer;
-    (implied.temperature, implied.top_k) = (Some(0.8), Some(40));
-    (implied.top_p, implied.min_p) = (Some(0.95), Some(0.05));
-    (implied.penalty_last_n, implied.penalize_prompt) = (Some(64), Some(true));
-    (implied.dry_last_n, implied.mirostat_renormalize) = (Some(64), Some(true));
-    (deferred.samples_by_default, deferred.greedy_needs_place) = (Some(true), true);
-    deferred.with_mirostat =
-        Some((&[Temperature], "with mirostat, llama.cpp runs only temperature"));
+/// Reads llama.cpp's keys, and returns the reader unfinished. The dialects of the programs that run
+/// llama.cpp call this too, once they have translated their own keys.
+pub(super) fn read_keys(settings: NamedValues) -> Result<KeyReader, ParamsError> {
+    let mut reader = KeyReader::new(settings, ORDER);
+    set_defaults(&mut reader.layer);
+    read_stages(&mut reader)?;
+    read_seed(&mut reader)?;
+    reader.layer.take_switches_from_values();
+    bias::read(&mut reader)?;
+    read_outputs(&mut reader)?;
+    read_newline_switch(&mut reader)?;
+    read_limits(&mut reader)?;
+    read_dynatemp_range(&mut reader)?;
+    read_adaptive_target(&mut reader)?;
+    if let Some(setting) = reader.take("samplers") {
+        read_samplers(&setting, &mut reader)?;
+    }
+    Ok(reader)
+}
 
+/// Gives the layer llama.cpp's default values, and its rules for greedy decoding and mirostat.
+fn set_defaults(layer: &mut Layer) {
+    let Layer { implied, deferred, .. } = layer;
+    implied.temperature = Some(0.8);
+    implied.top_k = Some(40);
+    implied.top_p = Some(0.95);
+    implied.min_p = Some(0.05);
+    implied.penalty_last_n = Some(64);
+    implied.penalize_prompt = Some(true);
+    implied.dry_last_n = Some(64);
+    implied.mirostat_renormalize = Some(true);
+    deferred.samples_by_default = Some(true);
+    deferred.greedy_needs_place = true;
+    deferred.with_mirostat = Some(MirostatStages {
+        order: &[Temperature],
+        reason: "with mirostat, llama.cpp runs only temperature",
+    });
+}
+
+/// Reads the keys that each map to one native parameter, which are mostly those of the stages.
+fn read_stages(reader: &mut KeyReader) -> Result<(), ParamsError> {
     for (key, least) in [("temperature", 0), ("top_k", 0), ("top_n_sigma", 0), ("min_keep", 1)] {
         reader.raise(key, least);
     }
@@ -74,23 +110,36 @@ pub(super) fn read_keys(settings: Vec<(String, Value)>) -> Result<Reader, Params
     reader.rename("ban_eos", &["ignore_eos"])?;
     reader.layer.stated.penalty_last_n = reader.window(&["repeat_last_n"], &[-1])?;
     reader.layer.stated.dry_last_n = reader.window(&["dry_penalty_last_n"], &[-1])?;
-    if let Some(setting) = reader.take("seed") {
-        let seed =
-            setting.value.as_integer().ok_or_else(|| setting.invalid("a whole number"))? as u32;
-        reader.layer.stated.seed =
-            Some(if seed == u32::MAX { Seed::Random } else { Seed::Fixed(seed.into()) });
-    }
-    reader.layer.take_switches_from_values();
+    Ok(())
+}
 
-    bias::read(&mut reader)?;
-    read_outputs(&mut reader)?;
-    // Newlines are always penalised like other tokens.
+/// Reads `seed`. llama.cpp keeps only its low 32 bits, and takes all ones, as in -1, for "random".
+fn read_seed(reader: &mut KeyReader) -> Result<(), ParamsError> {
+    if let Some(setting) = reader.take("seed") {
+        let whole = setting.value.as_integer().ok_or_else(|| setting.invalid("a whole number"))?;
+        let seed = match whole as u32 {
+            u32::MAX => Seed::Random,
+            low_bits => Seed::Fixed(low_bits.into()),
+        };
+        reader.layer.stated.seed = Some(seed);
+    }
+    Ok(())
+}
+
+/// Warns if the request exempts newlines from its penalties. Here they are always penalised like
+/// other tokens.
+fn read_newline_switch(reader: &mut KeyReader) -> Result<(), ParamsError> {
     if let Some(setting) = reader.take_any(&["penalize_nl", "penalize_newline"])?
         && !setting.read::<bool>()?
         && reader.layer.stated.step(Penalties).is_some()
     {
         reader.warn(Warning::Unsupported(format!("turning {} off", setting.key)));
     }
+    Ok(())
+}
+
+/// Reads the limits on the length of the output and of the thinking.
+fn read_limits(reader: &mut KeyReader) -> Result<(), ParamsError> {
     if let Some(limit) = reader.take_first(&["n_predict", "max_completion_tokens", "max_tokens"]) {
         reader.layer.stated.max_tokens = Some(token_limit(&limit)?.max(1));
     }
@@ -98,22 +147,26 @@ pub(super) fn read_keys(settings: Vec<(String, Value)>) -> Result<Reader, Params
     {
         reader.layer.stated.thinking_budget = Some(token_limit(&budget)?);
     }
-    read_dynatemp_range(&mut reader)?;
-    if let Some(setting) = reader.take("adaptive_target") {
-        reader.layer.deferred.adaptive = Some(if setting.read::<f32>()? < 0.0 {
-            Adaptive::Off
-        } else {
-            reader.state(setting.key, &setting)?;
-            Adaptive::IfListed
-        });
-    }
-    if let Some(setting) = reader.take("samplers") {
-        read_samplers(&setting, &mut reader)?;
-    }
-    Ok(reader)
+    Ok(())
 }
 
-pub(super) fn read_dynatemp_range(reader: &mut Reader) -> Result<(), ParamsError> {
+/// Reads `adaptive_target`. A negative target is off, and any other counts only if `samplers` lists
+/// adaptive-p.
+fn read_adaptive_target(reader: &mut KeyReader) -> Result<(), ParamsError> {
+    let Some(setting) = reader.take("adaptive_target") else {
+        return Ok(());
+    };
+    if setting.read::<f32>()? < 0.0 {
+        reader.layer.deferred.adaptive = Some(Adaptive::Off);
+    } else {
+        reader.state(setting.key, &setting)?;
+        reader.layer.deferred.adaptive = Some(Adaptive::IfListed);
+    }
+    Ok(())
+}
+
+/// Reads `dynatemp_range`, the distance of each end of the dynamic temperature from `temperature`.
+pub(super) fn read_dynatemp_range(reader: &mut KeyReader) -> Result<(), ParamsError> {
     if let Some(width) = reader.read(&["dynatemp_range"])? {
         range::FINITE.check("dynatemp_range", width)?;
         reader.layer.deferred.dynatemp = Some(Dynatemp::AroundTemperature(width));
@@ -121,7 +174,9 @@ pub(super) fn read_dynatemp_range(reader: &mut Reader) -> Result<(), ParamsError
     Ok(())
 }
 
-fn read_grammars(reader: &mut Reader) -> Result<(), ParamsError> {
+/// Reads the keys for grammars and tools. The triggers count only if `grammar_lazy` is true and
+/// there is a grammar.
+fn read_grammars(reader: &mut KeyReader) -> Result<(), ParamsError> {
     if let Some(grammar) = reader.take("grammar") {
         reader.ignore(
             &[("json_schema", &[])],
@@ -131,10 +186,11 @@ fn read_grammars(reader: &mut Reader) -> Result<(), ParamsError> {
             reader.state("grammar", &grammar)?;
         }
     }
-    formats::plain(reader, "json_schema", "json_schema")?;
+    formats::grammar_key(reader, "json_schema", "json_schema")?;
     formats::response_format(reader)?;
     formats::tools(reader)?;
-    let (is_lazy, triggers) = (reader.read(&["grammar_lazy"])?, reader.take("grammar_triggers"));
+    let is_lazy = reader.read(&["grammar_lazy"])?;
+    let triggers = reader.take("grammar_triggers");
     if is_lazy == Some(true) && reader.layer.stated.grammars().next().is_some() {
         let triggers = match triggers.map(|setting| setting.value) {
             Some(Value::List(triggers)) if !triggers.is_empty() => triggers,
@@ -150,12 +206,18 @@ fn read_grammars(reader: &mut Reader) -> Result<(), ParamsError> {
     Ok(())
 }
 
-/// As a regular expression. The types are a token, a word, a pattern, and a pattern for the whole text.
+/// Turns an entry of `grammar_triggers` into a regular expression.
 fn trigger(trigger: &Value) -> Result<String, ParamsError> {
-    match (trigger.get("type").and_then(Value::as_integer), trigger.get("value")) {
-        (Some(0 | 1), Some(Value::Text(word))) => Ok(regex_syntax::escape(word)),
-        (Some(2), Some(Value::Text(pattern))) => Ok(pattern.clone()),
-        (Some(3), Some(Value::Text(pattern))) => Ok(format!("^(?:{pattern})$")),
+    // These are llama.cpp's numbers for the types of trigger.
+    const TOKEN: i128 = 0;
+    const WORD: i128 = 1;
+    const PATTERN: i128 = 2;
+    const WHOLE_TEXT_PATTERN: i128 = 3;
+    let kind = trigger.get("type").and_then(Value::as_integer);
+    match (kind, trigger.get("value")) {
+        (Some(TOKEN | WORD), Some(Value::Text(word))) => Ok(regex_syntax::escape(word)),
+        (Some(PATTERN), Some(Value::Text(pattern))) => Ok(pattern.clone()),
+        (Some(WHOLE_TEXT_PATTERN), Some(Value::Text(pattern))) => Ok(format!("^(?:{pattern})$")),
         _ => refuse!(
             "an entry in grammar_triggers",
             trigger,
@@ -164,7 +226,9 @@ fn trigger(trigger: &Value) -> Result<String, ParamsError> {
     }
 }
 
-fn read_outputs(reader: &mut Reader) -> Result<(), ParamsError> {
+/// Reads the keys that shape the response: its number of completions, stop strings, logprobs and
+/// grammar.
+fn read_outputs(reader: &mut KeyReader) -> Result<(), ParamsError> {
     reader.rename("n", &["n_cmpl", "n"])?;
     outputs::stop_strings(reader, "stop")?;
     outputs::logprobs(reader)?;
@@ -172,6 +236,12 @@ fn read_outputs(reader: &mut Reader) -> Result<(), ParamsError> {
         reader.layer.implied.logprobs = Some(DEFAULT_TOP_LOGPROBS.into());
     }
     read_grammars(reader)?;
+    read_probabilities(reader)
+}
+
+/// Reads `n_probs` and `post_sampling_probs`, which are llama.cpp's own keys for logprobs. An
+/// `n_probs` above 0 overrides OpenAI's keys, and one of 0 gives way to them.
+fn read_probabilities(reader: &mut KeyReader) -> Result<(), ParamsError> {
     let count: Option<usize> = reader.read(&["n_probs"])?;
     let is_processed: Option<bool> = reader.read(&["post_sampling_probs"])?;
     let Layer { stated, deferred, .. } = &mut reader.layer;
@@ -180,7 +250,10 @@ fn read_outputs(reader: &mut Reader) -> Result<(), ParamsError> {
             deferred.has_logprobs = deferred.has_logprobs.or(Some(false))
         }
         Some(0) | None => {}
-        Some(count) => (stated.logprobs, deferred.has_logprobs) = (Some(count.into()), None),
+        Some(count) => {
+            stated.logprobs = Some(count.into());
+            deferred.has_logprobs = None;
+        }
     }
     stated.logprobs_mode = is_processed.map(|is_processed| {
         if is_processed { LogprobsMode::ProcessedLogprobs } else { LogprobsMode::RawLogprobs }
@@ -188,6 +261,7 @@ fn read_outputs(reader: &mut Reader) -> Result<(), ParamsError> {
     Ok(())
 }
 
+/// Reads a number of tokens, and returns [`UNLIMITED`] for -1 and -2.
 fn token_limit(setting: &Setting) -> Result<usize, ParamsError> {
     match setting.value.as_integer() {
         // −2 asks to fill the context, which the runner enforces anyway.
@@ -197,9 +271,11 @@ fn token_limit(setting: &Setting) -> Result<usize, ParamsError> {
     }
 }
 
-/// Reads a list of names, or one text of letters or of names between semicolons.
-fn read_samplers(setting: &Setting, reader: &mut Reader) -> Result<(), ParamsError> {
+/// Reads `samplers` as an order. It is a list of names, or one text that holds either letters or
+/// names between semicolons or commas.
+fn read_samplers(setting: &Setting, reader: &mut KeyReader) -> Result<(), ParamsError> {
     let names = match &setting.value {
+        // The name "temp" happens to be made of samplers' letters.
         Value::Text(text)
             if text.chars().all(|letter| LETTERS.contains(letter)) && text != "temp" =>
         {
@@ -208,15 +284,21 @@ fn read_samplers(setting: &Setting, reader: &mut Reader) -> Result<(), ParamsErr
         }
         _ => sampler_names(setting, &[';', ','])?,
     };
-    let (mut order, mut lists_adaptive) = (Vec::new(), false);
+    let mut order = Vec::new();
+    let mut lists_adaptive = false;
     for name in names {
         let name = setting.with(name).read::<String>()?.replace('-', "_");
+        // Older presets list tail-free sampling, which llama.cpp has since removed.
+        if name == "tfs_z" {
+            continue;
+        }
+        if ADAPTIVE_P.contains(&name.as_str()) {
+            lists_adaptive = true;
+            continue;
+        }
         match SAMPLERS.iter().find(|(_, spellings)| spellings.contains(&name.as_str())) {
             Some(&(stage, _)) if !order.contains(&stage) => order.push(stage),
             Some(_) => reader.warn(Warning::Unsupported(format!("a second {name} in samplers"))),
-            // Older presets list a sampler that has been removed.
-            None if name == "tfs_z" => {}
-            None if ADAPTIVE_P.contains(&name.as_str()) => lists_adaptive = true,
             None => reader.warn(Warning::Unsupported(format!("{name} in samplers"))),
         }
     }

@@ -14,6 +14,7 @@ mod lmstudio;
 mod ollama;
 mod openai;
 mod outputs;
+mod parse;
 mod priority;
 mod reader;
 mod textgen;
@@ -22,13 +23,12 @@ use std::fmt;
 use std::str::FromStr;
 use std::sync::LazyLock;
 
-use crate::document::body;
 use crate::document::value::Value;
 use crate::params::native;
-use crate::{Format, Layer, ParamsError, Parsed, SamplingParams, document, require};
-use layer::Keys;
+use crate::{Format, Layer, ParamsError, SamplingParams, document, require};
+use layer::KnownKeys;
 
-/// Whose names, defaults and stage order a settings document uses.
+/// The engine whose names, defaults and stage order a settings document uses.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Dialect {
@@ -56,6 +56,7 @@ pub enum Dialect {
 }
 
 impl Dialect {
+    /// Every dialect, in the order of declaration, which [`keys`](Self::keys) relies on.
     const ALL: [Self; 10] = [
         Self::Native,
         Self::Hf,
@@ -69,7 +70,7 @@ impl Dialect {
         Self::Aphrodite06,
     ];
 
-    /// The name that [`FromStr`] reads.
+    /// Returns the dialect's name, which [`FromStr`] reads.
     pub const fn name(self) -> &'static str {
         match self {
             Self::Native => "native",
@@ -85,6 +86,8 @@ impl Dialect {
         }
     }
 
+    /// Reads a document in this dialect. If `format` is `None`, the document's first line decides
+    /// it.
     fn read(self, text: &str, format: Option<Format>) -> Result<Layer, ParamsError> {
         let text = &document::content(text)?;
         let format = format.unwrap_or_else(|| Format::of(text));
@@ -93,17 +96,20 @@ impl Dialect {
         self.read_value(format.read(text)?)
     }
 
-    /// Whether the value of this key makes a difference.
+    /// Returns whether the value under `key` makes a difference, either to the parameters or to the
+    /// warnings.
     fn reads(self, key: &str) -> bool {
         self.keys().used.contains(&key) || self.keys().warned.contains(&key)
     }
 
-    fn keys(self) -> &'static Keys {
-        // A reader looks for every key that it knows, whatever the document has.
-        static KEYS: LazyLock<[Keys; Dialect::ALL.len()]> = LazyLock::new(|| {
+    /// Returns the keys that this dialect knows.
+    fn keys(self) -> &'static KnownKeys {
+        // A dialect's reader looks for every key that it knows, whatever the document has, so
+        // reading an empty document lists them all.
+        static KEYS: LazyLock<[KnownKeys; Dialect::ALL.len()]> = LazyLock::new(|| {
             Dialect::ALL.map(|dialect| match dialect {
                 Dialect::Native => {
-                    Keys { used: SamplingParams::NAMES.to_vec(), warned: Vec::new() }
+                    KnownKeys { used: SamplingParams::NAMES.to_vec(), warned: Vec::new() }
                 }
                 _ => dialect.read_value(Value::Null).unwrap_or_default().keys,
             })
@@ -111,6 +117,7 @@ impl Dialect {
         &KEYS[self as usize]
     }
 
+    /// Translates a parsed document into a layer, and runs the checks that need no other layer.
     fn read_value(self, document: Value) -> Result<Layer, ParamsError> {
         let settings = document.into_settings()?;
         let layer = match self {
@@ -130,103 +137,8 @@ impl Dialect {
             Self::LmStudio => lmstudio::read(settings),
             Self::Aphrodite06 => aphrodite::read_0_6(settings),
         }?;
-        layer.stated.validate_each().map(|()| Layer { dialect: self, ..layer })
-    }
-}
-
-impl SamplingParams {
-    /// Reads and validates a JSON, YAML or TOML document, or an Ollama Modelfile. Its first line
-    /// shows which it is.
-    ///
-    /// `null` means "not set", `40.0` is an integer, and a byte order mark is ignored.
-    /// To combine several documents, use [`Layer`].
-    ///
-    /// # Errors
-    ///
-    /// The document is malformed or past a limit, a key is unknown in the native dialect, or the
-    /// values fail [`validate`](Self::validate).
-    pub fn parse(text: &str, dialect: Dialect) -> Result<Parsed, ParamsError> {
-        Layer::parse(text, dialect)?.resolve()
-    }
-
-    /// As [`parse`](Self::parse), for a document whose format is known, as that of a request's body is.
-    ///
-    /// ```
-    /// # use sampling_params::{Dialect, Format, SamplingParams};
-    /// assert!(SamplingParams::parse_as(r#"{"top_k": 5}"#, Dialect::OpenAi, Format::Json).is_ok());
-    /// assert!(SamplingParams::parse_as("top_k: 5", Dialect::OpenAi, Format::Json).is_err());
-    /// ```
-    ///
-    /// # Errors
-    ///
-    /// As `parse`. A document in another format is malformed.
-    pub fn parse_as(text: &str, dialect: Dialect, format: Format) -> Result<Parsed, ParamsError> {
-        Layer::parse_as(text, dialect, format)?.resolve()
-    }
-
-    /// Reads the JSON body of a request. The values of keys that are not settings, such as a chat's
-    /// `messages`, are skipped, and count towards no limit.
-    ///
-    /// ```
-    /// # use sampling_params::{Dialect, SamplingParams};
-    /// let body = serde_json::json!({"messages": [{"content": "a".repeat(20 << 20)}], "top_k": 5});
-    /// let parsed = SamplingParams::parse_body(&body.to_string(), Dialect::OpenAi)?;
-    /// assert_eq!(parsed, SamplingParams::from_body(&body, Dialect::OpenAi)?);
-    /// # Ok::<(), sampling_params::ParamsError>(())
-    /// ```
-    ///
-    /// # Errors
-    ///
-    /// As [`parse`](Self::parse). Only a JSON object with no comments is well-formed.
-    pub fn parse_body(text: &str, dialect: Dialect) -> Result<Parsed, ParamsError> {
-        Layer::parse_body(text, dialect)?.resolve()
-    }
-
-    /// As [`parse_body`](Self::parse_body), for a body that has been parsed already.
-    ///
-    /// # Errors
-    ///
-    /// As `parse_body`.
-    pub fn from_body(body: &serde_json::Value, dialect: Dialect) -> Result<Parsed, ParamsError> {
-        Layer::from_body(body, dialect)?.resolve()
-    }
-}
-
-impl Layer {
-    /// Reads a document, and leaves the dialect's defaults open.
-    ///
-    /// # Errors
-    ///
-    /// As [`SamplingParams::parse`], less the checks of values against each other.
-    pub fn parse(text: &str, dialect: Dialect) -> Result<Self, ParamsError> {
-        dialect.read(text, None)
-    }
-
-    /// As [`parse`](Self::parse), for a document whose format is known.
-    ///
-    /// # Errors
-    ///
-    /// As `parse`. A document in another format is malformed.
-    pub fn parse_as(text: &str, dialect: Dialect, format: Format) -> Result<Self, ParamsError> {
-        dialect.read(text, Some(format))
-    }
-
-    /// As [`SamplingParams::parse_body`], and leaves the dialect's defaults open.
-    ///
-    /// # Errors
-    ///
-    /// As there, less the checks of values against each other.
-    pub fn parse_body(text: &str, dialect: Dialect) -> Result<Self, ParamsError> {
-        dialect.read_value(body::from_text(text, &|key| dialect.reads(key))?)
-    }
-
-    /// As [`parse_body`](Self::parse_body), for a body that has been parsed already.
-    ///
-    /// # Errors
-    ///
-    /// As `parse_body`.
-    pub fn from_body(body: &serde_json::Value, dialect: Dialect) -> Result<Self, ParamsError> {
-        dialect.read_value(body::from_value(body, &|key| dialect.reads(key))?)
+        layer.stated.validate_each()?;
+        Ok(Layer { dialect: self, ..layer })
     }
 }
 

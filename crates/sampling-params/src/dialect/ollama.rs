@@ -1,11 +1,13 @@
 //! Ollama's requests, and the parameters of its Modelfiles.
 
 use super::deferred::UNLIMITED;
-use super::reader::{Reader, Unsupported};
+use super::reader::{KeyReader, OffValues};
 use super::{formats, llama_cpp};
-use crate::document::value::Value;
+use crate::document::value::{NamedValues, Value};
 use crate::{Layer, ParamsError, Warning};
 
+/// Ollama's keys that pass silently, because they are not about sampling or do nothing by
+/// themselves.
 #[rustfmt::skip]
 const UNRELATED: &[&str] = &[
     "context", "f16_kv", "images", "keep_alive", "logits_all", "low_vram", "main_gpu", "num_batch",
@@ -15,17 +17,18 @@ const UNRELATED: &[&str] = &[
     "draft_num_predict", "mirostat_eta", "mirostat_tau", "penalize_newline",
 ];
 
-/// The options that reach its llama.cpp.
+/// The options that Ollama passes on to the llama.cpp that it runs.
 #[rustfmt::skip]
 const OPTIONS: &[&str] = &[
     "frequency_penalty", "min_p", "num_predict", "presence_penalty", "repeat_last_n", "repeat_penalty",
     "seed", "stop", "temperature", "top_k", "top_p", "typical_p",
 ];
+/// The settings that a request has at its top level, and not under `options`.
 const BESIDE_OPTIONS: &[&str] = &["format", "logprobs", "tools", "top_logprobs"];
 
-/// The other keys of llama.cpp.
+/// The keys of llama.cpp that Ollama does not pass on.
 #[rustfmt::skip]
-const IGNORED: &Unsupported = &[
+const IGNORED: &OffValues = &[
     ("adaptive_decay", &[0.9]), ("adaptive_target", &[-1.0]), ("dry_allowed_length", &[2.0]),
     ("dry_base", &[1.75]), ("dry_multiplier", &[0.0]), ("dry_penalty_last_n", &[-1.0, 0.0, 64.0]),
     ("dry_sequence_breakers", &[]), ("dynatemp_exponent", &[1.0]), ("dynatemp_range", &[0.0]),
@@ -38,7 +41,7 @@ const IGNORED: &Unsupported = &[
     ("xtc_probability", &[0.0]), ("xtc_threshold", &[0.1]),
 ];
 
-pub(super) fn read(settings: Vec<(String, Value)>) -> Result<Layer, ParamsError> {
+pub(super) fn read(settings: NamedValues) -> Result<Layer, ParamsError> {
     let (settings, misplaced) = with_options_lifted(settings)?;
     let is_read = |(key, _): &(String, Value)| {
         OPTIONS.contains(&key.as_str()) || BESIDE_OPTIONS.contains(&key.as_str())
@@ -46,7 +49,8 @@ pub(super) fn read(settings: Vec<(String, Value)>) -> Result<Layer, ParamsError>
     let (read, others) = settings.into_iter().partition(is_read);
 
     let mut reader = llama_cpp::read_keys(read)?;
-    (reader.layer.implied.top_p, reader.layer.implied.min_p) = (Some(0.9), Some(0.0));
+    reader.layer.implied.top_p = Some(0.9);
+    reader.layer.implied.min_p = Some(0.0);
     reader.layer.implied.logprobs = None;
     if let Some(limit) = reader.take("num_predict") {
         let is_unlimited = limit.value.as_integer().is_some_and(|count| count <= 0);
@@ -55,22 +59,25 @@ pub(super) fn read(settings: Vec<(String, Value)>) -> Result<Layer, ParamsError>
     }
     formats::ollama_format(&mut reader)?;
 
-    let mut rest = Reader::new(others, &[]);
+    // The other keys get a reader of their own, so that they give warnings and never take effect.
+    let mut rest = KeyReader::new(others, &[]);
     rest.ignore(IGNORED, "Ollama ignores it");
-    misplaced
-        .into_iter()
-        .for_each(|key| rest.warn(Warning::no_effect(key, "Ollama reads it only inside options")));
+    for key in misplaced {
+        rest.warn(Warning::no_effect(key, "Ollama reads it only inside options"));
+    }
     let Layer { warnings, mut keys, .. } = rest.finish(UNRELATED, &[]);
     keys.used = [OPTIONS, BESIDE_OPTIONS, &["options"]].concat();
     reader.layer.warnings.extend(warnings);
     Ok(Layer { keys, ..reader.layer })
 }
 
-type Settings = Vec<(String, Value)>;
-
-/// A request keeps its settings under `options`; a model's stored parameters have them at the top.
-/// Also gives the options that a request has in the wrong place.
-fn with_options_lifted(mut settings: Settings) -> Result<(Settings, Vec<String>), ParamsError> {
+/// Returns the settings as one flat list. A request keeps them under `options`, and a model's
+/// stored parameters have them at the top level.
+///
+/// Also returns the names of the options that a request has wrongly put outside its `options`.
+fn with_options_lifted(
+    mut settings: NamedValues,
+) -> Result<(NamedValues, Vec<String>), ParamsError> {
     settings.retain(|(_, value)| *value != Value::Null);
     let Some(at) = settings.iter().position(|(key, _)| key == "options") else {
         return Ok((settings, Vec::new()));
@@ -79,14 +86,14 @@ fn with_options_lifted(mut settings: Settings) -> Result<(Settings, Vec<String>)
         map @ Value::Map(_) => map.into_settings()?,
         other => return Err(ParamsError::invalid("options", other, "a map of names to values")),
     };
-    let (misplaced, beside): (Settings, Settings) =
+    let (misplaced, beside): (NamedValues, NamedValues) =
         settings.into_iter().partition(|(key, _)| OPTIONS.contains(&key.as_str()));
+    // A key that belongs beside `options` wins over a copy of it inside them.
     options.retain(|(key, _)| {
         !BESIDE_OPTIONS.contains(&key.as_str()) || beside.iter().all(|(other, _)| other != key)
     });
     options.extend(beside);
-    Ok((
-        options,
-        misplaced.into_iter().filter(|(_, value)| !value.is_empty()).map(|(key, _)| key).collect(),
-    ))
+    let misplaced = misplaced.into_iter().filter(|(_, value)| !value.is_empty());
+    let misplaced_keys = misplaced.map(|(key, _)| key).collect();
+    Ok((options, misplaced_keys))
 }

@@ -1,20 +1,23 @@
 //! OpenAI's requests, with vLLM's extensions and the native names.
 
 use super::deferred::UNLIMITED;
-use super::reader::{Reader, Unsupported};
+use super::reader::{KeyReader, OffValues};
 use super::{formats, outputs};
 use crate::Stage::{self, *};
-use crate::document::value::Value;
+use crate::document::value::{NamedValues, Value};
 use crate::{Layer, ParamsError, SamplingParams, Warning};
 
+/// The order of vLLM, which is the native order with min-p before top-k.
 #[rustfmt::skip]
 const ORDER: &[Stage] = &[
     Penalties, Dry, Temperature, TopNSigma, TopH, MinP, TopK, TopP, TopA, Tfs, EtaCutoff,
     EpsilonCutoff, TypicalP, Smoothing, Xtc,
 ];
 
+/// The largest magnitude of a bias in OpenAI's API.
 const LARGEST_BIAS: f32 = 100.0;
 
+/// The keys of OpenAI and vLLM that are not about sampling, and that pass silently.
 #[rustfmt::skip]
 pub(super) const UNRELATED: &[&str] = &[
     "add_generation_prompt", "add_special_tokens", "audio", "cache_salt", "chat_template",
@@ -29,37 +32,30 @@ pub(super) const UNRELATED: &[&str] = &[
     "truncate_prompt_tokens", "user", "verbosity", "web_search_options",
 ];
 
-pub(super) const UNSUPPORTED: &Unsupported = &[("logits_processors", &[])];
+/// The features of vLLM that are not implemented.
+pub(super) const UNSUPPORTED: &OffValues = &[("logits_processors", &[])];
 
-pub(super) fn read(settings: Vec<(String, Value)>) -> Result<Layer, ParamsError> {
-    let mut reader = Reader::new(settings, ORDER);
+pub(super) fn read(settings: NamedValues) -> Result<Layer, ParamsError> {
+    let mut reader = KeyReader::new(settings, ORDER);
     read_shared_keys(&mut reader)?;
     Ok(reader.finish(UNRELATED, UNSUPPORTED))
 }
 
-/// What Aphrodite reads as this dialect does.
-pub(super) fn read_shared_keys(reader: &mut Reader) -> Result<(), ParamsError> {
+/// Reads the keys of an OpenAI request. The Aphrodite dialects call this too, after taking their
+/// own keys.
+pub(super) fn read_shared_keys(reader: &mut KeyReader) -> Result<(), ParamsError> {
     reader.layer.implied.bad_words_in_output_only = Some(true);
     reader.layer.deferred.echoes = reader.read(&["echo"])? == Some(true);
-    let limit = reader.take_preferring("max_completion_tokens", "max_tokens");
-    if let Some(limit) = reader.take("max_output_tokens").or(limit) {
-        let only_scores = reader.layer.deferred.echoes && limit.value.as_integer() == Some(0);
-        reader.state(
-            "max_tokens",
-            &if only_scores { limit.with(Value::Integer(1)) } else { limit },
-        )?;
-    }
+    read_token_limit(reader)?;
     reader.layer.deferred.added_stop_tokens = reader.read(&["stop_token_ids"])?;
     reader.layer.deferred.use_beam_search = reader.read(&["use_beam_search"])?;
     outputs::stop_strings(reader, "stop")?;
     read_logprobs(reader)?;
-    reader.replace(
-        "thinking_token_budget",
-        |budget| budget == -1.0,
-        &Value::Integer(UNLIMITED as i128),
-    );
+    let unlimited = Value::Integer(UNLIMITED as i128);
+    reader.replace("thinking_token_budget", |budget| budget == -1.0, &unlimited);
     reader.rename("thinking_budget", &["thinking_token_budget", "thinking_budget"])?;
     formats::tools(reader)?;
+    // Every native name works too. The keys that mean something else here have been taken by now.
     reader.copy(SamplingParams::NAMES)?;
     formats::response_format(reader)?;
     formats::text_format(reader)?;
@@ -69,22 +65,38 @@ pub(super) fn read_shared_keys(reader: &mut Reader) -> Result<(), ParamsError> {
     Ok(())
 }
 
-/// The API's biases go from −100, which it describes as a ban, to 100.
+/// Reads the limit on the output's length from the newest of its three spellings. `echo` must have
+/// been read already.
+fn read_token_limit(reader: &mut KeyReader) -> Result<(), ParamsError> {
+    let older_limit = reader.take_first(&["max_completion_tokens", "max_tokens"]);
+    let Some(mut limit) = reader.take("max_output_tokens").or(older_limit) else {
+        return Ok(());
+    };
+    // With `echo`, a limit of 0 asks only for the prompt's logprobs. The native limit cannot be 0.
+    if reader.layer.deferred.echoes && limit.value.as_integer() == Some(0) {
+        limit.value = Value::Integer(1);
+    }
+    reader.state("max_tokens", &limit)
+}
+
+/// Limits the biases to the API's range, which goes from −100, described as a ban, to 100.
 pub(super) fn limit_biases(params: &mut SamplingParams) {
     for bias in params.logit_bias.iter_mut().flat_map(|biases| biases.values_mut()) {
         *bias = if *bias <= -LARGEST_BIAS { f32::NEG_INFINITY } else { bias.min(LARGEST_BIAS) };
     }
 }
 
-/// A request to the Responses API, which has an `input`, switches them on with `include`.
-fn read_logprobs(reader: &mut Reader) -> Result<(), ParamsError> {
+/// Reads the keys for logprobs. A request to the Responses API, which is one that has an `input`,
+/// switches logprobs on with an entry in `include`.
+fn read_logprobs(reader: &mut KeyReader) -> Result<(), ParamsError> {
     const SWITCH: &str = "message.output_text.logprobs";
     let included: Vec<String> = reader.read(&["include"])?.unwrap_or_default();
     let needs_switch = reader.is_on("input", &[]) && !reader.is_on("logprobs", &[]);
     outputs::logprobs(reader)?;
     if included.iter().any(|part| part == SWITCH) {
         reader.layer.deferred.has_logprobs = Some(true);
-    } else if needs_switch && reader.layer.stated.logprobs.take().is_some() {
+    } else if needs_switch && reader.layer.stated.logprobs.is_some() {
+        reader.layer.stated.logprobs = None;
         reader.warn(Warning::no_effect("top_logprobs", format!("include does not list {SWITCH}")));
     }
     Ok(())

@@ -1,11 +1,12 @@
 //! Stop strings and logprobs, as servers' requests write them.
 
-use super::reader::{Reader, Setting};
+use super::reader::{KeyReader, Setting};
 use crate::document::value::Value;
 use crate::{ParamsError, TopCount, Warning};
 
-/// One text or a list. Clients send empty texts for unused slots, which servers skip.
-pub(super) fn stop_strings(reader: &mut Reader, key: &'static str) -> Result<(), ParamsError> {
+/// Adds the text, or the list of texts, under `key` to `stop`. Empty texts are skipped as servers
+/// skip them, because clients send them for unused slots.
+pub(super) fn stop_strings(reader: &mut KeyReader, key: &'static str) -> Result<(), ParamsError> {
     let Some(setting) = reader.take(key) else {
         return Ok(());
     };
@@ -18,18 +19,20 @@ pub(super) fn stop_strings(reader: &mut Reader, key: &'static str) -> Result<(),
     Ok(())
 }
 
-/// `logprobs` as a count, or as a switch for the count in `top_logprobs`.
-pub(super) fn logprobs(reader: &mut Reader) -> Result<(), ParamsError> {
+/// Reads `logprobs`, which is either a count, or a switch for the count in `top_logprobs`.
+pub(super) fn logprobs(reader: &mut KeyReader) -> Result<(), ParamsError> {
     let top: Option<TopCount> = reader.read(&["top_logprobs"])?;
-    let asked = top.filter(|&top| top != TopCount::First(0));
-    let (has_logprobs, count) = match reader.take("logprobs") {
-        None => (None, asked),
-        Some(Setting { value: Value::Bool(is_on), .. }) => (Some(is_on), top.filter(|_| is_on)),
+    let nonzero_top = top.filter(|&top| top != TopCount::First(0));
+    let (switch, count) = match reader.take("logprobs") {
+        None => (None, nonzero_top),
+        Some(Setting { value: Value::Bool(true), .. }) => (Some(true), top),
+        Some(Setting { value: Value::Bool(false), .. }) => (Some(false), None),
         Some(setting) => (None, Some(setting.read()?)),
     };
-    if asked.is_some() && count != asked {
+    if nonzero_top.is_some() && count != nonzero_top {
         reader.warn(Warning::no_effect("top_logprobs", "logprobs is not true"));
     }
-    (reader.layer.deferred.has_logprobs, reader.layer.stated.logprobs) = (has_logprobs, count);
+    reader.layer.deferred.has_logprobs = switch;
+    reader.layer.stated.logprobs = count;
     Ok(())
 }

@@ -1,20 +1,28 @@
-//! text-generation-webui's `sampler_priority`, in which only a sampler that is on has a say.
+//! The reordering of the stages by text-generation-webui's `sampler_priority`.
+//!
+//! That list is finer than the native order: it names the three penalties separately, and the fixed
+//! and dynamic temperatures too. A stage takes the position of the first of its samplers that is on,
+//! so the order can be worked out only after all the layers have been merged.
 
 use crate::{SamplingParams, Stage};
 
+/// A sampler that `sampler_priority` can name.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Sampler {
+pub(crate) enum PriorityEntry {
     Repetition,
     Presence,
     Frequency,
     FixedTemperature,
     DynamicTemperature,
+    /// A sampler that is exactly one native stage.
     Other(Stage),
 }
 
-impl Sampler {
+impl PriorityEntry {
+    /// Returns the stage that this sampler is part of, or `None` if the sampler is off.
     fn stage_if_on(self, params: &SamplingParams) -> Option<Stage> {
-        let (values, is_dynamic) = (params.filled(), params.dynamic_temperature().is_some());
+        let values = params.filled();
+        let is_dynamic = params.dynamic_temperature().is_some();
         let (stage, is_on) = match self {
             Self::Repetition => (Stage::Penalties, values.repetition_penalty != 1.0),
             Self::Presence => (Stage::Penalties, values.presence_penalty != 0.0),
@@ -23,16 +31,21 @@ impl Sampler {
             Self::DynamicTemperature => (Stage::Temperature, is_dynamic),
             Self::Other(stage) => (stage, true),
         };
-        params.step(stage).filter(|_| is_on).map(|_| stage)
+        (is_on && params.step(stage).is_some()).then_some(stage)
     }
 }
 
-/// The stages that are named trade places among themselves; the others stay where they are.
-pub(super) fn reorder(order: &mut [Stage], priority: &[Sampler], params: &SamplingParams) {
+/// Rearranges `order` by `priority`. The stages that are named and on trade places among
+/// themselves, and the others stay where they are.
+pub(super) fn reorder(order: &mut [Stage], priority: &[PriorityEntry], params: &SamplingParams) {
     let mut named: Vec<Stage> = Vec::new();
     for stage in priority.iter().filter_map(|sampler| sampler.stage_if_on(params)) {
-        named.extend(Some(stage).filter(|stage| !named.contains(stage)));
+        if !named.contains(&stage) {
+            named.push(stage);
+        }
     }
     let places = order.iter_mut().filter(|stage| named.contains(stage));
-    places.zip(&named).for_each(|(place, &stage)| *place = stage);
+    for (place, &stage) in places.zip(&named) {
+        *place = stage;
+    }
 }

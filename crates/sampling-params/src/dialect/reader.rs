@@ -1,18 +1,22 @@
-//! What every foreign dialect does: take the keys that it knows, and judge the rest.
+//! The tools that every dialect but the native one is written with.
+//!
+//! A dialect's `read` function takes each key that it knows out of a [`KeyReader`], and stores its
+//! meaning in the reader's layer. [`KeyReader::finish`] then warns about the keys that are left.
 
 use super::deferred::UNLIMITED;
-use crate::document::value::Value;
+use crate::document::value::{NamedValues, Value};
 use crate::params::field::Field;
 use crate::params::native::UNRELATED_EVERYWHERE;
 use crate::{Layer, ParamsError, SamplingParams, Stage, Warning, require};
 
-/// Features that are not implemented, each with the numbers that leave it off.
-/// `false` and empty values always do.
-pub(super) type Unsupported = [(&'static str, &'static [f32])];
+/// A list of keys that have no effect here, each with the numbers that leave its feature off.
+/// `false` and empty values always leave a feature off. A key gives a warning only if it is on.
+pub(super) type OffValues = [(&'static str, &'static [f32])];
 
-/// Keys past this many get one warning together.
+/// The most leftover keys that each get a warning. Any further keys share one warning.
 const MOST_WARNED_KEYS: usize = 256;
-/// The most items of a list of samplers, each of which can give a warning.
+/// The most items in a list of samplers. The list needs a limit because each item can give a
+/// warning.
 const MOST_SAMPLERS: usize = 256;
 
 /// A value, and its key as the user spelt it.
@@ -26,48 +30,62 @@ impl Setting {
         T::read(self.key, &self.value)
     }
 
-    /// Another value under the same key.
+    /// Returns a setting with another value under the same key.
     pub(super) fn with(&self, value: Value) -> Self {
         Self { key: self.key, value }
     }
 
+    /// Makes an error that says that this setting's value must be `expected`.
     pub(super) fn invalid(&self, expected: &str) -> ParamsError {
         ParamsError::invalid(self.key, &self.value, expected)
     }
 
+    /// Returns whether two settings have the same value. Numbers are compared as f32, so `1` agrees
+    /// with `1.0`.
     fn agrees_with(&self, other: &Self) -> bool {
-        self.value == other.value
-            || self.read::<f32>().is_ok_and(|number| other.read() == Ok(number))
+        if self.value == other.value {
+            return true;
+        }
+        self.read::<f32>().is_ok_and(|number| other.read() == Ok(number))
     }
 }
 
-pub(super) struct Reader {
-    unread: Vec<(String, Value)>,
+/// A document that is being translated, key by key, into a [`Layer`].
+pub(super) struct KeyReader {
+    /// The entries that no call has taken yet. None of them is null.
+    unread: NamedValues,
+    /// The translation so far.
     pub(super) layer: Layer,
 }
 
-impl Reader {
-    /// The order is given every stage, so that a layer above can turn on one that the engine lacks.
-    pub(super) fn new(mut settings: Vec<(String, Value)>, order: &[Stage]) -> Self {
+impl KeyReader {
+    /// Starts to read `settings` for an engine that runs its stages in `order`.
+    ///
+    /// The order is completed with the stages that the engine lacks, so that a layer above can turn
+    /// one of them on.
+    pub(super) fn new(mut settings: NamedValues, order: &[Stage]) -> Self {
         settings.retain(|(_, value)| *value != Value::Null);
         let mut layer = Layer::default();
         layer.implied.order = Some(Stage::completing(order));
         Self { unread: settings, layer }
     }
 
+    /// Removes the setting under `key` and returns it. The key is recorded as one that the dialect
+    /// uses, whether or not the document has it.
     pub(super) fn take(&mut self, key: &'static str) -> Option<Setting> {
         self.layer.keys.used.push(key);
         let at = self.unread.iter().position(|(name, _)| name == key)?;
         Some(Setting { key, value: self.unread.remove(at).1 })
     }
 
-    /// Whether the key is there, unread, and is switched on.
+    /// Returns whether `key` is still unread and has a value that switches its feature on.
     pub(super) fn is_on(&self, key: &str, off_values: &[f32]) -> bool {
         self.unread.iter().any(|(name, value)| name == key && !is_off(value, off_values))
     }
 
-    /// Drops keys that the engine itself does not read, and says so of each that is switched on.
-    pub(super) fn ignore(&mut self, keys: &Unsupported, reason: &str) {
+    /// Drops keys that the engine itself does not read. Each one that is switched on gives a
+    /// warning with `reason`.
+    pub(super) fn ignore(&mut self, keys: &OffValues, reason: &str) {
         for &(key, off_values) in keys {
             if self.is_on(key, off_values) {
                 self.warn(Warning::no_effect(key, reason));
@@ -77,7 +95,9 @@ impl Reader {
         }
     }
 
-    /// Puts `new` in the place of a number for which `is_meant`, as an engine does.
+    /// Replaces the unread value under `key` with `new`, if it is a finite number for which
+    /// `is_meant` is true. This copies an engine that replaces such numbers where the native check
+    /// would refuse them.
     pub(super) fn replace(&mut self, key: &str, is_meant: impl Fn(f32) -> bool, new: &Value) {
         for (_, value) in self.unread.iter_mut().filter(|(name, _)| name == key) {
             if f32::read(key, value).is_ok_and(|number| number.is_finite() && is_meant(number)) {
@@ -86,7 +106,8 @@ impl Reader {
         }
     }
 
-    /// The setting under any of `spellings`, which must agree.
+    /// Takes the setting under any of `spellings`. It is an error for two of them to have different
+    /// values.
     pub(super) fn take_any(
         &mut self,
         spellings: &[&'static str],
@@ -96,30 +117,26 @@ impl Reader {
         let Some(other) = found.find(|other| !other.agrees_with(&first)) else {
             return Ok(Some(first));
         };
-        let [first, other] = [first, other].map(|Setting { key, value }| format!("{key} {value}"));
+        let first = format!("{} {}", first.key, first.value);
+        let other = format!("{} {}", other.key, other.value);
         Err(ParamsError::conflict(first, other, "they are names for one setting"))
     }
 
-    /// For two spellings of which the engine itself prefers one.
-    pub(super) fn take_preferring(
-        &mut self,
-        preferred: &'static str,
-        other: &'static str,
-    ) -> Option<Setting> {
-        self.take_first(&[preferred, other])
-    }
-
-    /// The first of some spellings that is there, as the engine itself chooses.
+    /// Takes all of `spellings` and returns the first that is there, for an engine that prefers one
+    /// spelling to another. A later one with a different value gives a warning.
     pub(super) fn take_first(&mut self, spellings: &[&'static str]) -> Option<Setting> {
-        let mut found =
-            Vec::from_iter(spellings.iter().filter_map(|key| self.take(key))).into_iter();
+        let found: Vec<Setting> = spellings.iter().filter_map(|key| self.take(key)).collect();
+        let mut found = found.into_iter();
         let winner = found.next()?;
-        for loser in found.filter(|loser| !winner.agrees_with(loser)) {
-            self.warn(Warning::no_effect(loser.key, format!("{} replaces it", winner.key)));
+        for loser in found {
+            if !winner.agrees_with(&loser) {
+                self.warn(Warning::no_effect(loser.key, format!("{} replaces it", winner.key)));
+            }
         }
         Some(winner)
     }
 
+    /// Takes the setting under any of `spellings`, and reads it as a `T`.
     pub(super) fn read<T: Field>(
         &mut self,
         spellings: &[&'static str],
@@ -127,38 +144,47 @@ impl Reader {
         self.take_any(spellings)?.map(|setting| setting.read()).transpose()
     }
 
-    /// States the native parameter `name`. An error names the key that the user wrote.
+    /// Checks a setting, and stores it as the native parameter `name` unless that is set already.
+    /// An error names the key that the user wrote.
     pub(super) fn state(&mut self, name: &str, setting: &Setting) -> Result<(), ParamsError> {
+        // The value is checked by itself, so that any error is certain to be about this key.
         let mut alone = SamplingParams::default();
-        let is_native = alone
-            .set(name, &setting.value)
-            .and_then(|is_native| alone.validate_each().map(|()| is_native))
-            .map_err(|error| error.renamed(name, setting.key))?;
+        let with_users_key = |error: ParamsError| error.renamed(name, setting.key);
+        let is_native = alone.set(name, &setting.value).map_err(with_users_key)?;
         debug_assert!(is_native, "{name}");
+        alone.validate_each().map_err(with_users_key)?;
         self.layer.stated = std::mem::take(&mut self.layer.stated).or(alone);
         Ok(())
     }
 
-    /// Keys that mean what the native parameters of those names do.
+    /// Reads keys that have the same name and meaning as native parameters.
     pub(super) fn copy(&mut self, names: &[&'static str]) -> Result<(), ParamsError> {
-        names.iter().try_for_each(|&name| self.rename(name, &[name]))
+        for &name in names {
+            self.rename(name, &[name])?;
+        }
+        Ok(())
     }
 
-    /// Other spellings of the native parameter `name`.
+    /// Reads any of `spellings` as the native parameter `name`.
     pub(super) fn rename(
         &mut self,
         name: &str,
         spellings: &[&'static str],
     ) -> Result<(), ParamsError> {
-        self.take_any(spellings)?.map_or(Ok(()), |setting| self.state(name, &setting))
+        if let Some(setting) = self.take_any(spellings)? {
+            self.state(name, &setting)?;
+        }
+        Ok(())
     }
 
-    /// Raises a number that is below `least`, for engines that treat all such values alike.
+    /// Raises the unread number under `key` to `least` if it is lower, for an engine that treats
+    /// all such values alike.
     pub(super) fn raise(&mut self, key: &str, least: u8) {
         self.replace(key, |number| number < least.into(), &Value::Integer(least.into()));
     }
 
-    /// A count of latest tokens, for which each of `whole_history` means all of them.
+    /// Reads the size of a window over the latest tokens. Each number in `whole_history` means all
+    /// of them, and is returned as [`UNLIMITED`].
     pub(super) fn window(
         &mut self,
         spellings: &[&'static str],
@@ -174,7 +200,7 @@ impl Reader {
         setting.read().map(Some).map_err(|_| setting.invalid(&expected))
     }
 
-    /// `eta_cutoff` and `epsilon_cutoff`, in units of 0.0001.
+    /// Reads `eta_cutoff` and `epsilon_cutoff` for an engine that gives them in units of 0.0001.
     pub(super) fn cutoffs_in_ten_thousandths(&mut self) -> Result<(), ParamsError> {
         let probability = |setting: Setting| match setting.read::<f32>()? {
             units @ 0.0..=10_000.0 => Ok(units / 10_000.0),
@@ -190,53 +216,63 @@ impl Reader {
         self.layer.warnings.push(warning.shortened());
     }
 
-    /// Warns about each key that is left, unless it is `unrelated` to sampling or switched off.
-    pub(super) fn finish(mut self, unrelated: &[&str], unsupported: &Unsupported) -> Layer {
-        let warning = |(key, value): (String, Value)| {
-            if UNRELATED_EVERYWHERE.contains(&key.as_str()) || unrelated.contains(&key.as_str()) {
-                return None;
-            }
-            match unsupported.iter().find(|(name, _)| *name == key) {
-                Some((_, off_values)) if is_off(&value, off_values) => None,
-                Some(_) => Some(Warning::Unsupported(key)),
-                None => Some(Warning::UnknownKey(key)),
-            }
-        };
-        let mut warnings = self.unread.into_iter().filter_map(warning).map(Warning::shortened);
+    /// Returns the layer, with a warning for each key that is left unread. A key gives no warning
+    /// if it is `unrelated` to sampling, or is `unsupported` but switched off.
+    pub(super) fn finish(mut self, unrelated: &[&str], unsupported: &OffValues) -> Layer {
+        let mut warnings = self.unread.into_iter().filter_map(|(key, value)| {
+            warning_for_leftover(key, &value, unrelated, unsupported).map(Warning::shortened)
+        });
         self.layer.warnings.extend(warnings.by_ref().take(MOST_WARNED_KEYS));
         let more = warnings.count();
-        self.layer
-            .warnings
-            .extend((more > 0).then(|| Warning::UnknownKey(format!("each of {more} more keys"))));
+        if more > 0 {
+            self.layer.warnings.push(Warning::UnknownKey(format!("each of {more} more keys")));
+        }
         self.layer.keys.warned.extend(unsupported.iter().map(|&(key, _)| key));
         self.layer
     }
 }
 
+/// Returns the warning, if any, for a key that the dialect did not take.
+fn warning_for_leftover(
+    key: String,
+    value: &Value,
+    unrelated: &[&str],
+    unsupported: &OffValues,
+) -> Option<Warning> {
+    if UNRELATED_EVERYWHERE.contains(&key.as_str()) || unrelated.contains(&key.as_str()) {
+        return None;
+    }
+    match unsupported.iter().find(|(name, _)| *name == key) {
+        Some((_, off_values)) if is_off(value, off_values) => None,
+        Some(_) => Some(Warning::Unsupported(key)),
+        None => Some(Warning::UnknownKey(key)),
+    }
+}
+
+/// Returns whether a value leaves its feature off: it is `false`, empty, or one of `off_values`.
 fn is_off(value: &Value, off_values: &[f32]) -> bool {
     *value == Value::Bool(false)
         || value.is_empty()
         || f32::read("", value).is_ok_and(|number| off_values.contains(&number))
 }
 
-/// As [`list_items`], for the names of samplers.
+/// Returns the items of a list of samplers, which may be one text with `separators` between them.
+/// It refuses more than [`MOST_SAMPLERS`].
 pub(super) fn sampler_names(
     setting: &Setting,
     separators: &[char],
 ) -> Result<Vec<Value>, ParamsError> {
-    check_sampler_count(
-        setting,
-        match &setting.value {
-            Value::Text(text) => {
-                text.split(separators).filter(|part| !part.trim().is_empty()).count()
-            }
-            Value::List(items) => items.len(),
-            _ => 0,
-        },
-    )?;
+    // The names are counted before they are copied, so that a huge list costs no memory.
+    let count = match &setting.value {
+        Value::Text(text) => text.split(separators).filter(|part| !part.trim().is_empty()).count(),
+        Value::List(items) => items.len(),
+        _ => 0,
+    };
+    check_sampler_count(setting, count)?;
     list_items(setting, separators)
 }
 
+/// Refuses a list of more than [`MOST_SAMPLERS`] samplers.
 pub(super) fn check_sampler_count(setting: &Setting, count: usize) -> Result<(), ParamsError> {
     require!(
         count <= MOST_SAMPLERS,
@@ -247,7 +283,8 @@ pub(super) fn check_sampler_count(setting: &Setting, count: usize) -> Result<(),
     Ok(())
 }
 
-/// The items of a list, or the parts of a text between `separators`.
+/// Returns the items of a list, or the parts of a text between `separators`. A part that is a whole
+/// number becomes an integer.
 pub(super) fn list_items(
     setting: &Setting,
     separators: &[char],

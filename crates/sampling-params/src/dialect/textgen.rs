@@ -1,22 +1,24 @@
 //! The presets of text-generation-webui and SillyTavern.
 
 use super::bias::{self, ids_in_text};
-use super::deferred::{Adaptive, Dynatemp};
+use super::deferred::{Adaptive, Dynatemp, Reordering};
 use super::outputs;
-use super::priority::Sampler;
-use super::reader::{Reader, Setting, Unsupported, list_items, sampler_names};
+use super::priority::PriorityEntry;
+use super::reader::{KeyReader, OffValues, Setting, list_items, sampler_names};
 use crate::Stage::{self, *};
-use crate::document::read_json;
-use crate::document::value::Value;
+use crate::document::json::read_json;
+use crate::document::value::{NamedValues, Value};
 use crate::{Layer, ParamsError, Warning, range};
 
+/// The default order of text-generation-webui.
 #[rustfmt::skip]
 const ORDER: &[Stage] = &[
     Penalties, Dry, TopNSigma, Temperature, Smoothing, TopH, TopK, TopP, TypicalP, EpsilonCutoff,
     EtaCutoff, Tfs, TopA, MinP, Xtc,
 ];
 
-/// `max_length` is SillyTavern's context size, and the three orders are for its other back ends.
+/// The keys that pass silently. Among them, `max_length` is SillyTavern's context size, and
+/// `sampler_order`, `samplers` and `samplers_priorities` are its orders for other back ends.
 #[rustfmt::skip]
 const UNRELATED: &[&str] = &[
     "add_bos_token", "auto_max_new_tokens", "enable_thinking", "extensions", "include_reasoning",
@@ -26,7 +28,8 @@ const UNRELATED: &[&str] = &[
     "speculative_ngram", "static_cache", "streaming", "truncation_length",
 ];
 
-const UNSUPPORTED: &Unsupported = &[
+/// The features of these presets that are not implemented.
+const UNSUPPORTED: &OffValues = &[
     ("penalty_alpha", &[0.0]),
     ("rep_pen_decay", &[0.0]),
     ("rep_pen_size", &[0.0]),
@@ -34,15 +37,15 @@ const UNSUPPORTED: &Unsupported = &[
     ("skew", &[0.0]),
 ];
 
-pub(super) fn read(mut settings: Vec<(String, Value)>) -> Result<Layer, ParamsError> {
-    // SillyTavern's "Master Export" has the settings beside its prompt formats.
+pub(super) fn read(mut settings: NamedValues) -> Result<Layer, ParamsError> {
+    // SillyTavern's "Master Export" has the settings under `preset`, beside its prompt formats.
     if let Some(at) =
         settings.iter().position(|(key, value)| key == "preset" && matches!(value, Value::Map(_)))
     {
         settings = settings.swap_remove(at).1.into_settings()?;
     }
     settings.retain(|(_, value)| !value.is_empty());
-    let mut reader = Reader::new(settings, ORDER);
+    let mut reader = KeyReader::new(settings, ORDER);
     reader.layer.keys.used.push("preset");
     reader.layer.implied.xtc_spares_ends = Some(true);
     reader.layer.implied.penalize_prompt = Some(true);
@@ -58,13 +61,15 @@ pub(super) fn read(mut settings: Vec<(String, Value)>) -> Result<Layer, ParamsEr
     read_masks(&mut reader)?;
     read_outputs(&mut reader)?;
     if let Some(setting) = reader.take("sampler_priority") {
-        reader.layer.deferred.priority =
-            Some((Stage::completing(ORDER), sampler_priority(&setting, &mut reader)?));
+        let priority = sampler_priority(&setting, &mut reader)?;
+        let engine_order = Stage::completing(ORDER);
+        reader.layer.deferred.reordering = Some(Reordering { engine_order, priority });
     }
     Ok(reader.finish(UNRELATED, UNSUPPORTED))
 }
 
-fn read_stages(reader: &mut Reader) -> Result<(), ParamsError> {
+/// Reads the stages' parameters, mirostat, the seed and classifier-free guidance.
+fn read_stages(reader: &mut KeyReader) -> Result<(), ParamsError> {
     reader.raise("min_keep", 1);
     #[rustfmt::skip]
     reader.copy(&[
@@ -74,6 +79,7 @@ fn read_stages(reader: &mut Reader) -> Result<(), ParamsError> {
     ])?;
     read_dry(reader)?;
     read_smoothing(reader)?;
+    // The first of each pair is also the native name.
     for spellings in [
         ["temperature", "temp"],
         ["repetition_penalty", "rep_pen"],
@@ -90,41 +96,40 @@ fn read_stages(reader: &mut Reader) -> Result<(), ParamsError> {
         reader.window(&["repetition_penalty_range", "rep_pen_range"], &[0, -1])?;
     reader.layer.stated.dry_last_n = reader.window(&["dry_penalty_last_n"], &[0, -1])?;
     reader.copy(&["guidance_scale"])?;
-    // Presets keep the text while guidance is off.
-    match reader.take("negative_prompt") {
-        Some(text) if reader.layer.stated.filled().guidance_scale != 1.0 => {
-            reader.state(text.key, &text)
-        }
-        _ => Ok(()),
+    // Presets keep their negative prompt while guidance is off. It is then skipped, so that it gives
+    // no warning.
+    if let Some(text) = reader.take("negative_prompt")
+        && reader.layer.stated.filled().guidance_scale != 1.0
+    {
+        reader.state(text.key, &text)?;
     }
+    Ok(())
 }
 
-pub(super) fn read_dry(reader: &mut Reader) -> Result<(), ParamsError> {
+/// Reads DRY's keys, apart from its window. The `kobold` dialect calls this too.
+pub(super) fn read_dry(reader: &mut KeyReader) -> Result<(), ParamsError> {
     reader.copy(&["dry_multiplier", "dry_base"])?;
     if let Some(setting) = reader.take("dry_allowed_length") {
-        let is_zero = setting.value.as_integer() == Some(0);
-        reader.state(
-            setting.key,
-            &if is_zero {
-                setting.with(Value::Integer(1))
-            } else {
-                setting.with(setting.value.clone())
-            },
-        )?;
-        // A repeat has at least one token, which is then already one too many.
-        let factor = if is_zero { reader.layer.stated.filled().dry_base } else { 1.0 };
-        reader
-            .layer
-            .stated
-            .dry_multiplier
-            .iter_mut()
-            .for_each(|multiplier| *multiplier = (*multiplier * factor).min(f32::MAX));
+        if setting.value.as_integer() == Some(0) {
+            // The native length must be at least 1. Every repeat has at least one token, so a length
+            // of 0 gives the same penalties as a length of 1 with one more factor of the base.
+            reader.state(setting.key, &setting.with(Value::Integer(1)))?;
+            let base = reader.layer.stated.filled().dry_base;
+            if let Some(multiplier) = &mut reader.layer.stated.dry_multiplier {
+                *multiplier = (*multiplier * base).min(f32::MAX);
+            }
+        } else {
+            reader.state(setting.key, &setting)?;
+        }
     }
-    let breakers = reader.take("dry_sequence_breakers");
-    breakers.map_or(Ok(()), |setting| reader.state(setting.key, &setting.with(texts(&setting)?)))
+    if let Some(setting) = reader.take("dry_sequence_breakers") {
+        reader.state(setting.key, &setting.with(texts(&setting)?))?;
+    }
+    Ok(())
 }
 
-pub(super) fn read_smoothing(reader: &mut Reader) -> Result<(), ParamsError> {
+/// Reads the two keys of smoothing. The `kobold` dialect calls this too.
+pub(super) fn read_smoothing(reader: &mut KeyReader) -> Result<(), ParamsError> {
     reader.copy(&["smoothing_factor"])?;
     // Presets often zero every slider of a sampler that they turn off.
     if reader.layer.stated.smoothing_factor == Some(0.0) {
@@ -133,7 +138,8 @@ pub(super) fn read_smoothing(reader: &mut Reader) -> Result<(), ParamsError> {
     reader.copy(&["smoothing_curve"])
 }
 
-/// A list, or one written as JSON inside text, with or without its brackets.
+/// Returns a setting's list of texts. The list may be written as JSON inside a text, with or
+/// without its brackets.
 fn texts(setting: &Setting) -> Result<Value, ParamsError> {
     let list = match &setting.value {
         Value::Text(text) if text.trim_start().starts_with('[') => read_json(text),
@@ -143,36 +149,43 @@ fn texts(setting: &Setting) -> Result<Value, ParamsError> {
     list.map_err(|_| setting.invalid(r#"a JSON list of texts, such as ["\n", ":"]"#))
 }
 
-fn read_dynamic_temperature(reader: &mut Reader) -> Result<(), ParamsError> {
-    let mut end = |spellings: &[&'static str]| {
-        let Some(setting) = reader.take_any(spellings)? else {
-            return Ok(None);
-        };
-        let temperature = setting.read()?;
-        range::NON_NEGATIVE.check(setting.key, temperature).map(|()| Some(temperature))
-    };
-    let ends = (end(&["dynatemp_low", "min_temp"])?, end(&["dynatemp_high", "max_temp"])?);
-    (reader.layer.deferred.dynatemp_low, reader.layer.deferred.dynatemp_high) = ends;
+fn read_dynamic_temperature(reader: &mut KeyReader) -> Result<(), ParamsError> {
+    reader.layer.deferred.dynatemp_low = read_temperature(reader, &["dynatemp_low", "min_temp"])?;
+    reader.layer.deferred.dynatemp_high = read_temperature(reader, &["dynatemp_high", "max_temp"])?;
     reader.layer.deferred.dynatemp =
         reader.read(&["dynamic_temperature", "dynatemp"])?.map(Dynatemp::Switched);
     Ok(())
 }
 
-/// The web UI turns adaptive-p off with a target of 0, and SillyTavern with a negative one.
-fn read_adaptive_p(reader: &mut Reader) -> Result<(), ParamsError> {
+/// Reads one end of the dynamic temperature's range, and checks that it is a valid temperature.
+fn read_temperature(
+    reader: &mut KeyReader,
+    spellings: &[&'static str],
+) -> Result<Option<f32>, ParamsError> {
+    let Some(setting) = reader.take_any(spellings)? else {
+        return Ok(None);
+    };
+    let temperature = setting.read()?;
+    range::NON_NEGATIVE.check(setting.key, temperature)?;
+    Ok(Some(temperature))
+}
+
+/// Reads adaptive-p. The web UI turns it off with a target of 0, and SillyTavern with a negative one.
+fn read_adaptive_p(reader: &mut KeyReader) -> Result<(), ParamsError> {
     reader.copy(&["adaptive_decay"])?;
     if let Some(setting) = reader.take("adaptive_target") {
-        reader.layer.deferred.adaptive = Some(if setting.read::<f32>()? <= 0.0 {
-            Adaptive::Off
+        if setting.read::<f32>()? <= 0.0 {
+            reader.layer.deferred.adaptive = Some(Adaptive::Off);
         } else {
             reader.state(setting.key, &setting)?;
-            Adaptive::On
-        });
+            reader.layer.deferred.adaptive = Some(Adaptive::On);
+        }
     }
     Ok(())
 }
 
-fn read_masks(reader: &mut Reader) -> Result<(), ParamsError> {
+/// Reads the biases, the bans and the limits on length.
+fn read_masks(reader: &mut KeyReader) -> Result<(), ParamsError> {
     reader.copy(&["no_repeat_ngram_size"])?;
     reader.rename("max_tokens", &["max_new_tokens", "genamt", "max_tokens"])?;
     reader.rename("ban_eos", &["ban_eos_token"])?;
@@ -197,7 +210,8 @@ fn read_masks(reader: &mut Reader) -> Result<(), ParamsError> {
     Ok(())
 }
 
-fn read_outputs(reader: &mut Reader) -> Result<(), ParamsError> {
+/// Reads the keys for beams, grammars, stop strings and the output's text.
+fn read_outputs(reader: &mut KeyReader) -> Result<(), ParamsError> {
     reader.copy(&[
         "early_stopping",
         "json_schema",
@@ -210,25 +224,30 @@ fn read_outputs(reader: &mut Reader) -> Result<(), ParamsError> {
     if let Some(setting) = reader.take("custom_stopping_strings") {
         reader.state("stop", &setting.with(texts(&setting)?))?;
     }
-    ["stopping_strings", "stop"].into_iter().try_for_each(|key| outputs::stop_strings(reader, key))
+    outputs::stop_strings(reader, "stopping_strings")?;
+    outputs::stop_strings(reader, "stop")
 }
 
-fn sampler_priority(setting: &Setting, reader: &mut Reader) -> Result<Vec<Sampler>, ParamsError> {
+/// Reads the samplers that `sampler_priority` names. An unknown name gives a warning.
+fn sampler_priority(
+    setting: &Setting,
+    reader: &mut KeyReader,
+) -> Result<Vec<PriorityEntry>, ParamsError> {
     let mut samplers = Vec::new();
     for name in sampler_names(setting, &['\n', ','])? {
         let name: String = setting.with(name).read()?;
         let sampler = match name.as_str() {
-            "repetition_penalty" => Some(Sampler::Repetition),
-            "presence_penalty" => Some(Sampler::Presence),
-            "frequency_penalty" => Some(Sampler::Frequency),
-            "temperature" => Some(Sampler::FixedTemperature),
-            "dynamic_temperature" => Some(Sampler::DynamicTemperature),
-            "quadratic_sampling" => Some(Sampler::Other(Smoothing)),
-            // A mask or a selector has a fixed place.
+            "repetition_penalty" => Some(PriorityEntry::Repetition),
+            "presence_penalty" => Some(PriorityEntry::Presence),
+            "frequency_penalty" => Some(PriorityEntry::Frequency),
+            "temperature" => Some(PriorityEntry::FixedTemperature),
+            "dynamic_temperature" => Some(PriorityEntry::DynamicTemperature),
+            "quadratic_sampling" => Some(PriorityEntry::Other(Smoothing)),
+            // These samplers are not stages here, so their places are fixed.
             "adaptive_p" | "encoder_repetition_penalty" | "mirostat" | "no_repeat_ngram" => {
                 continue;
             }
-            native => native.parse().ok().map(Sampler::Other),
+            native => native.parse().ok().map(PriorityEntry::Other),
         };
         match sampler {
             Some(sampler) => samplers.push(sampler),

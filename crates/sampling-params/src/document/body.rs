@@ -1,21 +1,28 @@
-//! A request's body, of which only the settings are read. Its messages can be far larger than they are.
+//! Reading only the settings from the JSON body of a request.
+//!
+//! A chat's messages can be far larger than its settings, so they are skipped without being stored.
 
 use std::fmt;
 
 use serde::de::{Deserializer, IgnoredAny, MapAccess, Visitor};
 
-use super::syntax;
-use super::tree::Budget;
+use super::json::with_infinities_quoted;
+use super::tree::DocumentBudget;
 use super::value::Value;
+use super::{BYTE_ORDER_MARK, syntax};
 use crate::ParamsError;
 
-/// A map's entries. A value that is not wanted is skipped, and is `true` in its place unless it is null.
-struct Entries<'a> {
-    budget: &'a Budget,
+/// Reads the top-level map of a request's body.
+///
+/// A value that is not wanted is skipped. Its key stays, so that it can still give a warning, and
+/// gets the value `true`, or null if the skipped value was null.
+struct BodyVisitor<'a> {
+    budget: &'a DocumentBudget,
+    /// Returns whether the value under a key is needed.
     is_wanted: &'a dyn Fn(&str) -> bool,
 }
 
-impl<'de> Visitor<'de> for Entries<'_> {
+impl<'de> Visitor<'de> for BodyVisitor<'_> {
     type Value = Value;
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -29,9 +36,10 @@ impl<'de> Visitor<'de> for Entries<'_> {
                 Value::Text(name) if (self.is_wanted)(name) => {
                     map.next_value_seed(self.budget.tree())?
                 }
-                _ => map
-                    .next_value::<Option<IgnoredAny>>()?
-                    .map_or(Value::Null, |_| Value::Bool(true)),
+                _ => match map.next_value::<Option<IgnoredAny>>()? {
+                    Some(IgnoredAny) => Value::Bool(true),
+                    None => Value::Null,
+                },
             };
             entries.push((key, value));
         }
@@ -39,25 +47,30 @@ impl<'de> Visitor<'de> for Entries<'_> {
     }
 }
 
+/// Reads a body's JSON text, keeping only the values whose keys are wanted.
 pub(crate) fn from_text(
     text: &str,
     is_wanted: &dyn Fn(&str) -> bool,
 ) -> Result<Value, ParamsError> {
-    let text = text.trim_start_matches('\u{feff}').as_bytes();
-    read(text, is_wanted).or_else(|_| read(&super::with_infinities_quoted(text), is_wanted))
+    let text = text.trim_start_matches(BYTE_ORDER_MARK).as_bytes();
+    // A bare `Infinity` is rare, so a large body is searched for one only if it fails to parse.
+    read(text, is_wanted).or_else(|_| read(&with_infinities_quoted(text), is_wanted))
 }
 
+/// Reads strict JSON, keeping only the values whose keys are wanted.
 fn read(text: &[u8], is_wanted: &dyn Fn(&str) -> bool) -> Result<Value, ParamsError> {
     let mut json = serde_json::Deserializer::from_slice(text);
-    let value = json.deserialize_map(Entries { budget: &Budget::of_document(), is_wanted });
-    value.and_then(|value| json.end().map(|()| value)).map_err(syntax("JSON"))
+    let visitor = BodyVisitor { budget: &DocumentBudget::of_document(), is_wanted };
+    let value = json.deserialize_map(visitor).map_err(syntax("JSON"))?;
+    json.end().map_err(syntax("JSON"))?;
+    Ok(value)
 }
 
+/// Reads a body that has been parsed already, copying only the values whose keys are wanted.
 pub(crate) fn from_value(
     value: &serde_json::Value,
     is_wanted: &dyn Fn(&str) -> bool,
 ) -> Result<Value, ParamsError> {
-    value
-        .deserialize_map(Entries { budget: &Budget::of_document(), is_wanted })
-        .map_err(syntax("JSON"))
+    let visitor = BodyVisitor { budget: &DocumentBudget::of_document(), is_wanted };
+    value.deserialize_map(visitor).map_err(syntax("JSON"))
 }

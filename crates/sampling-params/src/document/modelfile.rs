@@ -4,34 +4,42 @@ use std::collections::HashMap;
 
 use super::value::Value;
 
+/// The words that can start a line of a Modelfile, in any letter case.
 #[rustfmt::skip]
 const INSTRUCTIONS: [&str; 11] = [
     "ADAPTER", "DRAFT", "FROM", "LICENSE", "MESSAGE", "PARAMETER", "PARSER", "RENDERER", "REQUIRES", "SYSTEM",
     "TEMPLATE",
 ];
 
-/// Whether the line is an instruction, and not a key of that name.
+/// Returns whether the line is a Modelfile instruction, and not a YAML or TOML key of the same
+/// name.
 pub(super) fn is_instruction(line: &str) -> bool {
     let (word, rest) = split_word(line);
     INSTRUCTIONS.contains(&word.to_ascii_uppercase().as_str()) && !rest.starts_with([':', '='])
 }
 
-/// The parameters as a map, with every `stop` in one list. Of any other, the last counts.
+/// Reads the `PARAMETER` lines into a map. All the `stop` lines form one list, and any other
+/// parameter that is repeated takes its last value.
 pub(super) fn read(text: &str) -> Result<Value, String> {
     let mut parameters: Vec<(Value, Value)> = Vec::new();
+    // This maps each name to its index in `parameters`, so that a repeat needs no search.
     let mut places: HashMap<&str, usize> = HashMap::new();
     let mut stops = Vec::new();
     let mut lines = text.lines().zip(1usize..);
     while let Some((line, number)) = lines.next() {
         let fault = |what: String| format!("{what} at line {number}");
         let (word, rest) = split_word(line);
+        if word.is_empty() || word.starts_with('#') {
+            continue;
+        }
         let instruction = word.to_ascii_uppercase();
-        let (name, argument) = match instruction.as_str() {
-            _ if word.is_empty() || word.starts_with('#') => continue,
-            "PARAMETER" | "MESSAGE" => split_word(rest),
-            known if INSTRUCTIONS.contains(&known) => ("", rest),
-            _ => return Err(fault(format!("unknown instruction {}", Value::Text(word.into())))),
-        };
+        if !INSTRUCTIONS.contains(&instruction.as_str()) {
+            return Err(fault(format!("unknown instruction {}", Value::Text(word.into()))));
+        }
+        let has_name = matches!(instruction.as_str(), "PARAMETER" | "MESSAGE");
+        let (name, argument) = if has_name { split_word(rest) } else { ("", rest) };
+        // Every instruction's argument is unquoted, even one that is not used, so that the later
+        // lines of a quoted template are not taken for instructions.
         let argument = unquote(argument, lines.by_ref().map(|(line, _)| line))
             .ok_or_else(|| fault("a quote is never closed".to_owned()))?;
         if instruction != "PARAMETER" {
@@ -57,13 +65,15 @@ pub(super) fn read(text: &str) -> Result<Value, String> {
     Ok(Value::Map(parameters))
 }
 
+/// Splits a line into its first word and the rest, both trimmed.
 fn split_word(line: &str) -> (&str, &str) {
     let line = line.trim();
     let (word, rest) = line.split_once(char::is_whitespace).unwrap_or((line, ""));
     (word, rest.trim_start())
 }
 
-/// An argument without its quotes, which may close on a later line. `None` if they never do.
+/// Returns an argument without its quotes. They may close on a later line, and the lines up to
+/// there are consumed. Returns `None` if the quotes never close.
 fn unquote<'a>(argument: &'a str, later_lines: impl Iterator<Item = &'a str>) -> Option<String> {
     let Some(quote) = ["\"\"\"", "\""].into_iter().find(|quote| argument.starts_with(quote)) else {
         return Some(argument.to_owned());
@@ -71,21 +81,26 @@ fn unquote<'a>(argument: &'a str, later_lines: impl Iterator<Item = &'a str>) ->
     let mut text = String::new();
     for line in [&argument[quote.len()..]].into_iter().chain(later_lines) {
         // Only a comment may follow the closing quote; any other quote is part of the text.
-        let closes = |(_, after): &(&str, &str)| {
-            after.trim().is_empty() || after.trim_start().starts_with('#')
-        };
-        if let Some((last, _)) = line.rsplit_once(quote).filter(closes) {
-            return Some(text + last);
+        if let Some((before, after)) = line.rsplit_once(quote)
+            && (after.trim().is_empty() || after.trim_start().starts_with('#'))
+        {
+            return Some(text + before);
         }
         text.extend([line, "\n"]);
     }
     None
 }
 
+/// Reads an argument as a number or a boolean, which a comment may follow, or else as text.
 fn scalar(argument: &str) -> Value {
     let text = argument.split('#').next().unwrap_or_default().trim();
-    let integer = text.parse().map(Value::Integer).ok();
-    let float = || text.parse().map(Value::Float).ok();
-    let flag = || text.to_ascii_lowercase().parse().map(Value::Bool).ok();
-    integer.or_else(float).or_else(flag).unwrap_or_else(|| Value::Text(argument.to_owned()))
+    if let Ok(integer) = text.parse() {
+        Value::Integer(integer)
+    } else if let Ok(float) = text.parse() {
+        Value::Float(float)
+    } else if let Ok(flag) = text.to_ascii_lowercase().parse() {
+        Value::Bool(flag)
+    } else {
+        Value::Text(argument.to_owned())
+    }
 }

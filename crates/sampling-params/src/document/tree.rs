@@ -7,63 +7,66 @@ use serde::de::{self, Deserialize, DeserializeSeed, Deserializer, MapAccess, Seq
 
 use super::value::Value;
 
-/// The longest document, and the most text that its YAML aliases can expand to.
+/// The most bytes in a document, and the most bytes of text that its YAML aliases can expand to.
 pub(super) const MAX_BYTES: usize = 16 << 20;
-/// The most keys and values, with YAML aliases expanded.
+/// The most keys and values in a document, with its YAML aliases expanded.
 pub(super) const MAX_VALUES: usize = 1 << 21;
+/// The most levels of lists and maps inside each other.
 pub(super) const MAX_DEPTH: usize = 64;
 
-#[cfg(feature = "yaml")]
-pub(super) fn most_expanded_values(length: usize) -> usize {
-    ((1 << 13) + 2 * length).min(MAX_VALUES)
-}
+/// serde_json hands over each number as a map with this one key if any crate in the program turns
+/// on its `arbitrary_precision` feature.
+const ARBITRARY_PRECISION_KEY: &str = "$serde_json::private::Number";
 
-/// What a document may still hold.
-pub(super) struct Budget {
+/// The limits on one document's size, and how much of them reading it has used.
+pub(super) struct DocumentBudget {
+    /// Every key and value counts 1 towards this allowance, including each list and map.
     values: Allowance,
+    /// The bytes of every text, whether a key or a value, count towards this allowance.
     bytes: Allowance,
 }
 
+/// One limit, and the amount that has been spent against it.
 struct Allowance {
     limit: usize,
+    /// This is a `Cell` because the builders of all the levels of a tree share one budget.
     spent: Cell<usize>,
 }
 
-impl Budget {
+impl DocumentBudget {
+    /// Returns the budget for a format that has no aliases, and so cannot expand.
     pub(super) fn of_document() -> Self {
         Self::new(MAX_VALUES, MAX_BYTES)
     }
 
-    /// For a text of this length whose aliases can repeat its parts.
-    #[cfg(feature = "yaml")]
-    pub(super) fn of_expanding(length: usize) -> Self {
-        Self::new(most_expanded_values(length), ((1 << 18) + 64 * length).min(MAX_BYTES))
+    pub(super) fn new(values: usize, bytes: usize) -> Self {
+        Self { values: Allowance::new(values), bytes: Allowance::new(bytes) }
     }
 
-    fn new(values: usize, bytes: usize) -> Self {
-        let [values, bytes] = [values, bytes].map(|limit| Allowance { limit, spent: Cell::new(0) });
-        Self { values, bytes }
-    }
-
-    pub(super) fn tree(&self) -> Tree<'_> {
-        Tree { budget: self, depth: 0 }
+    /// Returns a builder for a top-level value, which spends from this budget.
+    pub(super) fn tree(&self) -> TreeBuilder<'_> {
+        TreeBuilder { budget: self, depth: 0 }
     }
 }
 
-/// Only the depth is limited: stored parameters must open, however large they are.
+/// Deserialising a `Value` limits only its depth, because stored parameters must open however large
+/// they are.
 impl<'de> Deserialize<'de> for Value {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        Budget::new(usize::MAX, usize::MAX).tree().deserialize(deserializer)
+        DocumentBudget::new(usize::MAX, usize::MAX).tree().deserialize(deserializer)
     }
 }
 
+/// A serde seed and visitor that builds one [`Value`], and charges it to a budget.
 #[derive(Clone, Copy)]
-pub(super) struct Tree<'a> {
-    budget: &'a Budget,
+pub(super) struct TreeBuilder<'a> {
+    budget: &'a DocumentBudget,
+    /// The number of lists and maps around the value that is being built.
     depth: usize,
 }
 
-impl Tree<'_> {
+impl TreeBuilder<'_> {
+    /// Returns the builder for the contents of a list or a map, unless they would be too deep.
     fn deeper<E: de::Error>(self) -> Result<Self, E> {
         if self.depth == MAX_DEPTH {
             return Err(E::custom(format!("nesting goes past the limit of {MAX_DEPTH} levels")));
@@ -73,18 +76,23 @@ impl Tree<'_> {
 }
 
 impl Allowance {
+    fn new(limit: usize) -> Self {
+        Self { limit, spent: Cell::new(0) }
+    }
+
+    /// Adds `cost` to what has been spent, and fails if that passes the limit. The error gives the
+    /// limit in `unit`.
     fn spend<E: de::Error>(&self, cost: usize, unit: &str) -> Result<(), E> {
         self.spent.update(|spent| spent.saturating_add(cost));
-        match self.limit {
-            limit if self.spent.get() > limit => {
-                Err(E::custom(format!("the document goes past the limit of {limit} {unit}")))
-            }
-            _ => Ok(()),
+        let limit = self.limit;
+        if self.spent.get() > limit {
+            return Err(E::custom(format!("the document goes past the limit of {limit} {unit}")));
         }
+        Ok(())
     }
 }
 
-impl<'de> DeserializeSeed<'de> for Tree<'_> {
+impl<'de> DeserializeSeed<'de> for TreeBuilder<'_> {
     type Value = Value;
 
     fn deserialize<D: Deserializer<'de>>(self, deserializer: D) -> Result<Value, D::Error> {
@@ -93,7 +101,7 @@ impl<'de> DeserializeSeed<'de> for Tree<'_> {
     }
 }
 
-impl<'de> Visitor<'de> for Tree<'_> {
+impl<'de> Visitor<'de> for TreeBuilder<'_> {
     type Value = Value;
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -139,22 +147,27 @@ impl<'de> Visitor<'de> for Tree<'_> {
 
     fn visit_seq<A: SeqAccess<'de>>(self, mut list: A) -> Result<Value, A::Error> {
         let inner = self.deeper()?;
-        let items = std::iter::from_fn(|| list.next_element_seed(inner).transpose());
-        items.collect::<Result<_, _>>().map(Value::List)
+        let mut items = Vec::new();
+        while let Some(item) = list.next_element_seed(inner)? {
+            items.push(item);
+        }
+        Ok(Value::List(items))
     }
 
     fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Value, A::Error> {
         let inner = self.deeper()?;
-        let entries = std::iter::from_fn(|| map.next_entry_seed(inner, inner).transpose());
-        let entries: Vec<(Value, Value)> = entries.collect::<Result<_, _>>()?;
-        match entries.as_slice() {
-            // Numbers arrive like this if any crate in the program turns on serde_json's
-            // `arbitrary_precision`.
-            [(Value::Text(key), Value::Text(digits))] if key == "$serde_json::private::Number" => {
-                let integer = digits.parse().map(Value::Integer);
-                integer.or_else(|_| digits.parse().map(Value::Float)).map_err(de::Error::custom)
-            }
-            _ => Ok(Value::Map(entries)),
+        let mut entries = Vec::new();
+        while let Some(entry) = map.next_entry_seed(inner, inner)? {
+            entries.push(entry);
         }
+        if let [(Value::Text(key), Value::Text(digits))] = entries.as_slice()
+            && key == ARBITRARY_PRECISION_KEY
+        {
+            let integer = digits.parse().map(Value::Integer);
+            return integer
+                .or_else(|_| digits.parse().map(Value::Float))
+                .map_err(de::Error::custom);
+        }
+        Ok(Value::Map(entries))
     }
 }

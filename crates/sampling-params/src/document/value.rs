@@ -1,13 +1,18 @@
-//! One tree for JSON, YAML and TOML.
+//! The tree of values that a document of any format is read into.
 //!
 //! `serde_json::Value` would not do: it turns infinities into null and drops repeated keys.
 
+use std::collections::HashSet;
 use std::fmt;
 
 use serde::ser::{Error as _, Serialize, Serializer};
 
 use crate::ParamsError;
 
+/// The entries of a map of settings, each under its name, in the order in which they were written.
+pub(crate) type NamedValues = Vec<(String, Value)>;
+
+/// A value in a document. A map keeps its entries in order, and can have a key more than once.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Value {
     Null,
@@ -20,29 +25,32 @@ pub(crate) enum Value {
 }
 
 impl Value {
-    /// The keys and values of a whole document.
-    pub(crate) fn into_settings(self) -> Result<Vec<(String, Value)>, ParamsError> {
+    /// Returns the entries of a map of settings, with each key as text. Null has no entries. Any
+    /// other value is an error, and so is a repeated key.
+    pub(crate) fn into_settings(self) -> Result<NamedValues, ParamsError> {
         const DOCUMENT: &str = "the settings document";
         let entries = match self {
             Self::Null => Vec::new(),
             Self::Map(entries) => entries,
             other => return Err(ParamsError::invalid(DOCUMENT, other, "a map of names to values")),
         };
-        let settings: Vec<(String, Value)> = entries
+        let settings: NamedValues = entries
             .into_iter()
             .map(|(key, value)| match key {
                 Self::Text(name) => (name, value),
                 other => (other.to_string(), value),
             })
             .collect();
-        let mut names = std::collections::HashSet::new();
-        if let Some((name, _)) = settings.iter().find(|(name, _)| !names.insert(name)) {
-            return Err(ParamsError::repeated(DOCUMENT, name));
+        let mut names = HashSet::new();
+        for (name, _) in &settings {
+            if !names.insert(name) {
+                return Err(ParamsError::repeated(DOCUMENT, name));
+            }
         }
         Ok(settings)
     }
 
-    /// Whether this is `""`, `[]` or `{}`.
+    /// Returns whether the value is `""`, `[]` or `{}`.
     pub(crate) fn is_empty(&self) -> bool {
         match self {
             Self::Text(text) => text.is_empty(),
@@ -52,7 +60,7 @@ impl Value {
         }
     }
 
-    /// The value under `key`, if this is a map that has it.
+    /// Returns the first value under `key`, if this is a map that has that key.
     pub(crate) fn get(&self, key: &str) -> Option<&Self> {
         let Self::Map(entries) = self else {
             return None;
@@ -61,9 +69,9 @@ impl Value {
         entries.iter().find(|(name, _)| is_key(name)).map(|(_, value)| value)
     }
 
-    /// The value as an integer, which `40.0` is too.
+    /// Returns the value as an integer. A float such as `40.0` counts as one.
     pub(crate) fn as_integer(&self) -> Option<i128> {
-        // From here on, a float no longer shows which integer was written.
+        // A float of this size or more no longer shows which integer was written.
         const EXACT: f64 = (1u64 << f64::MANTISSA_DIGITS) as f64;
         match *self {
             Self::Integer(integer) => Some(integer),
@@ -75,9 +83,10 @@ impl Value {
     }
 }
 
-/// A short form for error messages.
+/// A value is displayed in a short form, for error messages.
 impl fmt::Display for Value {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        /// The most characters of a text that are shown.
         const LONGEST_QUOTE: usize = 60;
         match self {
             Self::Null => f.write_str("null"),
@@ -102,7 +111,8 @@ impl Serialize for Value {
             Self::Integer(integer) => match i64::try_from(*integer) {
                 Ok(signed) => serializer.serialize_i64(signed),
                 Err(_) => {
-                    serializer.serialize_u64(u64::try_from(*integer).map_err(S::Error::custom)?)
+                    let unsigned = u64::try_from(*integer).map_err(S::Error::custom)?;
+                    serializer.serialize_u64(unsigned)
                 }
             },
             Self::Float(float) => serializer.serialize_f64(*float),
