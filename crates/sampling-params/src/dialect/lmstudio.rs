@@ -138,9 +138,13 @@ fn checked_value<'a>(key: &str, value: &'a Value) -> Result<Option<&'a Value>, P
 
 /// Translates a field of a new preset into llama.cpp's keys, and adds those to `settings`.
 fn translate_field(field: &Value, settings: &mut NamedValues) -> Result<(), ParamsError> {
-    let (Some(Value::Text(key)), Some(value)) = (field.get("key"), field.get("value")) else {
-        refuse!("an entry in operation.fields", field, "a map with a key and a value")
+    let malformed = || {
+        ParamsError::invalid("an entry in operation.fields", field, "a map with a key and a value")
     };
+    let Some(Value::Text(key)) = field.get("key") else {
+        return Err(malformed());
+    };
+    let value = field.get("value").ok_or_else(malformed)?;
     let value = checked_value(key, value)?;
     let mut add = |key: &str, value: Option<&Value>| {
         if let Some(value) = value {
