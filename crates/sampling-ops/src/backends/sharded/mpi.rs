@@ -22,9 +22,11 @@ impl<C: Communicator> Collective for Mpi<C> {
         own: &[u8],
         all: &mut [u8],
     ) -> Result<(), Box<dyn std::error::Error + Send + Sync>> {
-        // The crate would panic, and on every rank alike.
+        // MPI counts in an i32, and the `mpi` crate panics on a longer buffer. Every rank has the
+        // same length, so all of them return this error together.
         if i32::try_from(all.len()).is_err() {
-            let (bytes, most) = (all.len(), i32::MAX);
+            let bytes = all.len();
+            let most = i32::MAX;
             return Err(
                 format!("a round has {bytes} bytes, but MPI can count at most {most}").into()
             );

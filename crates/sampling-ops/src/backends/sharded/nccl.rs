@@ -25,7 +25,9 @@ impl Collective for Nccl {
         all: &mut [u8],
     ) -> Result<(), Box<dyn std::error::Error + Send + Sync>> {
         let stream = self.0.stream();
-        let (sent, mut received) = (stream.clone_htod(own)?, stream.alloc_zeros::<u8>(all.len())?);
+        // NCCL exchanges only device memory, so the bytes go to the card and back.
+        let sent = stream.clone_htod(own)?;
+        let mut received = stream.alloc_zeros::<u8>(all.len())?;
         self.0.all_gather(&sent, &mut received).map_err(|error| format!("{error:?}"))?;
         stream.memcpy_dtoh(&received, all)?;
         Ok(stream.synchronize()?)

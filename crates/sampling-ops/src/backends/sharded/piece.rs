@@ -1,4 +1,4 @@
-//! One rank's part of a row on the host, padded out to the whole row's block borders.
+//! One rank's columns of a row, copied to the host so that the CPU can answer questions about them.
 
 use fearless_simd::Level;
 
@@ -8,32 +8,43 @@ use crate::program::op::Op;
 use crate::program::survey::{Answer, Question};
 use crate::simd::{self, Scale, exp, search, select};
 
-/// Ids are those of the whole row.
+/// One rank's columns of a row, after the ops that change each logit by itself.
+///
+/// The columns are padded out to the borders of the whole row's blocks, so that a block here has
+/// the same tokens as it has in an unsharded draw. Every token id is that of the whole row.
 pub(super) struct Piece {
     level: Level,
+    /// The id of the token at `logits[0]`. It is a multiple of `BLOCK`.
     first: usize,
-    /// Whole blocks, with −∞ for other ranks' tokens.
+    /// The logits of whole blocks, with −∞ for the tokens that other ranks hold.
     logits: Vec<f32>,
-    /// False if an op met logits so large that its result depends on the rest of the row.
+    /// False if a division overflowed. An unsharded row is then shifted by its maximum before it is
+    /// divided, which one rank cannot do alone.
     is_exact: bool,
+    /// The first of this rank's tokens whose logit was NaN.
     first_nan: Option<u32>,
 }
 
 impl Piece {
-    /// `own` starts at token `start`. If it holds a NaN, nothing of it survives.
+    /// Copies `own`, whose first token has the id `start`, and applies `ops`. If `own` holds a NaN,
+    /// the piece has no survivors.
     pub(super) fn new(own: &[f32], start: usize, ops: &[Op<'_>]) -> Self {
         let first_nan =
             own.iter().position(|logit| logit.is_nan()).map(|place| (start + place) as u32);
-        let (own, first) = (if first_nan.is_some() { &[] } else { own }, start / BLOCK * BLOCK);
-        let mut logits =
-            vec![f32::NEG_INFINITY; (start + own.len()).next_multiple_of(BLOCK) - first];
+        let own = if first_nan.is_some() { &[] } else { own };
+        let first = start / BLOCK * BLOCK;
+        let end = (start + own.len()).next_multiple_of(BLOCK);
+        let mut logits = vec![f32::NEG_INFINITY; end - first];
         logits[start - first..][..own.len()].copy_from_slice(own);
         let mut piece =
             Self { level: simd::level::current(), first, logits, is_exact: true, first_nan };
-        ops.iter().for_each(|&op| piece.apply(op));
+        for &op in ops {
+            piece.apply(op);
+        }
         piece
     }
 
+    /// Answers a question about the piece. A maximum of +∞ makes the ranks gather the row.
     pub(super) fn answer(&self, question: &Question) -> Answer {
         Answer {
             first_nan: self.first_nan,
@@ -45,39 +56,42 @@ impl Piece {
         }
     }
 
+    /// Returns the index of a token in `logits`. For a token before the piece the subtraction
+    /// wraps, so the index is out of bounds, just as it is for a token after the piece.
+    fn place_of(&self, id: u32) -> usize {
+        (id as usize).wrapping_sub(self.first)
+    }
+
+    /// Returns a token's logit, or −∞ if another rank holds the token.
     fn logit(&self, id: u32) -> f32 {
-        self.logits
-            .get((id as usize).wrapping_sub(self.first))
-            .copied()
-            .unwrap_or(f32::NEG_INFINITY)
+        self.logits.get(self.place_of(id)).copied().unwrap_or(f32::NEG_INFINITY)
     }
 
     fn max(&self) -> f32 {
         simd::max(self.level, &self.logits)
     }
 
-    /// Whether [`apply`](Self::apply) can run it, as it changes each logit by itself.
+    /// Whether `op` changes each logit by itself, so that a rank can apply it without the rest of
+    /// the row.
     pub(super) fn is_local(op: Op<'_>) -> bool {
         matches!(op, Op::Mask(..) | Op::Edit(_) | Op::Divide(_))
     }
 
+    /// Applies an op, which must be [local](Self::is_local).
     fn apply(&mut self, op: Op<'_>) {
         match op {
-            Op::Mask(Some(ids), bitmask) => {
-                let kept: Vec<(u32, f32)> = ids.iter().map(|&id| (id, self.logit(id))).collect();
-                self.logits.fill(f32::NEG_INFINITY);
-                kept.into_iter()
-                    .for_each(|(id, logit)| _ = self.logit_mut(id).map(|it| *it = logit));
-                self.apply(Op::Mask(None, bitmask));
-            }
-            Op::Mask(None, bitmask) => {
-                let words =
-                    bitmask.and_then(|words| words.get(self.first / 32..)).unwrap_or_default();
-                let blocks = self.logits.as_chunks_mut().0.iter_mut().zip(words.chunks(BLOCK / 32));
-                blocks.for_each(|(block, words)| simd::apply_bitmask(self.level, block, words));
+            Op::Mask(ids, bitmask) => {
+                if let Some(ids) = ids {
+                    self.keep_only(ids);
+                }
+                if let Some(bitmask) = bitmask {
+                    self.apply_bitmask(bitmask);
+                }
             }
             Op::Edit(edits) => edits.for_each(|id, amount| {
-                self.logit_mut(id).into_iter().for_each(|it| *it = edits.change()(*it, amount));
+                if let Some(logit) = self.logit_mut(id) {
+                    *logit = edits.change()(*logit, amount);
+                }
             }),
             Op::Divide(temperature) => {
                 let max = self.max();
@@ -88,20 +102,45 @@ impl Piece {
         }
     }
 
-    fn logit_mut(&mut self, id: u32) -> Option<&mut f32> {
-        self.logits.get_mut((id as usize).wrapping_sub(self.first))
+    /// Removes every token that is not among `ids`.
+    fn keep_only(&mut self, ids: &[u32]) {
+        let kept: Vec<(u32, f32)> = ids.iter().map(|&id| (id, self.logit(id))).collect();
+        self.logits.fill(f32::NEG_INFINITY);
+        for (id, logit) in kept {
+            if let Some(slot) = self.logit_mut(id) {
+                *slot = logit;
+            }
+        }
     }
 
-    /// Each block's sum of weights, against the piece's own maximum.
+    /// Removes every token whose bit is clear in `bitmask`, which covers the whole row.
+    fn apply_bitmask(&mut self, bitmask: &[u32]) {
+        const TOKENS_PER_WORD: usize = u32::BITS as usize;
+        let own_words = bitmask.get(self.first / TOKENS_PER_WORD..).unwrap_or_default();
+        let (blocks, _) = self.logits.as_chunks_mut();
+        for (block, words) in blocks.iter_mut().zip(own_words.chunks(BLOCK / TOKENS_PER_WORD)) {
+            simd::apply_bitmask(self.level, block, words);
+        }
+    }
+
+    /// Returns a token's logit, or `None` if the token is outside the piece's blocks.
+    fn logit_mut(&mut self, id: u32) -> Option<&mut f32> {
+        let place = self.place_of(id);
+        self.logits.get_mut(place)
+    }
+
+    /// Returns each block's sum of weights, against the piece's own maximum.
     fn block_masses(&self) -> Vec<f32> {
         let max = self.max();
         let mass = |block| if max.is_finite() { exp::mass(self.level, block, max) } else { 0.0 };
         self.logits.as_chunks().0.iter().map(mass).collect()
     }
 
-    /// The first `count` ranks, or all survivors.
+    /// Returns the piece's best `count` tokens in order, or all its survivors if they are fewer.
     fn leaders(&self, count: usize) -> Vec<(u32, f32)> {
         let least = select::by_count(self.level, &self.logits, self.max(), count).key;
+        // Raising the bound to `f32::MIN` keeps removed tokens out. Ties at the bound can give more
+        // than `count` tokens, so the sorted list is truncated.
         let places = search::within(self.level, &self.logits, least.max(f32::MIN), f32::INFINITY);
         let mut leaders: Vec<_> =
             places.map(|at| ((self.first + at) as u32, self.logits[at])).collect();
@@ -110,7 +149,7 @@ impl Piece {
         leaders
     }
 
-    /// How many logits are at least `least`, which is above −∞.
+    /// Counts the logits that are at least `least`, which must be above −∞.
     fn count_from(&self, least: f32) -> usize {
         let blocks = self.logits.as_chunks().0.iter();
         blocks.map(|block| simd::spread::reaching(self.level, block, least)).sum()
