@@ -4,13 +4,23 @@ use candle_core::{DType, Device, Result, Shape, Tensor, WithDType};
 
 use crate::Error;
 
-/// A tensor with no elements. A GPU cannot allocate zero bytes, so it is a view of one element.
+/// Makes a tensor with no elements. A GPU cannot allocate zero bytes, so the tensor is an empty
+/// view of one element.
+///
+/// # Errors
+///
+/// Fails if `shape` has any elements, or if the device cannot allocate.
 #[doc(hidden)]
 pub fn empty(shape: impl Into<Shape>, dtype: DType, device: &Device) -> Result<Tensor> {
     Tensor::zeros(1, dtype, device)?.narrow(0, 0, 0)?.reshape(shape.into())
 }
 
-/// As `Tensor::from_vec`, but `values` may be empty.
+/// Makes a tensor of `values` on `device`. Unlike `Tensor::from_vec`, it accepts an empty vector on
+/// a GPU.
+///
+/// # Errors
+///
+/// Fails if candle cannot make a tensor of this shape from `values` on `device`.
 #[doc(hidden)]
 pub fn upload<T: WithDType>(
     values: Vec<T>,
@@ -23,7 +33,8 @@ pub fn upload<T: WithDType>(
     Tensor::from_vec(values, shape.into(), device)
 }
 
-/// How many rows `[columns]`, `[rows, columns]` or `[batch, time, columns]` has, and their columns.
+/// Counts the rows and the columns of a tensor whose shape is `[columns]`, `[rows, columns]` or
+/// `[batch, time, columns]`. Any other shape gives an error that calls the tensor `name`.
 #[inline]
 pub(crate) fn rows_and_columns(
     name: &'static str,
@@ -38,26 +49,38 @@ pub(crate) fn rows_and_columns(
     }
 }
 
-/// Any of those shapes as `[rows, columns]`, which as a rule is a view.
+/// Reshapes a `[columns]`, `[rows, columns]` or `[batch, time, columns]` tensor to
+/// `[rows, columns]`. The result is a view, unless the tensor is not contiguous and has to be
+/// reshaped.
+///
+/// # Errors
+///
+/// Fails if the tensor has any other number of dimensions, with a message that calls it `name`, or
+/// if the device cannot copy it.
 #[doc(hidden)]
 pub fn as_matrix(name: &'static str, tensor: &Tensor) -> std::result::Result<Tensor, Error> {
-    Ok(match (rows_and_columns(name, tensor)?, tensor.dims()) {
-        (_, [_, _]) => tensor.clone(),
-        (_, [_, 1, _]) => tensor.squeeze(1)?,
-        (_, [1, _, _]) => tensor.squeeze(0)?,
-        ((0, columns), _) => empty((0, columns), tensor.dtype(), tensor.device())?,
-        (shape, _) => tensor.reshape(shape)?,
+    let (rows, columns) = rows_and_columns(name, tensor)?;
+    Ok(match tensor.dims() {
+        [_, _] => tensor.clone(),
+        // `squeeze` gives a view whatever the strides are, where `reshape` might copy.
+        [_, 1, _] => tensor.squeeze(1)?,
+        [1, _, _] => tensor.squeeze(0)?,
+        [0, _, _] | [_, 0, _] => empty((0, columns), tensor.dtype(), tensor.device())?,
+        _ => tensor.reshape((rows, columns))?,
     })
 }
 
-/// Copies at least one `[columns]` row into a new matrix, which is f32 if their dtypes differ.
+/// Copies `[columns]` rows into a new matrix, which is f32 if their dtypes differ. `rows` must not
+/// be empty.
 pub(crate) fn stack_rows(rows: &[Tensor]) -> Result<Tensor> {
     join_rows(rows)?.reshape((rows.len(), rows[0].dims1()?))
 }
 
-/// Copies at least one row into a new tensor, end to end. It is f32 if their dtypes differ.
+/// Copies rows into a new tensor, end to end. The tensor is f32 if their dtypes differ. `rows` must
+/// not be empty.
 ///
-/// `Tensor::cat` would return a single row uncopied, and reading such a view back copies all of its backing storage.
+/// `Tensor::cat` would return a single row uncopied, and reading such a view back copies all of its
+/// backing storage.
 pub(crate) fn join_rows(rows: &[Tensor]) -> Result<Tensor> {
     let is_mixed = rows.iter().any(|row| row.dtype() != rows[0].dtype());
     let dtype = if is_mixed { DType::F32 } else { rows[0].dtype() };
@@ -78,7 +101,8 @@ fn copy_into(target: &Tensor, start: usize, row: &Tensor) -> Result<()> {
     target.slice_set(&row.contiguous()?, 0, start)
 }
 
-/// Refuses a device whose work is being recorded, and not run.
+/// Refuses a CUDA device whose stream is capturing a graph. Work on such a stream is only recorded,
+/// so there would be no result to read back.
 #[inline]
 pub(crate) fn check_not_capturing(device: &Device) -> std::result::Result<(), Error> {
     match device {
@@ -95,10 +119,11 @@ pub(crate) fn check_not_capturing(device: &Device) -> std::result::Result<(), Er
     }
 }
 
-/// Where a tensor's storage starts on its CUDA card.
+/// Returns the address at which a tensor's storage starts on its CUDA card.
 ///
-/// Where cudarc orders streams, this makes the tensor's own wait for its last write, and marks all that is
-/// queued so far as reading it. So call it again once work that reads it has been queued.
+/// When cudarc is managing the order between streams, this call also makes the tensor's stream wait
+/// for the last write to the tensor, and marks all the work queued so far as reading it. So call it
+/// again once work that reads the tensor has been queued.
 #[cfg(feature = "cuda")]
 pub(crate) fn cuda_address(tensor: &Tensor) -> Result<u64> {
     use candle_core::cuda::CudaStorageSlice::{BF16, F16, F32};
