@@ -13,19 +13,26 @@ use super::probe::probe;
 use super::{Failure, Kernel, lock};
 use crate::program::Backend;
 
+/// How far a card has got towards a kernel that can be used.
 #[derive(Default)]
 enum Card {
+    /// No kernel has been compiled yet.
     #[default]
     Untried,
+    /// The kernel has been compiled, but has not yet passed the probe.
     Compiled(Arc<dyn Kernel>),
+    /// The kernel has passed the probe.
     Trusted(Arc<dyn Kernel>),
+    /// Compiling or probing failed for this reason, and would fail again.
     Refused(String),
 }
 
+/// The state of every card that has been used. The outer lock is held only to look a card up.
 #[derive(Default)]
 struct Cards(Mutex<HashMap<DeviceLocation, Arc<Mutex<Card>>>>);
 
-/// The kernel of a GPU, or the reason why it has none.
+/// Returns the kernel of the device's card, or the reason why it has none. The first call for a
+/// card compiles the kernel, and probes it against `reference`.
 pub(super) fn kernel_of(
     device: &Device,
     reference: &dyn Backend,
@@ -34,6 +41,7 @@ pub(super) fn kernel_of(
     CARDS.kernel(device.location(), || compile(device), |kernel| probe(kernel, device, reference))
 }
 
+/// Compiles the kernel for the device's platform, if that platform's feature is on.
 fn compile(device: &Device) -> Result<Arc<dyn Kernel>, Failure> {
     match device.location() {
         #[cfg(feature = "cuda")]
@@ -49,6 +57,9 @@ fn compile(device: &Device) -> Result<Arc<dyn Kernel>, Failure> {
 }
 
 impl Cards {
+    /// Takes the card at `location` through whichever of `compile` and `probe` it has yet to pass,
+    /// and returns its kernel. A lasting failure is remembered. A passing failure leaves the card
+    /// as it was, so that the next call tries that step again.
     fn kernel(
         &self,
         location: DeviceLocation,
@@ -75,7 +86,8 @@ impl Cards {
     }
 }
 
-/// The device libraries panic on some failures.
+/// Runs `step`, and turns a panic into a lasting failure, because the device libraries panic on
+/// some failures.
 fn contained(step: impl FnOnce() -> Result<Card, Failure>) -> Result<Card, Failure> {
     catch_unwind(AssertUnwindSafe(step))
         .unwrap_or_else(|_| Err(Failure::Lasting("the device's library panicked".to_owned())))
@@ -103,30 +115,43 @@ mod tests {
         Ok(Arc::new(Unused))
     }
 
-    /// The errors of three uses of a card whose first probe fails, and its compiles and probes.
-    fn uses(fail: fn() -> Failure) -> ([Option<String>; 3], (u32, u32)) {
-        let (cards, compiles, probes) = (Cards::default(), Cell::new(0), Cell::new(0));
+    /// What happened in three uses of one card.
+    #[derive(Debug, PartialEq)]
+    struct Uses {
+        errors: [Option<String>; 3],
+        compiles: u32,
+        probes: u32,
+    }
+
+    /// Uses a card three times. Its first probe ends in `fail`, and any later probe passes.
+    fn use_three_times(fail: fn() -> Failure) -> Uses {
+        let cards = Cards::default();
+        let compiles = Cell::new(0);
+        let probes = Cell::new(0);
         let compile = || {
             compiles.update(|count| count + 1);
             compiled()
         };
-        let probe = |_: &Arc<dyn Kernel>| match probes.replace(probes.get() + 1) {
-            0 => Err(fail()),
-            _ => Ok(()),
+        let probe = |_: &Arc<dyn Kernel>| {
+            probes.update(|count| count + 1);
+            if probes.get() == 1 { Err(fail()) } else { Ok(()) }
         };
-        let errors = [(); 3].map(|()| cards.kernel(CARDS[0], compile, probe).err());
-        (errors, (compiles.get(), probes.get()))
+        let errors = std::array::from_fn(|_| cards.kernel(CARDS[0], compile, probe).err());
+        Uses { errors, compiles: compiles.get(), probes: probes.get() }
     }
 
     #[test]
     fn only_a_lasting_failure_is_remembered() {
-        let thrice = |reason: &str| [(); 3].map(|()| Some(reason.to_owned()));
-        assert_eq!(
-            uses(|| Failure::Passing("full".into())),
-            ([Some("full".into()), None, None], (1, 2))
-        );
-        assert_eq!(uses(|| Failure::Lasting("wrong".into())), (thrice("wrong"), (1, 1)));
-        assert_eq!(uses(|| panic!()), (thrice("the device's library panicked"), (1, 1)));
+        let recovered = Uses { errors: [Some("full".into()), None, None], compiles: 1, probes: 2 };
+        assert_eq!(use_three_times(|| Failure::Passing("full".into())), recovered);
+
+        let refused = |reason: &str| Uses {
+            errors: std::array::from_fn(|_| Some(reason.to_owned())),
+            compiles: 1,
+            probes: 1,
+        };
+        assert_eq!(use_three_times(|| Failure::Lasting("wrong".into())), refused("wrong"));
+        assert_eq!(use_three_times(|| panic!()), refused("the device's library panicked"));
     }
 
     #[test]

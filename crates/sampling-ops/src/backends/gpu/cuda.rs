@@ -10,7 +10,7 @@ use candle_core::cuda::{CudaDType, WrapErr};
 use candle_core::op::BackpropOp;
 use candle_core::{CudaDevice, CudaStorage, DType, Result, Storage, Tensor};
 
-use super::cuda_workspace::{Buffers, Pool, Step};
+use super::cuda_workspace::{Buffers, CudaPool, QueuedStep};
 use super::launch::LANES;
 use super::{Failure, Kernel, Launch, Queued, nvrtc, source};
 use crate::BLOCK;
@@ -18,21 +18,26 @@ use crate::device::cuda_address;
 
 /// The kernel, loaded on one card.
 pub(super) struct Cuda {
+    /// The first launch's function, which summarises the blocks of each view.
     summarise: CudaFunction,
+    /// The second launch's function, which runs the jobs.
     finish: CudaFunction,
-    pool: Arc<Pool>,
+    pool: Arc<CudaPool>,
 }
 
 impl Cuda {
-    /// candle's devices all use their card's primary context. This takes a handle of its own on
-    /// that context, so the module serves every one of them and keeps none alive.
+    /// Compiles the kernel and loads it on the card with this ordinal.
+    ///
+    /// candle's devices all use their card's primary context. This function takes a handle of its
+    /// own on that context, so the module serves every one of those devices and keeps none alive.
     pub(super) fn load(ordinal: usize) -> std::result::Result<Self, Failure> {
         let context = CudaContext::new(ordinal)?;
-        let code = source::read(source::CUDA).and_then(|source| nvrtc::compile(&context, &source));
-        let module = context.load_module(code.map_err(Failure::Lasting)?)?;
-        let (summarise, finish) =
-            (module.load_function("summarise_rows")?, module.load_function("finish_rows")?);
-        Ok(Self { summarise, finish, pool: Arc::new(Pool::new(context)) })
+        let source = source::read(source::CUDA).map_err(Failure::Lasting)?;
+        let code = nvrtc::compile(&context, &source).map_err(Failure::Lasting)?;
+        let module = context.load_module(code)?;
+        let summarise = module.load_function("summarise_rows")?;
+        let finish = module.load_function("finish_rows")?;
+        Ok(Self { summarise, finish, pool: Arc::new(CudaPool::new(context)) })
     }
 }
 
@@ -59,77 +64,98 @@ impl Kernel for Cuda {
             Some((_, length)) => self.queue_keeping::<f32>(&launch, device, length)?,
         };
         if device.cuda_stream().context().is_managing_stream_synchronization() {
-            launch.tensors.iter().try_for_each(|tensor| cuda_address(tensor).map(drop))?;
+            // Taking a tensor's address again tells cudarc that the work just queued reads it.
+            for tensor in &launch.tensors {
+                cuda_address(tensor)?;
+            }
         }
-        let mut in_flight = InFlight { step, kept: kept.clone() };
-        Ok(Queued { kept, records: Box::new(move || in_flight.wait()) })
+        let mut pending = PendingOutput { step, kept: kept.clone() };
+        Ok(Queued { kept, records: Box::new(move || pending.wait()) })
     }
 }
 
 impl Cuda {
+    /// Queues a step that leaves `length` values on the device, and returns it with their tensor.
     #[allow(unsafe_code)]
     fn queue_keeping<Word: CudaDType + DeviceRepr>(
         &self,
         launch: &Launch,
         device: &CudaDevice,
         length: usize,
-    ) -> Result<(Step, Option<Tensor>)> {
-        // SAFETY: the kernel writes every token, and every row that the host goes on to use.
-        let (mut kept, stream) = (unsafe { device.alloc::<Word>(length) }?, device.cuda_stream());
+    ) -> Result<(QueuedStep, Option<Tensor>)> {
+        // SAFETY: the memory starts uninitialised, but the kernel writes every token, and every row
+        // that the host goes on to use.
+        let mut kept = unsafe { device.alloc::<Word>(length) }?;
+        let stream = device.cuda_stream();
         let (address, marks_write) = kept.device_ptr_mut(&stream);
         let step = self.queue(launch, device, address)?;
+        // cudarc notes the write when this guard is dropped, so the guard must outlive the queueing.
         drop(marks_write);
         let storage = Storage::Cuda(CudaStorage::wrap_cuda_slice(kept, device.clone()));
         Ok((step, Some(Tensor::from_storage(storage, length, BackpropOp::none(), false))))
     }
 
+    /// Queues the upload, both launches and the download on the device's stream. `kept` is the
+    /// address of the output that stays on the device, or 0 if there is none.
     #[allow(unsafe_code)]
-    fn queue(&self, launch: &Launch, device: &CudaDevice, kept: u64) -> Result<Step> {
+    fn queue(&self, launch: &Launch, device: &CudaDevice, kept: u64) -> Result<QueuedStep> {
         let stream = device.cuda_stream();
         let launch_both = |Buffers { words, records, scratch }: Buffers| {
             let views = words + (launch.views.start * size_of::<u32>()) as u64;
-            let (grid_dim, block_dim) =
-                ((launch.views.len() as u32, launch.chunks as u32, 1), (LANES as u32, 1, 1));
-            let (mut first, mut second) =
-                (stream.launch_builder(&self.summarise), stream.launch_builder(&self.finish));
+            let first_grid = LaunchConfig {
+                grid_dim: (launch.views.len() as u32, launch.chunks as u32, 1),
+                block_dim: (LANES as u32, 1, 1),
+                shared_mem_bytes: 0,
+            };
+            let mut first = stream.launch_builder(&self.summarise);
             first.arg(&words).arg(&scratch).arg(&views);
+            let mut second = stream.launch_builder(&self.finish);
             second.arg(&words).arg(&scratch).arg(&records).arg(&kept);
-            // SAFETY: the arguments are those in `platform/cuda_entry.h`, a `Launch` keeps its offsets inside
-            // them, and its tensors are freed in the stream's order, so after the kernels.
+            // SAFETY: the arguments are those that `platform/cuda_entry.h` declares, and a `Launch`
+            // keeps its offsets inside them. Its tensors are freed in the stream's order, and so
+            // after the kernels have run.
             unsafe {
-                first.launch(LaunchConfig { grid_dim, block_dim, shared_mem_bytes: 0 })?;
-                second.launch(grid_of(launch.groups)).map(drop)
+                first.launch(first_grid)?;
+                second.launch(grid_of(launch.groups))?;
             }
+            Ok(())
         };
         self.pool
-            .queue(&stream, &launch.words, [launch.records_len, launch.scratch_len], launch_both)
+            .queue(&stream, &launch.words, launch.records_len, launch.scratch_len, launch_both)
             .w()
     }
 }
 
-/// A step, and the tensor that it writes.
-struct InFlight {
-    step: Step,
+/// A queued step, and the tensor that it writes. Holding the tensor here keeps it from being freed
+/// before the step has run.
+struct PendingOutput {
+    step: QueuedStep,
     kept: Option<Tensor>,
 }
 
-impl InFlight {
+impl PendingOutput {
     fn wait(&mut self) -> Result<Vec<f32>> {
         self.step.wait().w()
     }
 }
 
-impl Drop for InFlight {
+impl Drop for PendingOutput {
     fn drop(&mut self) {
-        // The tensor is freed on this thread's stream, which need not be the one that writes it.
-        if let Some(Ok(device)) = self.kept.as_ref().map(|kept| kept.device().as_cuda_device()) {
+        // The tensor is freed on this thread's stream, which need not be the one that writes it. So
+        // this thread's stream must first wait for the step.
+        if let Some(kept) = &self.kept
+            && let Ok(device) = kept.device().as_cuda_device()
+        {
             let _ = self.step.precede(&device.cuda_stream());
         }
     }
 }
 
-/// A line of `groups` groups, each with a thread for every token of a block.
+/// Returns a one-dimensional grid of `groups` groups, each with a thread for every token of a block.
 pub fn grid_of(groups: usize) -> LaunchConfig {
-    let (grid_dim, block_dim) = ((groups as u32, 1, 1), (BLOCK as u32, 1, 1));
-    LaunchConfig { grid_dim, block_dim, shared_mem_bytes: 0 }
+    LaunchConfig {
+        grid_dim: (groups as u32, 1, 1),
+        block_dim: (BLOCK as u32, 1, 1),
+        shared_mem_bytes: 0,
+    }
 }

@@ -20,22 +20,25 @@ type Result<T> = std::result::Result<T, DriverError>;
 
 /// The least length of a buffer, in words. A shorter one would save nothing, and would be outgrown more often.
 const SHORTEST: usize = 1 << 14;
+/// The size of a word in bytes. Records and scratch are floats, which have the same size.
 const WORD: usize = size_of::<u32>();
 
 /// The workspaces of one card.
-pub(super) struct Pool {
+pub(super) struct CudaPool {
     context: Arc<CudaContext>,
     /// The workspaces that no step holds. The longest idle come first.
-    idle: Mutex<Vec<Workspace>>,
+    idle: Mutex<Vec<CudaWorkspace>>,
 }
 
-struct Workspace {
+/// The memory for one step: a pinned buffer on the host, and a buffer on the card.
+struct CudaWorkspace {
     /// The address of pinned memory, through which copies do not hold up the host. A step puts its words
     /// there, and its records after them. It is 0 if the allocation failed.
     on_host: usize,
     /// The address of a step's words, records and scratch. It is 0 if the allocation failed.
     on_card: CUdeviceptr,
     lengths: Lengths,
+    /// The event that is recorded after the last copy of the latest step.
     done: CudaEvent,
     /// Whether the card may still be using the memory.
     is_busy: bool,
@@ -48,16 +51,17 @@ struct Lengths {
     on_card: usize,
 }
 
-/// A workspace with one step in it. Dropping it gives the workspace back.
-pub(super) struct Step {
+/// A workspace with one queued step in it. Dropping it returns the workspace to the pool.
+pub(super) struct QueuedStep {
     /// `Some` until `Drop` returns the workspace to the pool.
-    workspace: Option<Workspace>,
+    workspace: Option<CudaWorkspace>,
+    /// The number of uploaded words, after which the records start.
     words_len: usize,
     records_len: usize,
-    pool: Arc<Pool>,
+    pool: Arc<CudaPool>,
 }
 
-/// Where a step's buffers are on the card.
+/// The addresses of a step's buffers on the card.
 #[derive(Clone, Copy)]
 pub(super) struct Buffers {
     pub(super) words: CUdeviceptr,
@@ -65,7 +69,7 @@ pub(super) struct Buffers {
     pub(super) scratch: CUdeviceptr,
 }
 
-impl Pool {
+impl CudaPool {
     pub(super) fn new(context: Arc<CudaContext>) -> Self {
         Self { context, idle: Mutex::default() }
     }
@@ -75,14 +79,15 @@ impl Pool {
         self: &Arc<Self>,
         stream: &CudaStream,
         words: &[u32],
-        [records_len, scratch_len]: [usize; 2],
+        records_len: usize,
+        scratch_len: usize,
         launch: impl FnOnce(Buffers) -> Result<()>,
-    ) -> Result<Step> {
+    ) -> Result<QueuedStep> {
         self.context.bind_to_thread()?;
         let on_host = words.len() + records_len;
         let workspace = self.take(Lengths { on_host, on_card: on_host + scratch_len })?;
         let mut step =
-            Step { workspace: None, words_len: words.len(), records_len, pool: self.clone() };
+            QueuedStep { workspace: None, words_len: words.len(), records_len, pool: self.clone() };
         let workspace = step.workspace.insert(workspace);
         let after = |length: usize| workspace.on_card + (length * WORD) as u64;
         let buffers =
@@ -103,13 +108,19 @@ impl Pool {
         };
         // Whatever was queued before a failure must still be waited for.
         workspace.is_busy = true;
-        workspace.done.record(stream).inspect_err(|_| _ = stream.synchronize())?;
-        queued.map(|()| step)
+        if let Err(error) = workspace.done.record(stream) {
+            // With no event to wait for later, the only safe course is to wait for the stream now.
+            let _ = stream.synchronize();
+            return Err(error);
+        }
+        queued?;
+        Ok(step)
     }
 
-    /// A workspace that is large enough and that the card is done with. It frees none, as that would wait for the card.
-    fn take(&self, needed: Lengths) -> Result<Workspace> {
-        let serves = |workspace: &Workspace| {
+    /// Takes an idle workspace that is large enough and that the card is done with, or else
+    /// allocates one. It never frees a workspace, because a free would wait for the card.
+    fn take(&self, needed: Lengths) -> Result<CudaWorkspace> {
+        let serves = |workspace: &CudaWorkspace| {
             workspace.lengths.on_host >= needed.on_host
                 && workspace.lengths.on_card >= needed.on_card
                 && (!workspace.is_busy || workspace.done.is_complete())
@@ -119,24 +130,27 @@ impl Pool {
             return Ok(idle.remove(place));
         }
         drop(idle);
-        Workspace::new(&self.context, needed)
+        CudaWorkspace::new(&self.context, needed)
     }
 
-    fn give_back(&self, workspace: Workspace) {
+    /// Makes a workspace idle. While the idle workspaces exceed `MOST_IDLE_BYTES`, the one that has
+    /// been idle longest is freed.
+    fn give_back(&self, workspace: CudaWorkspace) {
         let mut idle = lock(&self.idle);
         idle.push(workspace);
         let mut evicted = Vec::new();
-        while idle.iter().map(Workspace::bytes).sum::<usize>() > MOST_IDLE_BYTES {
+        while idle.iter().map(CudaWorkspace::bytes).sum::<usize>() > MOST_IDLE_BYTES {
             evicted.push(idle.remove(0));
         }
-        // Freeing waits for the card, so the lock goes first.
+        // Freeing waits for the card, so the lock is released first.
         drop(idle);
         drop(evicted);
     }
 }
 
-impl Workspace {
-    /// The context is current.
+impl CudaWorkspace {
+    /// Allocates a workspace of at least the `needed` lengths. `context` must be current on this
+    /// thread.
     fn new(context: &Arc<CudaContext>, needed: Lengths) -> Result<Self> {
         let with_room = |length: usize| length.next_power_of_two().max(SHORTEST);
         let lengths =
@@ -144,9 +158,11 @@ impl Workspace {
         // If the second allocation fails, dropping the workspace frees the first.
         let done = context.new_event(None)?;
         let mut workspace = Self { on_host: 0, on_card: 0, lengths, done, is_busy: false };
-        // SAFETY: the kernels write all that they read of it, apart from the upload.
+        // SAFETY: the card's buffer starts uninitialised, but every word that is read of it is
+        // first written by the upload or by a kernel.
         workspace.on_card = unsafe { result::malloc_sync(lengths.on_card * WORD) }?;
-        // SAFETY: it is zeroed, over the length that was allocated, before any slice is made of it.
+        // SAFETY: the pinned buffer is zeroed, over the length that was allocated, before any slice
+        // is made of it.
         unsafe {
             let pinned = result::malloc_host(lengths.on_host * WORD, 0)?.cast::<u32>();
             pinned.write_bytes(0, lengths.on_host);
@@ -169,25 +185,27 @@ impl Workspace {
     }
 }
 
-impl Drop for Workspace {
-    /// If a call here fails, so has the card, and its memory is lost anyway.
+impl Drop for CudaWorkspace {
+    /// Waits for the card, and frees both buffers. Errors are ignored: if a call fails, the card
+    /// has failed, and its memory is lost anyway.
     fn drop(&mut self) {
         if self.done.context().bind_to_thread().and_then(|()| self.settle()).is_err() {
             return;
         }
         if self.on_host != 0 {
-            // SAFETY: it came from `malloc_host`, and the card is done with it.
+            // SAFETY: the address came from `malloc_host`, and the card is done with the memory.
             let _ = unsafe { result::free_host(self.on_host as *mut _) };
         }
         if self.on_card != 0 {
-            // SAFETY: it came from `malloc_sync`, and the card is done with it.
+            // SAFETY: the address came from `malloc_sync`, and the card is done with the memory.
             let _ = unsafe { result::free_sync(self.on_card) };
         }
     }
 }
 
-impl Step {
-    /// The records. It waits for nothing that was queued after them.
+impl QueuedStep {
+    /// Waits for the step, and returns its records. It does not wait for work that was queued after
+    /// the step.
     pub(super) fn wait(&mut self) -> Result<Vec<f32>> {
         let Some(workspace) = &mut self.workspace else {
             unreachable!("a step keeps its workspace")
@@ -203,14 +221,16 @@ impl Step {
 
     /// Makes `stream` wait for the step, unless the host already has.
     pub(super) fn precede(&self, stream: &CudaStream) -> Result<()> {
-        match &self.workspace {
-            Some(workspace) if workspace.is_busy => stream.wait(&workspace.done),
-            _ => Ok(()),
+        if let Some(workspace) = &self.workspace
+            && workspace.is_busy
+        {
+            stream.wait(&workspace.done)?;
         }
+        Ok(())
     }
 }
 
-impl Drop for Step {
+impl Drop for QueuedStep {
     fn drop(&mut self) {
         if let Some(workspace) = self.workspace.take() {
             self.pool.give_back(workspace);

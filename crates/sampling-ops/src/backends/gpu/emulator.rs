@@ -1,4 +1,5 @@
-//! The kernel's very source, compiled for the CPU, with a fiber for each GPU thread.
+//! The GPU kernel's own source, compiled for the CPU so that tests can run it. Each GPU thread is a
+//! fiber.
 
 use std::cell::Cell;
 use std::ptr::{null, null_mut};
@@ -8,63 +9,85 @@ use candle_core::{CpuStorage, DType, Device, Result, Storage, Tensor};
 
 use super::{Kernel, Launch, Queued};
 
-/// As in platform/emulator.cpp.
+/// What the emulator's buffers hold before the kernel writes them. A GPU's buffers start with
+/// whatever was there, so a read of an unwritten value must spoil the result.
+const GARBAGE: f32 = 1e30;
+/// The value of `skipped_barrier` that leaves no barrier out.
+const NO_BARRIER: i32 = -1;
+
+/// The arguments of one launch. The layout must match `Arguments` in `platform/emulator.cpp`.
 #[repr(C)]
 struct Arguments {
     words: *const u32,
     scratch: *mut f32,
+    /// The places of the views to summarise. Null selects the second launch.
     views: *const u32,
     records: *mut f32,
     kept: *mut f32,
+    /// The width of the grid: the number of views in the first launch, and of groups in the second.
     columns: u32,
+    /// The height of the grid: the number of chunks in the first launch, and 1 in the second.
     rows: u32,
+    /// The seed for the order in which the threads run.
     seed: u64,
+    /// The number of a barrier to leave out, or [`NO_BARRIER`].
     skipped_barrier: i32,
+    /// A function from a device's addresses to the host's, for the CUDA stand-in. It is null here.
     translate: *const (),
 }
 
 #[allow(unsafe_code)]
 // SAFETY: this is the signature in platform/emulator.cpp.
 unsafe extern "C" {
+    /// Runs one launch. It returns the number of logits loaded, or −1 if the threads fell out of
+    /// step.
     fn sampling_emulate(arguments: &Arguments) -> i64;
 }
 
 /// What the emulated kernel has done.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct EmulatedWork {
-    /// The logits that it has loaded.
+    /// The number of logits that the kernel has loaded.
     pub loads: u64,
-    /// How many steps it has run, of two launches each.
+    /// The number of steps that the kernel has run, of two launches each.
     pub steps: u64,
-    /// The groups of the last step's first launch.
+    /// The number of groups that a GPU would have in the last step's first launch.
     pub first_groups: usize,
-    /// The last step's scratch.
+    /// The size of the last step's scratch.
     pub scratch_bytes: usize,
 }
 
 thread_local! {
     static WORK: Cell<EmulatedWork> = Cell::default();
-    /// Each step runs its threads in another order, and cuts its rows into other chunks.
+    /// The number of steps run on this thread, which seeds the next one. So each step runs its
+    /// threads in another order, and cuts its rows into other chunks.
     static STEPS: Cell<u64> = const { Cell::new(0) };
 }
 
-/// What the emulated kernel has done on this thread since the last call.
+/// Returns what the emulated kernel has done on this thread since the last call, and resets the
+/// counts.
 pub fn take_emulated_work() -> EmulatedWork {
     WORK.take()
 }
 
+/// The kernel on the CPU. It runs a step to its end inside `launch`.
 #[derive(Clone, Copy)]
 pub(super) struct Emulator {
+    /// The number of a barrier to leave out, counted in the order of the source, or [`NO_BARRIER`].
     skipped_barrier: i32,
 }
 
 impl Emulator {
-    /// Only the crate's own tests can leave a barrier out, to show that they would notice.
+    /// Makes an emulator. In this crate's own tests, `SKIP_BARRIER` can name a barrier to leave out,
+    /// to show that the tests would notice. Any other build ignores that variable.
     pub(super) fn from_environment() -> Self {
         static SKIPPED: LazyLock<Option<i32>> = LazyLock::new(|| {
-            std::env::var("SKIP_BARRIER").ok().filter(|_| cfg!(test))?.parse().ok()
+            if !cfg!(test) {
+                return None;
+            }
+            std::env::var("SKIP_BARRIER").ok()?.parse().ok()
         });
-        Self { skipped_barrier: SKIPPED.unwrap_or(-1) }
+        Self { skipped_barrier: SKIPPED.unwrap_or(NO_BARRIER) }
     }
 }
 
@@ -72,12 +95,15 @@ impl Kernel for Emulator {
     #[allow(unsafe_code)]
     fn launch(&self, mut launch: Launch) -> Result<Queued> {
         launch.locate(start_of)?;
-        let _unchanged: Vec<_> = launch.tensors.iter().map(Tensor::storage_and_layout).collect();
-        // A GPU's buffers start with whatever was there, so reading these unwritten must show.
-        let lengths =
-            [launch.scratch_len, launch.records_len, launch.kept.map_or(0, |kept| kept.1)];
-        let [mut scratch, mut records, mut kept] = lengths.map(|length| vec![1e30; length]);
+        // These guards keep each tensor's storage from being written while the kernel reads it.
+        let _read_locks: Vec<_> = launch.tensors.iter().map(Tensor::storage_and_layout).collect();
+        let mut scratch = vec![GARBAGE; launch.scratch_len];
+        let mut records = vec![GARBAGE; launch.records_len];
+        let mut kept = vec![GARBAGE; launch.kept.map_or(0, |(_, length)| length)];
         let seed = STEPS.replace(STEPS.get() + 1);
+        // No result may depend on how a row is cut into chunks, so each step divides a GPU's number
+        // of chunks by another number from 1 to 5.
+        let chunks = (launch.chunks as u32).div_ceil(1 + (seed % 5) as u32);
         let first = Arguments {
             words: launch.words.as_ptr(),
             scratch: scratch.as_mut_ptr(),
@@ -85,18 +111,16 @@ impl Kernel for Emulator {
             records: null_mut(),
             kept: null_mut(),
             columns: launch.views.len() as u32,
-            rows: (launch.chunks as u32).div_ceil(1 + (seed % 5) as u32),
+            rows: chunks,
             seed,
             skipped_barrier: self.skipped_barrier,
             translate: null(),
         };
-        let (records_at, kept_at, columns) =
-            (records.as_mut_ptr(), kept.as_mut_ptr(), launch.groups as u32);
         let second = Arguments {
             views: null(),
-            records: records_at,
-            kept: kept_at,
-            columns,
+            records: records.as_mut_ptr(),
+            kept: kept.as_mut_ptr(),
+            columns: launch.groups as u32,
             rows: 1,
             ..first
         };
@@ -109,9 +133,10 @@ impl Kernel for Emulator {
             };
             work.loads += loads;
         }
-        let (first_groups, scratch_bytes) =
-            (launch.views.len() * launch.chunks, size_of_val(&scratch[..]));
-        WORK.set(EmulatedWork { steps: work.steps + 1, first_groups, scratch_bytes, ..work });
+        work.steps += 1;
+        work.first_groups = launch.views.len() * launch.chunks;
+        work.scratch_bytes = size_of_val(&scratch[..]);
+        WORK.set(work);
 
         let kept = launch.kept.map(|(dtype, _)| match dtype {
             DType::U32 => Tensor::from_iter(kept.into_iter().map(f32::to_bits), &Device::Cpu),
@@ -121,6 +146,7 @@ impl Kernel for Emulator {
     }
 }
 
+/// Returns the address at which a CPU tensor's storage starts.
 fn start_of(tensor: &Tensor) -> Result<u64> {
     let address = match &*tensor.storage_and_layout().0 {
         Storage::Cpu(CpuStorage::F32(values)) => values.as_ptr().expose_provenance(),
@@ -137,7 +163,8 @@ mod tests {
 
     use super::super::source;
 
-    /// In a process of its own, as threads that are out of step can write anywhere.
+    /// Whether the probe still passes with one barrier left out. The probe runs in a process of its
+    /// own, because threads that are out of step can write anywhere.
     fn probe_passes_without(barrier: usize) -> bool {
         let mut probe = Command::new(std::env::current_exe().unwrap());
         probe.arg("the_emulated_kernel_passes_the_probe").env("SKIP_BARRIER", barrier.to_string());
@@ -148,7 +175,8 @@ mod tests {
     fn removing_a_barrier_fails_the_probe() {
         let source = source::read(source::METAL).unwrap();
         let barriers = |source: &str| source.matches(" BARRIER();").count();
-        // These two guard only the guess at which a cut starts, and any guess gives the same cut.
+        // The two barriers of `guess_by_weight` guard only the guess at which a cut starts, and any
+        // guess gives the same cut.
         let harmless = barriers(source.split_once("FN float guess_by_weight").unwrap().0);
         let unnoticed: Vec<usize> =
             (0..=barriers(&source)).filter(|&barrier| probe_passes_without(barrier)).collect();

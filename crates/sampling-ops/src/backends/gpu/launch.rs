@@ -1,11 +1,19 @@
 //! The arguments of a step's two launches, which every platform gets in the same form.
 //!
-//! The words are the number of jobs, of tokens and of a row's blocks,
-//! where each job starts, and each token if the host knows it. Then come the jobs: each is its record's
-//! place and length, its token's place, and its [program](super::encode). Last is where each
-//! [view](super::view) is that the first launch must summarise.
+//! One buffer of u32 *words* is uploaded for a step. `kernel/program.h` reads it, in this order:
 //!
-//! The scratch has each group's own maxima, and then the views' summaries.
+//! | words | hold |
+//! |---|---|
+//! | 3 | the number of jobs, of tokens to keep on the device, and of blocks in a row |
+//! | 1 for each job | the place in the words where the job starts |
+//! | 1 for each kept token | the token if the host knows it, or else `NONE` |
+//! | each job in turn | its record's place and length, its token's place among the kept tokens, and its [program](super::encode) |
+//! | 1 for each summary | the place of a [view](super::view) that the first launch must summarise |
+//!
+//! The *scratch* is a buffer of floats that never leaves the device. It starts with one row of
+//! block maxima for each group of the second launch, and the views' summaries follow.
+//!
+//! The *records* are the floats that are read back, with one record for each job.
 
 use std::cmp::Reverse;
 use std::ops::Range;
@@ -13,98 +21,137 @@ use std::ops::Range;
 use candle_core::{DType, Device, Result, Tensor};
 
 use super::encode::views;
-use super::view::{self, ADDRESS, DETAIL, DTYPE, Detail, END_ID, FIRST_ID, SUMMARY};
+use super::view::{self, DETAIL, DTYPE, Detail, END_ID, FIRST_ID, SUMMARY};
 use crate::BLOCK;
 use crate::logits::Site;
 use crate::program::{Few, Token};
 
-/// The threads of a group of the first launch.
+/// The number of threads in a group of the first launch, which is one warp.
 pub(super) const LANES: usize = 32;
-/// The tokens that such a group reads at a time: four octets for each lane.
+/// The number of tokens that a group of the first launch reads at a time. Each lane reads four
+/// octets, of eight tokens each.
 const TILE: usize = LANES * 32;
-/// The first launch has about this many groups at most: four times what the largest cards hold at once.
+/// Roughly the most groups that the first launch has. It is four times what the largest cards hold
+/// at once.
 const MOST_CHUNKS: usize = 16_384;
-/// And the second launch this many.
+/// The most groups that the second launch has. With more jobs than this, a group runs several in
+/// turn.
 const MOST_GROUPS: usize = 1024;
-/// A view can share the summary of one of this many before it, which is enough for one row's forks.
+/// How many of the latest summaries a view is compared with, to find one that it can share. This
+/// many are enough for the forks of one row.
 const RECENT_VIEWS: usize = 4;
-/// No token, or no place for one.
+/// The word for a token that the host does not know, and for the place of a token that is not kept.
 const NONE: u32 = u32::MAX;
+/// How many of the latest tensors a row's tensor is compared with, before it is listed anew. A job
+/// reads at most two: its logits and its draft.
+const RECENT_TENSORS: usize = 2;
+/// The place in the words of the number of jobs.
+const JOB_COUNT: usize = 0;
+/// The place in the words of the table that says where each job starts.
 const JOB_STARTS: usize = 3;
+/// How many words are reserved for each job. The buffer grows if the programs are longer.
+const RESERVED_WORDS_PER_JOB: usize = 64;
 
-/// What stays on the device.
+/// The output of a launch that stays on the device as a tensor.
 #[derive(Clone, Copy)]
 pub(super) enum Kept<'a> {
+    /// Only the records are wanted.
     Nothing,
-    /// At least one.
+    /// The batch's tokens, as u32. The slice is not empty.
     Tokens(&'a [Token]),
-    /// Each job's row.
+    /// Each job's processed row, as f32.
     Rows,
 }
 
-/// Every offset in `words` is inside a tensor, the scratch or an output. The kernels rely on it.
+/// All that a platform needs to run one step.
+///
+/// Every offset in `words` is inside a tensor, the scratch or an output. The kernels check no
+/// bounds, so their memory safety relies on this.
 #[cfg_attr(not(any(feature = "cuda", feature = "metal")), allow(dead_code))]
 pub(super) struct Launch {
     pub(super) device: Device,
-    /// What the views read. A kernel that cannot read anywhere gets the logits, and then any drafts.
+    /// The tensors that the views read. For a kernel that cannot read anywhere, the first holds the
+    /// logits, and the last holds the drafts if there are any.
     pub(super) tensors: Few<Tensor>,
-    /// Each view, and the tensor from the start of whose storage its address counts.
-    addresses: Vec<(usize, usize)>,
+    /// The views whose addresses are still offsets into a tensor's storage.
+    addresses: Vec<RelativeAddress>,
     pub(super) words: Vec<u32>,
-    /// The words that list the views to summarise. The first launch's grid is those × `chunks`.
+    /// The part of `words` that lists the views to summarise.
     pub(super) views: Range<usize>,
+    /// How many groups of the first launch share each view. That launch's grid is `views.len()` ×
+    /// `chunks`.
     pub(super) chunks: usize,
-    /// Of the second launch.
+    /// The number of groups in the second launch.
     pub(super) groups: usize,
+    /// The length of the scratch, in floats.
     pub(super) scratch_len: usize,
+    /// The length of all the records together, in floats.
     pub(super) records_len: usize,
-    /// The dtype and the length of what stays on the device.
+    /// The dtype and the length of the output that stays on the device, if there is one.
     pub(super) kept: Option<(DType, usize)>,
 }
 
+/// A view whose address counts from the start of a tensor's storage.
+#[cfg_attr(not(any(feature = "cuda", feature = "emulator")), allow(dead_code))]
+struct RelativeAddress {
+    /// The view's place in [`Launch::words`].
+    view: usize,
+    /// The tensor's index in [`Launch::tensors`].
+    tensor: usize,
+}
+
 impl Launch {
-    /// Turns the views' offsets into addresses.
+    /// Turns the views' offsets into absolute addresses, for a kernel that reads by address.
+    /// `start_of` gives the address of a tensor's storage. Call it only once for a launch.
     #[cfg(any(feature = "cuda", feature = "emulator"))]
     pub(super) fn locate(&mut self, start_of: impl Fn(&Tensor) -> Result<u64>) -> Result<()> {
         let starts: Few<u64> = self.tensors.iter().map(start_of).collect::<Result<_>>()?;
-        for &(view, tensor) in &self.addresses {
-            let address = &mut self.words[view + ADDRESS..][..2];
-            let whole = starts[tensor] + (u64::from(address[1]) << 32 | u64::from(address[0]));
-            address.copy_from_slice(&[whole as u32, (whole >> 32) as u32]);
+        for relative in &self.addresses {
+            let view = &mut self.words[relative.view..];
+            let offset = view::address(view);
+            view::set_address(view, starts[relative.tensor] + offset);
         }
         Ok(())
     }
 }
 
-/// Makes a launch, one job after another.
+/// Builds a [`Launch`], one job after another.
 pub(super) struct Builder {
     launch: Launch,
-    /// The tokens that the rows of logits hold.
+    /// The ids of the tokens that each row of logits holds.
     tokens: Range<usize>,
-    /// The place among the kept tokens of each job that is yet to come, last first.
+    /// For each job that has yet to be added, the place of its token among the kept tokens, or
+    /// `NONE`. The list is in reverse, so that each job pops its own.
     places: Vec<u32>,
-    /// The views to summarise, and how many of the last of them read the latest job's row.
+    /// The places in the words of the views that get a summary of their own.
     summarised: Vec<u32>,
-    of_latest_row: (usize, usize),
+    /// The row of logits that the latest job reads.
+    latest_row: usize,
+    /// How many of the last entries of `summarised` are views of `latest_row`. Only those can share
+    /// their summaries with a new view of that row.
+    summaries_of_latest_row: usize,
+    /// The length of the longest row so far. A draft's row can be longer than the logits' rows.
     widest: usize,
 }
 
 impl Builder {
-    /// For `jobs` jobs, which is at least 1.
+    /// Starts a launch of exactly `jobs` jobs, on rows that hold `tokens`. `jobs` must be at least 1.
     pub(super) fn new(device: &Device, tokens: Range<usize>, jobs: usize, kept: Kept<'_>) -> Self {
-        let (mut words, mut places) = (vec![0; JOB_STARTS + jobs], vec![NONE; jobs]);
-        words.reserve(64 * jobs);
+        let mut words = vec![0; JOB_STARTS + jobs];
+        words.reserve(RESERVED_WORDS_PER_JOB * jobs);
+        let mut places = vec![NONE; jobs];
         let batch = if let Kept::Tokens(batch) = kept { batch } else { &[] };
         for (place, token) in (0..).zip(batch) {
-            words.push(match *token {
-                Token::Known(token) => token,
+            match *token {
+                Token::Known(token) => words.push(token),
                 Token::OfJob(job) => {
+                    words.push(NONE);
                     places[jobs - 1 - job] = place;
-                    NONE
                 }
-            });
+            }
         }
-        let (groups, blocks) = (jobs.min(MOST_GROUPS), tokens.end.div_ceil(BLOCK));
+        let groups = jobs.min(MOST_GROUPS);
+        let blocks = tokens.end.div_ceil(BLOCK);
         words[..JOB_STARTS].copy_from_slice(&[jobs, batch.len(), blocks].map(|word| word as u32));
         let launch = Launch {
             device: device.clone(),
@@ -128,11 +175,16 @@ impl Builder {
             tokens,
             places,
             summarised: Vec::new(),
-            of_latest_row: (0, 0),
+            latest_row: 0,
+            summaries_of_latest_row: 0,
         }
     }
 
-    /// Adds a job that reads the row with this number and site, and perhaps a draft's row of some length.
+    /// Adds the next job.
+    ///
+    /// The job reads row number `row` of the logits, which is at `site`. `draft` is the site and
+    /// the length of a draft's probabilities, if the job has them. `encode` appends the job's
+    /// program to the words.
     pub(super) fn add(
         &mut self,
         (row, site): (usize, &Site),
@@ -141,60 +193,86 @@ impl Builder {
         encode: impl FnOnce(&mut Vec<u32>),
     ) {
         let Launch { words, records_len, .. } = &mut self.launch;
-        let number = words[0] as usize - self.places.len();
+        let number = words[JOB_COUNT] as usize - self.places.len();
         words[JOB_STARTS + number] = words.len() as u32;
-        words.extend([*records_len as u32, record_len as u32, self.places.pop().unwrap_or(NONE)]);
+        let token_place = self.places.pop().unwrap_or(NONE);
+        words.extend([*records_len as u32, record_len as u32, token_place]);
         *records_len += record_len;
         let start = words.len();
         encode(words);
 
-        // The view that needs most goes first, so that the others can share its summary.
+        // The view that needs the most detail goes first, so that the others can share its summary.
+        // `Detail::Sums` is the largest, so a draft's view comes before every view of the logits.
         let mut own: smallvec::SmallVec<[usize; 6]> = views(words, start).collect();
         own.sort_by_key(|&view| Reverse(words[view + DETAIL]));
         let has_draft = words[own[0] + DETAIL] == Detail::Sums as u32;
-        if self.of_latest_row.0 != row {
-            self.of_latest_row = (row, 0);
+        let logits_views = if has_draft { &own[1..] } else { &own[..] };
+
+        if self.latest_row != row {
+            self.latest_row = row;
+            self.summaries_of_latest_row = 0;
         }
-        for &view in &own[usize::from(has_draft)..] {
+        for &view in logits_views {
             self.view_logits(view, site);
         }
-        if let Some((site, length)) = draft.filter(|_| has_draft) {
-            self.point(own[0], site, 0..length);
-            self.summarise(own[0]);
-            (self.of_latest_row.1, self.widest) = (0, self.widest.max(length));
+        if has_draft && let Some((site, length)) = draft {
+            self.view_draft(own[0], site, length);
         }
     }
 
+    /// Points the view at `words[view]` to a row of logits. The view shares a recent summary of that
+    /// row if one has all that it needs, and otherwise gets its own.
     fn view_logits(&mut self, view: usize, site: &Site) {
         self.point(view, site, self.tokens.clone());
         let words = &mut self.launch.words;
-        let mut recent = self.summarised.iter().rev().take(self.of_latest_row.1.min(RECENT_VIEWS));
+        let shareable = self.summaries_of_latest_row.min(RECENT_VIEWS);
+        let mut recent = self.summarised.iter().rev().take(shareable);
         match recent.find(|&&other| view::covers(&words[other as usize..], &words[view..])) {
             Some(&other) => words[view + SUMMARY] = words[other as usize + SUMMARY],
             None => {
                 self.summarise(view);
-                self.of_latest_row.1 += 1;
+                self.summaries_of_latest_row += 1;
             }
         }
     }
 
-    fn point(&mut self, view: usize, site: &Site, tokens: Range<usize>) {
-        let Launch { tensors, addresses, words, .. } = &mut self.launch;
-        if let Some(tensor) = &site.tensor {
-            let mut recent = tensors.iter().enumerate().rev().take(2);
-            let known = recent.find(|(_, other)| other.id() == tensor.id()).map(|(index, _)| index);
-            addresses.push((view, known.unwrap_or(tensors.len())));
-            tensors.extend(known.is_none().then(|| tensor.clone()));
-        }
-        let view = &mut words[view..];
-        view[ADDRESS..][..2].copy_from_slice(&[site.bytes as u32, (site.bytes >> 32) as u32]);
-        // As in `kernel/source.h`. The dtype has been checked, so there is no other.
-        view[DTYPE] =
-            [DType::F32, DType::BF16].iter().take_while(|&&other| other != site.dtype).count()
-                as u32;
-        (view[FIRST_ID], view[END_ID]) = (tokens.start as u32, tokens.end as u32);
+    /// Points the view at `words[view]` to a draft's probabilities, and gives it a summary.
+    fn view_draft(&mut self, view: usize, site: &Site, length: usize) {
+        self.point(view, site, 0..length);
+        self.summarise(view);
+        // The last summary is now the draft's, which no view of the logits may share.
+        self.summaries_of_latest_row = 0;
+        self.widest = self.widest.max(length);
     }
 
+    /// Writes the address, the dtype and the token ids of a row into the view at `words[place]`.
+    fn point(&mut self, place: usize, site: &Site, tokens: Range<usize>) {
+        if let Some(tensor) = &site.tensor {
+            let tensor = self.index_of(tensor);
+            self.launch.addresses.push(RelativeAddress { view: place, tensor });
+        }
+        let view = &mut self.launch.words[place..];
+        view::set_address(view, site.bytes);
+        view[DTYPE] = view::dtype_code(site.dtype);
+        view[FIRST_ID] = tokens.start as u32;
+        view[END_ID] = tokens.end as u32;
+    }
+
+    /// Returns the index of `tensor` in the launch's tensors, and adds it unless it is among the
+    /// latest few. Listing a tensor twice does no harm, and searching them all would take quadratic time.
+    fn index_of(&mut self, tensor: &Tensor) -> usize {
+        let tensors = &mut self.launch.tensors;
+        for (index, other) in tensors.iter().enumerate().rev().take(RECENT_TENSORS) {
+            if other.id() == tensor.id() {
+                return index;
+            }
+        }
+        tensors.push(tensor.clone());
+        tensors.len() - 1
+    }
+
+    /// Reserves scratch for the summary of the view at `words[place]`, and lists the view for the
+    /// first launch.
     fn summarise(&mut self, place: usize) {
         let Launch { words, scratch_len, .. } = &mut self.launch;
         let view = &mut words[place..];
@@ -203,11 +281,14 @@ impl Builder {
         self.summarised.push(place as u32);
     }
 
+    /// Completes the launch, once every job has been added. It fails if a buffer is too long for
+    /// the kernel's u32 offsets.
     pub(super) fn finish(self) -> Result<Launch> {
         let mut launch = self.launch;
         launch.views = launch.words.len()..launch.words.len() + self.summarised.len();
         launch.words.extend(self.summarised);
-        launch.chunks = self.widest.div_ceil(TILE).min(MOST_CHUNKS.div_ceil(launch.views.len()));
+        let tiles = self.widest.div_ceil(TILE);
+        launch.chunks = tiles.min(MOST_CHUNKS.div_ceil(launch.views.len()));
         let longest = launch.words.len().max(launch.records_len).max(launch.scratch_len);
         if u32::try_from(longest).is_err() {
             candle_core::bail!(

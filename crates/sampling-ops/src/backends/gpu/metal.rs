@@ -8,7 +8,7 @@ use candle_metal_kernels::metal::{Buffer, ComputeCommandEncoder, ComputePipeline
 use objc2_metal::{MTLCompileOptions, MTLComputePipelineState, MTLSize};
 
 use super::launch::LANES;
-use super::metal_workspace::{Pool, Workspace};
+use super::metal_workspace::{MetalPool, MetalWorkspace};
 use super::{Failure, Kernel, Launch, Queued, source};
 use crate::BLOCK;
 
@@ -19,17 +19,21 @@ static USES_PER_COMMAND_BUFFER: LazyLock<usize> = LazyLock::new(|| {
     setting.ok().and_then(|uses| uses.parse().ok()).unwrap_or(50)
 });
 
-/// Whoever sets more uses than this wants candle to commit only at a wait.
+/// The largest setting of `CANDLE_METAL_COMPUTE_PER_BUFFER` at which `start` fills a command
+/// buffer. Whoever sets a larger one wants candle to commit only at a wait.
 const MOST_USES_TO_FILL: usize = 10_000;
 
 /// The kernel, compiled for one card.
 pub(super) struct Metal {
+    /// The first launch's pipeline, which summarises the blocks of each view.
     summarise: ComputePipeline,
+    /// The second launch's pipeline, which runs the jobs.
     finish: ComputePipeline,
-    pool: Arc<Pool>,
+    pool: Arc<MetalPool>,
 }
 
 impl Metal {
+    /// Compiles both launches for the device's card. Every failure counts as lasting.
     pub(super) fn compile(device: &MetalDevice) -> std::result::Result<Self, Failure> {
         let source = source::read(source::METAL).map_err(Failure::Lasting)?;
         let pipeline = |entry: &str| compile(device, &source, entry).map_err(Failure::Lasting);
@@ -41,8 +45,10 @@ impl Metal {
     }
 
     /// Encodes both launches. The buffers' indices are those in `platform/metal_entry.h`.
-    fn encode(&self, launch: &Launch, workspace: &Workspace, kept: &Buffer) -> Result<()> {
+    fn encode(&self, launch: &Launch, workspace: &MetalWorkspace, kept: &Buffer) -> Result<()> {
         let logits = buffer_of(&launch.tensors[0])?;
+        // If no job has a draft, this binds the logits again, and the kernel does not read the
+        // binding.
         let drafts = buffer_of(&launch.tensors[launch.tensors.len() - 1])?;
         let commands = launch.device.as_metal_device()?.command_encoder()?;
         let encoder: &ComputeCommandEncoder = commands.as_ref();
@@ -76,12 +82,8 @@ impl Kernel for Metal {
                 let buffer = device.new_buffer(length, dtype, "sampling output")?;
                 self.encode(&launch, &workspace, &buffer)?;
                 let storage = MetalStorage::new(buffer, device.clone(), length, dtype);
-                Some(Tensor::from_storage(
-                    Storage::Metal(storage),
-                    length,
-                    BackpropOp::none(),
-                    false,
-                ))
+                let storage = Storage::Metal(storage);
+                Some(Tensor::from_storage(storage, length, BackpropOp::none(), false))
             }
             None => {
                 // Metal wants a buffer for every argument. With nothing to keep, the kernel leaves this one alone.
@@ -106,6 +108,7 @@ impl Kernel for Metal {
     }
 }
 
+/// Returns a handle on the buffer that holds a tensor's whole storage.
 fn buffer_of(tensor: &Tensor) -> Result<Buffer> {
     match &*tensor.storage_and_layout().0 {
         Storage::Metal(storage) => Ok(storage.buffer().clone()),
@@ -113,26 +116,39 @@ fn buffer_of(tensor: &Tensor) -> Result<Buffer> {
     }
 }
 
-/// The pipeline of the function `entry`, if the device can run it as the kernels assume.
+/// Compiles `source` without fast maths, and returns the pipeline of its function `entry`.
+///
+/// # Errors
+///
+/// Returns a message if the source does not compile or has no function `entry`, or if the device
+/// cannot run that function in groups of 256 threads with a SIMD width of 32, as the kernels
+/// assume.
 pub fn compile(
     device: &MetalDevice,
     source: &str,
     entry: &str,
 ) -> std::result::Result<ComputePipeline, String> {
-    let (options, device) = (MTLCompileOptions::new(), device.metal_device());
+    let options = MTLCompileOptions::new();
     #[expect(deprecated, reason = "its replacement needs macOS 15")]
     options.setFastMathEnabled(false);
-    let pipeline = (device.new_library_with_source(source, Some(&options)))
-        .and_then(|library| library.get_function(entry, None))
-        .and_then(|function| device.new_compute_pipeline_state_with_function(&function))
+    let device = device.metal_device();
+    let library = device
+        .new_library_with_source(source, Some(&options))
         .map_err(|error| error.to_string())?;
-    match (pipeline.max_total_threads_per_threadgroup(), pipeline.as_ref().threadExecutionWidth()) {
-        (BLOCK.., LANES) => Ok(pipeline),
-        (threads, lanes) => Err(format!(
+    let function = library.get_function(entry, None).map_err(|error| error.to_string())?;
+    let pipeline = device
+        .new_compute_pipeline_state_with_function(&function)
+        .map_err(|error| error.to_string())?;
+
+    let threads = pipeline.max_total_threads_per_threadgroup();
+    let lanes = pipeline.as_ref().threadExecutionWidth();
+    if threads < BLOCK || lanes != LANES {
+        return Err(format!(
             "it needs groups of {BLOCK} threads and a SIMD width of {LANES}, and the device gives it \
              {threads} and {lanes}"
-        )),
+        ));
     }
+    Ok(pipeline)
 }
 
 /// Queues `groups` groups, each with a thread for every token of a block.

@@ -15,37 +15,43 @@ use super::{Launch, MOST_IDLE_BYTES, lock};
 
 /// The least length of a buffer, in words. A shorter one would save nothing, and would be outgrown more often.
 const SHORTEST: usize = 1 << 10;
+/// The size of a word in bytes. Records and scratch are floats, which have the same size.
 const WORD: usize = size_of::<u32>();
-/// What the records hold until the kernel has run. It is a NaN that no arithmetic gives.
+/// The bits that fill the records until the kernel has run. They are a NaN that no arithmetic
+/// gives, so finding them afterwards shows that the kernel did not finish.
 const UNWRITTEN: u32 = 0x7fd5_5aa5;
 
 /// The workspaces of one card that no step is using. The longest idle come first.
 #[derive(Default)]
-pub(super) struct Pool(Mutex<Vec<Workspace>>);
+pub(super) struct MetalPool(Mutex<Vec<MetalWorkspace>>);
 
 /// The buffers of one step. If it is dropped before the step has run, the command buffer keeps them alive.
-pub(super) struct Workspace {
+pub(super) struct MetalWorkspace {
     pub(super) words: Buffer,
     pub(super) scratch: Buffer,
     pub(super) records: Buffer,
+    /// How many floats of `records` this step uses. The buffer can be longer.
     records_len: usize,
 }
 
-impl Pool {
-    /// A workspace that is large enough for `launch`, and has its words.
-    pub(super) fn take(&self, device: &MetalDevice, launch: &Launch) -> Result<Workspace> {
-        let fitting = |idle: Option<&Buffer>, length: usize, mode: MTLResourceOptions| match idle {
-            Some(buffer) if buffer.length() >= length * WORD => Ok(buffer.clone()),
-            _ => {
-                let bytes = length.next_power_of_two().max(SHORTEST) * WORD;
-                device.metal_device().new_buffer(bytes, mode).map_err(Error::wrap)
+impl MetalPool {
+    /// Returns a workspace that is large enough for `launch`, with the launch's words written into
+    /// it. It reuses the buffers of the latest idle workspace, and replaces any that is too short.
+    pub(super) fn take(&self, device: &MetalDevice, launch: &Launch) -> Result<MetalWorkspace> {
+        let fitting = |idle: Option<&Buffer>, length: usize, mode: MTLResourceOptions| {
+            if let Some(buffer) = idle
+                && buffer.length() >= length * WORD
+            {
+                return Ok(buffer.clone());
             }
+            let bytes = length.next_power_of_two().max(SHORTEST) * WORD;
+            device.metal_device().new_buffer(bytes, mode).map_err(Error::wrap)
         };
         let idle = lock(&self.0).pop();
         let idle = idle.as_ref();
         let shared = MTLResourceOptions::StorageModeShared;
         let private = MTLResourceOptions::StorageModePrivate;
-        let workspace = Workspace {
+        let workspace = MetalWorkspace {
             words: fitting(idle.map(|it| &it.words), launch.words.len(), shared)?,
             scratch: fitting(idle.map(|it| &it.scratch), launch.scratch_len, private)?,
             records: fitting(idle.map(|it| &it.records), launch.records_len, shared)?,
@@ -60,13 +66,19 @@ impl Pool {
         Ok(workspace)
     }
 
-    /// Waits for all that is queued on `device`, and returns the records of the step that has `workspace`.
-    pub(super) fn finish(&self, device: &MetalDevice, workspace: Workspace) -> Result<Vec<f32>> {
+    /// Waits for all that is queued on `device`, and returns the records of the step that used
+    /// `workspace`. The workspace then becomes idle.
+    pub(super) fn finish(
+        &self,
+        device: &MetalDevice,
+        workspace: MetalWorkspace,
+    ) -> Result<Vec<f32>> {
         device.flush_and_wait_current()?;
         // SAFETY: the buffer is shared and long enough, and the wait above has outlasted the step.
         let records = unsafe { contents(&workspace.records, workspace.records_len) };
-        // candle reports only the failure of the last command buffer, and the step can be in an earlier one.
-        // The kernel writes every word of the records.
+        // candle reports only the failure of the last command buffer, and the step can be in an
+        // earlier one. The kernel writes every word of the records, so an unwritten word shows such
+        // a failure.
         if records.contains(&UNWRITTEN) {
             candle_core::bail!("Metal did not run the sampling kernel to its end");
         }
@@ -74,20 +86,20 @@ impl Pool {
 
         let mut idle = lock(&self.0);
         idle.push(workspace);
-        while idle.iter().map(Workspace::bytes).sum::<usize>() > MOST_IDLE_BYTES {
+        while idle.iter().map(MetalWorkspace::bytes).sum::<usize>() > MOST_IDLE_BYTES {
             idle.remove(0);
         }
         Ok(records)
     }
 }
 
-impl Workspace {
+impl MetalWorkspace {
     fn bytes(&self) -> usize {
         self.words.length() + self.scratch.length() + self.records.length()
     }
 }
 
-/// The first `length` words of a buffer.
+/// Returns the first `length` words of a buffer, for the host to read or write in place.
 ///
 /// # Safety
 ///

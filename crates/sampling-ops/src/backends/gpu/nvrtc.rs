@@ -1,7 +1,8 @@
 //! Compiling CUDA source for one card, with NVRTC.
 //!
-//! The result is the card's own machine code. PTX would leave the last step to the driver, which refuses the PTX
-//! of a newer NVRTC than its own. It does take machine code from any NVRTC of its major version.
+//! The result is the card's own machine code whenever NVRTC knows the card. PTX would leave the
+//! last step to the driver, which refuses the PTX of a newer NVRTC than its own. The driver does
+//! accept machine code from any NVRTC of its major version.
 #![allow(unsafe_code)]
 
 use std::ffi::{CStr, CString};
@@ -12,16 +13,18 @@ use candle_core::cuda::cudarc::nvrtc::{Ptx, sys};
 
 use super::source::CUDA_OPTIONS;
 
-/// What to compile for. The number is a compute capability, such as 90 for 9.0.
+/// What NVRTC is to compile for. Each number is a compute capability, such as 90 for 9.0.
 #[derive(Clone, Copy, Debug, PartialEq)]
-enum Target {
+enum CompileTarget {
+    /// Machine code for exactly the card's architecture.
     MachineCode(i32),
-    /// For a card that is newer than NVRTC. Its driver is then newer too, and so reads NVRTC's PTX.
+    /// PTX for an older architecture, when the card is newer than NVRTC. The card's driver is then
+    /// newer too, and so can read NVRTC's PTX.
     Ptx(i32),
 }
 
-impl Target {
-    /// `known` has the architectures that NVRTC can compile for.
+impl CompileTarget {
+    /// Chooses the target for a card. `known` lists the architectures that NVRTC can compile for.
     fn for_card(architecture: i32, known: &[i32]) -> Result<Self, String> {
         match known.iter().copied().filter(|&known| known <= architecture).max() {
             Some(nearest) if nearest == architecture => Ok(Self::MachineCode(nearest)),
@@ -32,6 +35,7 @@ impl Target {
         }
     }
 
+    /// Returns the option that asks NVRTC for this target.
     fn option(self) -> String {
         match self {
             Self::MachineCode(architecture) => format!("--gpu-architecture=sm_{architecture}"),
@@ -40,10 +44,18 @@ impl Target {
     }
 }
 
-/// A module that the card of `context` can load. cudarc's type is called `Ptx` whichever form it holds.
+/// Compiles `source` to a module that the card of `context` can load. cudarc calls the result `Ptx`
+/// even when it holds machine code.
+///
+/// # Errors
+///
+/// Returns a message if the card cannot be queried or is too old for this NVRTC, if `source` holds
+/// a NUL, or if NVRTC fails. For source that does not compile, the message includes the compiler's
+/// log.
 pub fn compile(context: &CudaContext, source: &str) -> Result<Ptx, String> {
     let (major, minor) = context.compute_capability().map_err(|error| error.to_string())?;
-    let target = Target::for_card(10 * major + minor, &known_architectures().map_err(message)?)?;
+    let known = known_architectures().map_err(message)?;
+    let target = CompileTarget::for_card(10 * major + minor, &known)?;
     let source = CString::new(source).map_err(|error| error.to_string())?;
     let program = Program(result::create_program(&source, None).map_err(message)?);
 
@@ -60,6 +72,7 @@ fn message(error: NvrtcError) -> String {
     format!("NVRTC: {error}")
 }
 
+/// Returns the compute capabilities that the installed NVRTC can compile for.
 fn known_architectures() -> Result<Vec<i32>, NvrtcError> {
     let mut count = 0;
     // SAFETY: the call writes one number.
@@ -70,10 +83,12 @@ fn known_architectures() -> Result<Vec<i32>, NvrtcError> {
     Ok(architectures)
 }
 
-/// One of NVRTC's programs. cudarc's own wrapper gives only PTX.
+/// An NVRTC program, which is destroyed on drop. cudarc's own wrapper is not used, because it gives
+/// only PTX.
 struct Program(sys::nvrtcProgram);
 
 impl Program {
+    /// Returns the compiler's errors and warnings.
     fn log(&self) -> Result<String, NvrtcError> {
         // SAFETY: the program is alive, and NVRTC ends the log with a NUL.
         unsafe {
@@ -82,11 +97,15 @@ impl Program {
         }
     }
 
-    /// The bytes that the driver loads. Those of PTX end with a NUL.
-    fn output(&self, target: Target) -> Result<Vec<u8>, NvrtcError> {
-        let (measure, copy): (unsafe fn(_, _) -> _, unsafe fn(_, _) -> _) = match target {
-            Target::MachineCode(_) => (sys::nvrtcGetCUBINSize, sys::nvrtcGetCUBIN),
-            Target::Ptx(_) => (sys::nvrtcGetPTXSize, sys::nvrtcGetPTX),
+    /// Returns the compiled bytes, for the driver to load. PTX is text, and ends with a NUL.
+    fn output(&self, target: CompileTarget) -> Result<Vec<u8>, NvrtcError> {
+        let measure = match target {
+            CompileTarget::MachineCode(_) => sys::nvrtcGetCUBINSize,
+            CompileTarget::Ptx(_) => sys::nvrtcGetPTXSize,
+        };
+        let copy = match target {
+            CompileTarget::MachineCode(_) => sys::nvrtcGetCUBIN,
+            CompileTarget::Ptx(_) => sys::nvrtcGetPTX,
         };
         let mut length = 0;
         // SAFETY: the program is alive, and the call writes one number.
@@ -112,10 +131,10 @@ mod tests {
     #[test]
     fn a_card_gets_its_own_machine_code_or_else_the_newest_ptx_that_it_can_run() {
         let known = [75, 80, 86, 90];
-        assert_eq!(Target::for_card(86, &known), Ok(Target::MachineCode(86)));
-        assert_eq!(Target::for_card(89, &known), Ok(Target::Ptx(86)));
-        assert_eq!(Target::for_card(120, &known), Ok(Target::Ptx(90)));
-        assert!(Target::for_card(70, &known).unwrap_err().contains("sm_70"));
+        assert_eq!(CompileTarget::for_card(86, &known), Ok(CompileTarget::MachineCode(86)));
+        assert_eq!(CompileTarget::for_card(89, &known), Ok(CompileTarget::Ptx(86)));
+        assert_eq!(CompileTarget::for_card(120, &known), Ok(CompileTarget::Ptx(90)));
+        assert!(CompileTarget::for_card(70, &known).unwrap_err().contains("sm_70"));
     }
 
     #[test]

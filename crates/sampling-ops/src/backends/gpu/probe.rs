@@ -1,5 +1,10 @@
-//! Trying a kernel against the CPU's before it is trusted.
+//! Trying a GPU kernel against the CPU's before it is trusted.
+//!
+//! The kernel is compiled at run time, by whichever compiler and for whichever card the machine
+//! has. So at its first use it runs a fixed batch of jobs on made-up rows, and is refused unless
+//! its results agree with the CPU's.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use candle_core::{DType, Device, Tensor};
@@ -8,92 +13,45 @@ use sampling_params::plan::{Penalties, Rule, Step};
 use super::{Failure, Gpu, Kernel};
 use crate::noise::DrawKey;
 use crate::program::{
-    Backend, Drawn, Goal, Job, Listing, Masks, Outcome, Token, TokenCount, Trial, View, Wants,
+    Backend, Drawn, Few, Goal, Job, Listing, Masks, Outcome, Token, TokenCount, Trial, View, Wants,
 };
-use crate::{Generator, Logits};
+use crate::{Error, Generator, Logits};
 
-/// Its rows are aligned in f32, and every other one is not in the narrower dtypes.
+/// The length of a trial row. In f32 every row starts at a multiple of 16 bytes, and in the 16-bit
+/// dtypes every other row does not, so both the wide and the narrow loads are tried.
 const WIDTH: usize = 3004;
+/// The number of trial rows. Each plan runs on every row.
+const ROWS: usize = 4;
+/// The token that the trial draft proposes. The trial bitmask always allows it.
+const DRAFTED: u32 = 23;
+/// The jobs that also run with the goal of a row, which are those of the second and third plans.
+const ROW_JOBS: Range<usize> = ROWS..3 * ROWS;
+/// How far a logit, a logprob or a probability may be from the CPU's.
+const TOLERANCE: f32 = 1e-3;
 
-/// Whether the kernel agrees with `reference` on rows that take each of its primitives, in each dtype.
+/// Checks that the kernel agrees with `reference` on jobs that take its primitives, in each dtype.
+/// A disagreement is a lasting failure.
 pub(super) fn probe(
     kernel: &Arc<dyn Kernel>,
     device: &Device,
     reference: &dyn Backend,
 ) -> Result<(), Failure> {
     let noise = Generator::new(1, 0, 0, Generator::FIRST_FREE_PURPOSE);
-    let mut values: Vec<f32> =
-        (0..4 * WIDTH as u32).map(|at| 1.5 * noise.exponential(at) as f32 - 3.0).collect();
-    (values[7], values[WIDTH + 300], values[2 * WIDTH + 2999]) =
-        (f32::NEG_INFINITY, f32::NAN, f32::INFINITY);
-    values[3 * WIDTH..].fill(0.5);
-
-    let cut = |rule: Rule, value: f32| Step::Cut { rule, value, min_keep: 1 };
-    let (repetition, frequency, presence) = (1.5, 0.5, 0.0);
-    let penalties = Penalties {
-        repetition,
-        frequency,
-        presence,
-        window: 9,
-        counts_prompt: true,
-        only_recent: None,
-    };
-    let smoothing = Step::Smoothing { factor: 0.05, curve: 1.0 };
-    let plans: [&[Step]; 9] = [
-        &[Step::Greedy],
-        &[Step::Temperature(0.8)],
-        // A long list whose blocks weigh very differently.
-        &[Step::TopK(700)],
-        &[Step::Temperature(9.0), Step::TopK(300)],
-        &[Step::Penalties(penalties), Step::TopK(40), cut(Rule::TopP, 0.91), cut(Rule::Tfs, 0.95)],
-        &[Step::Temperature(0.7), cut(Rule::TopP, 0.803)],
-        &[cut(Rule::MinP, 0.001), cut(Rule::TypicalP, 0.6123)],
-        &[smoothing, cut(Rule::TopNSigma, 2.0), cut(Rule::TopH, 0.505)],
-        &[Step::DynamicTemperature { min: 0.5, max: 1.5, exponent: 1.0 }, Step::TopK(1500)],
-    ];
-    let bitmask: Vec<u32> =
-        (0..WIDTH.div_ceil(32) as u32).map(|at| noise.word(at) | 1 << 23).collect();
+    let logits = trial_logits(&noise)?;
+    let bitmask = trial_bitmask(&noise);
     let draft = Tensor::new(vec![1.0 / WIDTH as f32; WIDTH], &Device::Cpu)?;
-    let job = |index: usize| {
-        let trials =
-            [Trial::Standing, Trial::Rejection(23, Some(&draft)), Trial::Rejection(1, None)];
-        let trial = trials.get(index % 7).copied();
-        let view = [View::RAW, View::Processed][index / 4 % 2];
-        let listing = Listing { view, is_normalized: true, top: 3, named: &[7] };
-        let bitmask = index.is_multiple_of(3).then_some(&bitmask[..]);
-        Job {
-            masks: Masks::Edits { allowed: None, bitmask, bias: &[(1, 4.0)] },
-            counts: &[TokenCount { id: 1, seen: 2, counted: 2, recent: 0 }],
-            given: matches!(trial, Some(Trial::Standing)).then_some(1),
-            trial,
-            wants: Wants {
-                raw_logprob: true,
-                untruncated_logprob: true,
-                listing: Some(listing),
-                ..Wants::default()
-            },
-            ..Job::plain(index % 4, plans[index / 4], DrawKey::new(index as u64, 5))
-        }
-    };
-    let jobs: Vec<Job<'_>> = (0..4 * plans.len()).map(job).collect();
+    let jobs: Vec<Job<'_>> =
+        (0..ROWS * PLANS.len()).map(|index| trial_job(index, &bitmask, &draft)).collect();
 
     let gpu = Gpu(kernel.clone());
-    let logits = Tensor::from_vec(values, (4, WIDTH), &Device::Cpu)?;
     for dtype in [DType::F32, DType::BF16, DType::F16] {
-        let logits = logits.to_dtype(dtype)?;
-        let wanted = reference.run(&Logits::from(&logits).checked(WIDTH)?, &jobs, Goal::Token)?;
-        let logits = logits.to_device(device)?;
-        let rows = Logits::from(&logits).checked(WIDTH)?;
+        let on_host = logits.to_dtype(dtype)?;
+        let wanted = reference.run(&checked(&on_host)?, &jobs, Goal::Token)?;
+        let on_device = on_host.to_device(device)?;
+        let rows = checked(&on_device)?;
+        // One dtype is enough to try the path that leaves the tokens on the device.
         let got = if dtype == DType::F32 {
-            // Reading the tokens first would wait for the device, and hide a `wait` that does not.
-            let submitted =
-                gpu.submit(&rows, &jobs, &Vec::from_iter((0..jobs.len()).map(Token::OfJob)))?;
-            let got = (submitted.wait)()?;
-            let tokens = got.iter().map(|outcome| outcome.as_ref().map_or(0, |drawn| drawn.token));
-            if !tokens.eq(submitted.tokens.to_vec1::<u32>()?) {
-                return Err(Failure::Lasting("on trial rows its tokens and records differ".into()));
-            }
-            got
+            submit_and_wait(&gpu, &rows, &jobs)?
         } else {
             gpu.run(&rows, &jobs, Goal::Token)?
         };
@@ -101,41 +59,158 @@ pub(super) fn probe(
     }
 
     let on_device = logits.to_device(device)?;
-    let [wanted, got] = [(reference, &logits), (&gpu, &on_device)].map(|(backend, logits)| {
-        backend.run(&Logits::from(logits).checked(WIDTH)?, &jobs[4..12], Goal::Row)
-    });
+    let wanted = reference.run(&checked(&logits)?, &jobs[ROW_JOBS], Goal::Row);
+    let got = gpu.run(&checked(&on_device)?, &jobs[ROW_JOBS], Goal::Row);
     compare(&got?, &wanted?)
 }
 
-fn compare(got: &[Outcome], wanted: &[Outcome]) -> Result<(), Failure> {
-    match got.iter().zip(wanted).find(|(got, wanted)| !agree(got, wanted)) {
-        Some((got, wanted)) => {
-            Err(Failure::Lasting(format!("on a trial row it gave {got:?}, and the CPU {wanted:?}")))
-        }
-        None => Ok(()),
+fn checked(logits: &Tensor) -> Result<Logits<'_>, Error> {
+    Logits::from(logits).checked(WIDTH)
+}
+
+/// Makes the trial rows. The first has a −∞, the second a NaN and the third a +∞, among random
+/// logits. In the fourth, all the logits tie.
+fn trial_logits(noise: &Generator) -> candle_core::Result<Tensor> {
+    let random_logit = |at: usize| 1.5 * noise.exponential(at as u32) as f32 - 3.0;
+    let mut values: Vec<f32> = (0..ROWS * WIDTH).map(random_logit).collect();
+    values[7] = f32::NEG_INFINITY;
+    values[WIDTH + 300] = f32::NAN;
+    values[2 * WIDTH + 2999] = f32::INFINITY;
+    values[3 * WIDTH..].fill(0.5);
+    Tensor::from_vec(values, (ROWS, WIDTH), &Device::Cpu)
+}
+
+/// Makes a bitmask that allows about half of the tokens, with [`DRAFTED`] among them.
+fn trial_bitmask(noise: &Generator) -> Vec<u32> {
+    let words = WIDTH.div_ceil(32) as u32;
+    (0..words).map(|at| noise.word(at) | 1 << DRAFTED).collect()
+}
+
+const PENALTIES: Penalties = Penalties {
+    repetition: 1.5,
+    frequency: 0.5,
+    presence: 0.0,
+    window: 9,
+    counts_prompt: true,
+    only_recent: None,
+};
+
+const fn cut(rule: Rule, value: f32) -> Step {
+    Step::Cut { rule, value, min_keep: 1 }
+}
+
+/// The steps of the trial jobs.
+const PLANS: [&[Step]; 9] = [
+    &[Step::Greedy],
+    &[Step::Temperature(0.8)],
+    // This plan leaves a long list whose blocks weigh very differently.
+    &[Step::TopK(700)],
+    &[Step::Temperature(9.0), Step::TopK(300)],
+    &[Step::Penalties(PENALTIES), Step::TopK(40), cut(Rule::TopP, 0.91), cut(Rule::Tfs, 0.95)],
+    &[Step::Temperature(0.7), cut(Rule::TopP, 0.803)],
+    &[cut(Rule::MinP, 0.001), cut(Rule::TypicalP, 0.6123)],
+    &[
+        Step::Smoothing { factor: 0.05, curve: 1.0 },
+        cut(Rule::TopNSigma, 2.0),
+        cut(Rule::TopH, 0.505),
+    ],
+    // This plan keeps more tokens than the kernel's list can hold.
+    &[Step::DynamicTemperature { min: 0.5, max: 1.5, exponent: 1.0 }, Step::TopK(1500)],
+];
+
+/// Makes trial job number `index`. The row, the bitmask and the trial repeat every 4, 3 and 7 jobs.
+/// Those periods have no common factor, so the jobs meet in many combinations.
+fn trial_job<'a>(index: usize, bitmask: &'a [u32], draft: &'a Tensor) -> Job<'a> {
+    let row = index % ROWS;
+    let plan = index / ROWS;
+    let trial = match index % 7 {
+        0 => Some(Trial::Standing),
+        1 => Some(Trial::Rejection(DRAFTED, Some(draft))),
+        2 => Some(Trial::Rejection(1, None)),
+        _ => None,
+    };
+    let given = if matches!(trial, Some(Trial::Standing)) { Some(1) } else { None };
+    let bitmask = if index.is_multiple_of(3) { Some(bitmask) } else { None };
+    let view = if plan.is_multiple_of(2) { View::RAW } else { View::Processed };
+    Job {
+        masks: Masks::Edits { allowed: None, bitmask, bias: &[(1, 4.0)] },
+        counts: &[TokenCount { id: 1, seen: 2, counted: 2, recent: 0 }],
+        given,
+        trial,
+        wants: Wants {
+            raw_logprob: true,
+            untruncated_logprob: true,
+            listing: Some(Listing { view, is_normalized: true, top: 3, named: &[7] }),
+            ..Wants::default()
+        },
+        ..Job::plain(row, PLANS[plan], DrawKey::new(index as u64, 5))
     }
 }
 
+/// Runs the jobs through [`Gpu::submit`], and checks that the tokens which stay on the device are
+/// those in the records.
+fn submit_and_wait(
+    gpu: &Gpu,
+    rows: &Logits<'_>,
+    jobs: &[Job<'_>],
+) -> Result<Few<Outcome>, Failure> {
+    let tokens: Vec<Token> = (0..jobs.len()).map(Token::OfJob).collect();
+    let submitted = gpu.submit(rows, jobs, &tokens)?;
+    // The records are read first. Reading the tokens waits for the device, which would hide a `wait`
+    // that fails to.
+    let outcomes = (submitted.wait)()?;
+    let on_device = submitted.tokens.to_vec1::<u32>()?;
+    let recorded = outcomes.iter().map(|outcome| outcome.as_ref().map_or(0, |drawn| drawn.token));
+    if !recorded.eq(on_device) {
+        return Err(Failure::Lasting("on trial rows its tokens and records differ".into()));
+    }
+    Ok(outcomes)
+}
+
+/// Fails at the first job on which the kernel and the CPU disagree.
+fn compare(got: &[Outcome], wanted: &[Outcome]) -> Result<(), Failure> {
+    for (got, wanted) in got.iter().zip(wanted) {
+        if !agree(got, wanted) {
+            let reason = format!("on a trial row it gave {got:?}, and the CPU {wanted:?}");
+            return Err(Failure::Lasting(reason));
+        }
+    }
+    Ok(())
+}
+
+/// Whether two outcomes are the same fault, or have the same tokens and ranks with close values.
 fn agree(got: &Outcome, wanted: &Outcome) -> bool {
     let (Ok(got), Ok(wanted)) = (got, wanted) else {
         return got.as_ref().err() == wanted.as_ref().err();
     };
-    let values = |drawn: &Drawn| {
-        if let Some(row) = &drawn.row {
-            return (0..).zip(row.to_vec1().unwrap_or_default()).collect();
-        }
-        let own = [(drawn.token, drawn.raw_logprob), (drawn.token, drawn.untruncated_logprob)];
-        let listed = drawn.scores.iter().flat_map(|scores| {
-            [&[(scores.rank, scores.value)], &scores.top[..], &scores.named].concat()
-        });
-        let standing = drawn.standing.map(|it| (it.rank.get(), it.share_before));
-        own.into_iter().chain(standing).chain(listed).collect::<Vec<(u32, f32)>>()
-    };
-    let (got, wanted) = (values(got), values(wanted));
-    let is_close = |(got, wanted): (&(u32, f32), &(u32, f32))| {
-        got == wanted || (got.0 == wanted.0 && (got.1 - wanted.1).abs() < 1e-3)
-    };
-    got.len() == wanted.len() && got.iter().zip(&wanted).all(is_close)
+    let got = numbers_of(got);
+    let wanted = numbers_of(wanted);
+    got.len() == wanted.len()
+        && got.into_iter().zip(wanted).all(|(got, wanted)| is_close(got, wanted))
+}
+
+/// Lists an outcome's numbers as pairs of a token or a rank, which must match exactly, and a value,
+/// which need only be close.
+fn numbers_of(drawn: &Drawn) -> Vec<(u32, f32)> {
+    if let Some(row) = &drawn.row {
+        return (0..).zip(row.to_vec1().unwrap_or_default()).collect();
+    }
+    let mut numbers =
+        vec![(drawn.token, drawn.raw_logprob), (drawn.token, drawn.untruncated_logprob)];
+    if let Some(standing) = drawn.standing {
+        numbers.push((standing.rank.get(), standing.share_before));
+    }
+    if let Some(scores) = &drawn.scores {
+        numbers.push((scores.rank, scores.value));
+        numbers.extend(&scores.top);
+        numbers.extend(&scores.named);
+    }
+    numbers
+}
+
+fn is_close((id, value): (u32, f32), (wanted_id, wanted_value): (u32, f32)) -> bool {
+    // Equal infinities need a test of their own, because their difference is NaN.
+    id == wanted_id && (value == wanted_value || (value - wanted_value).abs() < TOLERANCE)
 }
 
 #[cfg(test)]
@@ -152,7 +227,7 @@ mod tests {
         })
     }
 
-    /// Writes one value over every record, and 0 for every token.
+    /// A wrong kernel, which fills every record with one value and gives 0 for every token.
     struct Constant(f32);
 
     impl Kernel for Constant {

@@ -1,11 +1,17 @@
-//! The kernel's source, as each platform compiles it at run time. `.ci/stages/compilers` and
-//! `benches/gpu/machine-code` read this file.
+//! The kernel's source, which each platform compiles at run time.
+//!
+//! `.ci/stages/compilers` and `benches/gpu/machine-code` read this file as text. They take the list
+//! of files from the lines that start with a quoted path, and `machine-code` takes whatever looks
+//! like a compiler's option for one of NVRTC's.
 
 use std::path::Path;
 
-/// A file's path under this folder, and its text.
+/// A source file's path under this folder, and its text.
 type File = (&'static str, &'static str);
 
+/// Lists the files of one platform's kernel, in the order in which they are joined. The files do
+/// not include each other, so each must come after those whose definitions it uses.
+/// `platform/emulator.cpp` includes the `kernel/` files in the same order.
 macro_rules! files {
     ($platform:literal) => {
         files![
@@ -37,27 +43,33 @@ macro_rules! files {
     };
 }
 
-/// For NVRTC.
+/// The files that NVRTC compiles.
 #[cfg(feature = "cuda")]
 pub(super) const CUDA: &[File] = files!("cuda");
 
-/// Fusing a product into a sum would round otherwise than the CPU kernel does.
+/// NVRTC's options. Fused multiply-adds are turned off, because they would round otherwise than the
+/// CPU kernel does.
 #[cfg(feature = "cuda")]
 pub(super) const CUDA_OPTIONS: [&str; 2] = ["--std=c++14", "--fmad=false"];
 
-/// For Metal's compiler.
+/// The files that Metal's compiler compiles.
 #[cfg(any(feature = "metal", test))]
 pub(super) const METAL: &[File] = files!("metal");
 
-/// The files as one text. With the `tuning` feature, `SAMPLING_KERNEL_SOURCE` can name a folder to
-/// read them from, so that the kernel can be changed on a machine that has no Rust.
+/// Joins the files into one text.
+///
+/// With the `tuning` feature, `SAMPLING_KERNEL_SOURCE` can name a folder to read them from, so that
+/// the kernel can be changed on a machine that has no Rust.
 pub(super) fn read(files: &[File]) -> Result<String, String> {
-    match std::env::var_os("SAMPLING_KERNEL_SOURCE").filter(|_| cfg!(feature = "tuning")) {
-        Some(folder) => read_from(folder.as_ref(), files),
-        None => Ok(files.iter().map(|&(_, text)| text).collect()),
+    if cfg!(feature = "tuning")
+        && let Some(folder) = std::env::var_os("SAMPLING_KERNEL_SOURCE")
+    {
+        return read_from(folder.as_ref(), files);
     }
+    Ok(files.iter().map(|&(_, text)| text).collect())
 }
 
+/// Joins the files as they are under `folder`, and ignores their built-in text.
 fn read_from(folder: &Path, files: &[File]) -> Result<String, String> {
     let read = |&(path, _): &File| {
         let path = folder.join(path);

@@ -1,4 +1,8 @@
-//! Questions about a shard, answered on its card.
+//! Answering questions about one rank's shard on its card, so that the shard is never copied to the
+//! host.
+//!
+//! Each question becomes one job, and one step of the kernel answers them all. A job's record is
+//! the usual header, then a listing, and then the blocks' masses if the question wants them.
 
 use std::ops::Range;
 
@@ -10,6 +14,15 @@ use crate::program::record::{DRAWN, HEADER, LISTING_HEADER, NAN};
 use crate::program::survey::{Answer, Part, Question, Surveyor, blocks_of};
 use crate::{BLOCK, Error, Logits};
 
+/// The place of the status in a record's header.
+const STATUS: usize = 0;
+/// The place of the token in a record's header. With the status `NAN`, it is the first NaN token.
+const TOKEN: usize = 1;
+/// The place in a listing's header of the number of logits that reach the question's `least`.
+const COUNT: usize = 1;
+/// The place in a listing's header of the shard's maximum.
+const MAX: usize = 2;
+
 impl Surveyor for Gpu {
     fn survey(
         &self,
@@ -17,15 +30,18 @@ impl Surveyor for Gpu {
         columns: Range<usize>,
         questions: &[(&Part<'_>, &Question)],
     ) -> Result<Vec<Answer>, Error> {
-        // The kernel counts ids from the border of the shard's first block.
-        let (border, blocks) = (blocks_of(&columns).start * BLOCK, blocks_of(&columns).len());
+        // The kernel counts ids from the start of the shard's first block, so that its blocks are
+        // those of the whole row.
+        let blocks = blocks_of(&columns);
+        let border = blocks.start * BLOCK;
         let record_len = |question: &Question| {
-            let masses = if question.wants_masses { blocks } else { 0 };
+            let masses = if question.wants_masses { blocks.len() } else { 0 };
             HEADER + LISTING_HEADER + question.named.len() + 2 * question.leaders + masses
         };
         let rows: Vec<usize> = questions.iter().map(|(part, _)| part.row).collect();
         let sites = sites::of_logits(logits, &rows, self.0.reads_anywhere())?;
-        let tokens = columns.start - border..columns.start - border + logits.vocab_size();
+        let first_token = columns.start - border;
+        let tokens = first_token..first_token + logits.vocab_size();
         let mut builder = Builder::new(logits.device(), tokens, questions.len(), Kept::Nothing);
         for ((part, question), site) in questions.iter().zip(&sites) {
             let encode =
@@ -33,44 +49,49 @@ impl Surveyor for Gpu {
             builder.add((part.row, site), None, record_len(question), encode);
         }
 
-        let mut records = &(self.0.launch(builder.finish()?)?.records)()?[..];
-        let answers = questions.iter().map(|(_, question)| {
-            let record;
-            (record, records) = records.split_at(record_len(question));
-            answer(record, question, border as u32)
-        });
-        Ok(answers.collect::<Result<_, _>>()?)
+        let queued = self.0.launch(builder.finish()?)?;
+        let records = (queued.records)()?;
+        let mut unread = &records[..];
+        let mut answers = Vec::with_capacity(questions.len());
+        for (_, question) in questions {
+            let (record, rest) = unread.split_at(record_len(question));
+            answers.push(read_answer(record, question, border as u32)?);
+            unread = rest;
+        }
+        Ok(answers)
     }
 }
 
-fn answer(record: &[f32], question: &Question, border: u32) -> candle_core::Result<Answer> {
-    match record[0] {
+/// Reads the answer to `question` from its record. `border` is the id, in the whole row, of the
+/// token that the kernel calls 0.
+fn read_answer(record: &[f32], question: &Question, border: u32) -> candle_core::Result<Answer> {
+    match record[STATUS] {
         DRAWN => {}
         NAN => {
-            return Ok(Answer {
-                first_nan: Some(border + record[1] as u32),
-                ..Answer::blank(question)
-            });
+            let first_nan = Some(border + record[TOKEN] as u32);
+            return Ok(Answer { first_nan, ..Answer::blank(question) });
         }
         _ => candle_core::bail!("the kernel could not survey a shard"),
     }
     let (header, rest) = record[HEADER..].split_at(LISTING_HEADER);
     let (named, rest) = rest.split_at(question.named.len());
-    let (ranks, masses) = rest.split_at(2 * question.leaders);
-    let ranks = ranks
-        .iter()
-        .zip(&ranks[question.leaders..])
-        .filter(|&(_, &logit)| logit > f32::NEG_INFINITY);
-    let mut leaders: Vec<(u32, f32)> =
-        ranks.map(|(&id, &logit)| (border + id as u32, logit)).collect();
+    let (leader_ids, rest) = rest.split_at(question.leaders);
+    let (leader_logits, masses) = rest.split_at(question.leaders);
+
+    // The kernel writes the leaders in any order, and leaves −∞ in the places that it does not use.
+    let mut leaders = Vec::new();
+    for (&id, &logit) in leader_ids.iter().zip(leader_logits) {
+        if logit > f32::NEG_INFINITY {
+            leaders.push((border + id as u32, logit));
+        }
+    }
     leaders.sort_unstable_by(by_rank);
-    let (count, max) = (header[1] as u32, header[2]);
     Ok(Answer {
         first_nan: None,
-        max,
+        max: header[MAX],
         masses: masses.to_vec(),
         leaders,
         named: named.to_vec(),
-        count,
+        count: header[COUNT] as u32,
     })
 }

@@ -1,49 +1,94 @@
-//! A view: one row, and what the first launch is to note about each of its blocks.
+//! A *view* names one row, and says what the first launch is to note about each of its blocks.
+//! Those notes are the view's *summary*.
 //!
-//! It is the arguments of the op that reads it, laid out as in `kernel/source.h`. The masks and edits
-//! that follow those are *foreseen*: the first launch applies them too.
+//! A view is `VIEW_WORDS` words among the arguments of the op that reads the row. The constants
+//! here are offsets into those words, and must match the enum in `kernel/source.h`.
+//!
+//! The masks and edits that directly follow a view in its program are *foreseen*: the first launch
+//! applies them too, so the summary describes the row as it is after them.
 
+use candle_core::DType;
+
+/// The offset of the row's address in bytes. The address takes two words, the low one first.
 pub(super) const ADDRESS: usize = 0;
+/// The offset of the code for the row's dtype, which [`dtype_code`] gives.
 pub(super) const DTYPE: usize = 2;
+/// The offset of the id of the token at the row's address. The id is 0, except in a shard that
+/// starts in the middle of a block.
 pub(super) const FIRST_ID: usize = 3;
+/// The offset of the id that follows the row's last token.
 pub(super) const END_ID: usize = 4;
-/// Where its notes go in the scratch.
+/// The offset of the place in the scratch where the view's summary starts.
 pub(super) const SUMMARY: usize = 5;
+/// The offset of the view's [`Detail`].
 pub(super) const DETAIL: usize = 6;
-/// The one at which its masses are taken.
+/// The offset of the temperature at which the summary's masses are taken, as the bits of an f32.
 pub(super) const TEMPERATURE: usize = 7;
-/// How many words the foreseen ops have.
+/// The offset of the number of words that the foreseen ops take up.
 pub(super) const FORESEEN: usize = 8;
+/// The length of a view, in words.
 pub(super) const VIEW_WORDS: usize = 9;
 
-/// What is noted of each block. Each of the first three includes those before it.
+/// What a summary notes about each block. `Masses` includes `Maxima`, and `Moments` includes both.
+/// The order must match the enum in `kernel/source.h`.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Detail {
+    /// The block's largest logit.
     Maxima,
+    /// The sum of the block's weights, against its own maximum.
     Masses,
+    /// The sum of each token's weight times its depth, from which the entropy follows.
     Moments,
-    /// Of a draft's probabilities.
+    /// The plain sum of the block, for a row of a draft's probabilities.
     Sums,
 }
 
-/// A view that is yet to be given its row.
+/// Returns a view at a temperature of 1, which has yet to be pointed at its row.
 pub(super) fn blank(detail: Detail) -> [u32; VIEW_WORDS] {
     let mut view = [0; VIEW_WORDS];
-    (view[DETAIL], view[TEMPERATURE]) = (detail as u32, 1f32.to_bits());
+    view[DETAIL] = detail as u32;
+    view[TEMPERATURE] = 1f32.to_bits();
     view
 }
 
-/// How many numbers its summary has for each block.
+/// Returns the number by which `kernel/source.h` knows a dtype.
+pub(super) fn dtype_code(dtype: DType) -> u32 {
+    match dtype {
+        DType::F32 => 0,
+        DType::BF16 => 1,
+        // Rows have been checked or converted by now, so the only other dtype is f16.
+        _ => 2,
+    }
+}
+
+/// Returns the address of the row of the view that starts at `view[0]`.
+#[cfg(any(feature = "cuda", feature = "emulator"))]
+pub(super) fn address(view: &[u32]) -> u64 {
+    u64::from(view[ADDRESS + 1]) << 32 | u64::from(view[ADDRESS])
+}
+
+/// Sets the address of the row of the view that starts at `view[0]`.
+pub(super) fn set_address(view: &mut [u32], address: u64) {
+    view[ADDRESS] = address as u32;
+    view[ADDRESS + 1] = (address >> 32) as u32;
+}
+
+/// Returns how many numbers the view's summary has for each block.
 pub(super) fn notes_per_block(view: &[u32]) -> usize {
     if view[DETAIL] == Detail::Sums as u32 { 1 } else { view[DETAIL] as usize + 1 }
 }
 
-/// Whether the summary of `view` has all that `other` needs. Both start at a view of the same row.
+/// Whether the summary of `view` has all that `other` needs, so that the two can share it. Each
+/// slice starts at a view of the same row, and goes on at least to the end of its foreseen ops.
 pub(super) fn covers(view: &[u32], other: &[u32]) -> bool {
-    let [foreseen, others] =
-        [view, other].map(|view| &view[VIEW_WORDS..][..view[FORESEEN] as usize]);
+    // Maxima are noted before the temperature is applied, so only masses depend on it.
     let needs_no_masses = other[DETAIL] == Detail::Maxima as u32;
     view[DETAIL] >= other[DETAIL]
         && (needs_no_masses || view[TEMPERATURE] == other[TEMPERATURE])
-        && foreseen == others
+        && foreseen_ops(view) == foreseen_ops(other)
+}
+
+/// Returns the words of the masks and edits that the first launch applies to the view's row.
+fn foreseen_ops(view: &[u32]) -> &[u32] {
+    &view[VIEW_WORDS..][..view[FORESEEN] as usize]
 }
