@@ -1,4 +1,5 @@
-// The code of each op. This file is both C++ and Rust, so that the kernel and `encode.rs` share one list.
+// The code of each op. This file is compiled both as C++ and as Rust, so that the kernel and `encode.rs` share one
+// list. It can hold only what both languages accept, so the semicolon that C++ needs is in `numbers.h`.
 enum Code {
     End, HandBack, Restart, Bitmask, Force, Edit, ResolveInfinities,
     Divide, DivideByEntropy, MapCubic, MapPeak, Normalize, RemoveLeaders,

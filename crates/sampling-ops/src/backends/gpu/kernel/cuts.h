@@ -1,6 +1,7 @@
 // The primitives that remove tokens.
 
-// `terms` is a scale, the power of the mass, and the power of the mean depth's exponential.
+// Returns scale * mass^p * exp(mean depth)^q, where `terms` is the scale, p and q. This is `Weight` in
+// `program/op.rs`.
 FN float threshold_weight(GLOBAL const float *terms, Moments moments) {
     float weight = terms[2] == 0.0f ? terms[0] : terms[0] * exp_of(terms[2] * moments.mean_depth);
     ROLLED for (float power = terms[1]; power > 0.0f; power -= 1.0f) weight *= moments.mass;
@@ -8,6 +9,10 @@ FN float threshold_weight(GLOBAL const float *terms, Moments moments) {
     return weight;
 }
 
+// Returns the lowest rank that a threshold keeps, or NO_RANK if the threshold is above the top.
+//
+// `values` is the three terms of each of two weights, and then an offset. The least depth that is kept is the
+// logarithm of the lower weight, plus the offset. The row's moments are computed only if a term uses them.
 FN u64 end_by_threshold(THREAD const Row &row, GLOBAL const float *values) {
     Moments moments = {1.0f, 0.0f};
     bool needs_mean = values[2] != 0.0f || values[5] != 0.0f;
@@ -16,13 +21,17 @@ FN u64 end_by_threshold(THREAD const Row &row, GLOBAL const float *values) {
     return depth <= 0.0f ? last_rank_with(at_least(row.top, depth)) : NO_RANK;
 }
 
-// Keeps what the op does with its `values`, and at least `min_keep` ranks. The row becomes a list, or
-// else `change` is what has yet to happen to it. Returns false if the kernel cannot make the cut.
+// Runs the cut `op` with its parameters `values`, and keeps at least `min_keep` tokens.
+//
+// Each kind of cut is first turned into a Need, and one call then finds that prefix. If the prefix is found in the
+// list, the row becomes that list. Otherwise `change` is set to the cut, which the caller must apply. The result is
+// false if the kernel cannot make the cut, which is when a cut by curvature has more survivors than the list holds.
 FN bool cut(THREAD Row &row, u32 op, GLOBAL const float *values, u32 min_keep, THREAD Change &change) {
     Order order = by_logit(row);
     Need need = {min_keep, 0.0f, NO_RANK};
     Moments moments = {1.0f, 0.0f};
     if (op == KeepEntropy || is_by_curvature(op) || op == KeepZipf) {
+        // A cut by curvature needs every survivor in order. The other two need only the leading ranks.
         Need leaders = {LEADING_RANKS, 0.0f, is_by_curvature(op) ? last_rank_with(-LARGEST) : NO_RANK};
         if (is_by_curvature(op)) leaders.count = 1u;
         u32 listed = find_prefix(row, order, leaders, 0.0f).listed;
@@ -52,14 +61,16 @@ FN bool cut(THREAD Row &row, u32 op, GLOBAL const float *values, u32 min_keep, T
     return true;
 }
 
-// `spared` is a count, and then that many tokens.
+// Returns the change of XTC. Of the tokens whose probabilities reach `threshold`, it removes all but the last. It
+// removes nothing if fewer than `min_keep` tokens would remain, or if a spared token would go. `spared` is a count,
+// and then that many tokens.
 FN Change remove_leaders(THREAD const Row &row, float threshold, u32 min_keep, GLOBAL const u32 *spared) {
     float depth = log_of(threshold * mass_of(row));
     if (depth > 0.0f) return no_change();
     float least = at_least(row.top, depth), removed = count_from(row, least) - 1.0f;
     if (removed == 0.0f || (min_keep > 1u && count_from(row, -LARGEST) - removed < (float)min_keep)) return no_change();
 
-    // The best of the inverted ranks is the last.
+    // Reductions find only maxima, so the lowest rank is found as the greatest of the inverted ranks.
     u64 inverted = 0;
     FOR_SURVIVORS(row, least) inverted = better(inverted, ~rank_of(walk.item.logit, walk.item.id));
     u64 last = ~best_rank(row.group, inverted), best_spared = 0;

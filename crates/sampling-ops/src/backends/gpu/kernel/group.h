@@ -2,32 +2,43 @@
 // order and atomics add only integers, so no result depends on the order in which threads run.
 
 enum {
-    // Each op adds one at most, and no program has as many that do.
+    // The longest chain of changes that a row can have. Each op adds at most one change, and no program has this
+    // many ops that do. A job whose chain did fill up would be handed back to the host.
     MOST_CHANGES = 32,
+    // The size of a Change, as `store_change` packs it.
     CHANGE_WORDS = 8,
     // A search sums its bins in runs of this many.
     RUN = 16
 };
 
+// The memory that the threads of one group of the second launch share.
 struct Shared {
-    // Ranks, as `rank_of` makes them.
+    // The list of tokens, as ranks that `rank_of` makes from their logits.
     u64 list[LIST_CAPACITY];
+    // Working space. It usually holds the weight of each entry of the list.
     float floats[LIST_CAPACITY];
+    // How many places have been taken while tokens are being gathered.
     Counter gathered;
 
-    // Reductions take turns between two sets of slots, so that each needs only one barrier.
+    // Each warp's value in a reduction. Reductions take turns between two sets of slots, so that each needs only
+    // one barrier: no thread can overwrite a set that a slower thread has yet to read.
     u64 by_warp[2][WARPS];
+    // For each thread, the set of slots that its latest reduction used.
     u8 turns[THREADS];
 
-    // The histogram of a search. A weight is 64 bits, in halves, as Metal has no 64-bit atomics.
+    // The histogram of a search, with one bin for each thread. A bin's weight is 64 bits, and is kept in two halves
+    // because Metal has no 64-bit atomics.
     Counter bin_count[THREADS];
     Counter bin_low[THREADS];
     Counter bin_high[THREADS];
+    // The total of each run of RUN bins.
     u64 by_run[RUN];
 
+    // The row's chain of changes, oldest first.
     u32 changes[MOST_CHANGES][CHANGE_WORDS];
 };
 
+// One thread's handle on its group. `index` is the thread's number, from 0 to THREADS - 1.
 struct Group {
     SHARED Shared *shared;
     u32 index;
@@ -38,6 +49,7 @@ struct Pair {
     float second;
 };
 
+// Packs two floats into one word, so that a single reduction can sum both.
 FN u64 packed(float first, float second) { return (u64)bits_of(second) << 32 | bits_of(first); }
 
 FN Pair unpacked(u64 bits) {
@@ -45,11 +57,12 @@ FN Pair unpacked(u64 bits) {
     return pair;
 }
 
-// The ways of folding lanes. `Plus` adds the floats that its words hold.
+// Joins two lanes' values in a fold, by taking the larger.
 struct Larger {
     template <typename Word> METHOD Word of(Word a, Word b) const { return a > b ? a : b; }
 };
 
+// Joins two lanes' values in a fold, by adding the floats whose bits they hold. A u64 holds two floats.
 struct Plus {
     METHOD u32 of(u32 a, u32 b) const { return bits_of(float_from_bits(a) + float_from_bits(b)); }
     METHOD u64 of(u64 a, u64 b) const { return (u64)of((u32)(a >> 32), (u32)(b >> 32)) << 32 | of((u32)a, (u32)b); }
@@ -61,7 +74,8 @@ FN u32 warp_of(Group group) { return group.index / LANES; }
 FN float warp_max(Group group, float value) { return from_ordered(fold_lanes<Larger, LANES>(ordered(value), lane_of(group))); }
 FN float warp_sum(Group group, float value) { return float_from_bits(fold_lanes<Plus, LANES>(bits_of(value), lane_of(group))); }
 
-// Every warp's value, which is that of its last lane. Every thread calls it, and it acts as a barrier.
+// Publishes the value of each warp's last lane, and returns the values of all the warps. Every thread must call it,
+// and it acts as a barrier.
 FN SHARED const u64 *of_each_warp(Group group, u64 value) {
     SHARED u64 *slots = group.shared->by_warp[group.shared->turns[group.index] ^= 1u];
     if (lane_of(group) == LANES - 1u) slots[warp_of(group)] = value;
@@ -69,6 +83,7 @@ FN SHARED const u64 *of_each_warp(Group group, u64 value) {
     return slots;
 }
 
+// Joins the values of all the threads, first within each warp and then across warps. Every thread gets the result.
 template <typename Join> OUTLINED u64 reduce(Group group, u64 value) {
     SHARED const u64 *warps = of_each_warp(group, fold_lanes<Join, LANES>(value, lane_of(group)));
     u64 all = warps[0];
@@ -81,10 +96,11 @@ FN float group_max(Group group, float value) { return from_ordered((u32)best_ran
 FN Pair group_sums(Group group, float first, float second) { return unpacked(reduce<Plus>(group, packed(first, second))); }
 FN float group_sum(Group group, float value) { return group_sums(group, value, 0.0f).first; }
 
-// The first thread's value.
+// Gives every thread the value of thread 0.
 FN u32 from_first(Group group, u32 value) { return (u32)of_each_warp(group, from_lane(value, 0u))[0]; }
 
-// The sum of the values of the threads before this one, and then the sum of all.
+// A prefix sum over the group. `first` is the sum of the values of the threads before this one, and `second` is the
+// sum of all. Each warp scans its own lanes by shuffles, and then adds the totals of the warps before it.
 OUTLINED Pair sums_before(Group group, float value) {
     u32 lane = lane_of(group);
     UNROLLED for (u32 step = 1; step < LANES; step *= 2u) {
@@ -101,4 +117,5 @@ OUTLINED Pair sums_before(Group group, float value) {
     return sums;
 }
 
+// Runs the body for this thread's share of the indices below `count`. The index is called `at`.
 #define FOR_SHARE(group, count) ROLLED for (u32 at = (group).index; at < (count); at += THREADS)

@@ -1,9 +1,11 @@
 // The second launch: running the programs that `encode.rs` writes. `program/op.rs` says what each op does.
 
-// The first words of a launch, and of each job, as in `launch.rs`.
+// The first words of a launch, as `launch.rs` lays them out.
 enum { JOB_COUNT, TOKEN_COUNT, ROW_BLOCKS, JOB_STARTS };
+// The first words of a job: its record's place and length, and its token's place in `kept`. Its program follows.
 enum { RECORD, RECORD_LENGTH, KEPT_PLACE, PROGRAM };
 
+// How a job ended. With the status HAS_NAN, `token` is the first token that is NaN.
 struct Outcome {
     u32 status;
     u32 token;
@@ -18,6 +20,7 @@ struct Job {
     GLOBAL u32 *kept;
 };
 
+// Returns the place among the launch's words where a job starts.
 FN u32 head_of(Memory memory, Job job) { return memory.words[JOB_STARTS + job.number]; }
 FN GLOBAL float *record_of(Memory memory, Job job) { return job.records + memory.words[head_of(memory, job) + RECORD]; }
 
@@ -26,17 +29,22 @@ FN Outcome outcome_of(u32 status, u32 token) {
     return outcome;
 }
 
-// The arguments of a rejection, which come after those of a draw. The draft's view is there if it has one.
+// The arguments of a rejection, which follow those of a draw: the drafted token, the uniform number u, how far the
+// draft's sum may be from 1, and the view of the draft's probabilities if it has any.
 enum { DRAFTED = 5, UNIFORM, SUM_TOLERANCE, DRAFT_VIEW };
 
-// The sum of a draft's probabilities.
+// Returns the sum of a draft's probabilities, from the blocks' sums that the first launch noted.
 FN float draft_sum(THREAD const Row &row, GLOBAL const u32 *view) {
     float sum = 0.0f;
     FOR_SHARE(row.group, blocks_of(view[END_ID])) sum += row.memory.scratch[view[SUMMARY] + at];
     return group_sum(row.group, sum);
 }
 
-// A draw, or with more than a draw's arguments, which run from `start` to `end`, a turn of rejection sampling.
+// Runs a Draw or a Reject op, whose arguments are the words from `start` up to `end`. Only a rejection has more
+// arguments than a draw's.
+//
+// A rejection accepts the drafted token if u * q < p, where q is the draft's probability of the token and p is the
+// row's. Otherwise it draws from the residual, max(p - q, 0).
 FN Outcome choose_token(THREAD const Row &row, u32 start, u32 end, Job job) {
     GLOBAL const u32 *word = row.memory.words + start;
     Rival rival = no_rival();
@@ -53,7 +61,7 @@ FN Outcome choose_token(THREAD const Row &row, u32 start, u32 end, Job job) {
         float bar = logit == GONE ? INFINITE : float_from_bits(word[UNIFORM]) * rival_of(row, rival, rival.token) * rival.scale;
         if (bar < weight_of(logit, row.top)) return outcome_of(DRAWN, rival.token);
     }
-    // A residual with no weight gives way to the row itself.
+    // If the residual has no weight, the second try draws from the row itself.
     ROLLED for (u32 tries = 0; tries < 2u; tries++, rival = no_rival()) {
         u32 token = draw(row, word, rival);
         if (token != NONE) return outcome_of(DRAWN, token);
@@ -61,22 +69,28 @@ FN Outcome choose_token(THREAD const Row &row, u32 start, u32 end, Job job) {
     return outcome_of(NO_TOKEN, 0u);
 }
 
+// Interprets one job's program. Each op is its code, its number of arguments, and those arguments. Every thread of
+// the group runs the same op at the same time.
 FN Outcome run_program(Group group, Memory memory, Job job) {
     Row row = {group, memory, 0u, MAXIMA, 0u, 0u, 0u, false, false, 0u, GONE};
     Normalizer normalizer = {0.0f, 0.0f};
     // `foreseen` is the end of the ops that the view's summary has applied.
     u32 next = head_of(memory, job) + PROGRAM, foreseen = 0, token = 0;
+    // `is_shifted` records that a division had to shift the row by its top.
     bool is_shifted = false;
 
     ROLLED for (;;) {
-        // No op has to think of what the one before it left unfinished.
+        // This barrier finishes the last op's reads and writes of shared memory, so that no op has to allow for
+        // them.
         BARRIER();
         u32 op = row.changes < MOST_CHANGES ? memory.words[next] : (u32)HandBack, start = next + 2u;
         GLOBAL const u32 *word = memory.words + start;
         GLOBAL const float *real = (GLOBAL const float *)word;
         next = start + memory.words[next + 1u];
 
-        // Many ops end in a cut, a division or a change. Each of those is compiled once, below.
+        // Many ops end in a cut, a division or a change. To keep the kernel small, each of those is compiled once,
+        // after the switch. A case asks for one by setting `min_keep`, `temperature` or `change`, and then
+        // breaking.
         u32 min_keep = 0;
         float temperature = 1.0f;
         Change change = no_change();
@@ -97,11 +111,13 @@ FN Outcome run_program(Group group, Memory memory, Job job) {
             if (row.top == GONE && word[0] != 0u) return outcome_of(NO_TOKEN, 0u);
             if (row.top != INFINITE) continue;
             change.kind = ONLY_INFINITE;
+            // This change was not foreseen, and the summary does not describe what follows it.
             foreseen = 0;
             break;
         case Divide: temperature = real[0]; break;
         case DivideByEntropy:
             temperature = temperature_by_entropy(row, real[0], real[1], real[2]);
+            // A temperature below real[3] is greedy, so the op becomes a cut to one token.
             min_keep = temperature < real[3] ? 1u : 0u;
             op = KeepCount;
             break;
@@ -132,7 +148,8 @@ FN Outcome run_program(Group group, Memory memory, Job job) {
             if (group.index == 0u) record_of(memory, job)[word[0]] = normalized(normalizer, logit_of(row, token));
             continue;
         case List: case Survey: {
-            // A survey counts from a logit of its own. A shard that was shifted tells nothing of the whole row.
+            // A survey counts from the logit in its first argument, and reports the shard's top. A shard that was
+            // shifted tells nothing of the whole row, so it reports +infinity, and the ranks then gather the row.
             float logit = op == List ? shared_logit_of(row, token) : real[0];
             if (op == Survey) normalizer.top = is_shifted ? INFINITE : row.top;
             write_listing(row, logit, normalizer, op == List ? word : word + 1, record_of(memory, job) + HEADER);
@@ -158,11 +175,15 @@ FN Outcome run_program(Group group, Memory memory, Job job) {
     }
 }
 
-// A group takes one job after another, so that its own maxima grow with the groups and not with the
-// batch. `kept` stays on the device: it has the batch's tokens, or with the goal of a row those rows.
+// The entry of the second launch. Group number `group_index` runs every `groups`-th job in turn, so that the
+// scratch for the groups' own maxima grows with the groups and not with the batch.
+//
+// `kept` is the output that stays on the device. It holds the batch's tokens, or with the goal of a row each job's
+// row.
 FN void finish(Memory memory, GLOBAL float *records, GLOBAL u32 *kept, Group group, u32 group_index, u32 groups) {
     GLOBAL const u32 *words = memory.words, *known_tokens = words + JOB_STARTS + words[JOB_COUNT];
     group.shared->turns[group.index] = 0u;
+    // The first group copies the tokens that the host already knew into `kept`.
     if (group_index == 0u) FOR_SHARE(group, words[TOKEN_COUNT]) if (known_tokens[at] != NONE) kept[at] = known_tokens[at];
 
     Job job = {group_index, group_index * words[ROW_BLOCKS], records, kept};

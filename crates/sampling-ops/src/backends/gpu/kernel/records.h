@@ -1,10 +1,11 @@
-// Writing what the host has asked for.
+// Writing a job's record, which holds what the host has asked for. `program/record.rs` reads it.
 
-// As in `program/record.rs`.
+// The statuses of a job, numbered as in `program/record.rs`.
 enum { DRAWN, HAS_NAN, NO_TOKEN, NEEDS_HOST, BAD_DRAFT };
+// Places in a record's header, and then the lengths of that header and of a listing's header.
 enum { STATUS, TOKEN, DRAFT_SUM, RANK = 5, SHARE_BEFORE, HEADER, LISTING_HEADER = 4 };
 
-// Turns logits into logprobs.
+// The two numbers that turn a logit into a logprob: logit - top - log_mass. With both 0, a logit stays as it is.
 struct Normalizer {
     float top;
     float log_mass;
@@ -14,7 +15,11 @@ FN float normalized(Normalizer normalizer, float logit) {
     return by_affine(affine(normalizer.top, 1.0f, normalizer.log_mass), logit);
 }
 
-// `asked` is how many ranks, how many named tokens, and then those. The record is full of GONE.
+// Writes a listing at `record`, which must be full of GONE.
+//
+// `asked` is the number of best tokens to list, the number of named tokens, and then the named tokens' ids. The
+// listing is `logit`, the count of logits that reach it, the normalizer, the named tokens' logits, and then the ids
+// and the logits of the best tokens. The host normalises and sorts them.
 FN void write_listing(THREAD const Row &row, float logit, Normalizer normalizer, GLOBAL const u32 *asked, GLOBAL float *record) {
     u32 top = asked[0], named = asked[1];
     float rank = logit == GONE ? (float)row.vocab_size : count_from(row, logit);
@@ -35,6 +40,7 @@ FN void write_listing(THREAD const Row &row, float logit, Normalizer normalizer,
     }
     if (prefix.listed != 0u) return;
 
+    // The best tokens did not come as a list, so they go straight into the record, in any order.
     start_gathering(row.group);
     float least = key_of_rank(prefix.last);
     FOR_SURVIVORS(row, least) {
@@ -46,7 +52,8 @@ FN void write_listing(THREAD const Row &row, float logit, Normalizer normalizer,
     }
 }
 
-// Each block's weight, of a wide row.
+// Writes the mass of each block of a wide row, against the row's top. The masses come from the summary if it still
+// has them, and otherwise from opening each block.
 FN void write_masses(THREAD const Row &row, GLOBAL float *masses) {
     FOR_OWN_BLOCKS(row) masses[block] = row.detail >= MASSES ? mass_of_block(row, block) : 0.0f;
     FOR_CHOSEN_BLOCKS(row, row.detail < MASSES && maximum_of(row, block) != GONE) {
@@ -58,7 +65,8 @@ FN void write_masses(THREAD const Row &row, GLOBAL float *masses) {
     }
 }
 
-// The token's rank from 1, or 0 if it does not survive, and the probability of the ranks before it.
+// Writes the token's place in the order by logit, and the total probability of the tokens before it. The place
+// counts from 1, and is 0 if the token does not survive.
 FN void write_standing(THREAD const Row &row, u32 token, GLOBAL float *record) {
     float logit = shared_logit_of(row, token), mass = mass_of(row);
     Pair before = {-1.0f, 0.0f};
@@ -68,6 +76,7 @@ FN void write_standing(THREAD const Row &row, u32 token, GLOBAL float *record) {
     record[SHARE_BEFORE] = before.second / mass;
 }
 
+// Writes the whole row as it now stands, with GONE for each removed token.
 FN void write_row(THREAD const Row &row, GLOBAL float *logits) {
     FOR_SHARE(row.group, row.vocab_size) logits[at] = GONE;
     BARRIER();

@@ -1,25 +1,29 @@
 // Starting a row, and giving it new logits.
 
-// Goes to a view of the caller's logits, without reading them. Returns the first token that is NaN, or NONE.
+// Resets the row to the view at `words[place]`. The top comes from the summary, so no logit is read unless the row
+// has a NaN. It returns the first token that is NaN, or NONE.
 FN u32 restart(THREAD Row &row, u32 place) {
     GLOBAL const u32 *view = row.memory.words + place;
     row.view = place;
     row.vocab_size = view[END_ID];
     row.maxima = view[SUMMARY];
+    // Masses that were taken at another temperature describe the row only once it has been divided.
     row.detail = view[TEMPERATURE] == bits_of(1.0f) ? view[DETAIL] : (u32)MAXIMA;
     row.changes = 0;
     row.is_list = false;
 
-    // A NaN maximum ranks above every number.
+    // A NaN maximum ranks above every number, so the best block is the first with a NaN if there is one.
     u64 best = 0;
     FOR_OWN_BLOCKS(row) best = better(best, rank_of(maximum_of(row, block), block));
     best = best_rank(row.group, best);
     row.top = key_of_rank(best);
     if (!is_nan_bits(row.top)) return NONE;
+    // Each thread tests one token of that block. The greatest inverted id is the lowest id.
     u32 id = id_of_rank(best) * BLOCK + row.group.index;
     return ~(u32)best_rank(row.group, is_nan_bits(logit_of(row, id)) ? ~id : 0u);
 }
 
+// Makes the row a list that holds only `token`, with a logit of 0. With NONE, the row has no survivor.
 FN void force(THREAD Row &row, u32 token) {
     row.is_list = row.is_sorted = true;
     row.detail = MAXIMA;
@@ -28,6 +32,8 @@ FN void force(THREAD Row &row, u32 token) {
     if (row.group.index == 0u && token != NONE) row.group.shared->list[0] = rank_of(0.0f, token);
 }
 
+// Applies the change that has just been stored, at index `row.changes` of the chain, to each entry of a list. Each
+// token is put into an octet of its own, so that `changed` serves both forms of row.
 FN void change_list(THREAD Row &row, u32 kind) {
     SHARED u64 *list = row.group.shared->list;
     float top = GONE, kept = 0.0f;
@@ -41,14 +47,17 @@ FN void change_list(THREAD Row &row, u32 kind) {
         kept += logit != GONE ? 1.0f : 0.0f;
     }
     row.top = group_max(row.group, top);
-    // Even a division can make two logits equal, and then their ids order them. Bans come before any list.
+    // Any change but a cut can disturb the order: even a division can make two logits equal, and then their ids
+    // order them. Only a cut removes tokens here, because bans come before any list. The sort moves those to the
+    // end.
     row.is_sorted = is_cut(kind);
     if (!row.is_sorted) return;
     sort_list(row.group, row.listed, BY_RANK);
     row.listed = (u32)group_sum(row.group, kept);
 }
 
-// Takes the maxima anew. Blocks that were below `least` are known to have been emptied.
+// Opens the blocks of a wide row to find their maxima after a change, and writes those to `maxima`. The change is
+// known to have emptied every block whose old maximum was below `least`, so those stay closed.
 FN void rescan(THREAD Row &row, GLOBAL float *maxima, float least) {
     FOR_OWN_BLOCKS(row) maxima[block] = maximum_of(row, block) >= least ? maximum_of(row, block) : GONE;
     float top = GONE;
@@ -60,9 +69,15 @@ FN void rescan(THREAD Row &row, GLOBAL float *maxima, float least) {
     row.top = group_max(row.group, top);
 }
 
-// The group's own maxima are at `own_maxima` in the scratch. `is_foreseen` if the summary already has the change.
+// Applies a change to a row of either form. A list is rewritten at once. A wide row adds the change to its chain,
+// and brings its maxima up to date.
+//
+// `own_maxima` is the place of the group's own maxima in the scratch. `is_foreseen` says that the first launch
+// applied the change too, so that the summary and its maxima still hold.
 FN void apply(THREAD Row &row, Change change, u32 own_maxima, bool is_foreseen) {
     if (row.group.index == 0u) store_change(row.group.shared->changes[row.changes], change);
+    // The barrier is needed only if this call goes on to read the chain. Otherwise the one before the next op
+    // serves.
     if (row.is_list || !(is_foreseen || change.kind == AFFINE)) BARRIER();
     if (row.is_list) {
         change_list(row, change.kind);
@@ -83,11 +98,14 @@ FN void apply(THREAD Row &row, Change change, u32 own_maxima, bool is_foreseen) 
     row.maxima = own_maxima;
 }
 
-// Saturating the largest logits would make them equal; shifting keeps their distances.
+// Whether dividing the top would overflow. Saturating would make the largest logits equal, so the row is then
+// shifted by its top before it is divided, which keeps their distances.
 FN bool needs_shift(THREAD const Row &row, float temperature) { return magnitude(row.top / temperature) > LARGEST; }
 
-// How much of the view's summary describes the row once it is divided. The summary divides depths,
-// and the row divides logits, which rounds otherwise unless they are small.
+// Returns how much of the view's summary describes the row once it is divided by `temperature`.
+//
+// The summary must have been taken at that temperature, of the row as it still is. The summary divided depths, and
+// the row divides logits. The two round alike only while the quotients are small, so the top's is limited to 128.
 FN u32 detail_after_dividing(THREAD const Row &row, float temperature) {
     GLOBAL const u32 *view = view_of(row);
     bool is_as_viewed = !row.is_list && row.maxima == view[SUMMARY] && bits_of(temperature) == view[TEMPERATURE];

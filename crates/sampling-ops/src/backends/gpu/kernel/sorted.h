@@ -1,13 +1,18 @@
-// The cuts that look at the shape of the leading ranks.
+// The cuts that look at the shape of the leading ranks: top-h, tail-free and mirostat 1. The files in `filters/`
+// define them.
+//
+// Each `count_by_` function runs on one thread. It reads the first `count` of `ranks`, which are sorted by logit,
+// and returns how many tokens to keep.
 
-// Those by entropy and by a Zipf curve look at this many.
+// The number of ranks that the cuts by entropy and by a Zipf curve look at.
 enum { LEADING_RANKS = 100 };
 
-// These three read the first ranks in order, on one thread, and say how many ranks to keep.
-
+// Top-h keeps the longest prefix whose running sum of -p ln p is at most `share` of the leading ranks' entropy. The
+// first pass sums the entropy, and the second finds where the same running sum passes that share.
 FN u32 count_by_entropy(SHARED const u64 *ranks, u32 count, float share) {
     if (count == 1u) return 1u;
-    // Weights are in units of the second rank's, so that they keep their proportions on any row.
+    // Weights are in units of the second token's, so that they keep their proportions however far the first token
+    // leads. `second` is that token's depth, and `first` is the first token's term of the entropy.
     float second = larger(key_of_rank(ranks[1]) - key_of_rank(ranks[0]), -1e30f);
     Sum rivals = {0.0f, 0.0f};
     ROLLED for (u32 at = 1; at < count; at++) add_to(rivals, weight_of(key_of_rank(ranks[at]), key_of_rank(ranks[1])));
@@ -26,7 +31,10 @@ FN u32 count_by_entropy(SHARED const u64 *ranks, u32 count, float share) {
     }
 }
 
+// Tail-free sampling ends where the running sum of the weights' absolute second differences passes `share` of its
+// total. The first pass finds the total, and the second finds that place. If there is none, all tokens are kept.
 FN u32 count_by_curvature(SHARED const u64 *ranks, u32 count, u32 vocab_size, float share) {
+    // Removed tokens have a weight of 0, so only the first two of them add to the second differences.
     u32 end = count + 2u < vocab_size ? count + 2u : vocab_size;
     float total = 0.0f;
     ROLLED for (u32 pass = 0; pass < 2u; pass++) {
@@ -44,6 +52,8 @@ FN u32 count_by_curvature(SHARED const u64 *ranks, u32 count, u32 vocab_size, fl
     return vocab_size;
 }
 
+// Mirostat 1 fits the exponent `s` of a Zipf curve to the gaps between the leading logits, by least squares. It
+// then keeps the number of tokens at which such a curve gives a surprise of `mu` bits.
 FN u32 count_by_zipf(SHARED const u64 *ranks, u32 count, u32 vocab_size, float mu) {
     Sum products = {0.0f, 0.0f}, squares = {0.0f, 0.0f};
     ROLLED for (u32 at = 1; at < count; at++) {
@@ -60,6 +70,8 @@ FN u32 count_by_zipf(SHARED const u64 *ranks, u32 count, u32 vocab_size, float m
 
 FN bool is_by_curvature(u32 op) { return op == KeepCurvature || op == KeepSurvivorCurvature; }
 
+// Returns to every thread the number of tokens that `op` keeps, from the first `listed` entries of the sorted list.
+// `value` is the op's parameter.
 FN u32 count_from_sorted(THREAD const Row &row, u32 op, u32 listed, float value) {
     SHARED const u64 *ranks = row.group.shared->list;
     u32 count = 0;
@@ -67,6 +79,8 @@ FN u32 count_from_sorted(THREAD const Row &row, u32 op, u32 listed, float value)
         if (is_by_curvature(op)) count = count_by_curvature(ranks, listed, op == KeepCurvature ? row.vocab_size : listed, value);
         else if (op == KeepEntropy) count = count_by_entropy(ranks, listed, value);
         else count = count_by_zipf(ranks, listed, row.vocab_size, value);
+        // This form of tail-free ends one rank earlier, and keeps every survivor if it would remove fewer than
+        // three.
         if (op == KeepSurvivorCurvature) {
             count = count > 1u ? count - 1u : 1u;
             if (count + 3u > listed) count = listed;

@@ -1,16 +1,19 @@
 // Reading the caller's memory, eight logits at a time.
 
+// The dtypes of a row, numbered as in `dtype_code` of `view.rs`.
 enum { F32, BF16, F16 };
 
-// What the first launch notes of each block. Each of the first three includes those before it.
+// What the first launch notes about each block, as in `Detail` of `view.rs`. MASSES includes MAXIMA, and MOMENTS
+// includes both. SUMS is for a row of a draft's probabilities.
 enum { MAXIMA, MASSES, MOMENTS, SUMS };
 
-// The words of a view, as in `view.rs`.
+// The offsets of a view's words. A view names one row and its summary, and `view.rs` explains each word.
 enum { ADDRESS_LOW, ADDRESS_HIGH, DTYPE, FIRST_ID, END_ID, SUMMARY, DETAIL, TEMPERATURE, FORESEEN, VIEW_WORDS };
 
 enum { OCTET = 8 };
 
-// Only Metal has the first two, as an address there is an offset into a buffer.
+// The buffers of a launch. Only Metal sets `logits` and `drafts`, because a view's address there is an offset into
+// one of them. On the other platforms the address is absolute.
 struct Memory {
     GLOBAL const u8 *logits;
     GLOBAL const u8 *drafts;
@@ -18,7 +21,8 @@ struct Memory {
     GLOBAL float *scratch;
 };
 
-// The tokens from `first` to `end`. A shard's first token need not start a block.
+// A row in the caller's memory. It holds the tokens from `first` up to `end`, and `start` is the address of token
+// `first`. That token is 0, except in a shard that starts in the middle of a block.
 struct Source {
     GLOBAL const u8 *start;
     u32 dtype;
@@ -28,11 +32,13 @@ struct Source {
     bool is_aligned;
 };
 
-// Tokens from a multiple of eight on. One that is not in the source, or has been removed, is GONE.
+// The logits of eight tokens, of which the first has an id that is a multiple of eight. A token that is not in the
+// source, or that has been removed, is GONE.
 struct Octet {
     float logits[OCTET];
 };
 
+// Runs the body for each `place` of an octet.
 #define FOR_EIGHT UNROLLED for (u32 place = 0; place < OCTET; place++)
 
 FN u32 bytes_of(u32 dtype) { return dtype == F32 ? 4u : 2u; }
@@ -41,6 +47,7 @@ FN GLOBAL const u8 *address_of(Source source, u32 id) {
     return source.start + ((int)id - (int)source.first) * (int)bytes_of(source.dtype);
 }
 
+// Returns the row that a view names.
 FN Source source_of(Memory memory, GLOBAL const u32 *view) {
     Source source;
     source.dtype = view[DTYPE];
@@ -51,14 +58,16 @@ FN Source source_of(Memory memory, GLOBAL const u32 *view) {
     return source;
 }
 
-// By masks, which a compiler does not turn back into an index.
+// Returns `octet.logits[wanted]`. An index that is not a constant would move the octet from registers to memory, so
+// the logit is selected by masks, which a compiler does not turn back into an index.
 FN float pick(Octet octet, u32 wanted) {
     u32 bits = 0;
     FOR_EIGHT bits |= bits_of(octet.logits[place]) & (0u - (1u << wanted >> place & 1u));
     return float_from_bits(bits);
 }
 
-// Takes the first logit off, and puts one on at the end. A rolled loop reaches all eight this way.
+// Drops the octet's first logit, and appends `last`. A rolled loop can reach all eight logits this way, with only
+// constant indices.
 FN void rotate(THREAD Octet &octet, float last) {
     FOR_EIGHT octet.logits[place] = place + 1u < OCTET ? octet.logits[(place + 1u) % OCTET] : last;
 }
@@ -69,13 +78,18 @@ FN float highest_of(Octet octet) {
     return highest;
 }
 
+// Returns one of the four words of a 16-byte load.
 FN u32 word_of(uint4 chunk, u32 index) { return index == 0u ? chunk.x : index == 1u ? chunk.y : index == 2u ? chunk.z : chunk.w; }
 
-// Loads COUNT octets, STRIDE tokens apart. Every choice is made outside the loops, so that all the
-// loads are in flight together. Unaligned rows give the same octets, by narrower loads.
+// Loads COUNT octets that start STRIDE tokens apart, from token `first` on, and converts them to floats.
+//
+// Aligned octets that are wholly inside the source are read 16 bytes at a time. Any others are read one logit at a
+// time, with the same result. Every such choice is made outside the loops, so that all the loads are in flight
+// together.
 template <u32 COUNT, u32 STRIDE> FN void load_octets(Source source, u32 first, THREAD Octet *octets) {
 #define FOR_OCTETS UNROLLED for (u32 turn = 0, ahead = 0; turn < COUNT; turn++, ahead += STRIDE)
     GLOBAL const u8 *start = address_of(source, first);
+    // `lowest` and `end` are the source's bounds, counted from `first`.
     int lowest = (int)source.first - (int)first, end = (int)source.end - (int)first;
     bool is_whole = source.is_aligned && lowest <= 0 && end >= (int)((COUNT - 1u) * STRIDE + OCTET);
     if (is_whole && source.dtype == F32) {
@@ -87,6 +101,7 @@ template <u32 COUNT, u32 STRIDE> FN void load_octets(Source source, u32 first, T
         return;
     }
 
+    // A 16-bit row is first loaded into `pairs`, with two logits in each word, and is widened afterwards.
     u32 pairs[COUNT][OCTET / 2];
     if (is_whole) {
         FOR_OCTETS {
@@ -102,6 +117,7 @@ template <u32 COUNT, u32 STRIDE> FN void load_octets(Source source, u32 first, T
         }
         return;
     } else {
+        // These are the bits of -infinity in bf16 and in f16.
         u32 gone = source.dtype == BF16 ? 0xff80u : 0xfc00u;
         FOR_OCTETS FOR_EIGHT {
             bool is_there = (int)(ahead + place) >= lowest && (int)(ahead + place) < end;
@@ -121,6 +137,7 @@ template <u32 COUNT, u32 STRIDE> FN void load_octets(Source source, u32 first, T
 #undef FOR_OCTETS
 }
 
+// Loads the octet that starts at token `first`, from the row of the view at `words[view]`. No change is applied.
 OUTLINED Octet load_octet(Memory memory, u32 view, u32 first) {
     Octet octet;
     load_octets<1, 0>(source_of(memory, memory.words + view), first, &octet);

@@ -7,12 +7,13 @@ struct Moments {
     float mean_depth;
 };
 
-// The summary has masses.
+// Returns a block's mass against the row's top. The row's `detail` must be at least MASSES.
 FN float mass_of_block(THREAD const Row &row, u32 block) {
     return weight_of(maximum_of(row, block), row.top) * noted(row, MASSES, block);
 }
 
-// With a `detail` of MASSES, the mean depth means nothing.
+// Returns the row's mass, and with a `detail` of MOMENTS also its mean depth. With MASSES, the mean depth means
+// nothing. The sums come from the summary if it still describes the row, and otherwise from the tokens.
 FN Moments moments_of(THREAD const Row &row, u32 detail) {
     Sum mass = {0.0f, 0.0f}, moment = {0.0f, 0.0f};
     if (row.detail >= detail) {
@@ -22,7 +23,8 @@ FN Moments moments_of(THREAD const Row &row, u32 detail) {
             if (detail == MOMENTS) add_to(moment, own * depth + exp_of(depth) * noted(row, MOMENTS, block));
         }
     } else {
-        // This far down, the largest vocabulary weighs less than the rounding of the total.
+        // Tokens deeper than 36 are skipped. Even the largest vocabulary of them weighs less than the total's
+        // rounding.
         float least = larger(row.top - 36.0f, -LARGEST);
         FOR_SURVIVORS(row, least) {
             float depth = walk.item.logit - row.top, weight = exp_of(depth);
@@ -37,7 +39,8 @@ FN Moments moments_of(THREAD const Row &row, u32 detail) {
 
 FN float mass_of(THREAD const Row &row) { return moments_of(row, MASSES).mass; }
 
-// How many tokens reach `rank`, which a float counts exactly, and then their weight if it is wanted.
+// Counts the tokens whose ranks by logit are at least `rank`. `first` is the count, which a float holds exactly.
+// `second` is their total weight if `is_weighed`, and otherwise 0.
 FN Pair reaching(THREAD const Row &row, u64 rank, bool is_weighed) {
     float least = key_of_rank(rank), count = 0.0f;
     Sum weight = {0.0f, 0.0f};
@@ -49,10 +52,10 @@ FN Pair reaching(THREAD const Row &row, u64 rank, bool is_weighed) {
     return group_sums(row.group, count, weight.total);
 }
 
-// How many logits are at least `least`, which is above GONE.
+// Counts the logits that are at least `least`, which must be above GONE.
 FN float count_from(THREAD const Row &row, float least) { return reaching(row, last_rank_with(least), false).first; }
 
-// The row has a survivor.
+// Returns the rank of the best token. The row must have a survivor.
 FN u64 first_rank(THREAD const Row &row) {
     u64 best = 0;
     if (row.is_list) {
@@ -62,14 +65,16 @@ FN u64 first_rank(THREAD const Row &row) {
     FOR_CHOSEN_BLOCKS(row, maximum_of(row, block) == row.top) {
         Octet octet = octet_at(row, first_of(row, block));
         FOR_EIGHT best = better(best, rank_of(octet.logits[place], first_of(row, block) + place));
-        // The warp's later blocks can only tie, with higher ids.
+        // The warp's later blocks can only tie with this one, and a tie goes to the lower id.
         break;
     }
     return best_rank(row.group, best);
 }
 
-// The lowest logit within `sigmas` deviations of the top. Logits are halved, and measured against
-// their range, so that nothing overflows.
+// Returns the lowest logit that is within `sigmas` standard deviations of the top, for top-n-sigma.
+//
+// It makes three passes over the survivors: for their range and count, for their mean, and for their variance.
+// Logits are halved, and measured against their range, so that nothing overflows.
 FN float sigma_floor(THREAD const Row &row, float sigmas) {
     float half_top = row.top * 0.5f, range = 0.0f, count = 0.0f;
     FOR_SURVIVORS(row, -LARGEST) {
@@ -80,6 +85,7 @@ FN float sigma_floor(THREAD const Row &row, float sigmas) {
     count = group_sum(row.group, count);
     if (range == 0.0f) return -LARGEST;
 
+    // The last two passes share one loop, to keep the code small. In the first of them, `variance` holds the mean.
     float mean = 0.0f, variance = 0.0f;
     ROLLED for (u32 pass = 0; pass < 2u; pass++) {
         Sum sum = {0.0f, 0.0f};
@@ -95,6 +101,8 @@ FN float sigma_floor(THREAD const Row &row, float sigmas) {
     return at_least(row.top, -2.0f * half_depth);
 }
 
+// Returns the dynamic temperature, which goes from `lowest` to `highest` as the row's entropy goes from 0 to that
+// of equal survivors.
 FN float temperature_by_entropy(THREAD const Row &row, float lowest, float highest, float exponent) {
     float survivors = count_from(row, -LARGEST);
     if (survivors == 1.0f) return 1.0f;

@@ -1,14 +1,17 @@
-// The first launch: the one pass over every logit. A group is one warp, which needs no barrier and no
+// The first launch, which is the one pass over every logit. A group here is one warp, which needs no barrier and no
 // shared memory, and is small enough for a single row to fill the card.
 //
-// Eight lanes share a block, and each has four octets of it. So a block's sums are taken in one
-// order, however the row is aligned, and however it is cut into chunks.
+// A warp reads one tile of four blocks at a time. Eight lanes share a block, and each lane has four octets of it.
+// So a block's sums are always taken in the same order, however the row is aligned, and however it is cut into
+// chunks.
 
+// SHARE is the number of octets that a lane reads of its block, and STRIDE is the distance between them in tokens.
 enum { SHARE = 4, LANES_OF_BLOCK = BLOCK / OCTET / SHARE, STRIDE = LANES_OF_BLOCK * OCTET, BLOCKS_OF_TILE = LANES / LANES_OF_BLOCK };
 
 #define FOR_OWN_OCTETS UNROLLED for (u32 turn = 0; turn < SHARE; turn++)
 
-// A row of a draft's probabilities has only its sums, which a negative number makes NaN.
+// Sums one lane's share of a block of a draft's probabilities. A negative probability makes the sum NaN, so that
+// the draft is refused.
 FN float sum_of_share(THREAD const Octet *octets, Source source, u32 first) {
     float sum = 0.0f;
     FOR_OWN_OCTETS FOR_EIGHT {
@@ -18,13 +21,18 @@ FN float sum_of_share(THREAD const Octet *octets, Source source, u32 first) {
     return sum;
 }
 
-// A view's summary is its blocks' maxima, then their masses, and then their moments. The last two
-// are against the block's own maximum, after the temperature. A NaN logit makes the maximum NaN.
+// Writes the summary of every `chunks`-th tile of a view, starting with tile number `chunk`.
+//
+// A summary is the maxima of all the blocks, then their masses, and then their moments, as far as the view's DETAIL
+// asks. A moment is the sum of weight times depth. Masses and moments are taken against the block's own maximum,
+// after the temperature. A NaN logit makes its block's maximum NaN.
 FN void summarise(Memory memory, GLOBAL const u32 *view, u32 chunk, u32 chunks, u32 lane) {
     Source source = source_of(memory, view);
     GLOBAL float *summary = memory.scratch + view[SUMMARY];
     u32 blocks = blocks_of(source.end), detail = view[DETAIL];
+    // This is log2(e) / temperature, which turns a depth into an exponent of two.
     float bits_per_logit = 1.44269504f / float_from_bits(view[TEMPERATURE]);
+    // The foreseen masks and edits follow the view in its program.
     GLOBAL const u32 *first_op = view + VIEW_WORDS, *last_op = first_op + view[FORESEEN];
 
     ROLLED for (u32 tile = chunk; tile * BLOCKS_OF_TILE < blocks; tile += chunks) {
@@ -38,7 +46,8 @@ FN void summarise(Memory memory, GLOBAL const u32 *view, u32 chunk, u32 chunks, 
             continue;
         }
 
-        // Only a NaN can make this sum NaN, and one that is masked fails the row too.
+        // A sum of magnitudes is NaN only if one of the logits is. It is taken before the masks, because a NaN
+        // fails the row even if it is masked.
         float total = 0.0f;
         FOR_OWN_OCTETS FOR_EIGHT total += magnitude(octets[turn].logits[place]);
         bool has_nan = is_nan_bits(total);
@@ -65,7 +74,9 @@ FN void summarise(Memory memory, GLOBAL const u32 *view, u32 chunk, u32 chunks, 
         if (writes) summary[blocks + block] = mass;
         if (detail == MASSES) continue;
 
-        // Few programs need this, so it is apart. Its depths are in nats, which keeps the weights from being saved for it.
+        // Few programs need the moment, so it has a loop of its own. The loop converts each depth to nats and
+        // computes its weight again from that, which stops the compiler from keeping all the weights above in
+        // registers.
         FOR_OWN_OCTETS FOR_EIGHT {
             float depth = octets[turn].logits[place] * 0.69314718f;
             moment += quick_power_of_two(depth * 1.44269504f) * depth;
