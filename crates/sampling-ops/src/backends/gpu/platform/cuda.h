@@ -1,4 +1,5 @@
-// CUDA, through NVRTC, which has no standard headers.
+// What the kernel needs from its platform, for CUDA. NVRTC compiles it, and has no standard headers. `metal.h` and
+// `emulator.cpp` define the same names.
 
 typedef unsigned char u8;
 typedef unsigned short u16;
@@ -6,15 +7,19 @@ typedef unsigned int u32;
 typedef unsigned long long u64;
 typedef u32 Counter;
 
+// FN marks a function that is inlined, and OUTLINED one that is compiled once. ROLLED and UNROLLED go before a
+// loop.
 #define FN __device__ __forceinline__
 #define OUTLINED __device__ __noinline__
 #define ROLLED _Pragma("unroll 1")
 #define UNROLLED _Pragma("unroll")
 #define METHOD FN
+// GLOBAL, SHARED and THREAD name the address space that a pointer leads to. Only Metal needs them.
 #define GLOBAL
 #define SHARED
 #define THREAD
 #define BARRIER() __syncthreads()
+// Only the emulator counts the logits that are loaded.
 #define COUNT_LOADS(count) (void)0
 
 FN u32 bits_of(float x) { return __float_as_uint(x); }
@@ -25,10 +30,11 @@ FN float float_from_half(u16 bits) {
     return x;
 }
 
-// Of a NaN and a number, these give the number.
+// Given a NaN and a number, `larger` and `smaller` return the number.
 FN float larger(float a, float b) { return fmaxf(a, b); }
 FN float smaller(float a, float b) { return fminf(a, b); }
 FN float magnitude(float x) { return fabsf(x); }
+// Returns the hardware's approximation of 2^x, which flushes a subnormal result to 0.
 FN float quick_power_of_two(float x) {
     asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
     return x;
@@ -38,14 +44,19 @@ FN float log_of(float x) { return logf(x); }
 FN float root_of(float x) { return sqrtf(x); }
 FN float power_of(float x, float y) { return powf(x, y); }
 
-// An address is the card's own, so a launch can read any number of tensors.
+// Turns a view's address into a pointer. The address is the card's own, so a launch can read any number of tensors.
 FN const u8 *locate(const u8 *, u64 address) { return (const u8 *)address; }
+// Loads 16 bytes, from an address that must be a multiple of 16.
 FN uint4 load_chunk(const u8 *address) { return __ldg((const uint4 *)address); }
 FN void prefetch(const u8 *address) { asm volatile("prefetch.global.L1 [%0];" : : "l"(address)); }
 
+// Returns the `value` that lane number `lane` gave. The whole warp must call it.
 FN u32 from_lane(u32 value, u32 lane) { return __shfl_sync(0xffffffffu, value, (int)lane); }
+// Returns a bit for each lane whose `vote` is true. The whole warp must call it.
 FN u32 ballot(bool vote) { return __ballot_sync(0xffffffffu, vote); }
+// Returns the index of the lowest set bit. `bits` must not be 0.
 FN u32 lowest_bit(u32 bits) { return (u32)__ffs((int)bits) - 1u; }
+// Adds to a counter atomically, and returns the value that it had before.
 FN u32 add_to_counter(Counter *counter, u32 amount) { return atomicAdd(counter, amount); }
 FN u32 read_counter(Counter *counter) { return *(volatile Counter *)counter; }
 FN void write_counter(Counter *counter, u32 value) { *(volatile Counter *)counter = value; }

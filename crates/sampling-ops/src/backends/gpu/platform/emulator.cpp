@@ -1,5 +1,7 @@
-// The kernel on the CPU, for testing. This sees its logic and its barriers, and under ThreadSanitizer
-// the races within a group. It does not see address spaces, or a GPU's rounding and speed.
+// The kernel on the CPU, for testing. It defines the same names as `cuda.h`, and then includes the kernel's source.
+//
+// The emulator tests the kernel's logic and its barriers, and under ThreadSanitizer the races within a group. It
+// cannot test address spaces, or a GPU's rounding and speed.
 
 #include <algorithm>
 #include <cmath>
@@ -22,11 +24,11 @@ struct alignas(16) uint4 {
 
 struct Shared;
 
-// As `Arguments` in emulator.rs.
+// The arguments of one launch. The layout must match `Arguments` in `emulator.rs`, which explains each field.
 struct Arguments {
     const u32 *words;
     float *scratch;
-    // The first launch has the views, and the second the rest.
+    // Only the first launch has `views`, and only the second has `records` and `kept`.
     const u32 *views;
     float *records;
     u32 *kept;
@@ -39,6 +41,7 @@ struct Arguments {
     const u8 *(*translate)(u64);
 };
 
+// The launch that this host thread is running. `column` and `row` are the current group's place in the grid.
 struct Launch {
     Arguments arguments;
     Shared *shared;
@@ -50,6 +53,7 @@ struct Launch {
 
 thread_local Launch launch;
 
+// Waits at a barrier, unless it is the one to leave out. `site` numbers the barriers in the order of the source.
 void barrier_at(int site) {
     if (site != launch.arguments.skipped_barrier) launch.fibers->barrier(site);
 }
@@ -99,15 +103,16 @@ FN const u8 *locate(const u8 *, u64 address) {
     return launch.arguments.translate != nullptr ? launch.arguments.translate(address) : reinterpret_cast<const u8 *>(address);
 }
 
-// A GPU faults on a load that is not aligned.
+// A GPU faults on a 16-byte load that is not aligned, so the emulator aborts on one.
 FN uint4 load_chunk(const u8 *address) {
     if (reinterpret_cast<uintptr_t>(address) % sizeof(uint4) != 0) std::abort();
     return *reinterpret_cast<const uint4 *>(address);
 }
 
-// It reads, so that AddressSanitizer sees the address.
+// The emulated prefetch really reads a byte, so that AddressSanitizer checks the address.
 FN void prefetch(const u8 *address) { (void)*static_cast<const volatile u8 *>(address); }
 
+// Collects every lane's vote as a bit of `votes[0]`.
 UNWATCHED void count_votes(u64 *votes) {
     for (int lane = 1; lane < Fibers::WARP; lane++) votes[0] |= votes[lane] << lane;
 }
@@ -119,11 +124,13 @@ FN u32 add_to_counter(Counter *counter, u32 amount) { return __atomic_fetch_add(
 FN u32 read_counter(Counter *counter) { return __atomic_load_n(counter, __ATOMIC_RELAXED); }
 FN void write_counter(Counter *counter, u32 value) { __atomic_store_n(counter, value, __ATOMIC_RELAXED); }
 
+// This namespace holds the fold that the GPUs use, so that some launches can test it.
 namespace by_shuffles {
 FN u32 from_lane(u32 value, u32 lane) { return ::from_lane(value, lane); }
 #include "shuffles.h"
 }  // namespace by_shuffles
 
+// Folds each run of WIDTH values into its first, with the joins in the same order as in `shuffles.h`.
 template <typename Join, u32 WIDTH, typename Word> UNWATCHED void fold_all(u64 *values) {
     for (u64 *run = values; run < values + Fibers::WARP; run += WIDTH) {
         for (u32 step = WIDTH / 2; step > 0; step /= 2) {
@@ -132,7 +139,8 @@ template <typename Join, u32 WIDTH, typename Word> UNWATCHED void fold_all(u64 *
     }
 }
 
-// Each shuffle switches every fiber of a warp, so most launches fold in one meeting, to the same result.
+// Each shuffle switches through every fiber of a warp, which is slow. So only one seed in 16 folds by shuffles. The
+// others fold in one meeting of the warp, with the same result.
 template <typename Join, u32 WIDTH, typename Word> FN Word fold_lanes(Word value, u32 lane) {
     if (launch.arguments.seed % 16 == 1) return by_shuffles::fold_lanes<Join, WIDTH>(value, lane);
     return Word(launch.fibers->exchange(value, int(lane / WIDTH * WIDTH), fold_all<Join, WIDTH, Word>));
@@ -160,6 +168,7 @@ template <typename Join, u32 WIDTH, typename Word> FN Word fold_lanes(Word value
 static_assert(int(THREADS) == int(Fibers::COUNT) && int(LANES) == int(Fibers::WARP), "the group's shape");
 static_assert(sizeof(Shared) <= 32 * 1024, "Metal has no more threadgroup memory");
 
+// The body of each fiber, which plays one thread of the current group.
 void run_thread() {
     const Arguments &given = launch.arguments;
     Memory memory = {nullptr, nullptr, given.words, given.scratch};

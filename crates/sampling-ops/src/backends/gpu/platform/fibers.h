@@ -1,9 +1,10 @@
-// A GPU's group of threads, as fibers on one host thread. Whenever one waits at a barrier or a
-// shuffle, a random one of those that are ready runs next. One warp runs only when no other can, as
-// a GPU's may fall far behind. So a missing barrier soon shows.
+// A GPU's group of threads, as fibers on one host thread. Whenever a fiber waits at a barrier or a shuffle, a
+// random one of those that are ready runs next. One chosen warp runs only when no other can, because a warp on a
+// GPU may fall far behind. So a missing barrier soon shows.
 //
-// ThreadSanitizer takes each fiber for a thread. A switch orders nothing, and neither does a shuffle,
-// as on a GPU: only the barriers do. The scheduler's own memory is hidden from it.
+// ThreadSanitizer takes each fiber for a thread. As on a GPU, only the barriers order memory accesses: a switch
+// between fibers orders nothing, and neither does a shuffle. UNWATCHED hides the scheduler's own memory from
+// ThreadSanitizer.
 
 #include <ucontext.h>
 
@@ -34,13 +35,15 @@ class Fibers {
 public:
     enum { COUNT = 256, WARP = 32 };
 
-    // Runs whole warps of threads. Returns false if they wait for each other for ever, or at different barriers.
+    // Runs `work` on `threads` fibers, which must be a whole number of warps. `seed` decides their order. It
+    // returns false if they wait for each other for ever, or wait at different barriers.
     UNWATCHED bool run(void (*work)(), int threads, uint64_t seed) {
         body = work;
         size = threads;
         random = seed * 0x9E3779B97F4A7C15ull | 1;
         finished = ready.count = lagging.count = at_barrier.count = 0;
-        // The first warp has the thread that writes for all, so it lags most often. At times none does.
+        // The first warp has the thread that writes for all, so it is most often the slow one. A choice past the
+        // last warp leaves no warp slow.
         int choice = int((random >> 40) % (2 * WARPS));
         slow_warp = choice <= WARPS + 2 ? choice : 0;
         has_diverged = false;
@@ -59,6 +62,7 @@ public:
 
     UNWATCHED int index() const { return current; }
 
+    // Waits until every fiber has reached a barrier. `site` says which barrier in the source this one is.
     UNWATCHED void barrier(int site) {
         has_diverged |= at_barrier.count > 0 && site != barrier_site;
         barrier_site = site;
@@ -70,8 +74,8 @@ public:
         FOR_RACE_DETECTOR(__tsan_acquire(meeting));
     }
 
-    // The lanes of a warp meet, and each takes the value of lane `from`. The last to come first runs
-    // `mix` on all their values, if there is one.
+    // Waits for all the lanes of the warp, and returns the value of lane `from`. If `mix` is not null, the last
+    // lane to arrive runs it on all the values before any lane takes one.
     UNWATCHED uint64_t exchange(uint64_t value, int from, void (*mix)(uint64_t *)) {
         // A lane can be one exchange ahead of another, so there are two sets of slots.
         uint64_t *slots = shuffled[shuffles[current]++ % 2] + current / WARP * WARP;
@@ -98,7 +102,8 @@ public:
 #endif
 
 private:
-    // The stack's size is not a power of two, so that the stacks' tops do not share cache lines' sets.
+    // HOST is the index of the host thread's own context. The stack's size is not a power of two, so that the
+    // stacks' tops do not all fall in the same sets of the cache.
     enum { HOST = COUNT, WARPS = COUNT / WARP, STACK_BYTES = 65 * 1024 + 64 };
 
     struct Queue {
@@ -106,6 +111,7 @@ private:
         int count;
     };
 
+    // Every fiber starts here. Its last `yield` never returns, because a finished fiber is in no queue.
     UNWATCHED static void start() {
         Fibers &fibers = *running;
         fibers.arrive();
@@ -121,6 +127,7 @@ private:
         queue.fibers[queue.count++] = fiber;
     }
 
+    // Suspends the current fiber until `party` fibers are in `waiting`, and then makes them all ready.
     UNWATCHED void wait_in(Queue &waiting, int party) {
         waiting.fibers[waiting.count++] = current;
         if (waiting.count == party) {
@@ -129,11 +136,14 @@ private:
         yield();
     }
 
+    // Switches to a random ready fiber, or to one of the slow warp if no other is ready. It returns to the host if
+    // no fiber can run, or if the fibers have diverged.
     UNWATCHED void yield() {
         int from = current;
         current = HOST;
         Queue &queue = ready.count > 0 ? ready : lagging;
         if (queue.count > 0 && !has_diverged) {
+            // This is one step of an xorshift generator.
             random ^= random << 13, random ^= random >> 7, random ^= random << 17;
             int &chosen = queue.fibers[(random >> 32) * uint64_t(queue.count) >> 32];
             current = chosen;
@@ -173,6 +183,7 @@ private:
     ucontext_t contexts[COUNT + 1] = {};
 #endif
 
+    // Switches from fiber `from` to the current one, and tells AddressSanitizer that the stack is changing.
     UNWATCHED void switch_from(int from) {
         has_left_host = from == HOST;
 #if defined(__SANITIZE_ADDRESS__)
@@ -183,6 +194,7 @@ private:
         arrive();
     }
 
+    // Tells AddressSanitizer that a switch is complete. After a switch from the host, it notes the host's stack.
     UNWATCHED void arrive() {
 #if defined(__SANITIZE_ADDRESS__)
         __sanitizer_finish_switch_fiber(nullptr, has_left_host ? &host_stack : nullptr, has_left_host ? &host_bytes : nullptr);
@@ -198,7 +210,10 @@ private:
     void (*body)() = nullptr;
     uint64_t random = 1;
     int current = HOST, size = 0, slow_warp = 0, finished = 0, barrier_site = 0;
+    // Whether two fibers have waited at different barriers at the same time.
     bool has_diverged = false;
+    // How many shuffles and barriers each fiber has reached. Their parities choose between the two sets of slots
+    // and between the two meetings.
     unsigned shuffles[COUNT], barriers[COUNT];
     uint64_t shuffled[2][COUNT];
     // ThreadSanitizer's handles on the fibers, and addresses that stand for the times when they meet.

@@ -1,5 +1,8 @@
-// Metal. It must be compiled without fast maths, which assumes that nothing is infinite.
-// Even then it would fuse a product into a sum, and so round otherwise than the CPU kernel does.
+// What the kernel needs from its platform, for Metal. `cuda.h` defines the same names, and says what each is for.
+//
+// The shader must be compiled without fast maths, which assumes that nothing is infinite. Even then Metal would
+// fuse a product into a sum, and so round otherwise than the CPU kernel does. The pragma forbids that, and must
+// come before any code.
 
 #pragma METAL fp contract(off)
 
@@ -35,6 +38,7 @@ FN float log_of(float x) { return metal::precise::log(x); }
 FN float root_of(float x) { return metal::precise::sqrt(x); }
 FN float power_of(float x, float y) { return metal::precise::pow(x, y); }
 
+// Turns a view's address into a pointer. On Metal the address is an offset into the logits' or the drafts' buffer.
 FN GLOBAL const u8 *locate(GLOBAL const u8 *buffer, u64 offset) { return buffer + offset; }
 FN uint4 load_chunk(GLOBAL const u8 *address) { return *(GLOBAL const uint4 *)address; }
 FN void prefetch(GLOBAL const u8 *) {}

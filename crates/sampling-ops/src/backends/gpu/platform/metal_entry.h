@@ -1,4 +1,7 @@
-// A kernel's positions must all be scalars, or all vectors of one size.
+// The entry points of the two launches on Metal. `metal.rs` binds their buffers by these indices.
+
+// The first launch has a group for each chunk of each view. Metal requires a function's position arguments to be all
+// scalars or all vectors of one size, so `position` and `grid` are both uint2.
 kernel void summarise_rows(device const u8 *logits [[buffer(0)]], device const u8 *drafts [[buffer(1)]],
                            device const u32 *words [[buffer(2)]], device float *scratch [[buffer(3)]],
                            device const u32 *views [[buffer(4)]], uint2 position [[threadgroup_position_in_grid]],
@@ -7,6 +10,7 @@ kernel void summarise_rows(device const u8 *logits [[buffer(0)]], device const u
     summarise(memory, words + views[position.x], position.y, grid.y, lane);
 }
 
+// The second launch runs the jobs.
 kernel void finish_rows(device const u8 *logits [[buffer(0)]], device const u8 *drafts [[buffer(1)]],
                         device const u32 *words [[buffer(2)]], device float *scratch [[buffer(3)]],
                         device float *records [[buffer(4)]], device u32 *kept [[buffer(5)]],

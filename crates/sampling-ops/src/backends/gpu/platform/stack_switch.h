@@ -12,9 +12,10 @@ asm(".pushsection .text\n"
     "ret\n"
     ".popsection");
 
-// The stack pointer of a new fiber that will call `start`, which must never return. `top` is a multiple of 16.
+// Returns the stack pointer of a new fiber that will call `start`, which must never return. `top` is the high end
+// of the fiber's stack, and must be a multiple of 16.
 inline void *first_frame(char *top, void (*start)()) {
-    // Six saved registers, the address to return to, and a slot that keeps the alignment.
+    // The frame holds six saved registers, the address to return to, and a slot that keeps the stack aligned.
     void **frame = reinterpret_cast<void **>(top) - 8;
     frame[6] = reinterpret_cast<void *>(start);
     frame[7] = nullptr;
