@@ -7,6 +7,7 @@ use fearless_simd::Level;
 use libfuzzer_sys::arbitrary::{Result, Unstructured};
 use sampling_engine::{Generator, Sampler, SamplingParams, SamplingPath, Stage};
 use sampling_ops::backend::set_thread_simd_level;
+use sampling_reference::strategies::{EXTENSION_COUNT, Extender};
 use sampling_reference::{Bitmask, Judge, Request, every_simd_level};
 use serde_json::{Map, Value, json};
 
@@ -46,7 +47,7 @@ const NUMBERS: [(&str, f32, f32, u16); 28] = [
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let Ok((level, logits, request)) = case(&mut Unstructured::new(bytes)) else { return };
-    if Sampler::new(logits.elem_count()).sequence(&request.params, &[]).is_ok() {
+    if Sampler::new(logits.elem_count()).sequence(&request.params, &request.prompt).is_ok() {
         set_thread_simd_level(level);
         if let Err(difference) = Judge::default().compare(SamplingPath::Host, &logits, &request) {
             panic!("{difference}\n{level:?}, {logits:?}\n{request:?}");
@@ -81,11 +82,15 @@ fn case(input: &mut Unstructured<'_>) -> Result<(Level, Tensor, Request)> {
     let bitmask = words.map(|words| Bitmask(cover(words).collect()));
 
     let logits = Tensor::new(logits, &Device::Cpu).unwrap().to_dtype(dtype).unwrap();
-    Ok((
-        level,
-        logits,
-        Request { params, prompt, output, seed, bitmask, bias, ..Request::default() },
-    ))
+    let request = Request { params, prompt, output, seed, bitmask, bias, ..Request::default() };
+
+    // Guidance, the watermarks and the other extensions each come from a seed.
+    let mut seeds = [None; EXTENSION_COUNT];
+    for _ in 0..input.int_in_range(0..=3)? {
+        seeds[input.choose_index(EXTENSION_COUNT)?] = Some(input.arbitrary::<u16>()?.into());
+    }
+    let request = Extender::new(&logits).extend(request, &seeds);
+    Ok((level, logits, request))
 }
 
 fn settings(input: &mut Unstructured<'_>) -> Result<SamplingParams> {

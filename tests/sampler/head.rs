@@ -1,11 +1,13 @@
 //! Sampling from hidden states, beside sampling from the whole product.
 
 use candle_core::{DType, Device, Tensor};
+use proptest::prelude::*;
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 use sampling_engine::{Head, RowError, Sampler, Sequence};
 use sampling_ops::backend::set_thread_simd_level;
-use sampling_reference::every_simd_level;
+use sampling_reference::strategies::full_requests;
+use sampling_reference::{check, every_simd_level};
 
 use crate::{params, uploaded};
 
@@ -111,6 +113,26 @@ fn tokens_are_those_of_the_whole_product_at_every_level() {
             }
         }
     }
+}
+
+#[test]
+fn any_request_gets_the_token_of_the_whole_product() {
+    let (weights, states) = model(&mut StdRng::seed_from_u64(4), 0);
+    let state = states.narrow(0, 0, 1).unwrap();
+    let whole = uploaded(&state.matmul(&weights.t().unwrap()).unwrap());
+    let state = uploaded(&state);
+    let head = Head::new(&uploaded(&weights), None).unwrap();
+    // The last column is padding, which a green list counts.
+    let sampler = Sampler::new(COLUMNS - 1);
+    let row = whole.get(0).unwrap().narrow(0, 0, COLUMNS - 1).unwrap();
+    check(400, full_requests(&row), |request| {
+        let sequence = request.sequence(&sampler);
+        let ours = sampler.sample_with(head.logits(&state)?, [&sequence], &[request.edits()])?;
+        let plain = sampler.sample_with(&whole, [&sequence], &[request.edits()])?;
+        let [ours, plain] = [ours, plain].map(|mut rows| rows.remove(0).map(|sample| sample.token));
+        prop_assert_eq!(ours, plain);
+        Ok(())
+    });
 }
 
 #[test]

@@ -10,10 +10,9 @@ use proptest::sample::select;
 use proptest::test_runner::TestCaseResult;
 use sampling_engine::LogprobsMode::*;
 use sampling_engine::{
-    FinishReason, LogprobTensors, Logprobs, Progress, Sampler, SamplingParams, Stage, Stopper,
-    TopCount,
+    FinishReason, LogprobTensors, Logprobs, Progress, Sampler, Stage, Stopper, TopCount,
 };
-use sampling_reference::strategies::{cases, dtypes, widths};
+use sampling_reference::strategies::{dtypes, full_cases, widths};
 use sampling_reference::{Request, check};
 use serde_json::json;
 
@@ -39,19 +38,27 @@ fn with_stages(request: &Request, keep: impl Fn(Stage) -> bool) -> Request {
     request
 }
 
+/// The request without any setting but `remove_invalid_values`, which raw logprobs come after.
+fn only_repair(request: &Request) -> Request {
+    let mut raw = Request::default();
+    raw.params.remove_invalid_values = request.params.remove_invalid_values;
+    raw
+}
+
 fn listed_logits(sampler: &Sampler, logits: &Tensor, request: &Request) -> Vec<f32> {
     let p = &request.params;
     match p.logprobs_mode.unwrap() {
-        RawLogits => sampling_reference::values(logits),
+        RawLogits if p.remove_invalid_values != Some(true) => sampling_reference::values(logits),
+        RawLogits => filtered(sampler, logits, &only_repair(request)),
         RawLogprobs => {
             let is_scaled = p.temp_scaled_logprobs == Some(true)
                 && !p.is_greedy()
                 && p.dynatemp_max.unwrap_or(0.0) == 0.0
                 && p.stages().contains(&Stage::Temperature);
-            let mut params = SamplingParams::default();
-            params.temperature = p.temperature.filter(|_| is_scaled);
-            params.top_p = p.top_p.filter(|_| p.top_p_normalized_logprobs == Some(true));
-            filtered(sampler, logits, &Request { params, ..Request::default() })
+            let mut rescaling = only_repair(request);
+            rescaling.params.temperature = p.temperature.filter(|_| is_scaled);
+            rescaling.params.top_p = p.top_p.filter(|_| p.top_p_normalized_logprobs == Some(true));
+            filtered(sampler, logits, &rescaling)
         }
         _ if p.is_greedy() => filtered(sampler, logits, &with_stages(request, |_| true)),
         _ => filtered(sampler, logits, request),
@@ -59,6 +66,8 @@ fn listed_logits(sampler: &Sampler, logits: &Tensor, request: &Request) -> Vec<f
 }
 
 fn is_close(got: f32, wanted: f64) -> bool {
+    // A survivor's logprob saturates, as in a repaired row that had both infinities.
+    let wanted = if wanted.is_finite() { wanted.max(f32::MIN.into()) } else { wanted };
     let error = (f64::from(got) - wanted).abs();
     f64::from(got) == wanted || (wanted.is_finite() && error <= 1e-5 + 5e-7 * wanted.abs())
 }
@@ -100,7 +109,7 @@ fn every_mode_matches_its_definition_and_leaves_the_token_alone() {
         let top =
             prop_oneof![4 => (0..30usize).prop_map(TopCount::First), 1 => Just(TopCount::All)];
         let asked = (modes, top, vec(0..width as u32, 0..4), any::<[bool; 2]>());
-        (Just((width, dtype)), cases(width, dtype), asked)
+        (Just((width, dtype)), full_cases(width, dtype), asked)
     });
     let compared = Cell::new(0);
     check(900, strategy, |((width, dtype), (row, plain), (mode, top, named, rescalings))| {
@@ -131,14 +140,16 @@ fn every_mode_matches_its_definition_and_leaves_the_token_alone() {
             )?;
 
             if request.output.is_empty() {
-                let raw = log_softmax(&filtered(&sampler, &logits, &Request::default()))[token];
+                let raw = log_softmax(&filtered(&sampler, &logits, &only_repair(&request)))[token];
                 prop_assert!(is_close(sequence.cumulative_logprob().unwrap() as f32, raw));
             }
             if let Some(probability) = *seen.lock().unwrap() {
                 let early =
                     |stage| matches!(stage, Stage::Penalties | Stage::Dry | Stage::Temperature);
-                let wanted =
-                    log_softmax(&filtered(&sampler, &logits, &with_stages(&request, early)))[token];
+                let mut untruncated = with_stages(&request, early);
+                untruncated.params.watermarking_config = None;
+                untruncated.params.return_timestamps = None;
+                let wanted = log_softmax(&filtered(&sampler, &logits, &untruncated))[token];
                 prop_assert!(
                     is_close(probability, wanted.exp()),
                     "{probability}, not {}",

@@ -4,21 +4,22 @@ use candle_core::{DType, Tensor};
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::select;
-use sampling_engine::{RowError, Sampler, SamplingPath, Sequence, Stage};
-use sampling_reference::strategies::{cases, dtypes, requests, rows, widths};
+use sampling_engine::{RowEdits, RowError, Sample, Sampler, SamplingPath, Sequence, Stage};
+use sampling_reference::strategies::{dtypes, full_cases, full_requests, rows, widths};
 use sampling_reference::{Judge, Request, check};
 
 use crate::{GONE, params, real_logits, samplers, stacked, tensor};
 
 fn matches_the_reference(path: SamplingPath, count: u32) {
-    let judge = Judge::default();
-    let strategy =
-        (widths(), dtypes()).prop_flat_map(|(width, dtype)| (Just(dtype), cases(width, dtype)));
+    let judge = Judge::of_full_requests();
+    let strategy = (widths(), dtypes())
+        .prop_flat_map(|(width, dtype)| (Just(dtype), full_cases(width, dtype)));
     check(count, strategy, |(dtype, (row, request))| {
         judge.compare(path, &row.tensor(dtype), &request)
     });
     judge.assert_excuses_are_rare();
     judge.assert_every_stage_had_effect();
+    judge.assert_every_setting_had_effect();
 }
 
 #[test]
@@ -37,7 +38,7 @@ fn matches_the_reference_on_real_logits(path: SamplingPath, counts: [u32; 2]) {
     for (name, count) in ["smollm2", "xlmr"].into_iter().zip(counts) {
         let logits = real_logits(name);
         let strategy = (0..logits.dims()[0])
-            .prop_flat_map(|row| (Just(row), requests(&logits.get(row).unwrap())));
+            .prop_flat_map(|row| (Just(row), full_requests(&logits.get(row).unwrap())));
         check(count, strategy, |(row, request)| judge.compare(path, &logits.get(row)?, &request));
     }
     judge.assert_excuses_are_rare();
@@ -62,7 +63,7 @@ fn matches_the_reference_on_the_widest_rows(path: SamplingPath, count: u32) {
          epsilon_cutoff: 1e-7\ntypical_p: 0.9\nsmoothing_factor: 0.01\nxtc_probability: 1\nxtc_threshold: 0.001",
     );
     let judge = Judge::default();
-    check(count, cases(WIDTH, DType::BF16), |(row, request)| {
+    check(count, full_cases(WIDTH, DType::BF16), |(row, request)| {
         judge.compare(path, &row.tensor(DType::BF16), &request)
     });
     let orders = Just(Stage::DEFAULT_ORDER.to_vec()).prop_shuffle();
@@ -91,33 +92,31 @@ fn the_tensor_path_matches_the_reference_on_the_widest_rows() {
     matches_the_reference_on_the_widest_rows(SamplingPath::Tensor, 3);
 }
 
-/// Each row's token, and what its selector learnt.
-fn tokens<'a>(
+/// Each row's sample, and what its selector learnt.
+fn samples<'a>(
     sampler: &Sampler,
     logits: &Tensor,
     requests: impl IntoIterator<Item = &'a Request>,
-) -> Vec<(Result<u32, RowError>, Option<f32>)> {
+) -> Vec<(Result<Sample, RowError>, Option<f32>)> {
     let (mut sequences, edits): (Vec<Sequence>, Vec<_>) =
         requests.into_iter().map(|request| (request.sequence(sampler), request.edits())).unzip();
     let rows = sampler.step_with(logits, &mut sequences, &edits).unwrap().into_iter();
-    rows.map(|row| row.map(|sample| sample.token))
-        .zip(sequences.iter().map(Sequence::mirostat_mu))
-        .collect()
+    rows.zip(sequences.iter().map(Sequence::mirostat_mu)).collect()
 }
 
 #[test]
 fn a_token_does_not_depend_on_its_neighbours_or_its_place() {
     let strategy = (widths(), dtypes(), 2..10usize).prop_flat_map(|(width, dtype, rows)| {
         let places = Just((0..rows).collect::<Vec<_>>()).prop_shuffle();
-        (Just((width, dtype)), vec(cases(width, dtype), rows), places)
+        (Just((width, dtype)), vec(full_cases(width, dtype), rows), places)
     });
     check(120, strategy, |((width, dtype), cases, places)| {
         let rows: Vec<Tensor> = cases.iter().map(|(row, _)| row.tensor(dtype)).collect();
         for sampler in samplers(width) {
             let alone: Vec<_> =
-                places.iter().flat_map(|&i| tokens(&sampler, &rows[i], [&cases[i].1])).collect();
+                places.iter().flat_map(|&i| samples(&sampler, &rows[i], [&cases[i].1])).collect();
             let logits = stacked(places.iter().map(|&i| &rows[i]));
-            prop_assert_eq!(tokens(&sampler, &logits, places.iter().map(|&i| &cases[i].1)), alone);
+            prop_assert_eq!(samples(&sampler, &logits, places.iter().map(|&i| &cases[i].1)), alone);
         }
         Ok(())
     });
@@ -129,16 +128,16 @@ fn a_token_does_not_depend_on_the_thread_count() {
     let (width, rows) = (20_000, 16);
     let pools = [1, 2, 5]
         .map(|threads| rayon::ThreadPoolBuilder::new().num_threads(threads).build().unwrap());
-    check(6, vec(cases(width, DType::F32), rows), |cases| {
+    check(6, vec(full_cases(width, DType::F32), rows), |cases| {
         let logits = stacked(cases.iter().map(|(row, _)| row.tensor(DType::F32)));
         for sampler in samplers(width) {
             let alone: Vec<_> = (0..rows)
-                .flat_map(|i| tokens(&sampler, &logits.get(i).unwrap(), [&cases[i].1]))
+                .flat_map(|i| samples(&sampler, &logits.get(i).unwrap(), [&cases[i].1]))
                 .collect();
-            prop_assert_eq!(&tokens(&sampler, &logits, cases.iter().map(|case| &case.1)), &alone);
+            prop_assert_eq!(&samples(&sampler, &logits, cases.iter().map(|case| &case.1)), &alone);
             for pool in &pools {
                 prop_assert_eq!(
-                    &pool.install(|| tokens(&sampler, &logits, cases.iter().map(|case| &case.1))),
+                    &pool.install(|| samples(&sampler, &logits, cases.iter().map(|case| &case.1))),
                     &alone
                 );
             }
@@ -156,7 +155,7 @@ fn extreme_values_never_give_nan_or_an_empty_row() {
     let logits =
         prop_oneof![vec(select(signed.clone()), 1..6), vec(select(signed.clone()), 250..300)];
     let strategy = logits.prop_flat_map(|logits| {
-        let request = requests(&tensor(logits.as_slice()));
+        let request = full_requests(&tensor(logits.as_slice()));
         (Just(logits), request, vec(positive(), 11), vec(select(signed.clone()), 3), vec(unit(), 9))
     });
     check(2000, strategy, |(logits, mut request, positive, signed, unit)| {
@@ -185,18 +184,28 @@ fn extreme_values_never_give_nan_or_an_empty_row() {
         (p.allowed_token_ids, p.banned_token_ids, p.begin_banned_token_ids) = (None, None, None);
         (p.bad_words_ids, p.no_repeat_ngram_size, p.stop_token_ids, p.max_tokens) =
             (None, None, None, None);
+        p.sequence_bias = None;
+        p.encoder_no_repeat_ngram_size = None;
+        p.return_timestamps = None;
+        p.encoder_repetition_penalty = p.encoder_repetition_penalty.map(|_| positive[1]);
+        p.guidance_scale = p.guidance_scale.map(|_| signed[0]);
         let only_maps =
             |stage: &Stage| matches!(stage, Stage::Penalties | Stage::Dry | Stage::Smoothing);
         let keeps_all = p.stages().iter().all(only_maps)
             && p.mirostat.is_none()
-            && p.forced_first_token_id.is_none();
+            && p.forced_first_token_id.is_none()
+            && p.guidance_scale.is_none();
+        let unconditional = tensor(Vec::from_iter(logits.iter().rev().copied()));
+        let edits = [RowEdits::new().unconditional(&unconditional)];
 
         for sampler in samplers(logits.len()) {
             let (row, mut sequence) = (tensor(logits.as_slice()), request.sequence(&sampler));
             for _ in 0..2 {
-                let filtered =
-                    sampler.filtered_logits(&row, [&sequence])?.remove(0)?.to_vec1::<f32>()?;
-                let token = sampler.step(&row, [&mut sequence])?.remove(0)?.token;
+                let filtered = sampler
+                    .filtered_logits_with(&row, [&sequence], &edits)?
+                    .remove(0)?
+                    .to_vec1::<f32>()?;
+                let token = sampler.step_with(&row, [&mut sequence], &edits)?.remove(0)?.token;
                 let context = format!("{:?} drew {token} of {filtered:?}", sampler.path());
                 prop_assert!(
                     filtered.iter().all(|&z| z.is_finite() || (!keeps_all && z == GONE)),

@@ -11,7 +11,7 @@ use sampling_engine::{
     Batch, FinishReason, Logits, RowEdits, RowError, Sample, Sampler, SamplingPath, Sequence,
 };
 use sampling_reference::check;
-use sampling_reference::strategies::requests;
+use sampling_reference::strategies::full_requests;
 
 use crate::draws::p_value;
 use crate::{FUSED, GONE, is_emulated, params, paths, samplers, tensor, toy};
@@ -26,7 +26,12 @@ pub fn verify(
     let (position, mut batch) = (sequence.position(), Batch::new());
     batch.push_draft(sequence, position - 1..position, &draft).unwrap();
     let tokens = [&sequence.tokens(), draft.tokens()].concat();
-    let rows: Vec<_> = (position..=tokens.len()).map(|end| model(&tokens[..end])).collect();
+    let mut rows: Vec<_> = (position..=tokens.len()).map(|end| model(&tokens[..end])).collect();
+    if let Some(position) = sequence.unconditional_position() {
+        batch.push_unconditional(sequence, position - 1..position).unwrap();
+        let tokens = [&sequence.unconditional_tokens_from(0), draft.tokens()].concat();
+        rows.extend((position..=tokens.len()).map(|end| model(&tokens[..end])));
+    }
     sampler.verify(&tensor(rows), &batch, [sequence], &[draft]).unwrap().rows.remove(0)
 }
 
@@ -39,7 +44,7 @@ fn matching_gives_plain_decodings_samples_and_state_for_any_drafts() {
     let samplers = paths().map(|path| toy::sampler(WIDTH).path(path).build());
     check(
         700,
-        (requests(&tensor(toy::logits(&[], WIDTH))), extras),
+        (full_requests(&tensor(toy::logits(&[], WIDTH))), extras),
         |(mut request, (regex, flags, budget, seed))| {
             let p = &mut request.params;
             (p.max_tokens, p.logprobs, p.regex) =
@@ -56,7 +61,7 @@ fn matching_gives_plain_decodings_samples_and_state_for_any_drafts() {
                 sampler.sequence(&request.params, &[&[1], &request.prompt[..]].concat())?;
             let (mut speculative, mut wanted) = (plain.clone(), Vec::new());
             let last_error = loop {
-                match sampler.step(&tensor(model(&plain.tokens())), [&mut plain])?.remove(0) {
+                match toy::try_step(sampler, &mut plain) {
                     Ok(sample) => wanted.push(sample),
                     Err(error) => break error,
                 }

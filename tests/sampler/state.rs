@@ -3,7 +3,7 @@
 use proptest::prelude::*;
 use sampling_engine::{FinishReason, Logits, RowError, Sampler, Sequence};
 use sampling_reference::check;
-use sampling_reference::strategies::requests;
+use sampling_reference::strategies::full_requests;
 
 use crate::draws::p_value;
 use crate::{params, samplers, tensor, toy};
@@ -85,33 +85,32 @@ fn a_veto_moves_a_greedy_row_on_and_lasts_for_one_position() {
 #[test]
 fn truncating_or_restoring_gives_the_sequence_that_was_there() {
     let sampler = toy::sampler(20).build();
-    check(400, (requests(&tensor(toy::logits(&[], 20))), 0..12usize), |(mut request, kept)| {
-        let p = &mut request.params;
-        (p.stop, p.early_stop_window, p.early_stop_threshold) =
-            (Some(vec!["abé".into(), "bbb".into()]), Some(3), Some(0.5));
-        (p.max_tokens, p.logprobs) = (Some(12), Some(1.into()));
-        let step = |sequence: &mut Sequence| {
-            sampler
-                .step(&tensor(toy::logits(&sequence.tokens(), 20)), [sequence])
-                .unwrap()
-                .remove(0)
-        };
-        let (mut sequence, mut past) =
-            (sampler.sequence(&request.params, &request.prompt)?, Vec::new());
-        while past.last().is_none_or(|(_, sample): &(_, Result<_, _>)| sample.is_ok()) {
-            past.push((sequence.snapshot()?, step(&mut sequence)));
-        }
-
-        let kept = kept.min(sequence.output().len());
-        sequence.truncate(kept);
-        for mut resumed in [sequence, sampler.restore(&past[kept].0)?] {
-            for (snapshot, sample) in &past[kept..] {
-                prop_assert_eq!(&resumed.snapshot()?, snapshot);
-                prop_assert_eq!(&step(&mut resumed), sample);
+    check(
+        400,
+        (full_requests(&tensor(toy::logits(&[], 20))), 0..12usize),
+        |(mut request, kept)| {
+            let p = &mut request.params;
+            (p.stop, p.early_stop_window, p.early_stop_threshold) =
+                (Some(vec!["abé".into(), "bbb".into()]), Some(3), Some(0.5));
+            (p.max_tokens, p.logprobs) = (Some(12), Some(1.into()));
+            let step = |sequence: &mut Sequence| toy::try_step(&sampler, sequence);
+            let (mut sequence, mut past) =
+                (sampler.sequence(&request.params, &request.prompt)?, Vec::new());
+            while past.last().is_none_or(|(_, sample): &(_, Result<_, _>)| sample.is_ok()) {
+                past.push((sequence.snapshot()?, step(&mut sequence)));
             }
-        }
-        Ok(())
-    });
+
+            let kept = kept.min(sequence.output().len());
+            sequence.truncate(kept);
+            for mut resumed in [sequence, sampler.restore(&past[kept].0)?] {
+                for (snapshot, sample) in &past[kept..] {
+                    prop_assert_eq!(&resumed.snapshot()?, snapshot);
+                    prop_assert_eq!(&step(&mut resumed), sample);
+                }
+            }
+            Ok(())
+        },
+    );
 }
 
 #[test]

@@ -5,7 +5,8 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 use sampling_engine::{
-    Batch, BoxError, Group, Sample, Sampler, SamplerBuilder, Sequence, Vocabulary,
+    Batch, BoxError, Group, RowEdits, RowError, Sample, Sampler, SamplerBuilder, Sequence,
+    Vocabulary,
 };
 
 use crate::tensor;
@@ -44,9 +45,20 @@ pub fn sampler(width: usize) -> SamplerBuilder {
         .vocabulary(Pieces(&[b"a", b"b", b"ab", b"\xc3", b"\xa9", b" c", b"ca"]))
 }
 
+/// One step of the toy model, which also gives the unconditional row if the sequence has guidance.
+pub fn try_step(sampler: &Sampler, sequence: &mut Sequence) -> Result<Sample, RowError> {
+    let row = |tokens: &[u32]| tensor(logits(tokens, sampler.vocab_size()));
+    let unconditional =
+        sequence.unconditional_position().map(|_| row(&sequence.unconditional_tokens_from(0)));
+    let mut edits = RowEdits::new();
+    if let Some(unconditional) = &unconditional {
+        edits = edits.unconditional(unconditional);
+    }
+    sampler.step_with(&row(&sequence.tokens()), [sequence], &[edits]).unwrap().remove(0)
+}
+
 pub fn step(sampler: &Sampler, sequence: &mut Sequence) -> Sample {
-    let row = logits(&sequence.tokens(), sampler.vocab_size());
-    sampler.step(&tensor(row), [sequence]).unwrap().remove(0).unwrap()
+    try_step(sampler, sequence).unwrap()
 }
 
 /// The samples until the sequence ends.
@@ -67,6 +79,10 @@ pub fn run_group(sampler: &Sampler, group: &mut Group, model: impl Fn(&[u32]) ->
             cache.extend_from_slice(&sequence.tokens_from(cache.len()));
             assert_eq!(*cache, *sequence.tokens());
             rows.push(model(cache));
+            if let Some(end) = sequence.unconditional_position() {
+                batch.push_unconditional(sequence, end - 1..end).unwrap();
+                rows.push(model(&sequence.unconditional_tokens_from(0)));
+            }
         }
         let logits = &tensor(rows);
         let step =

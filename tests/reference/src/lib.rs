@@ -1,6 +1,7 @@
 //! What the sampler is held against, in its tests and its fuzz targets. It needs no C code, so
 //! it can be built for another architecture and run under an emulator.
 
+mod coverage;
 mod definitions;
 mod judge;
 mod request;

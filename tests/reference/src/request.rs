@@ -1,5 +1,6 @@
 //! Everything that decides one row's token, but its logits.
 
+use candle_core::Tensor;
 use sampling_engine::{Generator, RowEdits, Sampler, SamplingParams, Sequence};
 
 /// Settings, a history, the noise, and the caller's edits.
@@ -21,6 +22,8 @@ pub struct Request {
     pub bitmask: Option<Bitmask>,
     /// The caller's own bias.
     pub bias: Vec<(u32, f32)>,
+    /// The row after the negative prompt, which a `guidance_scale` needs.
+    pub unconditional: Option<Tensor>,
 }
 
 /// Words that print briefly.
@@ -43,10 +46,40 @@ impl Request {
         sequence
     }
 
-    /// The caller's mask and bias.
+    /// The caller's mask, bias and unconditional row.
     pub fn edits(&self) -> RowEdits<'_> {
-        let edits = RowEdits::new().bias(&self.bias);
-        self.bitmask.as_ref().map_or(edits, |words| edits.bitmask(&words.0))
+        let mut edits = RowEdits::new().bias(&self.bias);
+        if let Some(words) = &self.bitmask {
+            edits = edits.bitmask(&words.0);
+        }
+        if let Some(row) = &self.unconditional {
+            edits = edits.unconditional(row);
+        }
+        edits
+    }
+
+    /// The scale of guidance, unless guidance is off.
+    pub(crate) fn guidance_scale(&self) -> Option<f32> {
+        self.params.guidance_scale.filter(|&scale| scale != 1.0)
+    }
+
+    /// The tokens that the two `encoder_` settings read.
+    pub(crate) fn source(&self) -> &[u32] {
+        self.params.encoder_input_ids.as_ref().unwrap_or(&self.prompt)
+    }
+
+    pub(crate) fn is_stop_token(&self, id: u32) -> bool {
+        self.params.stop_token_ids.as_ref().is_some_and(|ids| ids.contains(&id))
+    }
+
+    /// Takes out of the output the stop tokens that would have ended it, and sets `max_tokens` to
+    /// leave `room` for more tokens.
+    pub(crate) fn keep_running(&mut self, room: Option<usize>) {
+        if self.params.ignore_eos != Some(true) {
+            let stop_tokens = self.params.stop_token_ids.as_deref().unwrap_or_default();
+            self.output.retain(|id| !stop_tokens.contains(id));
+        }
+        self.params.max_tokens = room.map(|room| self.output.len() + room);
     }
 
     /// The prompt and the output.

@@ -12,7 +12,7 @@ use sampling_engine::LogprobsMode::*;
 use sampling_engine::sharded::{Collective, ShardedSampler};
 use sampling_engine::{BoxError, Logprobs, RowEdits, RowError, Sample, Sampler, Sequence, Stage};
 use sampling_reference::Request;
-use sampling_reference::strategies::{requests, rows};
+use sampling_reference::strategies::{full_requests, requests, rows};
 
 use crate::{params, real_logits, stacked, tensor, uploaded};
 
@@ -33,8 +33,12 @@ impl Collective for Lent<'_> {
     }
 }
 
+/// The most columns of padding that the ranks have between them.
+const PADDING: usize = 300;
+
+/// A green list depends on the padding, which only the ranks' rows have, so the sampler is told it.
 fn sampler(width: usize) -> Sampler {
-    Sampler::builder(width).path(crate::FUSED).build()
+    Sampler::builder(width).padded_vocab_size(width + PADDING).path(crate::FUSED).build()
 }
 
 pub fn assert_close(got: &Logprobs, wanted: &Logprobs) {
@@ -73,7 +77,10 @@ fn compare(
     let got = sharded.step(&own, &mut sequences, edits).unwrap();
 
     let token = |row: &Result<Sample, RowError>| {
-        row.clone().map(|sample| (sample.token, sample.finish_reason, sample.logprobs.is_some()))
+        row.clone().map(|sample| {
+            let has_values = [sample.logprobs.is_some(), sample.entropy.is_some()];
+            (sample.token, sample.finish_reason, sample.sampling_mask, has_values)
+        })
     };
     for ((got, wanted), (sequence, plain)) in
         got.iter().zip(&wanted).zip(sequences.iter().zip(&plain))
@@ -87,10 +94,12 @@ fn compare(
             .zip(logprobs[1])
             .into_iter()
             .for_each(|(got, wanted)| assert_within(share, got, wanted));
-        let numbers = |sequence: &Sequence| {
-            [sequence.cumulative_logprob(), sequence.mirostat_mu().map(f64::from)]
+        let numbers = |sequence: &Sequence, row: &Result<Sample, RowError>| {
+            let entropy = row.as_ref().ok().and_then(|sample| sample.entropy);
+            let mu = sequence.mirostat_mu();
+            [sequence.cumulative_logprob(), mu.map(f64::from), entropy.map(f64::from)]
         };
-        for (got, wanted) in numbers(sequence).into_iter().zip(numbers(plain)) {
+        for (got, wanted) in numbers(sequence, got).into_iter().zip(numbers(plain, wanted)) {
             assert!(
                 got == wanted || (got.unwrap() - wanted.unwrap()).abs() < 1e-4,
                 "{got:?} {wanted:?}"
@@ -103,14 +112,20 @@ fn compare(
 fn random_columns(rng: &mut StdRng, width: usize, collective: &dyn Collective) -> Range<usize> {
     let mut borders: Vec<usize> =
         (1..collective.ranks()).map(|_| rng.random_range(0..width + width.min(200))).collect();
-    borders.extend([0, width + 300]);
+    borders.extend([0, width + PADDING]);
     borders.sort_unstable();
     let place = collective.ranks() - 1 - collective.rank();
     borders[place]..borders[place + 1]
 }
 
-fn random_request(rng: &mut StdRng, runner: &mut TestRunner, row: &Tensor) -> Request {
-    let mut request = requests(row).new_tree(runner).unwrap().current();
+fn random_request(
+    rng: &mut StdRng,
+    runner: &mut TestRunner,
+    row: &Tensor,
+    is_full: bool,
+) -> Request {
+    let strategy = if is_full { full_requests(row).boxed() } else { requests(row).boxed() };
+    let mut request = strategy.new_tree(runner).unwrap().current();
     let p = &mut request.params;
     // Otherwise most plans would start with a stage that gathers the row.
     if rng.random_bool(0.6) {
@@ -141,7 +156,9 @@ pub fn random_plans(collective: &mut dyn Collective) {
         (StdRng::seed_from_u64(collective.ranks() as u64), TestRunner::deterministic());
     let real = [real_logits("smollm2"), real_logits("xlmr")];
     let (mut total, mut gathered) = (0, 0);
-    for turn in 0..120 {
+    for turn in 0..180 {
+        // Most of the settings that only full requests have gather the row, so those turns are extra.
+        let is_full = turn >= 120;
         let logits = real.get(turn / 2).cloned().unwrap_or_else(|| {
             let (width, dtype) = (
                 *[3, 256, 700, 9000].choose(&mut rng).unwrap(),
@@ -154,7 +171,7 @@ pub fn random_plans(collective: &mut dyn Collective) {
         });
         let (count, width) = logits.dims2().unwrap();
         let requests: Vec<Request> = (0..count)
-            .map(|row| random_request(&mut rng, &mut runner, &logits.get(row).unwrap()))
+            .map(|row| random_request(&mut rng, &mut runner, &logits.get(row).unwrap(), is_full))
             .collect();
         let columns = random_columns(&mut rng, width, collective);
         let mut sharded =
@@ -168,7 +185,10 @@ pub fn random_plans(collective: &mut dyn Collective) {
             sequences,
             &requests.iter().map(Request::edits).collect::<Vec<_>>(),
         );
-        (total, gathered) = (total + count as u64, gathered + sharded.traffic().gathered_rows);
+        if !is_full {
+            total += count as u64;
+            gathered += sharded.traffic().gathered_rows;
+        }
     }
     assert!(
         total / 20 < gathered && gathered < total / 2,

@@ -53,6 +53,8 @@ impl Row {
     }
 
     fn mirostat_1(&mut self, memory: Memory) {
+        // The fit reads the logits of the first 100 ranks, however far down they are.
+        self.near_tie |= self.tokens.iter().take(100).any(|token| token.is_far_down);
         let (mut products, mut squares, mut blur) = (0.0, 0.0, 0.0);
         for (pair, i) in self.tokens.windows(2).zip(1..100) {
             let t = (f64::from(i + 1) / f64::from(i)).ln();
@@ -86,6 +88,7 @@ impl Row {
             let (p, error) = probabilities[&token.id];
             let d = (p - aim).abs() / 0.3;
             token.z = 5.0 - 10.0 * d * d / (1.0 + d);
+            token.is_far_down = false;
             token.error = 34.0 * (p * error + memory.sum_error / memory.weight + 4.0 * ROUNDING);
         }
         self.rank();

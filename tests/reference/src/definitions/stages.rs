@@ -2,7 +2,7 @@
 
 use sampling_engine::Stage::{self, *};
 
-use super::{NEAR_TIE, ROUNDING, Row, Token, uniform};
+use super::{NEAR_TIE, ROUNDING, Row, Token, saturated, uniform};
 use crate::Request;
 
 #[rustfmt::skip]
@@ -45,7 +45,13 @@ impl Row {
             MinP => {
                 on(params.min_p, &[0.0]).map(|ratio| self.count_from(ratio.ln() + first, NEAR_TIE))
             }
-            Tfs => on(params.tfs, &[1.0]).map(|share| self.tail_free(share)),
+            Tfs => on(params.tfs, &[1.0]).map(|share| {
+                if params.tfs_over_survivors == Some(true) {
+                    self.survivor_tail_free(share)
+                } else {
+                    self.tail_free(share)
+                }
+            }),
             EtaCutoff => on(params.eta_cutoff, &[0.0]).map(|eta| {
                 let entropy = self.entropy();
                 self.count_from(eta.ln().min(eta.sqrt().ln() - entropy), slack * (1.0 + entropy))
@@ -72,15 +78,27 @@ impl Row {
         if (repetition, frequency, presence) == (1.0, 0.0, 0.0) {
             return;
         }
+        let slope = or(params.penalty_slope, 1.0);
+        let newer_length = params.penalty_last_n.map_or(usize::MAX, |window| window / 2);
+        let newer_half = &history[history.len().saturating_sub(newer_length)..];
         for token in self.tokens.iter_mut().filter(|token| history[start..].contains(&token.id)) {
+            let is_sloped = slope < 1.0 && !newer_half.contains(&token.id);
+            let repetition = if is_sloped { 1.0 + (repetition - 1.0) * slope } else { repetition };
             let count = history[counted_from..].iter().filter(|&&id| id == token.id).count();
             token.z = if token.z > 0.0 { token.z / repetition } else { token.z * repetition };
             let sizes = token.z.abs() + frequency.abs() * count as f64 + presence.abs();
             token.error = token.error * repetition.max(repetition.recip()) + ROUNDING * sizes;
+            if is_sloped {
+                // The sloped factor is itself rounded.
+                token.error += ROUNDING * token.z.abs();
+            }
+            // The product saturates before anything is subtracted from it.
+            token.z = saturated(token.z);
             if count > 0 {
                 token.z -= frequency * count as f64 + presence;
             }
-            (token.origin.2, token.origin.3) = (true, count);
+            token.origin.repetition = repetition;
+            token.origin.count = count;
         }
     }
 
@@ -103,7 +121,8 @@ impl Row {
                 let exponent = (length - allowed) as f64 * or(params.dry_base, 1.75).ln();
                 let penalty = multiplier * exponent.exp();
                 token.error += ROUNDING * (token.z.abs() + penalty * (2.0 + exponent));
-                (token.z, token.origin.4) = (token.z - penalty, length);
+                token.z -= penalty;
+                token.origin.repeat_length = length;
             }
         }
     }
@@ -128,6 +147,15 @@ impl Row {
         }
         if temperature < f64::from(1e-5f32) {
             return self.keep(1);
+        }
+        let first = self.tokens[0];
+        if (first.z / temperature).abs() > f32::MAX.into() {
+            let shifted = |token: &Token| Token {
+                z: token.z - first.z,
+                error: self.depth_error(token),
+                ..*token
+            };
+            self.tokens = self.tokens.iter().map(shifted).collect();
         }
         for token in self.tokens.iter_mut().filter(|_| temperature != 1.0 || max > 0.0) {
             token.z /= temperature;
@@ -163,16 +191,30 @@ impl Row {
     }
 
     fn tail_free(&mut self, share: f64) -> usize {
+        self.count_bends(self.vocab_size, share).map_or(usize::MAX, |within| 1 + within)
+    }
+
+    /// KoboldCpp's rule keeps k ranks, for the least k ≥ 1 whose running sum number k + 1 is past
+    /// the share. It keeps all if there is no such sum.
+    fn survivor_tail_free(&mut self, share: f64) -> usize {
+        let sums = self.tokens.len().saturating_sub(2);
+        let least = self.count_bends(self.tokens.len(), share).map(|within| within.max(1));
+        least.filter(|&k| k < sums).unwrap_or(usize::MAX)
+    }
+
+    /// Over this many ranks, how many running sums of the second differences of p are within
+    /// `share` of their total. There is no count if the total is 0.
+    fn count_bends(&mut self, ranks: usize, share: f64) -> Option<usize> {
         let mut p = self.probabilities();
         let blur: f64 = self.tokens.iter().zip(&p).map(|(token, p)| 8.0 * p * token.error).sum();
         let error = blur + NEAR_TIE * p[0];
-        p.resize(self.vocab_size, 0.0);
+        p.resize(ranks, 0.0);
         let bends: Vec<f64> = p.windows(3).map(|p| (p[0] - 2.0 * p[1] + p[2]).abs()).collect();
         let total: f64 = bends.iter().sum();
         if total == 0.0 {
-            return usize::MAX;
+            return None;
         }
-        1 + self.count_sums(&bends, share * total, error, f64::le)
+        Some(self.count_sums(&bends, share * total, error, f64::le))
     }
 
     fn typical(&mut self, mass: f64, min_keep: usize) {
@@ -201,7 +243,9 @@ impl Row {
         let smoothed = |token: &Token| {
             let d = (token.z - first.z).max(-1e12);
             let z = first.z - square * d * d + cube * d * d * d;
-            let blur = self.depth_error(token);
+            // Rounding cannot move a depth that is well past the floor.
+            let is_floored = token.z - first.z + self.depth_error(token) < d;
+            let blur = if is_floored { 0.0 } else { self.depth_error(token) };
             let reach = d.abs() + blur;
             let slope = 2.0 * square.abs() * reach + 3.0 * cube * reach * reach;
             Token {
@@ -223,10 +267,17 @@ impl Row {
             return;
         }
         let removed = self.count_from(threshold.ln(), self.slack()).saturating_sub(1);
-        if removed > 0 && self.tokens.len() - removed >= min_keep {
-            let rest = self.tokens[removed..].to_vec();
-            self.keep(removed);
-            self.tokens = rest;
+        if removed == 0 || self.tokens.len() - removed < min_keep {
+            return;
         }
+        // The cut finds a near-tie at its border, which also decides whether a spared token is in it.
+        let all = self.tokens.clone();
+        self.keep(removed);
+        let is_spared = |token: &Token| {
+            request.params.xtc_spared_ids.iter().flatten().any(|&id| id == token.id)
+                || (request.params.xtc_spares_ends == Some(true) && request.is_stop_token(token.id))
+        };
+        let start = if self.tokens.iter().any(is_spared) { 0 } else { removed };
+        self.tokens = all[start..].to_vec();
     }
 }

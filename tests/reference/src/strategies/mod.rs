@@ -1,4 +1,10 @@
 //! Random rows and settings.
+//!
+//! [`requests`] and [`cases`] have masks, stages and selectors. [`full_requests`] and
+//! [`full_cases`] add every other setting that changes a row or the draw. Some of those take a row
+//! off the GPU kernel, or need a second row of logits.
+
+mod extensions;
 
 use candle_core::{DType, Device, Tensor};
 use proptest::collection::vec;
@@ -6,11 +12,13 @@ use proptest::option::weighted;
 use proptest::prelude::*;
 use proptest::sample::{select, subsequence};
 use rand::rngs::StdRng;
+use rand::seq::IndexedRandom;
 use rand::{Rng, SeedableRng};
 use sampling_engine::{SamplingParams, Stage};
 use serde_json::{Map, Value, json};
 
 use crate::{Bitmask, GONE, Request};
+pub use extensions::{EXTENSION_COUNT, Extender};
 
 /// Mostly at the borders of SIMD lanes and blocks.
 pub fn widths() -> impl Strategy<Value = usize> {
@@ -38,6 +46,15 @@ enum Shape {
     MostlyRemoved,
 }
 
+/// The common shapes are listed twice.
+const SHAPES: [Shape; 8] = {
+    use Shape::*;
+    [Bell, Bell, Peaked, Peaked, Flat, Ascending, FewValues, MostlyRemoved]
+};
+/// Adding −0 keeps the sign of a zero, so that rows hold both zeros.
+const CENTRES: [f32; 4] = [-0.0, -0.0, 20.0, -40.0];
+const SPECIALS: [f32; 3] = [f32::NAN, f32::INFINITY, GONE];
+
 /// A recipe, so that a failure prints a line and not thousands of logits.
 #[derive(Clone, Debug)]
 pub struct Row {
@@ -50,6 +67,17 @@ pub struct Row {
 }
 
 impl Row {
+    /// A row of any shape, which has special values more often than one from [`rows`].
+    fn random(width: usize, rng: &mut StdRng) -> Self {
+        Self {
+            width,
+            shape: *SHAPES.choose(rng).unwrap(),
+            centre: *CENTRES.choose(rng).unwrap(),
+            special: SPECIALS.choose(rng).copied().filter(|_| rng.random_bool(0.25)),
+            seed: rng.random(),
+        }
+    }
+
     /// The logits, on the test device.
     pub fn tensor(&self, dtype: DType) -> Tensor {
         let mut rng = StdRng::seed_from_u64(self.seed);
@@ -76,12 +104,9 @@ impl Row {
 
 /// Rows of every shape.
 pub fn rows(width: usize) -> impl Strategy<Value = Row> {
-    use Shape::*;
-    let shapes =
-        select(vec![Bell, Bell, Peaked, Peaked, Flat, Ascending, FewValues, MostlyRemoved]);
-    // Adding −0 keeps the sign of a zero, so that rows hold both zeros.
-    let centres = select(vec![-0.0, -0.0, 20.0, -40.0]);
-    let specials = weighted(0.1, select(vec![f32::NAN, f32::INFINITY, GONE]));
+    let shapes = select(SHAPES.to_vec());
+    let centres = select(CENTRES.to_vec());
+    let specials = weighted(0.1, select(SPECIALS.to_vec()));
     (shapes, centres, specials, any::<u64>()).prop_map(move |(shape, centre, special, seed)| Row {
         width,
         shape,
@@ -193,14 +218,22 @@ fn stage_settings(
     }
 }
 
-/// Edits matter most where they hit the leading tokens, so ids favour those.
-pub fn requests(logits: &Tensor) -> impl Strategy<Value = Request> + use<> {
-    let logits = crate::values(logits);
+/// The ids of the first twelve ranks, and then of the row's ends. There are at least three.
+fn leaders(logits: &[f32]) -> Vec<u32> {
     let width = logits.len() as u32;
     let mut leaders: Vec<u32> = (0..width).filter(|&id| logits[id as usize] > GONE).collect();
     leaders.sort_by(|&a, &b| logits[b as usize].partial_cmp(&logits[a as usize]).unwrap());
     leaders.truncate(12);
     leaders.extend([0, width - 1, 0]);
+    leaders
+}
+
+/// Requests with masks, stages and selectors. Edits matter most where they hit the leading tokens,
+/// so ids favour those.
+pub fn requests(logits: &Tensor) -> impl Strategy<Value = Request> + use<> {
+    let logits = crate::values(logits);
+    let width = logits.len() as u32;
+    let leaders = leaders(&logits);
     // With so few tokens, histories repeat themselves.
     let common = select(leaders[..3].to_vec()).boxed();
     let ids = prop_oneof![select(leaders), 0..width].boxed();
@@ -215,17 +248,12 @@ pub fn requests(logits: &Tensor) -> impl Strategy<Value = Request> + use<> {
     let edits = (weighted(0.15, bitmasks(width)), weighted(0.15, bias));
 
     (settings, noise, edits, history.clone(), history).prop_map(
-        |((masks, stages), (seed, stream, attempt), (bitmask, bias), prompt, mut output)| {
+        |((masks, stages), (seed, stream, attempt), (bitmask, bias), prompt, output)| {
             let settings = masks.into_iter().chain(stages).chain([("seed".into(), json!(seed))]);
             let mut params: SamplingParams = serde_json::from_value(settings.collect()).unwrap();
             params.adaptive_target.take_if(|_| params.mirostat.is_some());
-            // The sequence must still be running.
-            output.retain(|id| {
-                params.ignore_eos == Some(true)
-                    || !params.stop_token_ids.iter().flatten().any(|stop| stop == id)
-            });
-            params.max_tokens = params.max_tokens.map(|more| output.len() + more);
-            Request {
+            let room = params.max_tokens;
+            let mut request = Request {
                 params,
                 prompt,
                 output,
@@ -234,7 +262,10 @@ pub fn requests(logits: &Tensor) -> impl Strategy<Value = Request> + use<> {
                 attempt,
                 bitmask,
                 bias: bias.unwrap_or_default(),
-            }
+                unconditional: None,
+            };
+            request.keep_running(room);
+            request
         },
     )
 }
@@ -242,4 +273,17 @@ pub fn requests(logits: &Tensor) -> impl Strategy<Value = Request> + use<> {
 /// A row, and a request that suits it.
 pub fn cases(width: usize, dtype: DType) -> impl Strategy<Value = (Row, Request)> {
     rows(width).prop_flat_map(move |row| (Just(row.clone()), requests(&row.tensor(dtype))))
+}
+
+/// Requests with every setting that changes a row or the draw, and with what a trainer asks for.
+pub fn full_requests(logits: &Tensor) -> impl Strategy<Value = Request> + use<> {
+    let extender = Extender::new(logits);
+    let seed = |index| weighted(extender.chance(index), any::<u64>().no_shrink());
+    let seeds: Vec<_> = (0..EXTENSION_COUNT).map(seed).collect();
+    (requests(logits), seeds).prop_map(move |(request, seeds)| extender.extend(request, &seeds))
+}
+
+/// A row, and a [full request](full_requests) that suits it.
+pub fn full_cases(width: usize, dtype: DType) -> impl Strategy<Value = (Row, Request)> {
+    rows(width).prop_flat_map(move |row| (Just(row.clone()), full_requests(&row.tensor(dtype))))
 }
