@@ -1,95 +1,104 @@
 //! A busy server: each healthy request must get exactly what it gets alone.
 
-use std::collections::BTreeMap;
+mod requests;
 
-use proptest::strategy::{Strategy, ValueTree};
-use proptest::test_runner::TestRunner;
+use std::collections::{BTreeMap, BTreeSet};
+
 use rand::rngs::StdRng;
-use rand::seq::{IndexedRandom, SliceRandom};
+use rand::seq::SliceRandom;
 use rand::{Rng, SeedableRng};
-use sampling_engine::LogprobsMode::*;
 use sampling_engine::speculation::Drafter;
 use sampling_engine::{
     Batch, Group, Logprobs, RowError, Sample, Sampler, SamplingParams, Sequence, Snapshot,
 };
-use sampling_reference::strategies::requests;
 
 use crate::{tensor, toy};
+use requests::{Submission, WIDTH, random_submissions};
 
-const WIDTH: usize = 300;
 const REQUESTS: usize = 1000;
-const REGEXES: [&str; 3] = ["(a|b|é| c)*", "[abc ]{9}", "[abc é]*a[abc é]{12}"];
 
 #[derive(Debug, Default, PartialEq)]
 struct Transcript {
     prompt_logprobs: BTreeMap<usize, Logprobs>,
     samples: Vec<(usize, Sample)>,
-    /// The tokens, text, reason, score and cumulative logprob of each.
+    /// The tokens, text, message, reason, score and cumulative logprob of each.
     completions: Vec<String>,
+    has_tool_call: bool,
     error: Option<RowError>,
+}
+
+/// The tokens that the model has read for one sequence.
+#[derive(Clone, Default)]
+struct Caches {
+    own: Vec<u32>,
+    /// With guidance, those of the negative prompt and the output.
+    unconditional: Vec<u32>,
+}
+
+impl Caches {
+    /// Pushes up to `chunk` unread tokens of `sequence` to the batch, and their logits to `rows`.
+    fn read(
+        &mut self,
+        sequence: &Sequence,
+        chunk: usize,
+        batch: &mut Batch,
+        rows: &mut Vec<Vec<f32>>,
+    ) {
+        let mut forward = |cache: &mut Vec<u32>, tokens: &[u32]| {
+            for &token in tokens {
+                cache.push(token);
+                rows.push(toy::logits(cache, WIDTH));
+            }
+        };
+        // A banned string takes tokens back.
+        self.own.truncate(sequence.position() - 1);
+        let start = self.own.len();
+        let end = sequence.position().min(start + chunk);
+        batch.push(sequence, start..end).unwrap();
+        forward(&mut self.own, &sequence.tokens_from(start)[..end - start]);
+
+        let Some(length) = sequence.unconditional_position() else { return };
+        self.unconditional.truncate(length - 1);
+        let start = self.unconditional.len();
+        // Both caches must reach their ends in the same batch.
+        let draws = end == sequence.position();
+        let end = if draws { length } else { (length - 1).min(start + chunk) };
+        if start < end {
+            batch.push_unconditional(sequence, start..end).unwrap();
+            let unread = sequence.unconditional_tokens_from(start);
+            forward(&mut self.unconditional, &unread[..end - start]);
+        }
+    }
 }
 
 struct Running {
     id: usize,
     group: Group,
     is_single: bool,
-    /// The tokens that the model has read, for each running sequence.
-    caches: Vec<Vec<u32>>,
+    /// Each running sequence's caches.
+    caches: Vec<Caches>,
+    /// Whether the request would draw from a row with a NaN, and not fail.
+    repairs_rows: bool,
     is_poisoned: bool,
     transcript: Transcript,
 }
 
-fn random_requests(rng: &mut StdRng) -> Vec<(SamplingParams, Vec<u32>)> {
-    let (strategy, mut runner) =
-        (requests(&tensor(toy::logits(&[], WIDTH))), TestRunner::deterministic());
-    let request = |_| {
-        let request = strategy.new_tree(&mut runner).unwrap().current();
-        let mut p = request.params;
-        p.max_tokens = Some(rng.random_range(1..25));
-        p.logprobs = rng.random_bool(0.6).then(|| rng.random_range(0..6).into());
-        p.prompt_logprobs = rng.random_bool(0.3).then(|| rng.random_range(0..3).into());
-        p.logprobs_mode =
-            [RawLogprobs, RawLogits, ProcessedLogprobs, ProcessedLogits].choose(rng).copied();
-        (p.temp_scaled_logprobs, p.top_p_normalized_logprobs) =
-            (Some(rng.random()), Some(rng.random()));
-        p.stop = rng.random_bool(0.3).then(|| vec!["bab".into(), "é".into()]);
-        (p.early_stop_window, p.early_stop_threshold) = (Some(rng.random_range(0..6)), Some(0.5));
-        match rng.random_range(0..10) {
-            0 => p.n = Some(3),
-            1 => (p.n, p.best_of) = (Some(2), Some(4)),
-            2 => {
-                (p.beam_width, p.mirostat, p.adaptive_target, p.logprobs_mode) =
-                    (Some(3), None, None, None)
-            }
-            _ => {}
-        }
-        match rng.random_range(0..100) {
-            0..25 => p.regex = REGEXES.choose(rng).map(|&regex| regex.into()),
-            25 => p.grammar = Some(format!("start: {}\nx: /a+/", ["x x"; 3000].join("|"))),
-            26 => p.grammar = Some("start: x\nx: x x | /[a-c]/".into()),
-            27 => p.regex = Some("(".repeat(10_000)),
-            28 => p.bad_words_ids = Some(vec![vec![5]; 100_000]),
-            _ => {}
-        }
-        (p, [&[1], &request.prompt[..]].concat())
-    };
-    (0..REQUESTS).map(request).collect()
-}
-
 impl Running {
-    fn new(sampler: &Sampler, id: usize, (params, prompt): &(SamplingParams, Vec<u32>)) -> Self {
-        let (mut group, mut is_single) =
-            (sampler.group(params, prompt).unwrap(), params.n.or(params.beam_width).is_none());
+    fn new(sampler: &Sampler, id: usize, Submission { params, prompt }: &Submission) -> Self {
+        let mut group = sampler.group(params, prompt).unwrap();
+        let mut is_single = params.n.or(params.beam_width).is_none();
         if is_single && id.is_multiple_of(50) {
             let mut sequence = sampler.sequence(params, prompt).unwrap();
             sequence.add_processor(|_, _, _| panic!("a fault in a processor"));
-            (group, is_single) = (sequence.into(), false);
+            group = sequence.into();
+            is_single = false;
         }
         Self {
             id,
             group,
             is_single,
-            caches: vec![vec![]],
+            caches: vec![Caches::default()],
+            repairs_rows: params.remove_invalid_values == Some(true),
             is_poisoned: false,
             transcript: Transcript::default(),
         }
@@ -97,7 +106,7 @@ impl Running {
 
     /// Loses the caches, and sends a single sequence through bytes.
     fn preempt(&mut self, sampler: &Sampler, as_json: bool) {
-        self.caches.iter_mut().for_each(Vec::clear);
+        self.caches.fill(Caches::default());
         if self.is_single {
             let snapshot = self.group.running().next().unwrap().snapshot().unwrap();
             let snapshot: Snapshot = match as_json {
@@ -116,13 +125,15 @@ impl Running {
         }
         let run = |sequence: &mut Sequence| {
             for _ in 0..3 {
-                let row = tensor(toy::logits(&sequence.tokens(), WIDTH));
-                sampler.step(&row, [&mut *sequence]).unwrap();
+                // A step that fails leaves the sequence as it was.
+                let _ = toy::try_step(sampler, sequence);
             }
         };
+        // Steps that meet a banned string can take back tokens that a truncation cannot restore.
+        let can_come_back = sequence.params().banned_strings.is_none();
         match rng.random_range(0..4) {
             0 => run(&mut sequence.fork(9)),
-            1 => {
+            1 if can_come_back => {
                 let length = sequence.output().len();
                 run(&mut sequence);
                 sequence.truncate(length);
@@ -130,7 +141,8 @@ impl Running {
             2 => sequence.set_params(&sequence.params().clone()).unwrap(),
             _ => self.speculate(sampler, &mut sequence, rng),
         }
-        (self.group, self.caches) = (sequence.into(), vec![vec![]]);
+        self.group = sequence.into();
+        self.caches = vec![Caches::default()];
         true
     }
 
@@ -160,10 +172,12 @@ impl Running {
             let fields = (
                 s.output(),
                 s.text(),
+                s.message(),
                 s.finish_reason(),
                 completion.score(),
                 s.cumulative_logprob(),
             );
+            self.transcript.has_tool_call |= !s.message().tool_calls.is_empty();
             self.transcript.completions.push(format!("{fields:?}"));
         }
         self.transcript
@@ -180,17 +194,19 @@ fn step(
     batch.clear();
     let mut rows: Vec<Vec<f32>> = Vec::new();
     for request in running.iter_mut() {
-        let chunk = chaos.as_mut().map_or(1000, |rng| rng.random_range(1..12));
-        for (sequence, cache) in request.group.running().zip(&mut request.caches) {
-            let positions = cache.len()..sequence.position().min(cache.len() + chunk);
-            batch.push(sequence, positions.clone()).unwrap();
-            for position in positions {
-                cache.push(sequence.tokens_from(position)[0]);
-                rows.push(toy::logits(cache, WIDTH));
-            }
+        // Rewinds give a group's samples different lengths. Short chunks would then let some draw
+        // before the others, which changes the order of the transcript.
+        let lengths: BTreeSet<usize> = request.group.running().map(Sequence::position).collect();
+        let chunk = match chaos.as_mut() {
+            Some(rng) if lengths.len() <= 1 => rng.random_range(1..12),
+            _ => 1000,
+        };
+        for (sequence, caches) in request.group.running().zip(&mut request.caches) {
+            caches.read(sequence, chunk, batch, &mut rows);
         }
         let Some(rng) = chaos.as_mut().filter(|_| !request.is_over()) else { continue };
-        if batch.rows().last() == Some(&(rows.len() as u32 - 1)) && rng.random_bool(0.01) {
+        let is_last_row_needed = batch.rows().last() == Some(&(rows.len() as u32 - 1));
+        if is_last_row_needed && !request.repairs_rows && rng.random_bool(0.01) {
             rows.last_mut().unwrap()[rng.random_range(0..WIDTH)] = f32::NAN;
             request.is_poisoned = true;
         }
@@ -223,16 +239,72 @@ fn step(
     }
 }
 
+/// The name of every parameter that the library declares.
+fn declared_parameters() -> BTreeSet<String> {
+    let listing = format!("{:#?}", SamplingParams::default());
+    let names = listing.lines().filter_map(|line| line.trim().strip_suffix(": None,"));
+    let names: BTreeSet<String> = names.map(String::from).collect();
+    // Only the first and last lines are not fields.
+    assert_eq!(names.len(), listing.lines().count() - 2, "{listing}");
+    names
+}
+
+/// How often the things happened that the simulation is there to try.
+#[derive(Debug, Default)]
+struct Tally {
+    healthy: usize,
+    poisoned: usize,
+    snapshots: usize,
+    detours: usize,
+    /// The requests that failed by their own grammar or processor.
+    hostile: usize,
+    /// The rewinds of the healthy requests.
+    rewinds: usize,
+    /// The healthy requests that made a tool call.
+    calls: usize,
+    /// For each parameter, the healthy requests that set it.
+    parameters: BTreeMap<String, usize>,
+}
+
+impl Tally {
+    fn add(&mut self, params: &SamplingParams, transcript: &Transcript) {
+        match transcript.error {
+            None => self.healthy += 1,
+            Some(RowError::Constraint { .. } | RowError::Processor { .. }) => {
+                self.hostile += 1;
+                return;
+            }
+            Some(_) => return,
+        }
+        self.rewinds += transcript.samples.iter().filter(|it| it.1.rewind.is_some()).count();
+        self.calls += usize::from(transcript.has_tool_call);
+        for name in serde_json::json!(params).as_object().unwrap().keys() {
+            *self.parameters.entry(name.clone()).or_default() += 1;
+        }
+    }
+
+    fn assert_is_enough(&self) {
+        println!("{self:?}");
+        let mut untested = declared_parameters();
+        untested.retain(|name| !self.parameters.contains_key(name));
+        assert!(untested.is_empty(), "no healthy request set {untested:?}: add to requests.rs");
+        assert!(self.healthy > 700 && self.poisoned > 40 && self.snapshots > 250);
+        assert!(self.parameters["regex"] > 100 && self.parameters["guidance_scale"] > 40);
+        assert!(self.hostile > 15 && self.detours > 300 && self.rewinds > 50 && self.calls > 2);
+    }
+}
+
 #[test]
 fn a_thousand_requests_each_get_what_they_get_alone() {
-    let (sampler, mut rng, mut batch) =
-        (toy::sampler(WIDTH).untrusted_limits().build(), StdRng::seed_from_u64(1), Batch::new());
-    let requests = random_requests(&mut rng);
+    let sampler = requests::sampler();
+    let mut rng = StdRng::seed_from_u64(1);
+    let requests = random_submissions(REQUESTS, &mut rng);
     let mut waiting: Vec<usize> = (0..REQUESTS).collect();
     waiting.shuffle(&mut rng);
 
-    let (mut running, mut healthy, mut poisoned, mut preemptions) = (Vec::new(), 0, 0, 0);
-    let (mut detours, mut guided, mut refused) = (0, 0, 0);
+    let mut batch = Batch::new();
+    let mut running = Vec::new();
+    let mut tally = Tally::default();
     while !(waiting.is_empty() && running.is_empty()) {
         let arrivals = waiting.split_off(waiting.len().saturating_sub(rng.random_range(1..5)));
         running.extend(arrivals.into_iter().map(|id| Running::new(&sampler, id, &requests[id])));
@@ -240,9 +312,9 @@ fn a_thousand_requests_each_get_what_they_get_alone() {
         for request in &mut running {
             if rng.random_bool(0.05) {
                 request.preempt(&sampler, rng.random());
-                preemptions += usize::from(request.is_single);
+                tally.snapshots += usize::from(request.is_single);
             } else if rng.random_bool(0.1) {
-                detours += usize::from(request.wander(&sampler, &mut rng));
+                tally.detours += usize::from(request.wander(&sampler, &mut rng));
             }
         }
         let scheduled = rng.random_range(running.len().div_ceil(2)..=running.len());
@@ -251,30 +323,23 @@ fn a_thousand_requests_each_get_what_they_get_alone() {
         for request in running.extract_if(.., |request| request.is_over()).collect::<Vec<_>>() {
             if request.is_poisoned {
                 assert!(matches!(request.transcript.error, Some(RowError::NaN { .. })));
-                poisoned += 1;
+                tally.poisoned += 1;
                 continue;
             }
             let mut alone = [Running::new(&sampler, request.id, &requests[request.id])];
             while !alone[0].is_over() {
                 step(&sampler, &mut Batch::new(), &mut alone, None);
             }
-            let (id, [alone], mut busy) =
-                (request.id, alone.map(Running::into_transcript), request.into_transcript());
+            let id = request.id;
+            let [alone] = alone.map(Running::into_transcript);
+            let mut busy = request.into_transcript();
             // A first draw that fails takes the scores of its own chunk with it.
             if alone.error.is_some() && alone.prompt_logprobs.is_empty() {
                 busy.prompt_logprobs.clear();
             }
-            assert_eq!(busy, alone, "request {id}");
-            healthy += usize::from(alone.error.is_none());
-            guided += usize::from(alone.error.is_none() && requests[id].0.regex.is_some());
-            refused += usize::from(matches!(
-                alone.error,
-                Some(RowError::Constraint { .. } | RowError::Processor { .. })
-            ));
+            assert_eq!(busy, alone, "request {id}: {}", serde_json::json!(requests[id].params));
+            tally.add(&requests[id].params, &alone);
         }
     }
-    println!("{healthy} finished, {poisoned} poisoned, {preemptions} snapshots");
-    println!("{guided} guided, {refused} hostile, {detours} detours");
-    assert!(healthy > 700 && poisoned > 40 && preemptions > 250);
-    assert!(guided > 100 && refused > 15 && detours > 300);
+    tally.assert_is_enough();
 }
