@@ -158,3 +158,17 @@ fn a_search_that_cannot_run_is_refused() {
         assert_eq!(step.err(), wanted);
     }
 }
+
+#[test]
+fn a_ban_lowers_a_score_unless_the_logits_are_renormalised() {
+    let settings = "beam_width: 2\nmax_tokens: 1\nbanned_token_ids: [0]";
+    for sampler in samplers(3) {
+        for (renormalizes, probability) in [(false, 0.3f64), (true, 0.6)] {
+            let settings = params(&format!("{settings}\nrenormalize_logits: {renormalizes}"));
+            let mut group = sampler.group(&settings, &PROMPT).unwrap();
+            toy::run_group(&sampler, &mut group, |_| [0.5, 0.3, 0.2].map(f32::ln).to_vec());
+            let score = group.completions()[0].score().unwrap();
+            approx::assert_abs_diff_eq!(score, probability.ln(), epsilon = 1e-5);
+        }
+    }
+}

@@ -17,6 +17,7 @@ mod filters;
 mod gbnf;
 mod grammar_tokens;
 mod groups;
+mod guidance;
 mod guided;
 mod head;
 mod isolation;
@@ -25,6 +26,7 @@ mod limits;
 mod logprobs;
 mod masks;
 mod pending;
+mod pinned;
 mod properties;
 mod real_text;
 mod released_snapshots;
@@ -42,6 +44,7 @@ mod tiny_tokenizer;
 mod tools;
 mod toy;
 mod watermarks;
+mod worked_examples;
 
 use std::borrow::Borrow;
 

@@ -9,7 +9,7 @@ use sampling_engine::watermark::detect;
 use statrs::distribution::{ContinuousCDF, Normal};
 
 use crate::draws::p_value;
-use crate::{params, samplers, tensor};
+use crate::{params, samplers, tensor, toy};
 
 const WIDTH: usize = 300;
 const KEY: &str = "987654321";
@@ -44,6 +44,22 @@ fn a_mark_is_found_is_the_same_on_both_paths_and_keeps_its_key() {
         });
         assert_eq!(outputs[0], outputs[1]);
         assert!(chance(mark, &outputs[0], WIDTH) < 1e-3, "{mark}");
+    }
+}
+
+#[test]
+fn watermarking_false_gives_the_tokens_of_a_request_with_no_key() {
+    for sampler in samplers(WIDTH) {
+        let output = |more: &str| {
+            let settings = params(&format!("seed: 1\nmax_tokens: 20\ntemperature: 3\n{more}"));
+            let mut sequence = sampler.sequence(&settings, &[1]).unwrap();
+            toy::finish(&sampler, &mut sequence);
+            sequence.output().to_vec()
+        };
+        let keyed = MARKS[2];
+        assert_ne!(output(keyed), output(""));
+        assert_eq!(output(&format!("{keyed}\nwatermarking: true")), output(keyed));
+        assert_eq!(output(&format!("{keyed}\nwatermarking: false")), output(""));
     }
 }
 
