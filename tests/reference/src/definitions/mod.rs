@@ -154,6 +154,7 @@ pub fn sample(logits: &[f32], request: &Request, memory: Memory) -> Result<Expec
         row.run(&[Stage::Temperature], request, &mut effective);
     }
     let before = row.probabilities_by_id();
+    let is_blurred = row.is_blurred();
     row.select(params, memory);
     let (token, draw_is_near_tie) = row.keyed_draw(request).unwrap_or_else(|| row.draw(request));
 
@@ -167,7 +168,7 @@ pub fn sample(logits: &[f32], request: &Request, memory: Memory) -> Result<Expec
         survivors,
         unconditional_tokens: request.guidance_scale().map(|_| unconditional_tokens(request)),
         cut_is_near_tie: row.near_tie,
-        draw_is_near_tie,
+        draw_is_near_tie: draw_is_near_tie || is_blurred,
         effective,
         memory: memory.after(params, before[&token], row.probabilities_by_id()[&token]),
         logits: row.tokens.iter().map(|token| (token.id, token.z)).collect(),
@@ -212,6 +213,7 @@ impl Row {
             let before: Vec<f64> = self.tokens.iter().map(|token| token.z).collect();
             self.apply(stage, request);
             self.rank();
+            self.near_tie |= self.is_blurred();
             if !self.tokens.iter().map(|token| token.z).eq(before) {
                 effective.push(stage);
             }
@@ -254,6 +256,16 @@ impl Row {
             return 0.0;
         }
         token.error + first.error + ROUNDING * (first.z - token.z)
+    }
+
+    /// Whether rounding can move a token by whole nats, up to where it has a real chance. That happens
+    /// near `f32::MAX`, where repair puts +∞, and the other bounds assume small errors.
+    fn is_blurred(&self) -> bool {
+        const NEGLIGIBLE_DEPTH: f64 = 30.0;
+        self.tokens.iter().any(|token| {
+            let error = self.depth_error(token);
+            error > 1.0 && self.tokens[0].z - token.z - error < NEGLIGIBLE_DEPTH
+        })
     }
 
     /// How far rounding can move a sum of probabilities, relative to itself.
