@@ -34,13 +34,13 @@ pub fn edited<'a>(
     }))
 }
 
-/// One call for all of `logits`, whose rows take turns at the common settings.
-pub fn mixed_batch(logits: &Tensor) -> Result<Contestant<'_>> {
+/// One call for all of `logits`, whose rows take turns at these settings.
+pub fn batch<'a>(logits: &'a Tensor, settings: &[SamplingParams]) -> Result<Contestant<'a>> {
     let (rows, vocab_size) = logits.dims2()?;
-    let (sampler, workloads) = (Sampler::new(vocab_size), workloads::all()?);
+    let sampler = Sampler::new(vocab_size);
     let sequence = |row: usize| {
-        // The batch repeats a few real rows, and each must meet every workload.
-        let params = &workloads[(row + row / workloads.len()) % workloads.len()].params;
+        // The batch repeats a few real rows, and each must meet every setting.
+        let params = &settings[(row + row / settings.len()) % settings.len()];
         let history = workloads::history(&logits.get(row)?.to_vec1()?);
         Ok(sequence_after(&sampler, params, &history)?.fork(row as u32))
     };
@@ -49,6 +49,13 @@ pub fn mixed_batch(logits: &Tensor) -> Result<Contestant<'_>> {
         let samples = sampler.sample(logits, &sequences)?;
         Ok(samples.into_iter().try_for_each(|sample| sample.map(drop))?)
     }))
+}
+
+/// One call for all of `logits`, whose rows take turns at the common settings.
+pub fn mixed_batch(logits: &Tensor) -> Result<Contestant<'_>> {
+    let settings: Vec<SamplingParams> =
+        workloads::all()?.into_iter().map(|workload| workload.params).collect();
+    batch(logits, &settings)
 }
 
 /// How many tokens the draw is among.

@@ -1,11 +1,14 @@
 //! What all the tensor filters have in common. Each one's formula is tested beside it.
 
 use candle_core::{DType, Device, Tensor};
-use sampling_engine::Error;
-use sampling_engine::filters::{self, PerRow, TokenBias, kind};
+use sampling_engine::filters::{
+    self, GreenTokens, PerRow, SynthIdBits, TimestampRules, TokenBias, kind,
+};
+use sampling_engine::watermark::{GreenList, SynthId};
+use sampling_engine::{Error, Sampler, SamplingPath};
 use sampling_ops::test_device;
 
-use crate::{GONE, tensor};
+use crate::{GONE, filtered, params, tensor};
 
 type Filter = Box<dyn Fn(&Tensor) -> Result<Tensor, Error>>;
 
@@ -43,7 +46,26 @@ fn every_filter(on: bool, device: &Device) -> Result<Vec<Filter>, Error> {
             Box::new(move |z| filters::$filter(z, &value, Some(&min_keep)))
         }};
     }
+    let unconditional = Tensor::new(&[0.5f32, -1.0, 2.0, 0.0], device)?;
+    let scale = PerRow::scalar(pick(2.0, 1.0), device)?;
+    let source = seen.clone();
+    let source_penalty = PerRow::scalar(pick(2.0, 1.0), device)?;
+    let stop_mask = filters::token_mask(&[[1]], 4, device)?;
+    let growth = PerRow::scalar(pick(1.5, 1.0), device)?;
+    let spared = filters::token_mask(&[[3]], 4, device)?;
+    let xtc_threshold = PerRow::scalar(pick(0.15, 1.0), device)?;
+    // A history that is too short has no green list, and a context that has come before has no bits.
+    let green =
+        GreenTokens::new(&GreenList::new(7), &[if on { &[1][..] } else { &[] }], 4, device)?;
+    let bits =
+        SynthIdBits::new(&SynthId::new(2, [5, 6]), &[if on { [1, 2] } else { [1, 1] }], 4, device)?;
     let mut filters: Vec<Filter> = vec![
+        Box::new(move |z| filters::guidance(z, &unconditional, &scale)),
+        Box::new(move |z| filters::encoder_repetition_penalty(z, &source, &source_penalty)),
+        Box::new(move |z| filters::length_decay(z, &stop_mask, &growth)),
+        Box::new(move |z| filters::xtc_sparing(z, &xtc_threshold, None, &spared)),
+        Box::new(move |z| filters::green_list(z, &green)),
+        Box::new(move |z| filters::synth_id(z, &bits)),
         Box::new(move |z| filters::dry(z, &lengths, &dry.0, &dry.1, &dry.2)),
         Box::new(move |z| filters::dynamic_temperature(z, &heat.0, &heat.1, &heat.2)),
         Box::new(move |z| filters::smoothing(z, &smoothing.0, &smoothing.1)),
@@ -52,6 +74,7 @@ fn every_filter(on: bool, device: &Device) -> Result<Vec<Filter>, Error> {
         cut!(top_h, 0.5, 1.0),
         cut!(top_a, 0.9, 0.0),
         cut!(tail_free, 0.1, 1.0),
+        cut!(survivor_tail_free, 0.1, 1.0),
         cut!(eta_cutoff, 0.5, 0.0),
         cut!(epsilon_cutoff, 0.2, 0.0),
         cut!(typical_p, 0.3, 1.0),
@@ -66,8 +89,12 @@ fn every_filter(on: bool, device: &Device) -> Result<Vec<Filter>, Error> {
         Box::new(move |z| filters::top_p(z, &mass, None)),
         Box::new(move |z| filters::min_p(z, &ratio, None)),
     ];
-    // The selectors have no value for off.
+    // The selectors and the timestamp rules have no value for off.
     if on {
+        let whisper =
+            params("return_timestamps: true\nno_timestamps_token_id: 2\nstop_token_ids: [1]");
+        let rules = TimestampRules::new(&whisper, &[[0]], device)?;
+        filters.push(Box::new(move |z| filters::timestamp_rules(z, &rules)));
         let (mu, target) = (PerRow::scalar(1.0, device)?, PerRow::scalar(0.2, device)?);
         let same_mu = mu.clone();
         filters.push(Box::new(move |z| filters::mirostat_v1(z, &mu)));
@@ -156,6 +183,7 @@ fn infinite_and_huge_logits_give_what_they_give_on_the_cpu() {
         let mut filters = every_filter(true, &device).unwrap();
         filters.push(Box::new(filters::probabilities));
         filters.push(Box::new(filters::resolve_infinities));
+        filters.push(Box::new(filters::remove_invalid_values));
         Vec::from_iter(
             filters.iter().map(|filter| filter(&logits).unwrap().to_vec2::<f32>().unwrap()),
         )
@@ -185,6 +213,45 @@ fn tied_infinite_logits_are_cut_as_tied_finite_ones_are() {
     assert!(finite.iter().all(|kept| kept.contains(&0)));
 }
 
+/// The tensor path makes these filters' tables from a job, so their public constructors need a test of their own.
+#[test]
+fn the_filters_that_read_a_history_give_the_kernels_row() {
+    const WIDTH: usize = 300;
+    const PROMPT: [u32; 2] = [4, 9];
+    let device = test_device();
+    let logits = tensor(crate::toy::logits(&[], WIDTH));
+    let sampler = Sampler::builder(WIDTH).path(SamplingPath::Host).build();
+    let whisper = "return_timestamps: true\nno_timestamps_token_id: 200\nstop_token_ids: [190]";
+    for output in [&[][..], &[205], &[205, 3], &[205, 3, 210], &[205, 3, 210, 210], &[3, 3, 3]] {
+        let green =
+            GreenTokens::new(&GreenList::new(7), &[[&PROMPT, output].concat()], WIDTH, &device);
+        let bits = SynthIdBits::new(&SynthId::new(3, [5, 6, 7]), &[output], WIDTH, &device);
+        let rules = TimestampRules::new(&params(whisper), &[output], &device);
+        for (settings, row) in [
+            (
+                "watermarking_config: {hashing_key: 7}",
+                filters::green_list(&logits, &green.unwrap()),
+            ),
+            (
+                "watermarking_config: {ngram_len: 3, keys: [5, 6, 7]}",
+                filters::synth_id(&logits, &bits.unwrap()),
+            ),
+            (whisper, filters::timestamp_rules(&logits, &rules.unwrap())),
+        ] {
+            let mut sequence = sampler.sequence(&params(settings), &PROMPT).unwrap();
+            for &token in output {
+                sequence.push(token).unwrap();
+            }
+            let wanted = filtered(&sampler, &logits, &sequence, Default::default());
+            approx::assert_relative_eq!(
+                row.unwrap().to_vec1::<f32>().unwrap()[..],
+                wanted[..],
+                epsilon = 1e-4
+            );
+        }
+    }
+}
+
 #[test]
 fn bad_arguments_are_named() {
     fn message<T>(result: Result<T, Error>) -> String {
@@ -207,6 +274,18 @@ fn bad_arguments_are_named() {
         (
             message(filters::ban_tokens(&logits, &tensor(&[0u8; 5]))),
             "mask has shape [5], but must be [4] or [3, 4], to fit the logits",
+        ),
+        (
+            message(filters::guidance(
+                &logits,
+                &tensor(&[0f32; 5]),
+                &PerRow::scalar(2.0, &test_device()).unwrap(),
+            )),
+            "unconditional has shape [5], but must be [4] or [3, 4], to fit the logits",
+        ),
+        (
+            message(PerRow::<kind::LengthGrowth>::scalar(-1.0, &test_device())),
+            "growth is -1, but must be finite and at least 0",
         ),
         (message(filters::ban_tokens(&logits, &logits)), "mask has dtype f32, but must be u8"),
         (

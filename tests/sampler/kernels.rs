@@ -5,13 +5,9 @@ use sampling_engine::filters::{self, PerRow, TokenBias};
 use sampling_engine::{LogprobTensors, Pending, RowError, Sampler, SamplingPath, Sequence};
 use sampling_ops::test_device;
 
-use crate::{FUSED, params, samplers, tensor, toy};
+use crate::{FUSED, has_gpu_kernel, params, samplers, tensor, toy};
 
 const WIDTH: usize = 3000;
-
-fn has_gpu_kernel() -> bool {
-    cfg!(feature = "emulator") || !test_device().is_cpu()
-}
 
 /// One of each kind of row: plain, with logprobs, NaN, finished, processed, and tail-free.
 fn mixed(sampler: &Sampler) -> (Tensor, Vec<Sequence>) {

@@ -20,11 +20,13 @@ mod groups;
 mod guidance;
 mod guided;
 mod head;
+mod head_rows;
 mod isolation;
 mod kernels;
 mod limits;
 mod logprobs;
 mod masks;
+mod needs;
 mod pending;
 mod pinned;
 mod properties;
@@ -40,6 +42,7 @@ mod stateless;
 mod stops;
 mod text;
 mod thinking;
+mod threads;
 mod tiny_tokenizer;
 mod tools;
 mod toy;
@@ -61,6 +64,11 @@ const GONE: f32 = f32::NEG_INFINITY;
 /// Whether the GPU kernel runs on the CPU, where a test can afford fewer draws.
 fn is_emulated() -> bool {
     cfg!(feature = "emulator") || is_stand_in()
+}
+
+/// Whether [`FUSED`] runs the GPU kernel, and not the CPU's.
+fn has_gpu_kernel() -> bool {
+    cfg!(feature = "emulator") || !test_device().is_cpu()
 }
 
 /// The kernel, and the definition in tensor ops.

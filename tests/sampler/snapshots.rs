@@ -1,6 +1,12 @@
 //! Snapshots. The files in `tests/data/snapshots` are what users hold: never edit them.
 
-use sampling_engine::{FinishReason, Logits, Sampler, Sequence, Snapshot, SnapshotError};
+use std::sync::Arc;
+
+use crate::tiny_tokenizer::TinyTokenizer;
+use sampling_engine::{
+    FinishReason, Logits, Sampler, Sequence, Snapshot, SnapshotError, TokenizerVocabulary,
+    Vocabulary,
+};
 use serde_json::{Value, json};
 
 use crate::toy::{self, Pieces};
@@ -48,6 +54,41 @@ fn version_1_opens_whole_in_both_formats() {
         }
         assert_eq!(restored.finish_reason(), original.finish_reason());
     }
+}
+
+/// Release fbf06a0 did not decode added tokens, so its checksum and its counts are of other bytes than today's.
+#[test]
+fn the_first_releases_spelling_of_an_added_token_opens_behind_any_wrapper() {
+    let decoder = json!({"type": "Replace", "pattern": {"String": "▁"}, "content": " "});
+    let tiny = TinyTokenizer::new(decoder, &["cat"], &["▁▁"]);
+    let vocabulary =
+        TokenizerVocabulary::from_json(tiny.tokenizer.to_string(false).unwrap()).unwrap();
+    let wrapped: Arc<dyn Vocabulary> = Arc::new(vocabulary);
+    let sampler = Sampler::builder(tiny.tokenizer.get_vocab_size(true)).vocabulary(wrapped).build();
+    let mut sequence = sampler.sequence(&params("stop: catfish"), &[tiny.id("cat")]).unwrap();
+    sequence.push(tiny.id("▁▁")).unwrap();
+    sequence.push(tiny.id("cat")).unwrap();
+
+    let stored_with = |text: &str| {
+        let mut snapshot = serde_json::to_value(sequence.snapshot().unwrap()).unwrap();
+        let mut state: Value = serde_json::from_str(snapshot["state"].as_str().unwrap()).unwrap();
+        state["text_crc32"] = json!(crc32fast::hash(text.as_bytes()));
+        // After either token, the added one had been sent, and "cat" was held back.
+        for place in 0..2 {
+            state["output"][place][4] = json!("▁▁".len());
+        }
+        snapshot["crc32"] = json!(crc32fast::hash(state.to_string().as_bytes()));
+        snapshot["state"] = json!(state.to_string());
+        serde_json::from_value::<Snapshot>(snapshot).unwrap()
+    };
+    let mut restored = sampler.restore(&stored_with("▁▁cat")).unwrap();
+    assert_eq!(restored.text(), "  ");
+    restored.push(tiny.id("▁▁")).unwrap();
+    assert_eq!(restored.text(), "  cat  ");
+    assert!(matches!(
+        sampler.restore(&stored_with("▁▁dog")),
+        Err(SnapshotError::OtherVocabulary { .. })
+    ));
 }
 
 #[test]

@@ -1,7 +1,7 @@
 //! A vocabulary split between ranks.
 
 mod scenarios;
-mod threads;
+pub mod threads;
 
 use candle_core::Tensor;
 use sampling_engine::sharded::{Collective, ShardedSampler};

@@ -24,6 +24,8 @@ pub enum Need {
     /// The distribution at a position depends on a coin. Block verification looks at positions that are then drawn
     /// again with the same coin, which would bias them.
     Coins,
+    /// Code of the caller's is shown the whole row, on the logits' device. So a sharded sampler gathers the row.
+    WholeRow,
     /// The back end must run this primitive. The row leaves a back end that does not.
     Primitive(Primitive),
 }

@@ -55,6 +55,6 @@ pub(crate) const CALLERS_CODE: Setting = Setting {
 /// On for every sequence of a sampler that has a batch processor.
 pub(crate) const BATCH_PROCESSOR: Setting = Setting {
     name: "a batch processor",
-    needs: &[Need::LastToken, Need::EachStep, Need::Primitive(Primitive::Custom)],
+    needs: &[Need::LastToken, Need::EachStep, Need::WholeRow],
     switch: Switch::Elsewhere,
 };
