@@ -52,10 +52,6 @@ impl Windows {
         }
     }
 
-    pub(crate) fn shapes(&self) -> WindowShapes {
-        self.shapes
-    }
-
     /// Counts the token that has just been added to `history`.
     #[inline]
     pub(crate) fn push(&mut self, history: &History) {

@@ -177,6 +177,14 @@ impl Reasoning {
             .map(|_| &[][..])
     }
 
+    /// Whether the thinking opens and ends in the same way under both, so that an answer starts at the same token.
+    pub(crate) fn has_same_markers(&self, other: &Self) -> bool {
+        self.marker == other.marker
+            && self.start == other.start
+            && self.end == other.end
+            && self.is_found_by_text == other.is_found_by_text
+    }
+
     /// The bytes of the answer that are in the last token of `thinking`, which is the token that ended it.
     pub(crate) fn answer_bytes_in_last(&self, thinking: &[u32]) -> &[u8] {
         let Some((&last, before)) = thinking.split_last() else { return &[] };

@@ -44,14 +44,14 @@ impl Grammars {
 
     /// The same part for the settings `new`, which replace `old` after `output_len` tokens. A grammar that stays the
     /// same keeps its place, and another starts at the next token.
-    pub(super) fn for_new_settings(&self, old: &Request, new: &Request, output_len: usize) -> Self {
+    pub(super) fn for_new_settings(self, old: &Request, new: &Request, output_len: usize) -> Self {
         let is_same_grammar = new.has_grammar_of(old);
         // A grammar's masks have the stop tokens in them, so other stop tokens need a new enforcer.
         if is_same_grammar && new.stops.ending_tokens() == old.stops.ending_tokens() {
-            return self.clone();
+            return self;
         }
         let start = self.start().filter(|_| is_same_grammar).unwrap_or(output_len);
-        Self { attached: self.attached.clone(), ..Self::new(new, start) }
+        Self { attached: self.attached, ..Self::new(new, start) }
     }
 
     /// Brings back any enforcer that starts past the end of an output of this length. Enforcers are not told of

@@ -97,6 +97,14 @@ struct Past {
     role: Role,
 }
 
+/// The parts that [`Sequence::assemble`] would make from the history, where a caller has them already. Making one
+/// goes over the whole history, which a change of some other setting should not have to do.
+#[derive(Default)]
+struct StillValid {
+    windows: Option<Windows>,
+    thinking: Option<Thinking>,
+}
+
 impl Past {
     /// The past of a sequence that has only its prompt, and whose selector starts with `memory`.
     fn before_output(request: &Request, prompt: &[u32], seed: u64, memory: Memory) -> Self {
@@ -130,14 +138,11 @@ impl Sequence {
     ) -> Result<Self, ParamsError> {
         let request = Request::new(setup, params, prompt.len())?;
         let past = Past::before_output(&request, prompt, resolve_seed(params.seed), Memory::Blank);
-        Ok(Self::assemble(request, past, None))
+        Ok(Self::assemble(request, past, StillValid::default()))
     }
 
     /// The one constructor: a new sequence, a new turn, new settings and a restored snapshot all come through here.
-    ///
-    /// `counted` has the windows of the same history, if there are any. They are reused if the request counts the same
-    /// stretches, so that changing another setting does not go over a long history again.
-    fn assemble(request: Arc<Request>, past: Past, counted: Option<&Windows>) -> Self {
+    fn assemble(request: Arc<Request>, past: Past, still_valid: StillValid) -> Self {
         let Past {
             history,
             journal,
@@ -149,14 +154,14 @@ impl Sequence {
             hooks,
             role,
         } = past;
-        let windows = match counted {
-            Some(windows) if windows.shapes() == request.window_shapes => windows.clone(),
-            _ => Windows::new(request.window_shapes, &history),
-        };
+        let windows =
+            still_valid.windows.unwrap_or_else(|| Windows::new(request.window_shapes, &history));
+        let thinking =
+            still_valid.thinking.unwrap_or_else(|| Thinking::new(&request.reasoning, &history));
         grammars.truncate(history.output.len());
         let mut sequence = Self {
             token_sets: request.token_sets(&history.prompt),
-            thinking: Thinking::new(&request.reasoning, &history),
+            thinking,
             request,
             history,
             journal,

@@ -5,8 +5,9 @@ use std::borrow::Cow;
 use sampling_ops::backend::DrawKey;
 use sampling_params::{ParamsError, SamplingParams, require};
 
-use super::{Past, Sequence, resolve_seed};
+use super::{Past, Sequence, StillValid, resolve_seed};
 use crate::request::Request;
+use crate::rules::selector::Memory;
 use crate::{Constraint, FinishReason};
 
 /// A point that a running sequence can go back to.
@@ -70,7 +71,7 @@ impl Sequence {
             ..Past::before_output(&self.request, &prompt, self.seed(), self.journal.memory())
         };
         past.key.stream = self.stream();
-        *self = Self::assemble(self.request.clone(), past, None);
+        *self = Self::assemble(self.request.clone(), past, StillValid::default());
         Ok(())
     }
 
@@ -91,23 +92,40 @@ impl Sequence {
     pub fn set_params(&mut self, params: &SamplingParams) -> Result<(), ParamsError> {
         let request =
             Request::new(&self.request.setup, &*self.in_own_group(params)?, self.prompt().len())?;
+        let old = self.take();
+        let has_same_windows = request.window_shapes == old.request.window_shapes;
+        let has_same_markers = request.reasoning.has_same_markers(&old.request.reasoning);
+        let still_valid = StillValid {
+            windows: has_same_windows.then_some(old.windows),
+            thinking: has_same_markers.then_some(old.thinking),
+        };
         let mut past = Past {
-            history: self.history.clone(),
-            journal: self.journal.clone(),
-            key: self.key,
-            finish_reason: self.finish_reason.clone(),
-            transcript: self.transcript.clone(),
-            grammars: self.grammars.for_new_settings(&self.request, &request, self.output().len()),
-            retries: self.retries.clone(),
-            hooks: self.hooks.clone(),
-            role: self.role,
+            grammars: old.grammars.for_new_settings(
+                &old.request,
+                &request,
+                old.history.output.len(),
+            ),
+            history: old.history,
+            journal: old.journal,
+            key: old.key,
+            finish_reason: old.finish_reason,
+            transcript: old.transcript,
+            retries: old.retries,
+            hooks: old.hooks,
+            role: old.role,
         };
         if params.seed.is_some() {
             past.key.seed = resolve_seed(params.seed);
         }
-        *self = Self::assemble(request, past, Some(&self.windows));
+        *self = Self::assemble(request, past, still_valid);
         self.run_on_if_no_grammar_is_complete();
         Ok(())
+    }
+
+    /// Moves the sequence out, so that its parts can be reused without a copy, and leaves one with no tokens.
+    fn take(&mut self) -> Self {
+        let past = Past::before_output(&self.request, &[], 0, Memory::Blank);
+        std::mem::replace(self, Self::assemble(self.request.clone(), past, StillValid::default()))
     }
 
     /// Constrains the output from the next token on, beside any grammar in the settings. It replaces

@@ -8,9 +8,9 @@ use serde::{Deserialize, Serialize};
 use super::{SnapshotError, corrupt, first_release};
 use crate::request::{Request, Setup};
 use crate::rules::selector::Memory;
-use crate::sequence::Past;
 use crate::sequence::grammars::Grammars;
 use crate::sequence::journal::Evidence;
+use crate::sequence::{Past, StillValid};
 use crate::text::transcript::Extent;
 use crate::{FinishReason, SamplingParams, Sequence};
 
@@ -126,7 +126,7 @@ impl State {
         past.retries.set_vetoed(self.vetoed);
         past.finish_reason = self.stop.map(Stop::open);
         past.grammars = Grammars::new(&request, self.grammar_start.unwrap_or(0));
-        Ok(Sequence::assemble(request, past, None))
+        Ok(Sequence::assemble(request, past, StillValid::default()))
     }
 
     /// Spells the output, which is in `past` already, and checks that this gives the text that was stored.
