@@ -1,4 +1,7 @@
 //! The masks that depend on the history: bad words, n-grams, forced tokens and the minimum length.
+//!
+//! A request's [`Plan`] holds the masks and biases that are the same at every step. [`MaskRules`] works out what one
+//! step adds to those, which is either a forced token or a list of biases. A ban is a bias of −∞.
 
 use sampling_ops::backend::{TokenCount, continuations, is_allowed};
 use sampling_params::plan::Plan;
@@ -7,7 +10,7 @@ use smallvec::SmallVec;
 
 use super::needs::{Need, Setting, Switch};
 use super::stops::StopRules;
-use super::words::Words;
+use super::words::{BAN, BiasedWords};
 use crate::history::History;
 use crate::vocabulary::TokenTable;
 
@@ -29,78 +32,102 @@ pub(super) const LONGER_WORDS: Setting = Setting {
     switch: Switch::When(|request| request.has_longer_words),
 };
 
-/// Biases by ascending id, of which a step as a rule has few.
+/// An id that no token has. No repeated run crosses it, so it keeps two texts apart in one search.
+const SEPARATOR: u32 = u32::MAX;
+
+/// A list of token ids, each with a bias. A step usually has few, so a short list needs no allocation.
 pub(crate) type Biases = SmallVec<[(u32, f32); 16]>;
 
+/// The compiled form of a request's masks that change from step to step.
 #[derive(Debug)]
 pub(crate) struct MaskRules {
-    words: Words,
+    /// The bad words and `sequence_bias` entries of more than one token.
+    words: BiasedWords,
+    /// The value of `no_repeat_ngram_size`, where 0 is off.
     ngram_size: usize,
+    /// The value of `encoder_no_repeat_ngram_size`, where 0 is off.
     source_ngram_size: usize,
-    /// Unless it is the prompt.
+    /// The tokens that the `encoder_` settings read. `None` means the prompt.
     source: Option<Vec<u32>>,
+    /// The tokens that are banned at the output's [first free place](Self::first_free_place).
     begin_banned: Vec<u32>,
+    /// The token that must start the output.
     forced_first: Option<Forced>,
+    /// The token that must take the last place that the length limits leave.
     forced_last: Option<Forced>,
-    /// The tokens that end the thinking.
+    /// The tokens that end the thinking, which are forced one by one when its budget is spent.
     marker: Vec<Forced>,
 }
 
+/// A token that some step will force.
 #[derive(Clone, Copy, Debug)]
 struct Forced {
     token: u32,
-    /// By a mask that holds at every step.
+    /// Whether a mask that holds at every step forbids the token. Forcing does not override such a mask.
     is_forbidden: bool,
 }
 
-/// What one step's masks depend on besides the request and the history. All of it is valid.
+impl Forced {
+    fn new(token: u32, params: &SamplingParams) -> Self {
+        let is_banned = params.always_banned().any(|id| id == token);
+        let is_left_out =
+            params.allowed_token_ids.as_ref().is_some_and(|ids| !ids.contains(&token));
+        Self { token, is_forbidden: is_banned || is_left_out }
+    }
+}
+
+/// What one step's masks depend on besides the request and the history. The caller's edits in it have been validated.
 pub(crate) struct Extras<'a> {
-    /// The caller's and the grammars' together.
+    /// The tokens that the caller's bitmask, the grammars and the thinking budget all allow.
     pub(crate) bitmask: Option<&'a [u32]>,
+    /// The caller's biases for this step.
     pub(crate) bias: &'a [(u32, f32)],
-    /// Every token of the history, if none may come again.
+    /// Every token of the history if `no_repeat_ngram_size` is 1, and otherwise nothing.
     pub(crate) seen: &'a [TokenCount],
+    /// The tokens that were taken back from this position because they led to a banned string.
     pub(crate) vetoed: &'a [u32],
-    /// Which token of the end of thinking is forced.
+    /// If the thinking budget forces a token of the end marker, that token's place in the marker.
     pub(crate) marker_place: Option<usize>,
-    /// Whether a grammar is asleep, so that stopping now would skip it.
+    /// Whether a grammar is waiting for the thinking to end, so that stopping now would skip it.
     pub(crate) awaits_grammar: bool,
-    /// How many tokens come first that are not in the history. No mask then depends on what they are.
+    /// How many tokens precede this step that are not in the history yet. A sequence runs ahead only if none of its
+    /// masks depends on what those tokens are.
     pub(crate) ahead: usize,
 }
 
 /// What one step adds to the plan's masks.
 #[derive(Default)]
 pub(crate) enum StepMasks {
+    /// The plan's own masks and biases apply unchanged.
     #[default]
     Nothing,
-    /// `None` if a mask forbids the token.
+    /// The step must take this token. `None` means that a mask forbids the forced token, so that none can be drawn.
     Forced(Option<u32>),
-    /// These replace the plan's biases.
+    /// The plan's biases merged with the step's own, by ascending id. The list takes the place of the plan's.
     Biases(Biases),
 }
 
 impl MaskRules {
-    /// Words of one token hold at every step, so they join the biases of `plan`.
+    /// Compiles the masks of `params`. `marker` is the tokens that end the thinking.
+    ///
+    /// A word of one token is biased at every step, so it is added to the biases of `plan` and is not kept here.
     pub(crate) fn new(
         params: &SamplingParams,
         table: Option<&TokenTable>,
         marker: &[u32],
         plan: &mut Plan,
     ) -> Result<Self, ParamsError> {
-        let mut words = Words::new(params, table)?;
-        let lone = words.lone.drain(..).filter(|&(id, _)| (id as usize) < plan.vocab_size);
-        plan.bias = merge(&plan.bias, lone.collect()).into_vec();
-        let forced = |token: u32| Forced {
-            token,
-            is_forbidden: params.always_banned().any(|id| id == token)
-                || params.allowed_token_ids.as_ref().is_some_and(|ids| !ids.contains(&token)),
-        };
+        let (words, mut single_tokens) = BiasedWords::compile(params, table)?;
+        single_tokens.retain(|&(id, _)| (id as usize) < plan.vocab_size);
+        plan.bias = merge(&plan.bias, Biases::from_vec(single_tokens)).into_vec();
+
+        let filled = params.filled();
+        let forced = |token: u32| Forced::new(token, params);
         Ok(Self {
             words,
-            source_ngram_size: params.filled().encoder_no_repeat_ngram_size,
+            ngram_size: filled.no_repeat_ngram_size,
+            source_ngram_size: filled.encoder_no_repeat_ngram_size,
             source: params.encoder_input_ids.clone(),
-            ngram_size: params.filled().no_repeat_ngram_size,
             begin_banned: params.begin_banned_token_ids.clone().unwrap_or_default(),
             forced_first: params.forced_first_token_id.map(forced),
             forced_last: params.forced_last_token_id.map(forced),
@@ -112,37 +139,24 @@ impl MaskRules {
         self.ngram_size > 0 || self.source_ngram_size > 0
     }
 
+    /// Whether a bad word or a `sequence_bias` entry has more than one token, and so depends on the history.
     pub(crate) fn has_longer_words(&self) -> bool {
-        self.words.has_longer()
+        !self.words.is_empty()
     }
 
-    /// The tokens that the `encoder_` settings read.
+    /// Returns the tokens that the `encoder_` settings read, in a sequence with this prompt.
     pub(crate) fn source<'a>(&'a self, prompt: &'a [u32]) -> &'a [u32] {
         self.source.as_deref().unwrap_or(prompt)
     }
 
-    /// The output position at which the begin ban holds.
-    fn beginning(&self) -> usize {
+    /// Returns the place in the output at which `begin_banned_token_ids` applies: 1 if the first token is forced, and
+    /// otherwise 0.
+    fn first_free_place(&self) -> usize {
         usize::from(self.forced_first.is_some())
     }
 
-    /// Visits the tokens that would repeat a run of the source.
-    fn for_each_source_repeat(&self, history: &History, visit: impl FnMut(u32)) {
-        let source = self.source(&history.prompt);
-        match self.source_ngram_size {
-            0 => {}
-            1 => source.iter().copied().for_each(visit),
-            size if size > source.len().min(history.len() + 1) => {}
-            size => {
-                // No run crosses an id that no token has.
-                let joined =
-                    history.with_latest(size - 1, |latest| [source, &[u32::MAX], latest].concat());
-                continuations(&joined, size - 1).iter().map(|it| it.0).for_each(visit);
-            }
-        }
-    }
-
-    /// Whether the plan's own masks are sure to be all that the token after `history` has.
+    /// Whether [`Self::at`] is sure to add nothing for the token after `history`. This cheap test lets most steps skip
+    /// that call.
     #[inline]
     pub(crate) fn adds_nothing(
         &self,
@@ -150,18 +164,24 @@ impl MaskRules {
         history: &History,
         extras: &Extras<'_>,
     ) -> bool {
-        let Extras { bias: [], vetoed: [], marker_place: None, awaits_grammar: false, .. } = extras
-        else {
+        let has_extras = !extras.bias.is_empty()
+            || !extras.vetoed.is_empty()
+            || extras.marker_place.is_some()
+            || extras.awaits_grammar;
+        if has_extras {
             return false;
-        };
-        let (output_len, position) =
-            (history.output.len() + extras.ahead, history.len() + extras.ahead);
+        }
+        let output_len = history.output.len() + extras.ahead;
+        let total_len = history.len() + extras.ahead;
         let is_under_way =
-            output_len > self.beginning() && !stops.is_too_short(output_len, position);
-        is_under_way && !self.has_ngrams() && self.forced_last.is_none() && !self.words.has_longer()
+            output_len > self.first_free_place() && !stops.is_too_short(output_len, total_len);
+        is_under_way && !self.has_ngrams() && self.forced_last.is_none() && self.words.is_empty()
     }
 
-    /// The masks for the token after `history`.
+    /// Works out what the step that draws the token after `history` adds to the masks of `plan`.
+    ///
+    /// A forced token overrides the bad words, the n-grams, the biases and the minimum length. It is still subject to
+    /// the masks that hold at every step, the bitmask, the vetoes and `begin_banned_token_ids`.
     pub(crate) fn at(
         &self,
         plan: &Plan,
@@ -170,67 +190,147 @@ impl MaskRules {
         extras: Extras<'_>,
     ) -> StepMasks {
         let Extras { bitmask, bias, seen, vetoed, marker_place, awaits_grammar, ahead } = extras;
-        let (output_len, position) = (history.output.len() + ahead, history.len() + ahead);
+        let output_len = history.output.len() + ahead;
+        let total_len = history.len() + ahead;
         let begin_banned =
-            if output_len == self.beginning() { self.begin_banned.as_slice() } else { &[] };
+            if output_len == self.first_free_place() { self.begin_banned.as_slice() } else { &[] };
 
-        let is_last = stops.limit_reached(output_len + 1, position + 1).is_some();
-        let forced = (self.forced_last.filter(|_| is_last))
-            .or(marker_place.map(|place| self.marker[place]))
-            .or(self.forced_first.filter(|_| output_len == 0));
-        if let Some(Forced { token, is_forbidden }) = forced {
-            let is_masked = begin_banned.contains(&token)
-                || vetoed.contains(&token)
-                || !is_allowed(bitmask, token);
-            return StepMasks::Forced((!is_forbidden && !is_masked).then_some(token));
+        if let Some(forced) = self.forced_token(stops, output_len, total_len, marker_place) {
+            let is_masked = forced.is_forbidden
+                || begin_banned.contains(&forced.token)
+                || vetoed.contains(&forced.token)
+                || !is_allowed(bitmask, forced.token);
+            return StepMasks::Forced(if is_masked { None } else { Some(forced.token) });
         }
 
         let mut added = Biases::from_slice(bias);
-        let mut add =
-            |edit: (u32, f32)| added.extend(((edit.0 as usize) < plan.vocab_size).then_some(edit));
-        self.words.in_history.for_each_after(history.newest_first(), &mut add);
-        self.words.in_output.for_each_after(history.output.iter().rev().copied(), &mut add);
-        let mut ban = |id: u32| add((id, f32::NEG_INFINITY));
-        match self.ngram_size {
-            0 => {}
-            1 => seen.iter().for_each(|count| ban(count.id)),
-            size => history
-                .with_latest(usize::MAX, |all| continuations(all, size - 1))
-                .iter()
-                .for_each(|it| ban(it.0)),
-        }
+        let mut add = |id: u32, bias: f32| {
+            // The history and the words can hold ids past the vocabulary, which have no logit.
+            if (id as usize) < plan.vocab_size {
+                added.push((id, bias));
+            }
+        };
+        self.words.for_each_completion(history, &mut add);
+
+        let mut ban = |id: u32| add(id, BAN);
+        self.for_each_history_repeat(history, seen, &mut ban);
         self.for_each_source_repeat(history, &mut ban);
-        vetoed.iter().chain(begin_banned).copied().for_each(&mut ban);
-        // A finished grammar leaves nothing else to draw, so it wins over the minimum length.
-        let must_stop =
-            |words: &[u32]| set_bits(words, plan.vocab_size).all(|id| stops.is_stop_token(id));
-        let is_early = awaits_grammar || stops.is_too_short(output_len, position);
-        if is_early && !bitmask.is_some_and(must_stop) {
-            stops.tokens().iter().copied().for_each(ban);
+        for &id in vetoed.iter().chain(begin_banned) {
+            ban(id);
         }
+        // A finished grammar leaves nothing but stop tokens to draw, so it wins over the minimum length.
+        let is_early = awaits_grammar || stops.is_too_short(output_len, total_len);
+        if is_early && !allows_only_stops(bitmask, stops, plan.vocab_size) {
+            for &id in stops.tokens() {
+                ban(id);
+            }
+        }
+
         if added.is_empty() {
             StepMasks::Nothing
         } else {
             StepMasks::Biases(merge(&plan.bias, added))
         }
     }
+
+    /// Returns the token, if any, that is forced after an output and a whole sequence of these lengths. The forced last
+    /// token wins over the end of the thinking, and that wins over the forced first token.
+    fn forced_token(
+        &self,
+        stops: &StopRules,
+        output_len: usize,
+        total_len: usize,
+        marker_place: Option<usize>,
+    ) -> Option<Forced> {
+        let is_last = stops.limit_reached(output_len + 1, total_len + 1).is_some();
+        if is_last && self.forced_last.is_some() {
+            self.forced_last
+        } else if let Some(place) = marker_place {
+            Some(self.marker[place])
+        } else if output_len == 0 {
+            self.forced_first
+        } else {
+            None
+        }
+    }
+
+    /// Visits the tokens that would repeat a run of `ngram_size` tokens of the history. `seen` is [`Extras::seen`].
+    fn for_each_history_repeat(
+        &self,
+        history: &History,
+        seen: &[TokenCount],
+        mut visit: impl FnMut(u32),
+    ) {
+        match self.ngram_size {
+            0 => {}
+            1 => {
+                for count in seen {
+                    visit(count.id);
+                }
+            }
+            size => {
+                let repeats = history.with_latest(usize::MAX, |all| continuations(all, size - 1));
+                for &(id, _) in &repeats {
+                    visit(id);
+                }
+            }
+        }
+    }
+
+    /// Visits the tokens that would repeat a run of `source_ngram_size` tokens of the source.
+    ///
+    /// Such a token follows an occurrence in the source of the history's last `source_ngram_size - 1` tokens. Appending
+    /// those tokens to the source turns this into the search for repeats within one text that [`continuations`] does.
+    fn for_each_source_repeat(&self, history: &History, mut visit: impl FnMut(u32)) {
+        let source = self.source(&history.prompt);
+        let size = self.source_ngram_size;
+        if size == 0 || size > source.len() || size > history.len() + 1 {
+            return;
+        }
+        if size == 1 {
+            for &id in source {
+                visit(id);
+            }
+            return;
+        }
+        let joined =
+            history.with_latest(size - 1, |latest| [source, &[SEPARATOR], latest].concat());
+        for &(id, _) in &continuations(&joined, size - 1) {
+            visit(id);
+        }
+    }
 }
 
-fn set_bits(words: &[u32], vocab_size: usize) -> impl Iterator<Item = u32> {
-    let words = words[..vocab_size.div_ceil(32)].iter().zip((0u32..).step_by(32));
-    let ids = words.filter(|&(&word, _)| word != 0).flat_map(|(&word, first)| {
-        (0..32).filter(move |bit| word >> bit & 1 == 1).map(move |bit| first + bit)
-    });
-    ids.filter(move |&id| (id as usize) < vocab_size)
+/// Whether there is a bitmask, and every token of the vocabulary that it allows is a stop token.
+fn allows_only_stops(bitmask: Option<&[u32]>, stops: &StopRules, vocab_size: usize) -> bool {
+    let Some(words) = bitmask else { return false };
+    for (index, &word) in words[..vocab_size.div_ceil(32)].iter().enumerate() {
+        let mut unvisited_bits = word;
+        while unvisited_bits != 0 {
+            let id = index * 32 + unvisited_bits.trailing_zeros() as usize;
+            if id < vocab_size && !stops.is_stop_token(id as u32) {
+                return false;
+            }
+            // This clears the lowest set bit.
+            unvisited_bits &= unvisited_bits - 1;
+        }
+    }
+    true
 }
 
-/// One bias for each token, by ascending id.
+/// Merges two lists of biases into one that has a single entry for each token, by ascending id.
 fn merge(fixed: &[(u32, f32)], mut biases: Biases) -> Biases {
     biases.insert_from_slice(0, fixed);
+    // The sort is stable, so a token's biases are added up in the order in which they were given.
     biases.sort_by_key(|&(id, _)| id);
-    let total = |run: &[(u32, f32)]| match run.iter().map(|&(_, bias)| f64::from(bias)).sum() {
-        f64::NEG_INFINITY => (run[0].0, f32::NEG_INFINITY),
-        sum => (run[0].0, (sum as f32).clamp(f32::MIN, f32::MAX)),
-    };
-    biases.chunk_by(|a, b| a.0 == b.0).map(total).collect()
+    biases.chunk_by(|a, b| a.0 == b.0).map(total_bias).collect()
+}
+
+/// Adds up the entries of one token, of which there is at least one. The total is a ban only if an entry is, because a
+/// sum of finite biases is kept finite.
+fn total_bias(entries: &[(u32, f32)]) -> (u32, f32) {
+    let (id, _) = entries[0];
+    let sum: f64 = entries.iter().map(|&(_, bias)| f64::from(bias)).sum();
+    let total = if sum == f64::NEG_INFINITY { BAN } else { (sum as f32).clamp(f32::MIN, f32::MAX) };
+    (id, total)
 }
