@@ -1,4 +1,7 @@
-//! DRY's breakers, and the repeats that it penalises.
+//! The breakers of the DRY penalty, and the repeats that it penalises.
+//!
+//! DRY ("don't repeat yourself") penalises a token that would extend a repeat of earlier text, and the more so the
+//! longer that repeat is. A *breaker* is a token that no repeat crosses, such as a newline.
 
 use std::collections::BTreeSet;
 
@@ -16,13 +19,16 @@ pub(super) const SETTING: Setting = Setting {
     switch: Switch::When(|request| request.plan.dry().is_some()),
 };
 
+/// The default of `dry_sequence_breakers`.
 const DEFAULT_TEXTS: [&str; 4] = ["\n", ":", "\"", "*"];
 
-/// Ascending token ids; none if DRY does not run.
+/// The ids of a request's breakers, in ascending order. The list is empty if DRY does not run.
 #[derive(Debug, Default)]
 pub(crate) struct Breakers(Vec<u32>);
 
 impl Breakers {
+    /// Collects the tokens of `dry_breaker_ids`, and every token that contains one of the breaker texts. Without a
+    /// vocabulary the texts cannot be used, which adds a warning.
     pub(crate) fn new(
         params: &SamplingParams,
         plan: &Plan,
@@ -33,29 +39,23 @@ impl Breakers {
             return Self::default();
         }
         let mut ids = params.dry_breaker_ids.clone().unwrap_or_default();
-        let texts: BTreeSet<&str> = match &params.dry_sequence_breakers {
-            Some(texts) => texts.iter().map(String::as_str).collect(),
-            // Ids are how a caller without a vocabulary replaces the default.
-            None if table.is_none() && params.dry_breaker_ids.is_some() => BTreeSet::new(),
-            None => DEFAULT_TEXTS.into(),
-        };
-        match table {
-            Some(table) => {
-                let mut is_found = vec![false; plan.vocab_size];
-                for text in &texts {
-                    table.for_each_containing(text, |id| is_found[id as usize] = true);
-                }
-                ids.extend((0..).zip(is_found).filter_map(|(id, is_found)| is_found.then_some(id)));
+        let texts = breaker_texts(params, table.is_some());
+        if let Some(table) = table {
+            // A flag for each token keeps the list short however many of the texts a token contains.
+            let mut is_breaker = vec![false; plan.vocab_size];
+            for text in &texts {
+                table.for_each_containing(text, |id| is_breaker[id as usize] = true);
             }
-            None if texts.is_empty() => {}
-            None => warnings.push(Warning::BreakersNeedVocabulary),
+            ids.extend((0..plan.vocab_size as u32).filter(|&id| is_breaker[id as usize]));
+        } else if !texts.is_empty() {
+            warnings.push(Warning::BreakersNeedVocabulary);
         }
         ids.sort_unstable();
         ids.dedup();
         Self(ids)
     }
 
-    /// The tokens that DRY penalises after `history`, with the lengths of their repeats.
+    /// Returns the tokens that DRY penalises after `history`, each with the length of the repeat that it would extend.
     pub(crate) fn repeats(&self, dry: &Dry, vocab_size: usize, history: &History) -> Repeats {
         let is_breaker = |id: u32| self.0.binary_search(&id).is_ok();
         let mut repeats = history.with_latest(dry.window, |window| {
@@ -63,5 +63,17 @@ impl Breakers {
         });
         repeats.retain(|&mut (id, _)| (id as usize) < vocab_size);
         repeats
+    }
+}
+
+/// Returns the distinct texts that make a token a breaker.
+fn breaker_texts(params: &SamplingParams, has_vocabulary: bool) -> BTreeSet<&str> {
+    if let Some(texts) = &params.dry_sequence_breakers {
+        texts.iter().map(String::as_str).collect()
+    } else if !has_vocabulary && params.dry_breaker_ids.is_some() {
+        // A caller without a vocabulary gives ids in place of the default texts, and so needs no warning.
+        BTreeSet::new()
+    } else {
+        DEFAULT_TEXTS.into()
     }
 }
