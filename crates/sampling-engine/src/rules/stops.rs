@@ -1,23 +1,23 @@
-//! When a sequence ends.
+//! The reasons for which a sequence ends, and the rules that check its stop tokens, length limits and repetition.
 
 use std::fmt;
 
 use sampling_params::plan::Filled;
 use sampling_params::{ParamsError, RepetitionDetection, SamplingParams, require};
 
-/// Why a sequence ended. If several hold at once, the first of these is reported.
+/// Why a sequence ended. If several reasons hold at once, the one that is listed first here is reported.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub enum FinishReason {
-    /// This one of `stop_token_ids`, which is the last token of the output.
+    /// The output ended with this token of `stop_token_ids`, which stays as its last token.
     StopToken(u32),
-    /// This one of `stop`.
+    /// The output's text reached this string of `stop`.
     StopString(String),
     /// The grammar, or a [`Constraint`](crate::Constraint), is complete and allows nothing more.
     Grammar,
     /// The last `early_stop_window` tokens were all near-certain.
     Loop,
-    /// A [`Stopper`](crate::Stopper)'s own reason.
+    /// A [`Stopper`](crate::Stopper) ended the sequence, and gave this reason.
     Custom(String),
     /// The output reached `max_tokens`.
     MaxTokens,
@@ -31,11 +31,12 @@ pub enum FinishReason {
 }
 
 impl FinishReason {
-    /// `"stop"` or `"length"`, as in OpenAI's API.
+    /// Returns `"stop"` or `"length"`, as in OpenAI's API.
     pub fn as_str(&self) -> &'static str {
         if self.is_length() { "length" } else { "stop" }
     }
 
+    /// Whether a length limit cut the output short.
     pub(crate) fn is_length(&self) -> bool {
         matches!(self, Self::MaxTokens | Self::MaxTotalTokens | Self::ContextLength)
     }
@@ -57,13 +58,17 @@ impl fmt::Display for FinishReason {
     }
 }
 
+/// The compiled form of a request's stop tokens, length limits, and tests for loops and repetition.
 #[derive(Debug)]
 pub(crate) struct StopRules {
-    /// Ascending.
+    /// The distinct stop tokens, in ascending order.
     tokens: Vec<u32>,
+    /// Whether `ignore_eos` lets the output go on after a stop token.
     ignores_tokens: bool,
+    /// The request's numeric settings with their defaults. A maximum length that is not set is `usize::MAX`.
     limits: Filled,
     repetition: Option<RepetitionDetection>,
+    /// The sampler's own limit on the prompt and output together, or `usize::MAX` if it has none.
     context_length: usize,
 }
 
@@ -72,10 +77,9 @@ impl StopRules {
         let mut tokens = params.stop_token_ids.clone().unwrap_or_default();
         tokens.sort_unstable();
         tokens.dedup();
-        let ignores_tokens = params.ignore_eos == Some(true);
         Self {
             tokens,
-            ignores_tokens,
+            ignores_tokens: params.ignore_eos == Some(true),
             limits: params.filled(),
             repetition: params.repetition_detection,
             context_length,
@@ -91,7 +95,7 @@ impl StopRules {
             most,
             "more than the {length} tokens of the prompt"
         );
-        // A position is a 32-bit word of the noise's counter.
+        // A position must fit in 32 bits, because it is one word of the counter from which the noise is made.
         let context = self.context_length.min(u32::MAX as usize);
         require!(
             context > length,
@@ -102,75 +106,107 @@ impl StopRules {
         Ok(())
     }
 
+    /// Whether [`Self::is_loop`] is on, so that each draw has to report its token's probability.
     pub(crate) fn watches_for_loops(&self) -> bool {
         self.limits.early_stop_window > 0
     }
 
-    /// A model that is sure of token after token is as a rule repeating itself. `probabilities` has
-    /// the newest first.
+    /// Whether each of the last `early_stop_window` tokens had a probability above `early_stop_threshold`. A model that
+    /// is sure of token after token is usually repeating itself.
+    ///
+    /// `probabilities` has the newest token first. A token whose probability is not known breaks the run.
     pub(crate) fn is_loop(&self, probabilities: impl Iterator<Item = Option<f32>>) -> bool {
-        let mut run = probabilities.take_while(|&it| it > Some(self.limits.early_stop_threshold));
-        self.watches_for_loops() && run.nth(self.limits.early_stop_window - 1).is_some()
+        if !self.watches_for_loops() {
+            return false;
+        }
+        let window = self.limits.early_stop_window;
+        let threshold = self.limits.early_stop_threshold;
+        let is_sure = |probability: &Option<f32>| probability.is_some_and(|p| p > threshold);
+        probabilities.take(window).take_while(is_sure).count() == window
     }
 
-    /// Whether `output` and then `token` end with enough copies of one pattern.
+    /// Whether `output` and then `token` end with as many copies of one pattern as `repetition_detection` asks for. An
+    /// output that is shorter than `min_tokens` never does.
     #[inline]
     pub(crate) fn is_repetition(&self, output: &[u32], token: u32) -> bool {
-        let Some(rule) = self
-            .repetition
-            .filter(|rule| rule.max_pattern_size > 0 && output.len() + 1 >= self.limits.min_tokens)
-        else {
-            return false;
-        };
+        let Some(rule) = self.repetition else { return false };
         let length = output.len() + 1;
-        (rule.min_pattern_size.max(1)..=rule.max_pattern_size.min(length / rule.min_count)).any(
-            |size| {
-                let copies = &output[length - size * rule.min_count..];
-                output[output.len() - size] == token
-                    && copies[size..].iter().rev().eq(copies[..copies.len() - size].iter().rev())
-            },
-        )
+        if rule.max_pattern_size == 0 || length < self.limits.min_tokens {
+            return false;
+        }
+        let smallest = rule.min_pattern_size.max(1);
+        let largest = rule.max_pattern_size.min(length / rule.min_count);
+        (smallest..=largest).any(|size| ends_with_copies(output, token, size, rule.min_count))
     }
 
-    /// The longest output after a prompt that has been checked, if anything limits it.
+    /// Returns the most tokens that can follow a prompt of this length, or `None` if nothing limits them. The prompt
+    /// must have passed [`Self::check_prompt`].
     pub(crate) fn longest_output(&self, prompt_len: usize) -> Option<usize> {
-        let (most, total) =
-            (self.limits.max_tokens, self.limits.max_total_tokens.min(self.context_length));
-        (most.min(total) < usize::MAX).then(|| most.min(total - prompt_len))
+        let max_output = self.limits.max_tokens;
+        let max_total = self.limits.max_total_tokens.min(self.context_length);
+        if max_output == usize::MAX && max_total == usize::MAX {
+            return None;
+        }
+        Some(max_output.min(max_total - prompt_len))
     }
 
+    /// Returns the stop tokens in ascending order, even if `ignore_eos` is set.
     pub(crate) fn tokens(&self) -> &[u32] {
         &self.tokens
     }
 
-    /// The stop tokens, unless they are ignored.
+    /// Returns the tokens that end the sequence: the stop tokens, or none if `ignore_eos` is set.
     pub(crate) fn ending_tokens(&self) -> &[u32] {
         if self.ignores_tokens { &[] } else { &self.tokens }
     }
 
+    /// Whether `token` is one of the stop tokens, even if `ignore_eos` is set.
     pub(crate) fn is_stop_token(&self, token: u32) -> bool {
         self.tokens.binary_search(&token).is_ok()
     }
 
+    /// Whether `token` ends the sequence, which a stop token does unless `ignore_eos` is set.
     pub(crate) fn ends_with(&self, token: u32) -> bool {
         !self.ignores_tokens && self.is_stop_token(token)
     }
 
-    /// Whether the next token cannot be a stop token, or complete a stop string.
+    /// Whether an output, or a whole sequence, of this many tokens is below its minimum length. The next draw then has
+    /// the stop tokens banned, and a stop string that it completes is ignored.
     pub(crate) fn is_too_short(&self, output_len: usize, total_len: usize) -> bool {
         output_len < self.limits.min_tokens || total_len < self.limits.min_total_tokens
     }
 
-    /// The limit that an output, or a whole sequence, of this many tokens has reached.
-    pub(crate) fn limit_reached(&self, output: usize, total: usize) -> Option<FinishReason> {
-        if output >= self.limits.max_tokens {
+    /// Returns the limit that an output, or a whole sequence, of this many tokens has reached.
+    pub(crate) fn limit_reached(
+        &self,
+        output_len: usize,
+        total_len: usize,
+    ) -> Option<FinishReason> {
+        if output_len >= self.limits.max_tokens {
             Some(FinishReason::MaxTokens)
-        } else if total >= self.limits.max_total_tokens {
+        } else if total_len >= self.limits.max_total_tokens {
             Some(FinishReason::MaxTotalTokens)
-        } else if total >= self.context_length {
+        } else if total_len >= self.context_length {
             Some(FinishReason::ContextLength)
         } else {
             None
         }
     }
+}
+
+/// Whether `output` and then `token` end with `count` copies of a pattern of `size` tokens. `count` is at least 2, and
+/// there are enough tokens for that many copies.
+///
+/// A stretch consists of such copies if each of its tokens equals the one `size` places before it. The comparison
+/// starts at the newest token, and ends at the first difference.
+#[inline]
+fn ends_with_copies(output: &[u32], token: u32, size: usize, count: usize) -> bool {
+    if output[output.len() - size] != token {
+        return false;
+    }
+    // The stretch is one token short of the copies, because `token` is not in `output`.
+    let stretch = &output[output.len() + 1 - size * count..];
+    let later = &stretch[size..];
+    let earlier = &stretch[..stretch.len() - size];
+    later.iter().rev().eq(earlier.iter().rev())
 }
