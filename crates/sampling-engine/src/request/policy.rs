@@ -1,27 +1,46 @@
-//! What the operator allows a request, and decides for it.
+//! The limits that a sampler's operator puts on each request, and the settings that the operator decides for it.
 
 use sampling_params::{LogprobsMode, ParamsError, SamplingParams, TopCount, Warning};
 
 use crate::grammar::Budget;
 
+/// How many times `max_stop_bytes` a request's banned strings can have together.
+const BANNED_BYTES_PER_STOP_BYTE: usize = 16;
+
+/// A sampler's limits and overrides, which [`SamplerBuilder`](crate::SamplerBuilder) sets. A limit of `usize::MAX` is
+/// no limit.
 #[derive(Clone, Debug)]
 pub(crate) struct Policy {
     pub(crate) max_n: usize,
     pub(crate) max_best_of: usize,
     pub(crate) max_beam_width: usize,
+    /// The most tokens that `logprobs`, `prompt_logprobs` or `logprob_token_ids` can list at one position.
     pub(crate) max_logprobs: usize,
     pub(crate) max_top_k: usize,
+    /// The most entries in each list of ids, biases or stop strings. It also limits the bytes of `bad_words` and of
+    /// `negative_prompt`.
     pub(crate) max_list_len: usize,
+    /// The most bytes in the stop strings together, in the grammar's triggers together, and in each marker of the
+    /// thinking.
     pub(crate) max_stop_bytes: usize,
+    /// The most bytes in the source of a grammar, and in `tools`.
     pub(crate) max_grammar_bytes: usize,
+    /// The most entries in `bad_words`, each of which has to be tokenised.
     pub(crate) max_bad_words: usize,
-    /// Each stop token is one more candidate for every beam, and a step weighs at most this many.
+    /// The most candidates that one step of a beam search can weigh. Each stop token adds candidates to every beam, so
+    /// this limits the stop tokens of a search.
     pub(crate) max_beam_candidates: usize,
+    /// The limits on the work and memory that one grammar can take.
     pub(crate) grammar_budget: Budget,
+    /// How many compiled grammars are kept for later requests.
     pub(crate) grammar_cache: usize,
+    /// About how many bytes the cached grammars can hold together.
     pub(crate) grammar_cache_bytes: usize,
+    /// The most tokens in a sequence's prompt and output together.
     pub(crate) context_length: usize,
+    /// The mode of a request that names none.
     pub(crate) logprobs_mode: LogprobsMode,
+    /// Whether every request but a beam search is made greedy.
     pub(crate) force_greedy: bool,
 }
 
@@ -49,7 +68,7 @@ impl Default for Policy {
 }
 
 impl Policy {
-    /// The same, with every limit that a request can reach set for one from a stranger.
+    /// Returns this policy with the limits for requests from strangers, which bound what one request can cost.
     pub(crate) fn for_untrusted_requests(&self) -> Self {
         Self {
             max_n: 128,
@@ -66,122 +85,139 @@ impl Policy {
         }
     }
 
-    /// The parameters that will run.
+    /// Checks `params` against the limits, validates them, and returns them with the operator's overrides applied.
     pub(crate) fn admit(
         &self,
         params: &SamplingParams,
         vocab_size: usize,
         warnings: &mut Vec<Warning>,
     ) -> Result<SamplingParams, ParamsError> {
+        // The sizes are checked first, so that an oversized request is refused before validation reads through it.
         self.check_lists(params)?;
+        self.check_texts(params)?;
         params.validate()?;
         self.check_counts(params, vocab_size)?;
 
         let mut params = params.clone();
-        let is_rescaled =
-            [params.temp_scaled_logprobs, params.top_p_normalized_logprobs].contains(&Some(true));
-        if !is_rescaled && (params.beams().is_none() || self.logprobs_mode.is_raw()) {
-            params.logprobs_mode.get_or_insert(self.logprobs_mode);
+        let is_beam_search = params.beams().is_some();
+        // Rescaling is defined on raw logprobs, and a beam search can report only raw values.
+        let is_rescaled = params.temp_scaled_logprobs == Some(true)
+            || params.top_p_normalized_logprobs == Some(true);
+        let takes_default_mode = !is_rescaled && (!is_beam_search || self.logprobs_mode.is_raw());
+        if takes_default_mode && params.logprobs_mode.is_none() {
+            params.logprobs_mode = Some(self.logprobs_mode);
         }
-        if self.force_greedy && params.beams().is_none() {
-            let reason = "this sampler always decodes greedily";
-            let unused = params.make_greedy(|_| true).into_iter();
-            warnings.extend(unused.map(|key| Warning::no_effect(key, reason)));
+        if self.force_greedy && !is_beam_search {
+            for setting in params.make_greedy(|_| true) {
+                warnings.push(Warning::no_effect(setting, "this sampler always decodes greedily"));
+            }
         }
         Ok(params)
     }
 
+    /// Checks the settings that say how many samples, beams, tokens or logprobs the request wants.
     fn check_counts(&self, params: &SamplingParams, vocab_size: usize) -> Result<(), ParamsError> {
-        for (field, count, limit) in [
-            ("n", params.n, self.max_n),
-            ("best_of", params.best_of, self.max_best_of),
-            ("beam_width", params.beam_width, self.max_beam_width),
-            ("top_k", params.top_k, self.max_top_k),
-        ] {
-            check(field, count, limit)?;
-        }
-        for (field, count) in
-            [("logprobs", params.logprobs), ("prompt_logprobs", params.prompt_logprobs)]
-        {
-            match count {
-                Some(TopCount::First(count)) => check(field, Some(count), self.max_logprobs)?,
-                Some(_) if vocab_size > self.max_logprobs => {
-                    return Err(past_limit(field, "-1 (every token)", self.max_logprobs));
-                }
-                _ => {}
-            }
-        }
-        let named = params.logprob_token_ids.as_ref().map(Vec::len);
-        check("the length of logprob_token_ids", named, self.max_logprobs)
+        check("n", params.n.unwrap_or(0), self.max_n)?;
+        check("best_of", params.best_of.unwrap_or(0), self.max_best_of)?;
+        check("beam_width", params.beam_width.unwrap_or(0), self.max_beam_width)?;
+        check("top_k", params.top_k.unwrap_or(0), self.max_top_k)?;
+        self.check_top_count("logprobs", params.logprobs, vocab_size)?;
+        self.check_top_count("prompt_logprobs", params.prompt_logprobs, vocab_size)?;
+        let named_count = list_len(&params.logprob_token_ids);
+        check("the length of logprob_token_ids", named_count, self.max_logprobs)
     }
 
-    fn check_lists(&self, params: &SamplingParams) -> Result<(), ParamsError> {
-        let len = |ids: &Option<Vec<u32>>| ids.as_ref().map(Vec::len);
-        let bytes =
-            |texts: &Option<Vec<String>>| Some(texts.iter().flatten().map(String::len).sum());
-        let word_ids = params.bad_words_ids.iter().flatten().map(Vec::len).sum();
-        for (field, count) in [
-            ("the length of allowed_token_ids", len(&params.allowed_token_ids)),
-            ("the length of banned_token_ids", len(&params.banned_token_ids)),
-            ("the length of begin_banned_token_ids", len(&params.begin_banned_token_ids)),
-            ("the length of dry_breaker_ids", len(&params.dry_breaker_ids)),
-            ("the length of logprob_token_ids", len(&params.logprob_token_ids)),
-            ("the length of stop_token_ids", len(&params.stop_token_ids)),
-            ("the length of logit_bias", params.logit_bias.as_ref().map(|biases| biases.len())),
-            ("the length of encoder_input_ids", len(&params.encoder_input_ids)),
-            ("the length of negative_prompt_ids", len(&params.negative_prompt_ids)),
-            ("the length of xtc_spared_ids", len(&params.xtc_spared_ids)),
-            (
-                "the number of bytes in negative_prompt",
-                params.negative_prompt.as_ref().map(String::len),
-            ),
-            (
-                "the number of ids in sequence_bias",
-                Some(params.sequence_bias.iter().flatten().map(|it| it.0.len()).sum()),
-            ),
-            ("the length of stop", params.stop.as_ref().map(Vec::len)),
-            ("the number of ids in bad_words_ids", Some(word_ids)),
-            ("the number of bytes in bad_words", bytes(&params.bad_words)),
-        ] {
-            check(field, count, self.max_list_len)?;
+    /// Checks how many of the likeliest tokens the setting `field` lists. Asking for them all counts as `vocab_size`.
+    fn check_top_count(
+        &self,
+        field: &str,
+        count: Option<TopCount>,
+        vocab_size: usize,
+    ) -> Result<(), ParamsError> {
+        if let Some(TopCount::First(count)) = count {
+            check(field, count, self.max_logprobs)
+        } else if count.is_some() && vocab_size > self.max_logprobs {
+            Err(past_limit(field, "-1 (every token)", self.max_logprobs))
+        } else {
+            Ok(())
         }
+    }
+
+    /// Checks the sizes that `max_list_len` limits.
+    fn check_lists(&self, params: &SamplingParams) -> Result<(), ParamsError> {
+        let logit_bias_len = params.logit_bias.as_ref().map_or(0, |biases| biases.len());
+        let sequence_bias_ids =
+            params.sequence_bias.iter().flatten().map(|(ids, _)| ids.len()).sum();
+        let bad_word_ids = params.bad_words_ids.iter().flatten().map(Vec::len).sum();
+        for (field, size) in [
+            ("the length of allowed_token_ids", list_len(&params.allowed_token_ids)),
+            ("the length of banned_token_ids", list_len(&params.banned_token_ids)),
+            ("the length of begin_banned_token_ids", list_len(&params.begin_banned_token_ids)),
+            ("the length of dry_breaker_ids", list_len(&params.dry_breaker_ids)),
+            ("the length of logprob_token_ids", list_len(&params.logprob_token_ids)),
+            ("the length of stop_token_ids", list_len(&params.stop_token_ids)),
+            ("the length of logit_bias", logit_bias_len),
+            ("the length of encoder_input_ids", list_len(&params.encoder_input_ids)),
+            ("the length of negative_prompt_ids", list_len(&params.negative_prompt_ids)),
+            ("the length of xtc_spared_ids", list_len(&params.xtc_spared_ids)),
+            ("the number of bytes in negative_prompt", text_len(&params.negative_prompt)),
+            ("the number of ids in sequence_bias", sequence_bias_ids),
+            ("the length of stop", list_len(&params.stop)),
+            ("the number of ids in bad_words_ids", bad_word_ids),
+            ("the number of bytes in bad_words", total_bytes(&params.bad_words)),
+        ] {
+            check(field, size, self.max_list_len)?;
+        }
+        Ok(())
+    }
+
+    /// Checks the texts that have to be compiled, tokenised or searched for, and so have limits of their own.
+    fn check_texts(&self, params: &SamplingParams) -> Result<(), ParamsError> {
         for grammar in params.grammars() {
             let field = format!("the number of bytes in {}", grammar.field());
-            check(&field, Some(grammar.bytes()), self.max_grammar_bytes)?;
+            check(&field, grammar.bytes(), self.max_grammar_bytes)?;
         }
-        check(
-            "the length of bad_words",
-            params.bad_words.as_ref().map(Vec::len),
-            self.max_bad_words,
-        )?;
-        check(
-            "the number of bytes in tools",
-            params.tools.as_ref().map(|tools| tools.as_str().len()),
-            self.max_grammar_bytes,
-        )?;
-        check(
-            "the number of bytes in grammar_triggers",
-            bytes(&params.grammar_triggers),
-            self.max_stop_bytes,
-        )?;
-        check(
-            "the number of bytes in banned_strings",
-            bytes(&params.banned_strings),
-            self.max_stop_bytes.saturating_mul(16),
-        )?;
-        check(
-            "the number of bytes in reasoning_start",
-            params.reasoning_start.as_ref().map(String::len),
-            self.max_stop_bytes,
-        )?;
-        let marker = params.reasoning_end.as_ref().map(String::len);
-        check("the number of bytes in reasoning_end", marker, self.max_stop_bytes)?;
-        check("the number of bytes in stop", bytes(&params.stop), self.max_stop_bytes)
+        check("the length of bad_words", list_len(&params.bad_words), self.max_bad_words)?;
+
+        let tools_bytes = params.tools.as_ref().map_or(0, |tools| tools.as_str().len());
+        check("the number of bytes in tools", tools_bytes, self.max_grammar_bytes)?;
+
+        let trigger_bytes = total_bytes(&params.grammar_triggers);
+        check("the number of bytes in grammar_triggers", trigger_bytes, self.max_stop_bytes)?;
+
+        let banned_bytes = total_bytes(&params.banned_strings);
+        let max_banned_bytes = self.max_stop_bytes.saturating_mul(BANNED_BYTES_PER_STOP_BYTE);
+        check("the number of bytes in banned_strings", banned_bytes, max_banned_bytes)?;
+
+        for (field, size) in [
+            ("the number of bytes in reasoning_start", text_len(&params.reasoning_start)),
+            ("the number of bytes in reasoning_end", text_len(&params.reasoning_end)),
+            ("the number of bytes in stop", total_bytes(&params.stop)),
+        ] {
+            check(field, size, self.max_stop_bytes)?;
+        }
+        Ok(())
     }
 }
 
-fn check(field: &str, count: Option<usize>, limit: usize) -> Result<(), ParamsError> {
-    count.filter(|&it| it > limit).map_or(Ok(()), |count| Err(past_limit(field, count, limit)))
+/// Returns the number of entries in a list, or 0 if it is not set.
+fn list_len<T>(list: &Option<Vec<T>>) -> usize {
+    list.as_ref().map_or(0, Vec::len)
+}
+
+/// Returns the number of bytes in a text, or 0 if it is not set.
+fn text_len(text: &Option<String>) -> usize {
+    text.as_ref().map_or(0, String::len)
+}
+
+/// Returns the number of bytes in all the texts of a list, or 0 if it is not set.
+fn total_bytes(texts: &Option<Vec<String>>) -> usize {
+    texts.iter().flatten().map(String::len).sum()
+}
+
+/// Refuses a `count` that is above `limit`, with an error that names `field`.
+fn check(field: &str, count: usize, limit: usize) -> Result<(), ParamsError> {
+    if count > limit { Err(past_limit(field, count, limit)) } else { Ok(()) }
 }
 
 fn past_limit(field: &str, value: impl std::fmt::Display, limit: usize) -> ParamsError {
