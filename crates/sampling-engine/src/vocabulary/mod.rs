@@ -1,4 +1,4 @@
-//! Turning text parameters into tokens.
+//! The sampler's view of a tokenizer, with which it turns text parameters into tokens, and tokens into text.
 
 pub(crate) mod respelt;
 mod table;
@@ -14,24 +14,26 @@ pub(crate) use table::TokenTable;
 /// `dry_sequence_breakers`, and the text of samples.
 /// Give it to [`SamplerBuilder::vocabulary`](crate::SamplerBuilder::vocabulary).
 pub trait Vocabulary: Send + Sync {
-    /// The bytes that a token adds in the middle of a text. They need not be whole characters.
-    /// `None` for an id with no token.
+    /// Returns the bytes that a token adds in the middle of a text, or `None` for an id with no
+    /// token. The bytes need not be whole characters.
     fn token_bytes(&self, id: u32) -> Option<&[u8]>;
 
-    /// The bytes that it has as the first token of a text, where SentencePiece and WordPiece drop its space.
+    /// Returns the bytes that a token has as the first of a text, where SentencePiece and WordPiece
+    /// drop its leading space. By default they are the same as in the middle of a text.
     fn opening_bytes(&self, id: u32) -> Option<&[u8]> {
         self.token_bytes(id)
     }
 
-    /// The tokens of `text` as it would stand in the middle of a text: with no special tokens
-    /// around it, and no space put before it.
+    /// Returns the tokens of `text` as it would stand in the middle of a text: with no special
+    /// tokens around it, and no space put before it.
     ///
     /// # Errors
     ///
-    /// Whatever the tokenizer reports. The request with that text is refused.
+    /// Returns the tokenizer's own error if it cannot encode `text`. The sampler then refuses the
+    /// request that holds the text.
     fn encode(&self, text: &str) -> Result<Vec<u32>, BoxError>;
 
-    /// Whether it is a control token, such as `<|im_start|>`, which a grammar never takes for text.
+    /// Whether `id` is a control token, such as `<|im_start|>`, which a grammar never takes for text.
     fn is_special(&self, _id: u32) -> bool {
         false
     }
