@@ -22,15 +22,28 @@
 //! # Ok::<(), sampling_engine::candle_core::Error>(())
 //! ```
 //!
-//! A server also uses a [`Batch`], for chunked prompts and prompt logprobs, and a [`Group`] for
-//! each request that can ask for several samples or for beams. [`compat`] stands in for candle's
-//! own `LogitsProcessor`, and [`speculation`] drafts and verifies several tokens at a time.
-//! [`sharded`] samples from a vocabulary that is split between ranks, and a [`Head`] from hidden states.
-//! [`openai`] has the shapes of that API, and [`watermark`] the detectors.
+//! # Where to look next
 //!
-//! The `tokenizers` feature adds `TokenizerVocabulary`, for the parameters that hold text.
-//! The `guided` feature adds grammars, and `cuda` and `metal` add the GPU kernel. `yaml` and `toml`,
-//! which are on by default, read settings in those formats.
+//! | To do this | Use |
+//! |---|---|
+//! | Read prompts in chunks, or get their logprobs | [`Batch`] |
+//! | Serve a request for several samples, or for a beam search | [`Group`] |
+//! | Replace candle's own `LogitsProcessor` | [`compat`] |
+//! | Draft and verify several tokens at a time | [`speculation`] |
+//! | Sample from a vocabulary that is split between ranks | [`sharded`] |
+//! | Sample from a model's hidden states | [`Head`] |
+//! | Write results in the shapes of OpenAI's API | [`openai`] |
+//! | Detect a watermark | [`watermark`] |
+//!
+//! # Cargo features
+//!
+//! | Feature | What it adds |
+//! |---|---|
+//! | `tokenizers` | `TokenizerVocabulary`, for the parameters that hold text |
+//! | `guided` | Grammars and tool calls |
+//! | `cuda`, `metal` | The GPU kernel, for NVIDIA's and for Apple's GPUs |
+//! | `mpi`, `nccl` | `sharded::Mpi` and `sharded::Nccl`, which connect the ranks of a sharded sampler |
+//! | `yaml`, `toml` | Reading settings in those formats. Both are on by default. |
 
 #![warn(clippy::missing_errors_doc)]
 #![forbid(unsafe_code)]
@@ -98,8 +111,8 @@ pub use vocabulary::Vocabulary;
 #[cfg(feature = "tokenizers")]
 pub use vocabulary::tokenizer::{TokenizerError, TokenizerVocabulary};
 
-/// What each setting declares that it needs. It is for the test that checks the manual's table, and is outside the
-/// stability promise.
+/// What each setting declares that it needs. This module exists for the test that checks the manual's table, and is
+/// outside the stability promise.
 #[doc(hidden)]
 pub mod needs {
     pub use crate::rules::SETTINGS;

@@ -5,7 +5,7 @@ use sampling_params::{ParamsError, range, require};
 
 use crate::{Error, Logits};
 
-/// What to do to one row at one step, on top of its request's settings. Nothing is copied.
+/// What to do to one row at one step, on top of its request's settings. The edits borrow their data, and copy nothing.
 ///
 /// ```
 /// # use sampling_engine::candle_core::{Device, Tensor};
@@ -21,32 +21,35 @@ use crate::{Error, Logits};
 #[derive(Clone, Copy, Debug, Default)]
 #[must_use]
 pub struct RowEdits<'a> {
+    /// The tokens that may be drawn, with one bit for each. `None` allows them all.
     pub(crate) bitmask: Option<&'a [u32]>,
+    /// Token ids with the biases to add to their logits, in any order.
     pub(crate) bias: &'a [(u32, f32)],
+    /// The logits after the negative prompt, for classifier-free guidance.
     pub(crate) unconditional: Option<&'a Tensor>,
 }
 
 impl<'a> RowEdits<'a> {
-    /// No edits.
+    /// Returns edits that change nothing.
     pub fn new() -> Self {
         Self::default()
     }
 
     /// Allows only the tokens whose bits are set: bit `id % 32` of word `id / 32`, as llguidance and
-    /// xgrammar lay them out. It must cover the vocabulary; bits past it are ignored.
+    /// xgrammar lay them out. The bitmask must cover the vocabulary, and any further bits are ignored.
     pub fn bitmask(mut self, words: &'a [u32]) -> Self {
         self.bitmask = Some(words);
         self
     }
 
-    /// Adds to the logits of some tokens, in any order. A bias is finite, or −∞ to ban; those of
-    /// one token add up.
+    /// Adds biases to the logits of some tokens, which can be listed in any order. A bias must be
+    /// finite, or −∞ to ban the token. Several biases for one token add up.
     pub fn bias(mut self, biases: &'a [(u32, f32)]) -> Self {
         self.bias = biases;
         self
     }
 
-    /// The row of logits after the negative prompt, for a request with a `guidance_scale`. A
+    /// Gives the row of logits after the negative prompt, for a request with a `guidance_scale`. A
     /// [`Batch`](crate::Batch::push_unconditional) can name one of its own rows instead.
     pub fn unconditional(mut self, logits: &'a Tensor) -> Self {
         self.unconditional = Some(logits);
@@ -59,6 +62,7 @@ impl<'a> RowEdits<'a> {
         self.bitmask.is_none() && self.bias.is_empty() && self.unconditional.is_none()
     }
 
+    /// Checks that a call has edits for each of its `sequences`, or for none of them.
     #[inline]
     pub(crate) fn check_count(edits: &[Self], sequences: usize) -> Result<(), Error> {
         if edits.is_empty() || edits.len() == sequences {
@@ -68,15 +72,17 @@ impl<'a> RowEdits<'a> {
         Err(Error::shape("edits", &[edits.len()], expected))
     }
 
+    /// Checks that the edits fit a vocabulary of this size, and that each bias is in range.
     pub(crate) fn validate(&self, vocab_size: usize) -> Result<(), ParamsError> {
-        let needed = vocab_size.div_ceil(32);
-        let words = self.bitmask.map_or(needed, <[u32]>::len);
-        require!(
-            words >= needed,
-            "the bitmask's length",
-            words,
-            "at least {needed}, to cover {vocab_size} tokens"
-        );
+        if let Some(words) = self.bitmask {
+            let needed = vocab_size.div_ceil(32);
+            require!(
+                words.len() >= needed,
+                "the bitmask's length",
+                words.len(),
+                "at least {needed}, to cover {vocab_size} tokens"
+            );
+        }
         if let Some(row) = self.unconditional {
             let fits = Logits::from(row).checked(vocab_size).is_ok_and(|logits| logits.rows() == 1);
             let found = format_args!("{:?} in {}", row.dims(), row.dtype().as_str());
@@ -89,6 +95,7 @@ impl<'a> RowEdits<'a> {
         }
         for &(id, bias) in self.bias {
             range::check_token("the step's bias", id, vocab_size)?;
+            // Testing the range first saves formatting the field's name for a valid bias.
             if !range::BIAS.contains(bias) {
                 range::BIAS.check(&format!("the step's bias for token {id}"), bias)?;
             }

@@ -4,7 +4,7 @@ use sampling_ops::backend::RowFault;
 
 use crate::{FinishReason, ParamsError};
 
-/// Why one sequence has no token. It is unchanged, and the rest of the batch is unaffected.
+/// Why one sequence has no token. The sequence is unchanged, and the rest of the batch is unaffected.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 #[non_exhaustive]
 pub enum RowError {
@@ -12,7 +12,7 @@ pub enum RowError {
     #[error("the logit of token {token} is NaN")]
     #[non_exhaustive]
     NaN {
-        /// The first such token.
+        /// The first token whose logit is NaN.
         token: u32,
     },
     /// Every token is masked or has a logit of −∞.
@@ -25,7 +25,7 @@ pub enum RowError {
     #[error("a logits processor failed: {message}")]
     #[non_exhaustive]
     Processor {
-        /// Its error, with the causes.
+        /// The processor's error with its causes, or the panic's message.
         message: String,
     },
     /// The grammar is invalid or too complex, it refused a token, or the caller's own
@@ -33,7 +33,7 @@ pub enum RowError {
     #[error("the grammar failed: {message}")]
     #[non_exhaustive]
     Constraint {
-        /// What went wrong.
+        /// The grammar's or the constraint's account of what went wrong.
         message: String,
     },
     /// The sequence's [`Draft`](crate::speculation::Draft) does not fit the batch or the vocabulary.
@@ -55,9 +55,9 @@ pub enum RowError {
     #[error("the sequence has {found} token(s), but the one pushed in its place had {pushed}")]
     #[non_exhaustive]
     BatchMismatch {
-        /// Its length.
+        /// The number of tokens in the sequence that was given.
         found: usize,
-        /// The length that the batch expects.
+        /// The number of tokens that the batch expects the sequence to have.
         pushed: usize,
     },
     /// Only some of a group's beams were read to their ends.
@@ -67,9 +67,9 @@ pub enum RowError {
     #[error("the row failed on rank {rank}: {message}")]
     #[non_exhaustive]
     OnRank {
-        /// The lowest such rank.
+        /// The lowest rank on which the row failed.
         rank: usize,
-        /// The start of its error.
+        /// The start of that rank's error message.
         message: String,
     },
     /// The sequence has already ended.
@@ -96,7 +96,7 @@ pub enum RowError {
     #[error("a stage of the caller's failed: {message}")]
     #[non_exhaustive]
     Stage {
-        /// Its error, with the causes.
+        /// The stage's error with its causes, or the panic's message.
         message: String,
     },
     /// The sequence was [pushed ahead](crate::Batch::push_ahead), and its settings do not allow that.
@@ -105,7 +105,7 @@ pub enum RowError {
     )]
     #[non_exhaustive]
     NeedsLastToken {
-        /// The first such setting.
+        /// The first setting that needs each token on the host.
         setting: &'static str,
     },
     /// The request has a `guidance_scale`, and the call has no row after its negative prompt.
@@ -120,12 +120,13 @@ pub enum RowError {
     )]
     #[non_exhaustive]
     NotOnGpu {
-        /// The first such setting.
+        /// The first setting that the GPU kernel does not run.
         setting: &'static str,
     },
 }
 
 impl RowError {
+    /// Returns the error for a row of a draft's probabilities that is `found` where it should be `expected`.
     pub(crate) fn bad_draft_row(found: String, expected: impl Into<String>) -> Self {
         Self::InvalidDraft(ParamsError::invalid(
             "a row of the draft's probabilities",
@@ -142,7 +143,7 @@ impl From<RowFault> for RowError {
             RowFault::NaN(token) => Self::NaN { token },
             RowFault::NoToken => Self::NoToken,
             RowFault::NeedsHost => Self::NeedsHost,
-            // `Sequence::explain` knows the request, and gives the setting's own name.
+            // A fault does not name the setting. `Sequence::explain` knows the request, and gives the real name.
             RowFault::Declined(_) => Self::NotOnGpu { setting: "a setting" },
             RowFault::Custom(message) => Self::Stage { message },
             RowFault::BadDraft(found) => {

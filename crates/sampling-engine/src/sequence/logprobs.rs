@@ -1,10 +1,16 @@
-//! How likely a token was, and its rivals.
+//! The logprobs of a token and of its alternatives, as plain values and as tensors.
 
 use candle_core::{Device, Tensor};
 use sampling_ops::backend::{Scores, upload};
 use serde::{Serialize, Serializer};
 
 use crate::Error;
+
+/// The value that is written for −∞, which JSON cannot hold.
+const WRITTEN_NEG_INFINITY: f32 = -9999.0;
+
+/// The id that pads a row of [`LogprobTensors::ids`].
+const PADDING_ID: i64 = -1;
 
 /// One position's values, in the request's [`LogprobsMode`](crate::LogprobsMode).
 ///
@@ -15,15 +21,15 @@ use crate::Error;
 pub struct Logprobs {
     /// The token at this position.
     pub token: u32,
-    /// Its value.
+    /// The value of `token`, which is a logprob or a logit according to the mode.
     #[serde(serialize_with = "write_value")]
     pub logprob: f32,
-    /// How many tokens have at least that value: 1 for the sole favourite.
+    /// How many tokens have a value of at least `logprob`. The sole favourite has rank 1.
     pub rank: u32,
     /// The likeliest tokens that were not removed, best first. Ties go to the lower id.
     #[serde(serialize_with = "write_pairs")]
     pub top: Vec<(u32, f32)>,
-    /// The tokens of `logprob_token_ids`, in that order.
+    /// The tokens of `logprob_token_ids` with their values, in the order of that list.
     #[serde(serialize_with = "write_pairs")]
     pub named: Vec<(u32, f32)>,
 }
@@ -35,11 +41,11 @@ pub struct Logprobs {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct LogprobTensors {
-    /// `[rows, columns]` in i64.
+    /// The token ids, as `[rows, columns]` in i64.
     pub ids: Tensor,
-    /// `[rows, columns]` in f32.
+    /// The value of each token in `ids`, as `[rows, columns]` in f32.
     pub values: Tensor,
-    /// `[rows]` in u32: the rank of each position's own token.
+    /// The rank of each position's own token, as `[rows]` in u32.
     pub ranks: Tensor,
 }
 
@@ -54,43 +60,51 @@ impl LogprobTensors {
     ///
     /// # Errors
     ///
-    /// The device fails.
+    /// Returns an error if the tensors cannot be made on `device`.
     pub fn new<'a>(
         rows: impl IntoIterator<Item = &'a Logprobs>,
         device: &Device,
     ) -> Result<Self, Error> {
         let rows: Vec<&Logprobs> = rows.into_iter().collect();
-        let top = rows.iter().map(|row| row.top.len()).max().unwrap_or(0);
-        let named = rows.iter().map(|row| row.named.len()).max().unwrap_or(0);
-        let (mut ids, mut values) = (Vec::new(), Vec::new());
+        let top_width = rows.iter().map(|row| row.top.len()).max().unwrap_or(0);
+        let named_width = rows.iter().map(|row| row.named.len()).max().unwrap_or(0);
+
+        let mut ids = Vec::new();
+        let mut values = Vec::new();
+        let mut append_padded = |pairs: &[(u32, f32)], width: usize| {
+            let end = ids.len() + width;
+            ids.extend(pairs.iter().map(|&(id, _)| i64::from(id)));
+            ids.resize(end, PADDING_ID);
+            values.extend(pairs.iter().map(|&(_, value)| value));
+            values.resize(end, f32::NEG_INFINITY);
+        };
         for row in &rows {
-            for (pairs, width) in
-                [(&[(row.token, row.logprob)][..], 1), (&row.top, top), (&row.named, named)]
-            {
-                let end = ids.len() + width;
-                ids.extend(pairs.iter().map(|&(id, _)| i64::from(id)));
-                values.extend(pairs.iter().map(|&(_, value)| value));
-                ids.resize(end, -1);
-                values.resize(end, f32::NEG_INFINITY);
-            }
+            append_padded(&[(row.token, row.logprob)], 1);
+            append_padded(&row.top, top_width);
+            append_padded(&row.named, named_width);
         }
-        let shape = (rows.len(), 1 + top + named);
+        let ranks = rows.iter().map(|row| row.rank).collect();
+
+        let shape = (rows.len(), 1 + top_width + named_width);
         Ok(Self {
             ids: upload(ids, shape, device)?,
             values: upload(values, shape, device)?,
-            ranks: upload(rows.iter().map(|row| row.rank).collect(), rows.len(), device)?,
+            ranks: upload(ranks, rows.len(), device)?,
         })
     }
 }
 
+/// Replaces an infinite value with a finite one that JSON can hold.
 pub(crate) fn finite(value: f32) -> f32 {
-    if value == f32::NEG_INFINITY { -9999.0 } else { value.min(f32::MAX) }
+    if value == f32::NEG_INFINITY { WRITTEN_NEG_INFINITY } else { value.min(f32::MAX) }
 }
 
+/// Serialises a value in its [`finite`] form.
 fn write_value<S: Serializer>(value: &f32, serializer: S) -> Result<S::Ok, S::Error> {
     serializer.serialize_f32(finite(*value))
 }
 
+/// Serialises token ids with their values, each value in its [`finite`] form.
 fn write_pairs<S: Serializer>(pairs: &[(u32, f32)], serializer: S) -> Result<S::Ok, S::Error> {
     serializer.collect_seq(pairs.iter().map(|&(id, value)| (id, finite(value))))
 }
