@@ -1,9 +1,11 @@
 //! Running jobs on a [`Head`](crate::Head)'s logits without computing most of them.
 //!
-//! A row starts as the lower bound of each logit. [`needs`] follows the job's program on the bounds, and has
-//! the true logit put in wherever another value within them could change the result. The kernel then runs as ever.
+//! A row starts as the lower bound of each logit. [`demand`] follows the job's program on the
+//! bounds, and has the true logit put in wherever another value within them could change the
+//! result. The kernel then runs as ever.
 
-mod needs;
+mod demand;
+mod known;
 
 use candle_core::DType;
 
@@ -12,7 +14,8 @@ use crate::head::HeadRows;
 use crate::program::{Backend, Few, Goal, Job, Outcome, Wants, split};
 use crate::simd::Source;
 use crate::{Error, Head, Logits};
-use needs::{Known, TooMany, is_prunable};
+use demand::is_prunable;
+use known::{Known, TooMany};
 
 /// From this many rows the plain product, which is then bound by arithmetic and no longer by memory, is as fast.
 const PLAIN_FROM_ROWS: usize = 24;
