@@ -21,15 +21,18 @@ pub enum Goal {
 pub struct TokenCount {
     /// The token, which is in the vocabulary.
     pub id: u32,
-    /// Its occurrences, at least 1.
+    /// How often the token occurs in the window, which is at least once.
     pub seen: u32,
-    /// Those of them that the frequency and presence penalties count.
+    /// How many of the token's occurrences the frequency and presence penalties count.
     pub counted: u32,
-    /// With a slope, those in the newer half of the window.
+    /// How many of the token's occurrences are in the newer half of the window. Only a penalty with
+    /// a slope counts them.
     pub recent: u32,
 }
 
 impl TokenCount {
+    /// Whether `penalties` applies to this token. A slope splits the penalties into two steps, one
+    /// for the recent tokens and one for the others.
     pub(crate) fn is_penalised_by(&self, penalties: &Penalties) -> bool {
         penalties.only_recent.is_none_or(|is_recent| is_recent == (self.recent > 0))
     }
@@ -38,36 +41,41 @@ impl TokenCount {
 /// The tokens that some of a job's steps single out. Each list ascends, and is in the vocabulary.
 #[derive(Debug, Default)]
 pub struct TokenSets {
-    /// For the source penalty.
+    /// The tokens of the source text, which the source penalty scales.
     pub source: Vec<u32>,
-    /// For the length decay.
+    /// The stop tokens, which the length decay raises.
     pub stops: Vec<u32>,
-    /// For XTC.
+    /// The tokens that XTC must not remove.
     pub spared: Vec<u32>,
 }
 
 impl TokenSets {
-    /// All empty.
+    /// The sets of a job that singles out no token.
     pub const NONE: &Self = &Self { source: Vec::new(), stops: Vec::new(), spared: Vec::new() };
 }
 
 /// What a job does before its stages. Every id is in the vocabulary.
 #[derive(Clone, Copy, Debug)]
 pub enum Masks<'a> {
-    /// This token's logit is 0, and no other survives. `None` if a mask forbids it.
+    /// This token's logit is 0, and no other token survives. `None` means that a mask forbids the
+    /// forced token, so that nothing survives.
     Forced(Option<u32>),
     /// Masks and biases on the row's own logits.
     Edits {
         /// The only tokens that can be drawn, ascending.
         allowed: Option<&'a [u32]>,
-        /// Bit `id % 32` of word `id / 32` allows a token. It covers the vocabulary.
+        /// Bit `id % 32` of word `id / 32` allows token `id`. The words cover the vocabulary.
         bitmask: Option<&'a [u32]>,
         /// The plan's biases together with this step's, by ascending id. A ban is −∞.
         bias: &'a [(u32, f32)],
     },
 }
 
-/// Whether `id` passes a bitmask that covers it, if there is one.
+/// Whether `bitmask` allows token `id`. Without a bitmask, every token is allowed.
+///
+/// # Panics
+///
+/// Panics if the bitmask has no bit for `id`.
 #[inline]
 pub fn is_allowed(bitmask: Option<&[u32]>, id: u32) -> bool {
     bitmask.is_none_or(|words| words[id as usize / 32] >> (id % 32) & 1 == 1)
@@ -76,11 +84,11 @@ pub fn is_allowed(bitmask: Option<&[u32]>, id: u32) -> bool {
 /// What a job does after its stages: its selector, in its current state.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Choice {
-    /// Nothing but the draw.
+    /// The job has no selector, and draws from the row that its stages leave.
     Plain,
     /// Mirostat's cut.
     Mirostat {
-        /// 1 or 2.
+        /// The version of mirostat, which is 1 or 2.
         version: u8,
         /// The largest surprise, in bits.
         mu: f32,
@@ -94,20 +102,22 @@ pub enum Choice {
 /// What a job wants to know about its token.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Wants<'a> {
-    /// Its logprob in the model's own distribution.
+    /// Whether the job wants its token's logprob in the model's own distribution.
     pub raw_logprob: bool,
-    /// Its logprob after the masks and the steps that precede truncation.
+    /// Whether the job wants its token's logprob after the masks and the steps that precede
+    /// truncation.
     pub untruncated_logprob: bool,
-    /// Its value and rank, among other tokens'.
+    /// The listing that the job wants, which has the token's value and rank among other tokens'
+    /// values.
     pub listing: Option<Listing<'a>>,
-    /// The entropy of this form of the row.
+    /// The form of the row whose entropy the job wants.
     pub entropy: Option<View>,
-    /// The tokens that it was drawn among.
+    /// Whether the job wants the ids of the tokens that its token was drawn among.
     pub survivors: bool,
 }
 
 impl Wants<'_> {
-    /// Whether it wants anything.
+    /// Whether the job wants anything besides its token.
     #[inline]
     pub fn is_any(&self) -> bool {
         self.raw_logprob
@@ -121,27 +131,28 @@ impl Wants<'_> {
 /// Which values to list.
 #[derive(Clone, Copy, Debug)]
 pub struct Listing<'a> {
-    /// The row that they come from.
+    /// The form of the row that the values come from.
     pub view: View,
-    /// Whether they are logprobs, and not logits.
+    /// Whether the values are logprobs. Otherwise they are logits.
     pub is_normalized: bool,
-    /// How many ranks, at most the vocabulary size.
+    /// How many of the first ranks to list. It is at most the vocabulary size.
     pub top: usize,
-    /// Further tokens, all in the vocabulary.
+    /// Further tokens to list, all of which are in the vocabulary.
     pub named: &'a [u32],
 }
 
 /// A form of a job's row.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum View {
-    /// The model's own logits. Each rescaling is off at 1, and is off unless normalised.
+    /// The model's own logits, rescaled. A value of 1 turns either rescaling off, and a listing
+    /// that is not normalised ignores both.
     Raw {
-        /// Divides them.
+        /// The temperature that divides the logits.
         temperature: f32,
-        /// Then removes the tokens outside this nucleus.
+        /// The mass of the nucleus that is kept after the division.
         top_p: f32,
     },
-    /// What the token was drawn from, or what reached a greedy choice.
+    /// The row that the token was drawn from, or the row that reached a greedy choice.
     Processed,
 }
 
@@ -153,35 +164,40 @@ impl View {
 /// How a job weighs a drafted token against the distribution that it would draw from.
 #[derive(Clone, Copy, Debug)]
 pub enum Trial<'a> {
-    /// It finds the [standing](super::Standing) of its given token.
+    /// The job finds the [standing](super::Standing) of its [given](Job::given) token.
     Standing,
-    /// It takes this token with probability p / q, and otherwise draws from max(p − q, 0). The token
-    /// can be past the vocabulary. q is `[at least the vocabulary]`; without it, all of q is on the token.
+    /// The job takes this drafted token with probability p / q, and otherwise draws from max(p − q,
+    /// 0). Here p is the job's own distribution, and q is the draft's.
+    ///
+    /// The token can be past the vocabulary. The tensor holds q as one row that is at least as wide
+    /// as the vocabulary. Without a tensor, all of q is on the drafted token.
     Rejection(u32, Option<&'a Tensor>),
 }
 
 impl Trial<'_> {
-    /// How far a draft's probabilities may be from adding up to 1. It allows for bf16.
+    /// How far the sum of a draft's probabilities may be from 1. The margin allows for
+    /// probabilities that were rounded to bf16.
     pub(crate) const SUM_TOLERANCE: f32 = 0.02;
 }
 
-/// Changes the logits of the survivors with these ids, which ascend.
-type Change<'a> = dyn Fn(&[u32], &mut [f32]) -> Result<(), RowFault> + Sync + 'a;
+/// A closure that is given the survivors' ids in ascending order, and changes their logits.
+type CustomChange<'a> = dyn Fn(&[u32], &mut [f32]) -> Result<(), RowFault> + Sync + 'a;
 
 /// A stage of the caller's own.
 pub struct CustomStage<'a> {
-    /// How many of the job's steps come before it. A greedy choice never does.
+    /// How many of the job's steps come before this stage. A greedy choice always comes after it.
     pub place: usize,
-    /// The stage.
-    pub change: Box<Change<'a>>,
+    /// The closure that changes the survivors' logits.
+    pub change: Box<CustomChange<'a>>,
 }
 
 /// Where a job's second row of logits is, such as that after the negative prompt of guidance.
 #[derive(Clone, Copy, Debug)]
 pub enum SecondRow<'a> {
-    /// It is this row of the call's logits.
+    /// The second row is the row with this index in the call's logits.
     InBatch(usize),
-    /// It is this tensor, which has one row of at least the vocabulary's width and can be on any device.
+    /// The second row is this tensor, which is at least as wide as the vocabulary and can be on any
+    /// device.
     Separate(&'a Tensor),
 }
 
@@ -198,27 +214,27 @@ pub struct Job<'a> {
     pub repairs: bool,
     /// Whether to take the row's log-softmax before the masks, as a beam does.
     pub starts_normalized: bool,
-    /// Its masks at this step.
+    /// The job's masks and biases at this position.
     pub masks: Masks<'a>,
-    /// The stages that follow them.
+    /// The built-in stages, which run in this order after the masks.
     pub steps: &'a [Step],
-    /// The caller's own stages. Those at one place run in this order.
+    /// The caller's own stages. Stages that share a place run in this order.
     pub custom: &'a [CustomStage<'a>],
     /// The penalty window's tokens, by ascending id.
     pub counts: &'a [TokenCount],
     /// The tokens that DRY penalises, by ascending id, each with the length of its repeat.
     pub repeats: &'a [(u32, u32)],
-    /// The tokens that its steps single out.
+    /// The tokens that the job's steps single out.
     pub sets: &'a TokenSets,
-    /// How much the length decay has grown: 1 until it starts.
+    /// The factor by which the length decay has grown. It is 1 until the decay starts.
     pub growth: f32,
     /// How the token is chosen.
     pub choice: Choice,
     /// Where the noise comes from.
     pub key: DrawKey,
-    /// A token in the vocabulary to report on, in place of drawing one. It need not survive.
+    /// A token in the vocabulary to report on, in place of drawing one. The token need not survive.
     pub given: Option<u32>,
-    /// The drafted token that it weighs, if any. The goal of a row ignores it.
+    /// How the job weighs a drafted token, if it has one. [`Goal::Row`] ignores the trial.
     pub trial: Option<Trial<'a>>,
     /// What to find out besides the token.
     pub wants: Wants<'a>,
@@ -254,11 +270,15 @@ impl<'a> Job<'a> {
         Self { masks: Masks::Forced(Some(token)), wants, ..plain }
     }
 
-    /// The job whose [row](Goal::Row) is this job's row as it reaches the masks. `None` if that is the model's own.
+    /// Returns the job whose [row](Goal::Row) is this job's row as it reaches the masks. It returns
+    /// `None` if nothing changes the model's own row before the masks.
     pub fn start(&self) -> Option<Self> {
         let effects = &self.effects[..self.count_effects_at_start()];
         let is_changed = !effects.is_empty() || self.repairs || self.starts_normalized;
-        is_changed.then(|| Self {
+        if !is_changed {
+            return None;
+        }
+        Some(Self {
             second_row: self.second_row,
             effects,
             repairs: self.repairs,
@@ -267,7 +287,8 @@ impl<'a> Job<'a> {
         })
     }
 
-    /// The rest of this job, for a copy of its [start](Self::start) that is at `row` of other logits.
+    /// Returns the rest of this job, for other logits that hold the result of its
+    /// [start](Self::start) at index `row`.
     #[must_use]
     pub fn after_start(&self, row: usize) -> Self {
         Self {
@@ -280,6 +301,7 @@ impl<'a> Job<'a> {
         }
     }
 
+    /// Counts the effects of [`Phase::Start`], which come first among the job's effects.
     fn count_effects_at_start(&self) -> usize {
         self.effects.iter().take_while(|effect| effect.phase() == Phase::Start).count()
     }
@@ -289,34 +311,40 @@ impl<'a> Job<'a> {
         self.effects.iter().filter(move |effect| effect.phase() == phase)
     }
 
-    /// Its steps, without the greedy choice that may end them.
+    /// Returns the job's steps, without the greedy choice that may end them.
     #[inline]
     pub(crate) fn steps_before_greedy(&self) -> &'a [Step] {
         &self.steps[..self.steps.len() - usize::from(self.is_greedy())]
     }
 
-    /// How many penalties its steps begin with.
+    /// Counts the penalties with which the job's steps begin.
     pub(crate) fn leading_penalties(&self) -> usize {
         self.steps.iter().take_while(|step| step.is_penalty()).count()
     }
 
-    /// Whether all that it names is in the vocabulary. A GPU kernel checks no bounds of its own.
+    /// Whether every token whose logit the job edits or reports is in the vocabulary, and its draft
+    /// covers the vocabulary. A GPU kernel checks no bounds of its own, so it relies on this check.
     pub(crate) fn is_within(&self, vocab_size: usize) -> bool {
-        let named = self.wants.listing.iter().flat_map(|listing| listing.named).copied();
-        let edited = (self.bias().iter().map(|edit| edit.0))
-            .chain(self.counts.iter().map(|count| count.id))
-            .chain(self.repeats.iter().map(|repeat| repeat.0));
-        let sets =
-            [&self.sets.source, &self.sets.stops].into_iter().filter_map(|ids| ids.last().copied());
-        edited.chain(sets).chain(named).chain(self.given).all(|id| (id as usize) < vocab_size)
+        let is_token = |id: u32| (id as usize) < vocab_size;
+        // A set ascends, so its last id is its largest.
+        let is_set_within = |ids: &[u32]| ids.last().copied().is_none_or(is_token);
+        let named = self.wants.listing.map_or(&[][..], |listing| listing.named);
+        self.bias().iter().all(|&(id, _)| is_token(id))
+            && self.counts.iter().all(|count| is_token(count.id))
+            && self.repeats.iter().all(|&(id, _)| is_token(id))
+            && is_set_within(&self.sets.source)
+            && is_set_within(&self.sets.stops)
+            && named.iter().all(|&id| is_token(id))
+            && self.given.is_none_or(is_token)
             && self.draft().is_none_or(|draft| draft.elem_count() >= vocab_size)
     }
 
-    /// The probabilities of its draft, if it weighs a token against them.
+    /// Returns the draft's probabilities, if the job weighs a token against them.
     pub(crate) fn draft(&self) -> Option<&'a Tensor> {
         if let Some(Trial::Rejection(_, draft)) = self.trial { draft } else { None }
     }
 
+    /// Returns the job's biases by ascending id. A job whose token is forced has none.
     pub(crate) fn bias(&self) -> &'a [(u32, f32)] {
         if let Masks::Edits { bias, .. } = self.masks { bias } else { &[] }
     }
@@ -325,7 +353,8 @@ impl<'a> Job<'a> {
         matches!(self.steps, [.., Step::Greedy])
     }
 
-    /// The distinct rows that `jobs` read, and the same jobs on a copy of just those rows.
+    /// Returns the distinct rows that `jobs` read, in ascending order, and the same jobs with their
+    /// rows renumbered for a copy of just those rows.
     pub fn on_copied_rows(jobs: &[Self]) -> (Vec<usize>, Vec<Self>) {
         let mut rows = Vec::with_capacity(jobs.len());
         for job in jobs {

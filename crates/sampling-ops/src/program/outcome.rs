@@ -14,9 +14,9 @@ pub type Outcome = Result<Drawn, RowFault>;
 /// Why a row has no token.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum RowFault {
-    /// This is the first token whose logit is NaN.
+    /// The row holds a NaN, and this is the first token that has one.
     NaN(u32),
-    /// Nothing survives the masks, or a stage of the caller's.
+    /// No token survives the masks, an effect or a stage of the caller's.
     NoToken,
     /// The GPU kernel met more survivors than it can sort for a cut, and the host may not take the job over.
     NeedsHost,
@@ -24,12 +24,13 @@ pub enum RowFault {
     Declined(Primitive),
     /// A stage of the caller's failed, with this message.
     Custom(String),
-    /// The draft's probabilities are not a distribution, but this.
+    /// The draft's probabilities are not a distribution. The message says what is wrong with them.
     BadDraft(String),
 }
 
 impl RowFault {
-    /// For probabilities with this sum, which is NaN if any of them is negative.
+    /// Returns the fault of a draft whose probabilities add up to `sum`. A `sum` of NaN stands for
+    /// a probability that is negative or NaN.
     pub(crate) fn bad_draft(sum: f32) -> Self {
         Self::BadDraft(if sum.is_nan() {
             "negative or NaN".into()
@@ -42,33 +43,34 @@ impl RowFault {
 /// Where a surviving token stands in the distribution that its job would draw from.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Standing {
-    /// From 1. Ties go to the lower id.
+    /// The token's rank, counted from 1. Ties go to the lower id.
     pub rank: NonZeroU32,
-    /// The probability of the ranks before it.
+    /// The total probability of the tokens that rank before this one.
     pub share_before: f32,
 }
 
-/// A job's token, and what else it wanted. A number that it did not want means nothing.
+/// A job's token, and what else the job wanted. A number that the job did not want means nothing.
 #[derive(Clone, Debug, Default)]
 pub struct Drawn {
-    /// Its id.
+    /// The token's id.
     pub token: u32,
     /// The logarithm of the probability that the job's selector learns from. For a given token that
     /// did not survive, it means nothing.
     pub log_probability: f32,
-    /// Its logprob in the model's own distribution.
+    /// The token's logprob in the model's own distribution.
     pub raw_logprob: f32,
-    /// Its logprob before any truncation.
+    /// The token's logprob before any truncation.
     pub untruncated_logprob: f32,
-    /// In nats.
+    /// The entropy of the view that the job asked for, in nats.
     pub entropy: f32,
-    /// The tokens that it was drawn among, ascending.
+    /// The ids of the tokens that the token was drawn among, in ascending order.
     pub survivors: Option<Vec<u32>>,
     /// The answer to the job's listing.
     pub scores: Option<Scores>,
-    /// The answer to a trial of the token's standing, unless it does not survive.
+    /// The token's standing, if the job's trial asked for it and the token survives.
     pub standing: Option<Standing>,
-    /// With the goal of a row, and in place of all else: f32 logits, with −∞ for removed tokens.
+    /// The row that the job would draw from, as f32 logits with −∞ for removed tokens. Only
+    /// [`Goal::Row`](super::Goal::Row) sets it, and the other fields then mean nothing.
     pub row: Option<Tensor>,
 }
 
@@ -77,51 +79,62 @@ pub struct Drawn {
 pub struct Scores {
     /// The value of the job's token.
     pub value: f32,
-    /// How many tokens have at least that value.
+    /// How many tokens have at least the value of the job's token.
     pub rank: u32,
-    /// The first ranks that survive, in order.
+    /// The ids and values of the first ranks that survive, in order of rank.
     pub top: Vec<(u32, f32)>,
-    /// The named tokens, in the order asked for.
+    /// The ids and values of the named tokens, in the order in which they were asked for.
     pub named: Vec<(u32, f32)>,
 }
 
 impl Scores {
-    /// The finished scores, from ones that hold logits and whose first ranks are in any order.
+    /// Sorts the first ranks, and normalises every value. Until this call the values are logits,
+    /// and the first ranks can be in any order.
     pub(crate) fn finish(mut self, normalizer: Normalizer) -> Self {
         self.top.sort_unstable_by(by_rank);
-        let listed = self.top.iter_mut().chain(&mut self.named).map(|(_, logit)| logit);
-        listed.chain([&mut self.value]).for_each(|logit| *logit = normalizer.apply(*logit + 0.0));
+        // Adding zero turns −0 into +0.
+        for (_, logit) in self.top.iter_mut().chain(&mut self.named) {
+            *logit = normalizer.apply(*logit + 0.0);
+        }
+        self.value = normalizer.apply(self.value + 0.0);
         self
     }
 }
 
-/// Orders tokens by logit, from the largest, and then by id.
+/// Orders `(id, logit)` pairs by logit, from the largest, and then by id.
 pub fn by_rank(a: &(u32, f32), b: &(u32, f32)) -> Ordering {
+    let (a_id, a_logit) = *a;
+    let (b_id, b_logit) = *b;
     // Adding zero makes −0 equal to +0.
-    (b.1 + 0.0).total_cmp(&(a.1 + 0.0)).then(a.0.cmp(&b.0))
+    (b_logit + 0.0).total_cmp(&(a_logit + 0.0)).then(a_id.cmp(&b_id))
 }
 
 /// Turns logits into logprobs. The default leaves them as they are.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Normalizer {
+    /// The row's largest logit.
     pub(crate) max: f32,
+    /// The logarithm of the sum of exp(logit − `max`) over the row.
     pub(crate) log_mass: f32,
 }
 
 impl Normalizer {
-    /// For a row with this maximum and total weight. A row with no survivor is not weighed.
+    /// Returns the normaliser of a row with this maximum and mass. `mass` is not called for a row
+    /// that has no survivor.
     pub(crate) fn new(max: f32, mass: impl FnOnce() -> f64) -> Self {
-        match max {
-            f32::NEG_INFINITY => Self::default(),
-            _ => Self { max, log_mass: mass().ln() as f32 },
+        if max == f32::NEG_INFINITY {
+            return Self::default();
         }
+        Self { max, log_mass: mass().ln() as f32 }
     }
 
+    /// Returns the logprob of a logit. A survivor's logprob is kept finite, so that only a removed
+    /// token gets −∞.
     #[inline(always)]
     pub(crate) fn apply(self, logit: f32) -> f32 {
-        // Subtracting in two steps keeps the mass even beside a huge maximum.
+        // The subtraction takes two steps, because a huge maximum would swallow `log_mass` in a sum.
         let value = logit - self.max - self.log_mass;
-        // Unlike `max`, a comparison is one vector instruction.
+        // Unlike `f32::max`, a comparison is one vector instruction.
         let floor = if logit == f32::NEG_INFINITY { logit } else { f32::MIN };
         if value > floor { value } else { floor }
     }
@@ -130,13 +143,14 @@ impl Normalizer {
 /// Where one of a submitted batch's tokens comes from.
 #[derive(Clone, Copy, Debug)]
 pub enum Token {
-    /// The host has it already.
+    /// The host already has the token, and this is its id.
     Known(u32),
-    /// The job with this index draws it. A job gives one token at most.
+    /// The job with this index draws the token. A job gives one token at most.
     OfJob(usize),
 }
 
-/// Jobs whose tokens are a tensor already. Dropping it is safe.
+/// Jobs whose tokens are a tensor already, though the device may not have drawn them yet. It is
+/// safe to drop this without waiting.
 pub struct Submitted {
     /// A u32 for each [`Token`]. A job that fails gives token 0.
     pub tokens: Tensor,

@@ -10,6 +10,10 @@ pub type Few<T> = smallvec::SmallVec<[T; 1]>;
 ///
 /// `run` gives a result for each item of a group. It gets the groups in the order of their first
 /// items, so the ranks of a sharded sampler all take them in the same order.
+///
+/// # Errors
+///
+/// Returns the first error from `run`. The groups after that one are not run.
 #[doc(hidden)]
 #[inline(never)]
 pub fn split<I, K: Eq + Hash, T, E>(
@@ -17,21 +21,29 @@ pub fn split<I, K: Eq + Hash, T, E>(
     key_of: impl Fn(&I) -> K,
     mut run: impl FnMut(&K, Few<I>) -> Result<Few<T>, E>,
 ) -> Result<Few<T>, E> {
+    // Most batches are a single group, which needs no map and no copy.
     if let Some(key) = items.first().map(&key_of)
         && items.iter().all(|item| key_of(item) == key)
     {
         return run(&key, items);
     }
-    let (mut numbers, mut groups, mut group_of_item) = (HashMap::new(), Vec::new(), Vec::new());
+
+    let mut group_of_key = HashMap::new();
+    let mut groups: Vec<Few<I>> = Vec::new();
+    let mut group_of_item = Vec::new();
     for item in items {
-        let number = *numbers.entry(key_of(&item)).or_insert(groups.len());
-        groups.resize_with(numbers.len(), Few::new);
-        groups[number].push(item);
-        group_of_item.push(number);
+        let group = *group_of_key.entry(key_of(&item)).or_insert(groups.len());
+        if group == groups.len() {
+            groups.push(Few::new());
+        }
+        groups[group].push(item);
+        group_of_item.push(group);
     }
-    let run = |group: Few<I>| run(&key_of(&group[0]), group).map(Few::into_iter);
-    let mut results: Vec<_> = groups.into_iter().map(run).collect::<Result<_, E>>()?;
-    Ok(group_of_item.into_iter().filter_map(|number| results[number].next()).collect())
+
+    let run_group = |group: Few<I>| run(&key_of(&group[0]), group).map(Few::into_iter);
+    let mut results: Vec<_> = groups.into_iter().map(run_group).collect::<Result<_, E>>()?;
+    // A group keeps its items in order, so each item takes the next result of its group.
+    Ok(group_of_item.into_iter().filter_map(|group| results[group].next()).collect())
 }
 
 #[cfg(test)]

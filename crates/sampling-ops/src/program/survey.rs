@@ -1,4 +1,5 @@
-//! What a rank can find out about its own columns of a row. Ids are those of the whole row.
+//! The questions that a rank of a sharded sampler can answer about its own columns of a row. Every
+//! token id here is that of the whole row.
 
 use std::ops::Range;
 
@@ -7,46 +8,67 @@ use crate::{BLOCK, Error, Logits};
 
 /// A rank's columns of a row, after some ops that change each logit by itself.
 pub(crate) struct Part<'a> {
+    /// The index of the row in the call's logits.
     pub(crate) row: usize,
+    /// The masks, edits and division to apply, in order.
     pub(crate) ops: Vec<Op<'a>>,
 }
 
 /// What to find out about a part, besides its maximum.
 #[derive(Default)]
 pub(crate) struct Question {
+    /// Whether the mass of each of the part's blocks is wanted.
     pub(crate) wants_masses: bool,
-    /// How many of its first ranks.
+    /// How many of the part's first ranks are wanted.
     pub(crate) leaders: usize,
-    /// The tokens whose logits are wanted. They need not be its own.
+    /// The tokens whose logits are wanted. They need not be among the part's own columns.
     pub(crate) named: Vec<u32>,
-    /// Count the logits that are at least this one, which is above −∞.
+    /// If this is set, the logits that are at least this value are counted. The value must be above
+    /// −∞.
     pub(crate) least: Option<f32>,
 }
 
+/// The answer to a [`Question`] about a part.
 pub(crate) struct Answer {
-    /// If there is one, the rest is [blank](Self::blank).
+    /// The part's first token whose logit is NaN. If it has one, the other fields are
+    /// [blank](Self::blank).
     pub(crate) first_nan: Option<u32>,
-    /// +∞ also if an op met logits so large that its result depends on the rest of the row.
+    /// The part's largest logit. It is also +∞ if an op met logits so large that its result depends
+    /// on the rest of the row.
     pub(crate) max: f32,
-    /// The weight of each of the part's [blocks](blocks_of), against that maximum.
+    /// The sum of exp(logit − `max`) over each of the part's [blocks](blocks_of).
     pub(crate) masses: Vec<f32>,
-    /// In order. They are fewer if fewer survive.
+    /// The ids and logits of the part's first ranks, in order. There are fewer than were asked for
+    /// if fewer tokens survive.
     pub(crate) leaders: Vec<(u32, f32)>,
+    /// The logit of each named token, or −∞ if another rank holds the token.
     pub(crate) named: Vec<f32>,
+    /// How many of the part's logits reach the question's `least`.
     pub(crate) count: u32,
 }
 
 impl Answer {
-    /// As if the part had no survivor.
+    /// Returns the answer of a part that has no survivor.
     pub(crate) fn blank(question: &Question) -> Self {
-        let (max, named) = (f32::NEG_INFINITY, vec![f32::NEG_INFINITY; question.named.len()]);
-        Self { first_nan: None, max, masses: Vec::new(), leaders: Vec::new(), named, count: 0 }
+        Self {
+            first_nan: None,
+            max: f32::NEG_INFINITY,
+            masses: Vec::new(),
+            leaders: Vec::new(),
+            named: vec![f32::NEG_INFINITY; question.named.len()],
+            count: 0,
+        }
     }
 }
 
 /// A back end that answers questions where the logits are.
 pub(crate) trait Surveyor {
-    /// `logits` holds the tokens `columns`. Neither that nor `questions` is empty.
+    /// Answers each question about its part. `logits` holds the tokens `columns` of the whole row.
+    /// Neither `columns` nor `questions` may be empty.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the device does.
     fn survey(
         &self,
         logits: &Logits<'_>,
@@ -55,7 +77,7 @@ pub(crate) trait Surveyor {
     ) -> Result<Vec<Answer>, Error>;
 }
 
-/// The blocks of the whole row that hold any of these tokens.
+/// Returns the blocks of the whole row that hold any of the tokens `columns`.
 pub(crate) fn blocks_of(columns: &Range<usize>) -> Range<usize> {
     columns.start / BLOCK..columns.end.div_ceil(BLOCK)
 }

@@ -1,8 +1,8 @@
-//! The GPU kernel: one upload, two launches and one read-back for a batch.
+//! The GPU kernel, which takes one upload, two launches and one read-back for a batch.
 //!
-//! Each job's program is [encoded](encode) as words. The first launch reads each [view] of a row once,
-//! on the whole card, and the second runs each job on a group of threads. The logic is written once, in
-//! `kernel/`, over the few definitions that each file in `platform/` supplies.
+//! Each job's program is [encoded](encode) as words. The first launch reads each [view] of a row
+//! once, on the whole card, and the second runs each job on a group of threads. The logic is
+//! written once, in `kernel/`, over the few definitions that each file in `platform/` supplies.
 
 mod cache;
 #[cfg(feature = "cuda")]
@@ -33,23 +33,24 @@ use candle_core::{DType, Device, Tensor};
 use super::lock;
 use crate::device::empty;
 use crate::program::op::{Cut, Op};
-use crate::program::record::Layout;
+use crate::program::record::RecordShape;
 use crate::program::{Backend, Few, Goal, Job, Outcome, Primitive, Submitted, Token};
 use crate::{Error, Fallback, Logits};
 use launch::{Builder, Kept, Launch};
 
-/// The tokens that the kernel can hold in order.
+/// The most tokens that the kernel can hold in sorted order.
 const LIST_CAPACITY: usize = 1024;
 
 /// A card keeps idle workspaces of at most this many bytes, on it and on the host together.
 #[cfg(any(feature = "cuda", feature = "metal"))]
 const MOST_IDLE_BYTES: usize = 256 << 20;
 
-/// A launch that is on its way.
+/// A launch that has been given to the device, and may not have finished.
 struct Queued {
-    /// What stays on the device, in a storage of its own.
+    /// The output that stays on the device, in a storage of its own.
     kept: Option<Tensor>,
-    /// Waits for the records, and where the platform allows it for no later work.
+    /// Waits for the records and returns them. Where the platform allows it, this does not wait for
+    /// work that was queued later.
     records: Box<dyn FnOnce() -> candle_core::Result<Vec<f32>> + Send>,
 }
 
@@ -60,9 +61,10 @@ trait Kernel: Send + Sync {
         false
     }
 
+    /// Queues a step's two launches, and does not wait for them.
     fn launch(&self, launch: Launch) -> candle_core::Result<Queued>;
 
-    /// Gets the card going on what has been launched, for a caller that will not wait for it yet.
+    /// Makes the card begin on what has been launched, for a caller that will not wait for it yet.
     fn start(&self, _device: &Device) -> candle_core::Result<()> {
         Ok(())
     }
@@ -70,9 +72,9 @@ trait Kernel: Send + Sync {
 
 /// Why a card has no kernel.
 enum Failure {
-    /// Trying again would give the same, as with a compile error or a wrong result.
+    /// Trying again would fail in the same way, as with a compile error or a wrong result.
     Lasting(String),
-    /// The next call tries again, as after running out of memory.
+    /// The cause may go away, as a lack of memory does, so the next call tries again.
     Passing(String),
 }
 
@@ -88,39 +90,44 @@ impl From<Error> for Failure {
     }
 }
 
-/// A kernel as a back end. It answers [`NeedsHost`](crate::program::RowFault) for a row with more survivors than it can sort.
+/// A kernel as a back end. It answers [`NeedsHost`](crate::program::RowFault::NeedsHost) for a row
+/// with more survivors than it can sort.
 pub(crate) struct Gpu(Arc<dyn Kernel>);
 
 impl Gpu {
+    /// Returns the kernel's source run on the CPU, for testing.
     #[cfg(feature = "emulator")]
     pub(crate) fn emulated() -> Self {
         Self(Arc::new(emulator::Emulator::from_environment()))
     }
 
-    /// The kernel of a device. At first use, it must agree with `reference` on trial rows.
+    /// Returns the kernel of a device. At its first use the kernel is compiled, and must agree with
+    /// `reference` on some trial rows.
     pub(crate) fn of(device: &Device, reference: &dyn Backend) -> Result<Self, Fallback> {
         let kernel = cache::kernel_of(device, reference);
         kernel.map(Self).map_err(|reason| Fallback { device: device.location(), reason })
     }
 
-    /// Queues the jobs.
+    /// Launches the jobs without waiting for them, and gathers `tokens` into a tensor on the
+    /// device.
     pub(crate) fn submit(
         &self,
         logits: &Logits<'_>,
         jobs: &[Job<'_>],
         tokens: &[Token],
     ) -> Result<Submitted, Error> {
-        let (kept, wait) = self.queue(
-            logits,
-            jobs,
-            if tokens.is_empty() { Kept::Nothing } else { Kept::Tokens(tokens) },
-        )?;
+        let kept = if tokens.is_empty() { Kept::Nothing } else { Kept::Tokens(tokens) };
+        let (kept_tokens, wait) = self.queue(logits, jobs, kept)?;
         self.0.start(logits.device())?;
-        let tokens = kept.map_or_else(|| empty(0, DType::U32, logits.device()), Ok)?;
+        let tokens = match kept_tokens {
+            Some(tokens) => tokens,
+            None => empty(0, DType::U32, logits.device())?,
+        };
         Ok(Submitted { tokens, wait: Box::new(wait) })
     }
 
-    /// What stays on the device, and the wait for the outcomes.
+    /// Encodes the jobs and launches the kernel. Returns the output that stays on the device, if
+    /// `kept` asks for one, and a closure that waits for the jobs' outcomes.
     fn queue(
         &self,
         logits: &Logits<'_>,
@@ -130,32 +137,44 @@ impl Gpu {
         Option<Tensor>,
         impl FnOnce() -> candle_core::Result<Few<Outcome>> + use<>,
     )> {
-        let (vocab_size, reads_anywhere) = (logits.vocab_size(), self.0.reads_anywhere());
+        let vocab_size = logits.vocab_size();
         if !jobs.iter().all(|job| job.is_within(vocab_size)) {
             candle_core::bail!("a job reaches outside the logits");
         }
+        let reads_anywhere = self.0.reads_anywhere();
         let rows: Few<usize> = jobs.iter().map(|job| job.row).collect();
         let drafts: Vec<&Tensor> = jobs.iter().filter_map(Job::draft).collect();
         let sites = sites::of_logits(logits, &rows, reads_anywhere)?;
         let draft_sites = sites::of_drafts(&drafts, logits.device(), reads_anywhere)?;
 
         let goal = if let Kept::Rows = kept { Goal::Row } else { Goal::Token };
-        let layout = |job| if goal == Goal::Row { Layout::default() } else { Layout::of(job) };
-        let (layouts, mut draft_sites) =
-            (Few::from_iter(jobs.iter().map(layout)), draft_sites.iter());
+        let shape_of = |job| match goal {
+            // A written row stays on the device, so its record is only a header.
+            Goal::Row => RecordShape::default(),
+            Goal::Token => RecordShape::of(job),
+        };
+        let shapes: Few<RecordShape> = jobs.iter().map(shape_of).collect();
+
+        // Only the jobs that have a draft have a site here, so each of them takes the next one.
+        let mut draft_sites = draft_sites.iter();
         let mut builder = Builder::new(logits.device(), 0..vocab_size, jobs.len(), kept);
-        for ((job, site), layout) in jobs.iter().zip(&sites).zip(&layouts) {
-            let draft =
-                job.draft().and_then(|draft| Some((draft_sites.next()?, draft.elem_count())));
-            builder.add((job.row, site), draft, layout.len(), |words| {
+        for ((job, site), shape) in jobs.iter().zip(&sites).zip(&shapes) {
+            let draft = match job.draft() {
+                Some(draft) => draft_sites.next().map(|site| (site, draft.elem_count())),
+                None => None,
+            };
+            builder.add((job.row, site), draft, shape.len(), |words| {
                 encode::encode(job, goal, vocab_size, words)
             });
         }
+
         let Queued { kept, records } = self.0.launch(builder.finish()?)?;
-        Ok((kept, move || {
-            let mut records = &records()?[..];
-            Ok(layouts.iter().map(|layout| layout.unpack(&mut records)).collect())
-        }))
+        let wait = move || {
+            let records = records()?;
+            let mut unread = &records[..];
+            Ok(shapes.iter().map(|shape| shape.unpack(&mut unread)).collect())
+        };
+        Ok((kept, wait))
     }
 }
 
@@ -170,13 +189,17 @@ impl Backend for Gpu {
         jobs: &[Job<'_>],
         goal: Goal,
     ) -> Result<Few<Outcome>, Error> {
-        let (rows, wait) =
-            self.queue(logits, jobs, if goal == Goal::Row { Kept::Rows } else { Kept::Nothing })?;
-        let (mut outcomes, width) = (wait()?, logits.vocab_size());
-        for (job, outcome) in outcomes.iter_mut().enumerate() {
-            if let (Some(rows), Ok(drawn)) = (&rows, outcome) {
-                // Reading a view back would copy every row.
-                drawn.row = Some(rows.narrow(0, job * width, width)?.force_contiguous()?);
+        let kept = if goal == Goal::Row { Kept::Rows } else { Kept::Nothing };
+        let (rows, wait) = self.queue(logits, jobs, kept)?;
+        let mut outcomes = wait()?;
+        if let Some(rows) = rows {
+            let width = logits.vocab_size();
+            for (job, outcome) in outcomes.iter_mut().enumerate() {
+                if let Ok(drawn) = outcome {
+                    // Each row gets a storage of its own, because reading a view back to the host
+                    // would copy all the rows.
+                    drawn.row = Some(rows.narrow(0, job * width, width)?.force_contiguous()?);
+                }
             }
         }
         Ok(outcomes)
@@ -188,12 +211,20 @@ pub fn kernel_supports(primitive: Primitive) -> bool {
     matches!(primitive, Primitive::Common | Primitive::Normalize)
 }
 
-/// Whether the kernel might hand the job back, as a cut by curvature needs every survivor in order.
+/// Whether the kernel might hand the job back to the host.
+///
+/// A cut by curvature needs every survivor in sorted order. The survivors are sure to fit the
+/// kernel's list only if the vocabulary does, or if a small enough top-k comes first.
 pub(crate) fn may_hand_back(job: &Job<'_>, vocab_size: usize) -> bool {
-    let ops = job.steps.iter().filter_map(|step| job.op_of(step));
-    let mut on_wide_row =
-        ops.take_while(|op| !matches!(op, Op::Keep(Cut::Count, ..=LIST_CAPACITY)));
-    vocab_size > LIST_CAPACITY
-        && on_wide_row
-            .any(|op| matches!(op, Op::Keep(Cut::Curvature(_) | Cut::SurvivorCurvature(_), _)))
+    if vocab_size <= LIST_CAPACITY {
+        return false;
+    }
+    for op in job.steps.iter().filter_map(|step| job.op_of(step)) {
+        match op {
+            Op::Keep(Cut::Count, ..=LIST_CAPACITY) => return false,
+            Op::Keep(Cut::Curvature(_) | Cut::SurvivorCurvature(_), _) => return true,
+            _ => {}
+        }
+    }
+    false
 }
