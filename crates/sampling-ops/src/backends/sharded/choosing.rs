@@ -83,7 +83,7 @@ fn length_of_cut(cut: Cut, leaders: &Leaders, totals: &Totals) -> Option<usize> 
 }
 
 /// How far the search for a job's token has got.
-pub(super) enum Progress {
+pub(super) enum SearchState {
     /// Nothing has been exchanged yet.
     Fresh,
     /// The block with this index won the first race. Its tokens race in the next round.
@@ -109,7 +109,7 @@ pub(super) struct Choosing<'a> {
     key: DrawKey,
     /// The maximum and mass of the whole row, once the first round has been read.
     totals: Totals,
-    pub(super) progress: Progress,
+    pub(super) progress: SearchState,
 }
 
 /// Returns the most blocks that any shard touches. Every rank pads its block masses to this length.
@@ -119,14 +119,14 @@ fn most_blocks(wire: &Wire<'_>) -> usize {
 
 impl<'a> Choosing<'a> {
     pub(super) fn new(subject: Subject<'a>, ending: Ending, key: DrawKey) -> Self {
-        Self { subject, ending, key, totals: Totals::default(), progress: Progress::Fresh }
+        Self { subject, ending, key, totals: Totals::default(), progress: SearchState::Fresh }
     }
 
     /// Returns how many candidates each rank sends in the next round.
     fn candidates(&self, wire: &Wire<'_>) -> usize {
         let count = match (self.ending, &self.progress) {
             (Some((Cut::Count, count)), _) => count,
-            (_, Progress::Fresh) => FIRST_CANDIDATES,
+            (_, SearchState::Fresh) => FIRST_CANDIDATES,
             _ => MOST_CANDIDATES,
         };
         count.min(wire.widest())
@@ -135,14 +135,14 @@ impl<'a> Choosing<'a> {
     /// Appends this rank's words for the next round. It appends none if the job needs no more rounds.
     pub(super) fn write(&self, wire: &Wire<'_>, inquiry: &mut Inquiry<'a>, words: &mut Vec<u32>) {
         match (&self.progress, self.ending) {
-            (Progress::Fresh, None) => {
+            (SearchState::Fresh, None) => {
                 let question = Question { wants_masses: true, ..Question::default() };
                 let mut answer = inquiry.ask(&self.subject, question);
                 Totals::write(&answer, words);
                 answer.masses.resize(most_blocks(wire), 0.0);
                 words.extend(answer.masses.into_iter().map(f32::to_bits));
             }
-            (Progress::Fresh, Some((cut, _))) => {
+            (SearchState::Fresh, Some((cut, _))) => {
                 let wants_masses = matches!(cut, Cut::Mass(_));
                 let leaders = self.candidates(wire);
                 let question = Question { wants_masses, leaders, ..Question::default() };
@@ -150,13 +150,13 @@ impl<'a> Choosing<'a> {
                 Totals::write(&answer, words);
                 Leaders::write(&answer, leaders, words);
             }
-            (Progress::Widening, _) => {
+            (SearchState::Widening, _) => {
                 let leaders = self.candidates(wire);
                 let answer =
                     inquiry.ask(&self.subject, Question { leaders, ..Question::default() });
                 Leaders::write(&answer, leaders, words);
             }
-            (&Progress::Block(block), _) => self.write_best_in_block(block, inquiry, words),
+            (&SearchState::Block(block), _) => self.write_best_in_block(block, inquiry, words),
             _ => {}
         }
     }
@@ -173,28 +173,28 @@ impl<'a> Choosing<'a> {
 
     /// Reads what every rank wrote in [`write`](Self::write), and moves `progress` on.
     pub(super) fn read(&mut self, wire: &Wire<'_>, ranks: &mut [Words<'_>]) {
-        if matches!(self.progress, Progress::Fresh) {
+        if matches!(self.progress, SearchState::Fresh) {
             self.totals = Totals::read(ranks);
         }
         // The words are read even if the maximum overrides the result, because the next job's
         // words follow them.
         let next = match (&self.progress, self.ending) {
-            (Progress::Fresh, None) => Progress::Block(self.race_blocks(wire, ranks)),
-            (Progress::Fresh | Progress::Widening, Some((cut, min_keep))) => {
+            (SearchState::Fresh, None) => SearchState::Block(self.race_blocks(wire, ranks)),
+            (SearchState::Fresh | SearchState::Widening, Some((cut, min_keep))) => {
                 self.read_candidates(cut, min_keep, wire, ranks)
             }
-            (Progress::Block(_), _) => {
+            (SearchState::Block(_), _) => {
                 let finalists = ranks.iter_mut().map(|words| (words.word(), words.float()));
                 match self.race_tokens(finalists) {
-                    Some((token, _)) => Progress::Token(token),
-                    None => Progress::Undecided,
+                    Some((token, _)) => SearchState::Token(token),
+                    None => SearchState::Undecided,
                 }
             }
             _ => return,
         };
         self.progress = match self.totals.max {
-            f32::NEG_INFINITY => Progress::Empty,
-            f32::INFINITY => Progress::Undecided,
+            f32::NEG_INFINITY => SearchState::Empty,
+            f32::INFINITY => SearchState::Undecided,
             _ => next,
         };
     }
@@ -206,17 +206,17 @@ impl<'a> Choosing<'a> {
         min_keep: usize,
         wire: &Wire<'_>,
         ranks: &mut [Words<'_>],
-    ) -> Progress {
+    ) -> SearchState {
         let count = self.candidates(wire);
         let is_whole_shard = count == wire.widest();
         let mut leaders = Leaders::read(ranks, count, is_whole_shard);
         if let Some(survivors) = count_survivors(cut, min_keep, &leaders, &self.totals) {
             leaders.known.truncate(survivors);
-            Progress::Survivors(leaders.known)
-        } else if matches!(self.progress, Progress::Fresh) {
-            Progress::Widening
+            SearchState::Survivors(leaders.known)
+        } else if matches!(self.progress, SearchState::Fresh) {
+            SearchState::Widening
         } else {
-            Progress::Undecided
+            SearchState::Undecided
         }
     }
 

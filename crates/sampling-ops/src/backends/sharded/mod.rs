@@ -1,10 +1,20 @@
 //! Drawing from rows that are split by columns between ranks.
 //!
-//! Masks, edits and a division change each logit by itself, so each rank applies them to its
-//! own piece. What follows is either the draw, which needs only block masses, or a cut, which
-//! needs only candidates; the CPU kernel then runs the remaining steps on the survivors. Any other
-//! row is gathered. A shard on a GPU stays there, and its kernel answers each round.
-//! Every decision is made from exchanged words, so all ranks make the same.
+//! Masks, edits and a division change each logit by itself, so each rank applies them to its own
+//! piece of the row. If the draw comes next, the ranks exchange only the masses of their blocks. If
+//! a cut comes next, they exchange only their best tokens, and the CPU kernel runs the remaining
+//! steps on the survivors. A row that needs anything else is *gathered*: every rank gets all of it.
+//!
+//! A batch takes at most five *rounds*, each of which is one all-gather for all its jobs:
+//!
+//! 1. The ranks summarise each row, and report any NaN.
+//! 2. They finish [choosing] the tokens that the first round left open.
+//! 3. For [scoring], they exchange the logit of each token.
+//! 4. For a listing, they count the logits that reach the token's.
+//! 5. They gather the rows of the jobs that are still undecided.
+//!
+//! A shard on a GPU stays there for the first four rounds, and its kernel answers the questions.
+//! Every decision is made from exchanged words, so all the ranks make the same decisions.
 
 mod choosing;
 #[cfg(feature = "mpi")]
@@ -31,8 +41,9 @@ pub fn shards_support(primitive: Primitive) -> bool {
 }
 
 impl Wire<'_> {
-    /// Each job's outcome, and how many of them had their rows gathered. Every rank has the same jobs.
-    /// The whole batch takes five rounds at most, and skips those that no job needs.
+    /// Returns each job's outcome, and how many of the jobs had their rows gathered. Every rank
+    /// must have the same jobs. The whole batch takes five rounds at most, and skips those that no
+    /// job needs.
     pub(crate) fn draw(
         &mut self,
         logits: &Logits<'_>,
@@ -42,8 +53,48 @@ impl Wire<'_> {
         goal: Goal,
     ) -> Result<(Few<Outcome>, usize), Error> {
         let shard = &Shard { logits: *logits, columns: self.own(), surveyor };
-        let query = |job| Query::new(job).filter(|_| goal == Goal::Token);
-        let mut queries: Vec<Option<Query<'_>>> = jobs.iter().map(query).collect();
+        let query_of = |job| if goal == Goal::Token { Query::new(job) } else { None };
+        let mut queries: Vec<Option<Query<'_>>> = jobs.iter().map(query_of).collect();
+        self.choose(shard, &mut queries)?;
+
+        // A job whose outcome is `None` needs its row to be gathered.
+        let mut outcomes = Vec::new();
+        let mut dense = vec![f32::NEG_INFINITY; self.vocab_size];
+        for query in &queries {
+            outcomes.push(match query {
+                Some(query) => query.outcome(host, &mut dense)?,
+                None => None,
+            });
+        }
+
+        let mut scored = Vec::new();
+        for (query, outcome) in queries.iter_mut().zip(&mut outcomes) {
+            if let (Some(query), Some(Ok(drawn))) = (query, outcome) {
+                scored.push((query, drawn));
+            }
+        }
+        self.score(shard, &mut scored)?;
+
+        let gathered = outcomes.iter().filter(|outcome| outcome.is_none()).count();
+        let tried = jobs.iter().copied().zip(outcomes).collect();
+        let is_done = |(_, outcome): &(Job<'_>, Option<Outcome>)| outcome.is_some();
+        let outcomes = split(tried, is_done, |&is_done, tried| {
+            let (jobs, outcomes): (Vec<Job<'_>>, Vec<_>) = tried.into_iter().unzip();
+            if is_done {
+                Ok(outcomes.into_iter().flatten().collect())
+            } else {
+                self.run_gathered(logits, host, &jobs, goal)
+            }
+        })?;
+        Ok((outcomes, gathered))
+    }
+
+    /// Runs the two rounds that find each query's token, or the survivors of its first cut.
+    fn choose(
+        &mut self,
+        shard: &Shard<'_>,
+        queries: &mut [Option<Query<'_>>],
+    ) -> Result<(), Error> {
         let mut open: Vec<&mut Query<'_>> = queries.iter_mut().flatten().collect();
         self.round(
             shard,
@@ -51,41 +102,18 @@ impl Wire<'_> {
             |query, wire, inquiry, words| query.write_first(wire, inquiry, words),
             |query, wire, ranks| query.read_first(wire, ranks),
         )?;
-        let mut choosing: Vec<_> = open.into_iter().flat_map(|query| &mut query.choosing).collect();
+        let mut choosings: Vec<_> =
+            open.into_iter().filter_map(|query| query.choosing.as_mut()).collect();
         self.round(
             shard,
-            &mut choosing,
-            |it, wire, inquiry, words| it.write(wire, inquiry, words),
-            |it, wire, ranks| it.read(wire, ranks),
-        )?;
-
-        let (mut dense, mut outcomes) = (vec![f32::NEG_INFINITY; self.vocab_size], Vec::new());
-        for query in &queries {
-            outcomes
-                .push(query.as_ref().map_or(Ok(None), |query| query.outcome(host, &mut dense))?);
-        }
-        let drawn = outcomes.iter_mut().map(|outcome| outcome.as_mut()?.as_mut().ok());
-        let scored =
-            queries.iter_mut().zip(drawn).filter_map(|(query, drawn)| query.as_mut().zip(drawn));
-        self.score(shard, &mut scored.collect::<Vec<_>>())?;
-
-        let gathered = outcomes.iter().filter(|outcome| outcome.is_none()).count();
-        let tried = jobs.iter().copied().zip(outcomes).collect();
-        let outcomes = split(
-            tried,
-            |(_, outcome)| outcome.is_some(),
-            |&is_done, tried| {
-                let (jobs, outcomes): (Vec<Job<'_>>, Vec<_>) = tried.into_iter().unzip();
-                match is_done {
-                    true => Ok(outcomes.into_iter().flatten().collect()),
-                    false => self.run_gathered(logits, host, &jobs, goal),
-                }
-            },
-        )?;
-        Ok((outcomes, gathered))
+            &mut choosings,
+            |choosing, wire, inquiry, words| choosing.write(wire, inquiry, words),
+            |choosing, wire, ranks| choosing.read(wire, ranks),
+        )
     }
 
-    /// The rounds for each token's logit, and then for its rank.
+    /// Runs the round for each drawn token's logit and then the round for its rank, and stores the
+    /// logprobs and listings beside the tokens.
     fn score(
         &mut self,
         shard: &Shard<'_>,
@@ -95,22 +123,33 @@ impl Wire<'_> {
             shard,
             scored,
             |(query, drawn), _, inquiry, words| {
-                query.scorings.iter().for_each(|it| it.write_logit(drawn.token, inquiry, words))
+                for scoring in &query.scorings {
+                    scoring.write_logit(drawn.token, inquiry, words);
+                }
             },
-            |(query, _), _, ranks| query.scorings.iter_mut().for_each(|it| it.read_logit(ranks)),
+            |(query, _), _, ranks| {
+                for scoring in &mut query.scorings {
+                    scoring.read_logit(ranks);
+                }
+            },
         )?;
         self.round(
             shard,
             scored,
             |(query, _), wire, inquiry, words| {
-                query.scorings.iter().for_each(|it| it.write_count(wire, inquiry, words))
+                for scoring in &query.scorings {
+                    scoring.write_count(wire, inquiry, words);
+                }
             },
             |(query, drawn), _, ranks| {
-                query.scorings.iter_mut().for_each(|it| it.finish(ranks, drawn))
+                for scoring in &mut query.scorings {
+                    scoring.finish(ranks, drawn);
+                }
             },
         )
     }
 
+    /// Gathers the whole rows of `jobs`, and runs the jobs on `host`.
     fn run_gathered(
         &mut self,
         logits: &Logits<'_>,
@@ -119,16 +158,24 @@ impl Wire<'_> {
         goal: Goal,
     ) -> Result<Few<Outcome>, Error> {
         let (rows, jobs) = Job::on_copied_rows(jobs);
-        let (whole, width) = (self.gather(logits, &rows)?, self.vocab_size);
-        // Reading a draft can fail on one rank alone.
-        Ok(host.run(&Logits::f32(&whole, width).checked(width)?, &jobs, goal).unwrap_or_else(
-            |error| {
+        let gathered = self.gather(logits, &rows)?;
+        let whole_rows = Logits::f32(&gathered, self.vocab_size).checked(self.vocab_size)?;
+        match host.run(&whole_rows, &jobs, goal) {
+            Ok(outcomes) => Ok(outcomes),
+            Err(error) => {
+                // Reading a draft can fail on one rank alone. That rank must stay in step with the
+                // others, so it puts the error off and goes on with blank outcomes.
                 self.put_off(error);
-                jobs.iter().map(|_| Ok(Drawn::default())).collect()
-            },
-        ))
+                Ok(jobs.iter().map(|_| Ok(Drawn::default())).collect())
+            }
+        }
     }
 
+    /// Runs one round. `write` appends this rank's words for an item, and `read` takes that item's
+    /// words from the front of every rank's.
+    ///
+    /// `write` runs twice for each item. The first pass only collects the [`Inquiry`]'s questions,
+    /// so that one launch can answer them all, and its words are thrown away.
     fn round<'a, T>(
         &mut self,
         shard: &Shard<'_>,
@@ -136,15 +183,24 @@ impl Wire<'_> {
         write: impl Fn(&T, &Self, &mut Inquiry<'a>, &mut Vec<u32>),
         read: impl Fn(&mut T, &Self, &mut [Words<'_>]),
     ) -> Result<(), Error> {
-        let (mut inquiry, mut words) = (Inquiry::default(), Vec::new());
-        items.iter().for_each(|item| write(item, self, &mut inquiry, &mut words));
-        inquiry.answer(shard).unwrap_or_else(|error| self.put_off(error));
+        let mut inquiry = Inquiry::default();
+        let mut words = Vec::new();
+        for item in &*items {
+            write(item, self, &mut inquiry, &mut words);
+        }
+        if let Err(error) = inquiry.answer(shard) {
+            self.put_off(error);
+        }
         words.clear();
-        items.iter().for_each(|item| write(item, self, &mut inquiry, &mut words));
+        for item in &*items {
+            write(item, self, &mut inquiry, &mut words);
+        }
 
-        let round = self.exchange(&words)?;
-        let mut ranks: Vec<Words<'_>> = round.iter().map(|words| Words(words)).collect();
-        items.iter_mut().for_each(|item| read(item, self, &mut ranks));
+        let exchanged = self.exchange(&words)?;
+        let mut ranks: Vec<Words<'_>> = exchanged.iter().map(|words| Words(words)).collect();
+        for item in items {
+            read(item, self, &mut ranks);
+        }
         Ok(())
     }
 }
