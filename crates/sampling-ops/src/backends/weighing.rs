@@ -1,5 +1,10 @@
-//! Trials of drafted tokens, for the back ends that do not run them: the row is written out, and
-//! weighed on the host.
+//! Trials of drafted tokens, for the back ends that do not run them.
+//!
+//! The back end first writes out the row that a job on trial would draw from. The host weighs the
+//! drafted token against that row, which *settles* the job into one with no trial. The back end
+//! then runs the settled job, to find whatever else it wants to know about its token.
+//!
+//! Throughout, p is the distribution that the job would draw from, and q is the draft's.
 
 use std::num::NonZeroU32;
 
@@ -11,7 +16,7 @@ use crate::program::{
 };
 use crate::{Error, Logits};
 
-/// A back end that takes jobs with trials too.
+/// A wrapper that lets the back end `B` take jobs with trials too.
 pub(crate) struct Weighing<B>(pub(crate) B);
 
 impl<B: Backend> Backend for Weighing<B> {
@@ -33,6 +38,7 @@ impl<B: Backend> Backend for Weighing<B> {
     }
 }
 
+/// Runs a batch in which at least one job has a trial.
 #[inline(never)]
 fn run_trials(
     backend: &dyn Backend,
@@ -40,66 +46,87 @@ fn run_trials(
     jobs: &[Job<'_>],
 ) -> Result<Few<Outcome>, Error> {
     let on_trial: Vec<Job<'_>> = jobs.iter().filter(|job| job.trial.is_some()).copied().collect();
-    let mut rows = backend.run(logits, &on_trial, Goal::Row)?.into_iter();
+    let mut written_rows = backend.run(logits, &on_trial, Goal::Row)?.into_iter();
     let mut settled = Few::new();
     for job in jobs {
-        let row = job.trial.and_then(|_| rows.next()).transpose();
-        settled.push(match row.map(|drawn| drawn.and_then(|drawn| drawn.row)) {
-            Ok(Some(row)) => Target::new(&row)?.settle(job, backend)?,
-            Ok(None) => Ok((*job, None)),
-            Err(fault) => Err(fault),
+        let written = if job.trial.is_some() { written_rows.next() } else { None };
+        settled.push(match written {
+            Some(Ok(Drawn { row: Some(row), .. })) => Target::new(&row)?.settle(job, backend)?,
+            Some(Err(fault)) => Err(fault),
+            _ => Ok(Settled { job: *job, standing: None }),
         });
     }
     split(settled, Result::is_ok, |&is_ok, settled| {
         if !is_ok {
-            return Ok(settled.into_iter().filter_map(|it| it.err().map(Err)).collect());
+            return Ok(settled.into_iter().filter_map(Result::err).map(Err).collect());
         }
-        let (jobs, standings): (Vec<Job<'_>>, Vec<_>) = settled.into_iter().flatten().unzip();
+        let (jobs, standings): (Vec<Job<'_>>, Vec<_>) =
+            settled.into_iter().flatten().map(|Settled { job, standing }| (job, standing)).unzip();
         let outcomes = backend.run(logits, &jobs, Goal::Token)?.into_iter().zip(standings);
         Ok(outcomes.map(|(outcome, standing)| Ok(Drawn { standing, ..outcome? })).collect())
     })
 }
 
-/// A job with no trial left in it, and its token's standing.
-type Settled<'a> = Result<(Job<'a>, Option<Standing>), RowFault>;
+/// A job with no trial left in it.
+struct Settled<'a> {
+    job: Job<'a>,
+    /// The standing of the job's token, if its trial asked for that and the token survives.
+    standing: Option<Standing>,
+}
 
-/// The distribution that a job would draw from.
+/// The distribution p that a job would draw from.
 struct Target {
+    /// The job's written row, with −∞ for the removed tokens.
     logits: Vec<f32>,
     max: f32,
+    /// The sum of exp(logit − `max`) over the row.
     mass: f64,
 }
 
 impl Target {
-    /// `row` has a survivor.
+    /// Reads a written row back to the host. The row must have a survivor.
     fn new(row: &Tensor) -> Result<Self, Error> {
         let logits: Vec<f32> = row.force_contiguous()?.to_vec1()?;
-        let mut target =
-            Self { max: logits.iter().copied().fold(f32::MIN, f32::max), logits, mass: 1.0 };
+        let max = logits.iter().copied().fold(f32::MIN, f32::max);
+        // While the mass is 1, `probability_of` gives each token's weight.
+        let mut target = Self { logits, max, mass: 1.0 };
         target.mass = target.logits.iter().map(|&logit| target.probability_of(logit)).sum();
         Ok(target)
     }
 
-    fn settle<'a>(&self, job: &Job<'a>, backend: &dyn Backend) -> Result<Settled<'a>, Error> {
+    /// Runs the job's trial. The inner error is the fault of this job alone, whose draft is not a
+    /// distribution.
+    ///
+    /// Rejection sampling accepts the drafted token if u · q < p for a uniform number u, and
+    /// otherwise draws from the residual, max(p − q, 0). The settled job is given the token that
+    /// results. If the residual has no mass, the job is given none, and so draws from p itself.
+    fn settle<'a>(
+        &self,
+        job: &Job<'a>,
+        backend: &dyn Backend,
+    ) -> Result<Result<Settled<'a>, RowFault>, Error> {
         let plain = Job { trial: None, ..*job };
         let Some(Trial::Rejection(token, draft)) = job.trial else {
-            return Ok(Ok((plain, job.given.and_then(|token| self.standing(token)))));
+            let standing = job.given.and_then(|token| self.standing(token));
+            return Ok(Ok(Settled { job: plain, standing }));
         };
-        let draft = match draft.map(draft_probabilities).transpose()?.transpose() {
-            Ok(draft) => draft,
-            Err(fault) => return Ok(Err(fault)),
+        let draft = match draft.map(draft_probabilities).transpose()? {
+            Some(Ok(probabilities)) => Some(probabilities),
+            Some(Err(fault)) => return Ok(Err(fault)),
+            None => None,
         };
         let q = |id: u32| draft.as_ref().map_or(f32::from(id == token), |draft| draft[id as usize]);
-        let bar = || job.key.acceptance_uniform() * f64::from(q(token));
-        let is_accepted =
-            self.survivor(token).is_some_and(|logit| bar() < self.probability_of(logit));
+        // A token that is no survivor may be past the end of the draft, so its q is never read.
+        let is_accepted = self.survivor(token).is_some_and(|logit| {
+            job.key.acceptance_uniform() * f64::from(q(token)) < self.probability_of(logit)
+        });
         let key = job.key.for_residual();
         let given = if is_accepted { Some(token) } else { self.draw_residual(q, key, backend)? };
-        Ok(Ok((Job { given, key, ..plain }, None)))
+        Ok(Ok(Settled { job: Job { given, key, ..plain }, standing: None }))
     }
 
     fn probability_of(&self, logit: f32) -> f64 {
-        // Most of a row has as a rule been removed.
+        // Most of a row has usually been removed, so this test saves most of the exponentials.
         if logit == f32::NEG_INFINITY {
             0.0
         } else {
@@ -107,33 +134,39 @@ impl Target {
         }
     }
 
+    /// Returns a token's logit, or `None` if the token has been removed or is past the vocabulary.
     fn survivor(&self, token: u32) -> Option<f32> {
         self.logits.get(token as usize).copied().filter(|logit| logit.is_finite())
     }
 
+    /// Returns a token's rank and the probability of the ranks before it, or `None` if the token
+    /// does not survive.
     fn standing(&self, token: u32) -> Option<Standing> {
         let own = self.survivor(token)?;
-        let ahead = (0..)
-            .zip(&self.logits)
-            .filter(|&(id, &logit)| logit > own || (logit == own && id < token));
-        let (rank, share) = ahead.fold((NonZeroU32::MIN, 0.0), |(rank, share), (_, &logit)| {
-            (rank.saturating_add(1), share + self.probability_of(logit))
-        });
+        let mut rank = NonZeroU32::MIN;
+        let mut share = 0.0;
+        for (id, &logit) in (0..).zip(&self.logits) {
+            if logit > own || (logit == own && id < token) {
+                rank = rank.saturating_add(1);
+                share += self.probability_of(logit);
+            }
+        }
         Some(Standing { rank, share_before: share as f32 })
     }
 
-    /// A draw from max(p − q, 0), unless that has no mass.
+    /// Draws a token in proportion to max(p − q, 0). It returns `None` if that is 0 for every
+    /// token.
     fn draw_residual(
         &self,
         q: impl Fn(u32) -> f32,
         key: DrawKey,
         backend: &dyn Backend,
     ) -> Result<Option<u32>, Error> {
-        let left = |(id, &logit): (u32, &f32)| {
+        let residual_logit = |(id, &logit): (u32, &f32)| {
             let excess = self.probability_of(logit) - f64::from(q(id));
             if excess > 0.0 { (excess as f32).ln() } else { f32::NEG_INFINITY }
         };
-        let logits: Vec<f32> = (0..).zip(&self.logits).map(left).collect();
+        let logits: Vec<f32> = (0..).zip(&self.logits).map(residual_logit).collect();
         draw_from(&logits, key, backend)
     }
 }
@@ -141,16 +174,26 @@ impl Target {
 /// What block verification needs of one position: max(w · p − q, 0) for each token, where p is the model's
 /// distribution, q is the draft's, and w is the weight of the drafted tokens before the position.
 pub struct Excess {
+    /// The excess of each token, by id.
     of_tokens: Vec<f64>,
-    /// The sum over all the tokens.
+    /// The sum of the excess over all the tokens.
     pub total: f64,
-    /// p / q of the drafted token. `None` if the model cannot draw that token.
+    /// The drafted token's p / q. It is `None` if the model cannot draw that token.
     pub ratio: Option<f64>,
 }
 
 impl Excess {
-    /// `row` has the logits that the model would draw from. Without the [probabilities](draft_probabilities) of the
-    /// `draft`, all of q is on `token`.
+    /// Works out the excess at one position. `row` has the logits that the model would draw from,
+    /// and `draft` has the draft's [probabilities](draft_probabilities). Without `draft`, all of q
+    /// is on `token`.
+    ///
+    /// # Errors
+    ///
+    /// Fails if `row` is not an f32 vector, or cannot be read back from its device.
+    ///
+    /// # Panics
+    ///
+    /// Panics if `draft` is shorter than `row`.
     pub fn new(
         row: &Tensor,
         draft: Option<&[f32]>,
@@ -170,7 +213,11 @@ impl Excess {
         })
     }
 
-    /// Draws a token in proportion to its excess. `None` if no token has any.
+    /// Draws a token in proportion to its excess. It returns `None` if no token has any.
+    ///
+    /// # Errors
+    ///
+    /// Fails if `backend` fails.
     pub fn draw(&self, key: DrawKey, backend: &dyn Backend) -> Result<Option<u32>, Error> {
         let total = self.total.max(f64::MIN_POSITIVE);
         let logits: Vec<f32> =
@@ -179,21 +226,27 @@ impl Excess {
     }
 }
 
-/// A plain draw from one row. `None` if the row has no survivor.
+/// Draws from one row with no masks or stages. It returns `None` if the row has no survivor.
 fn draw_from(logits: &[f32], key: DrawKey, backend: &dyn Backend) -> Result<Option<u32>, Error> {
     let rows = Logits::f32(logits, logits.len()).checked(logits.len())?;
     let outcome = backend.run(&rows, &[Job::plain(0, &[], key)], Goal::Token)?.remove(0);
     Ok(outcome.ok().map(|drawn| drawn.token))
 }
 
-/// A draft's probabilities on the host, scaled to add up to 1, or the fault if they are no distribution.
+/// Copies a draft's probabilities to the host, and scales them to add up to 1. A draft model may
+/// give its padding a share, so the sum is over the whole row.
 ///
-/// A draft model may give its padding a share, so the sum is over the whole row.
+/// # Errors
+///
+/// The outer result fails if `draft` is not a vector, or cannot be read back from its device. The
+/// inner result is the fault of the draft's own row: a probability is negative or NaN, or the sum
+/// is too far from 1.
 pub fn draft_probabilities(draft: &Tensor) -> Result<Result<Vec<f32>, RowFault>, Error> {
     let on_host = draft.force_contiguous()?.to_device(&candle_core::Device::Cpu)?;
     let values: Vec<f32> = on_host.to_dtype(DType::F32)?.to_vec1()?;
-    let sum: f64 =
-        values.iter().map(|&value| if value >= 0.0 { f64::from(value) } else { f64::NAN }).sum();
+    // A negative value counts as NaN, so that the sum alone shows whether the draft is sound.
+    let term = |&value: &f32| if value >= 0.0 { f64::from(value) } else { f64::NAN };
+    let sum: f64 = values.iter().map(term).sum();
     if sum.is_nan() || (sum - 1.0).abs() > f64::from(Trial::SUM_TOLERANCE) {
         return Ok(Err(RowFault::bad_draft(sum as f32)));
     }

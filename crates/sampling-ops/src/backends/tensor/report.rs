@@ -1,4 +1,5 @@
-//! Logprobs, ranks and the first ranks, as parts of records.
+//! Working out what jobs want to know about their tokens, as the columns of their
+//! [records](crate::program::record).
 
 use candle_core::{DType, Result, Tensor};
 
@@ -8,9 +9,14 @@ use crate::filters::prefix::first_ranks;
 use crate::filters::rows::{column_indices, constant, count, running_sums, survivors, where_or};
 use crate::filters::softmax::{Softmax, log_softmax};
 use crate::filters::{self, PerRow};
+use crate::program::op::Slot;
+use crate::program::record::HEADER;
 use crate::program::{Choice, Job, Listing, View};
 
-/// The jobs' logits at each point of the way.
+/// The columns of a record's header that the caller fills in, which are the status and the token.
+const LEADING_COLUMNS: usize = 2;
+
+/// The jobs' logits at each point of the way from the model to the draw.
 pub(super) struct Views {
     /// The model's own logits, repaired if the jobs ask for that.
     pub(super) raw: Tensor,
@@ -18,16 +24,17 @@ pub(super) struct Views {
     pub(super) masked: Tensor,
     /// The logits after every stage but a greedy choice.
     pub(super) sampled: Tensor,
-    /// The logits after a greedy choice too.
+    /// The logits after every stage, including a greedy choice.
     pub(super) staged: Tensor,
     /// The logits after the selector, from which the token was drawn.
     pub(super) last: Tensor,
-    /// A column that is set where a row has a token.
+    /// A column that is set where a row has a token. The other rows are replaced with zeros before
+    /// they are searched, so that no index is out of range on the device.
     pub(super) is_good: Tensor,
 }
 
 impl Views {
-    /// The columns of the records that follow the token. `tokens` is an f32 column.
+    /// Returns the parts of the records that follow the token, in order. `tokens` is an f32 column.
     pub(super) fn report(&self, tokens: &Tensor, jobs: &[Job<'_>]) -> Result<Vec<Tensor>> {
         let ids = tokens.to_dtype(DType::U32)?.contiguous()?;
         let mut parts = self.rest_of_header(&ids, jobs)?;
@@ -37,10 +44,8 @@ impl Views {
             let listed = if listing.view != View::Processed && !listing.is_normalized {
                 self.raw.clone()
             } else {
-                self.in_views(
-                    &listings.iter().map(|listing| listing.view).collect::<Vec<_>>(),
-                    jobs,
-                )?
+                let views: Vec<View> = listings.iter().map(|listing| listing.view).collect();
+                self.in_views(&views, jobs)?
             };
             parts.extend(list(&where_or(&self.is_good, &listed, 0.0)?, &ids, &listings)?);
         }
@@ -62,29 +67,34 @@ impl Views {
         Ok(parts)
     }
 
-    /// The header's columns after the token: the three logprobs of the tokens `ids`, and a standing that is left at 0.
+    /// Returns the header's columns after the token: the three logprobs of the tokens `ids`, and a
+    /// standing that is left at 0.
     fn rest_of_header(&self, ids: &Tensor, jobs: &[Job<'_>]) -> Result<Vec<Tensor>> {
         let logprobs = |logits: &Tensor| log_softmax(logits)?.contiguous()?.gather(ids, 1);
         let job = &jobs[0];
         let unused = Tensor::zeros(ids.shape(), DType::F32, ids.device())?;
-        let mut parts = vec![unused; crate::program::record::HEADER - 2];
+        let mut parts = vec![unused; HEADER - LEADING_COLUMNS];
+        let part_of = |slot: Slot| slot as usize - LEADING_COLUMNS;
         match job.choice {
             Choice::Plain => {}
-            Choice::Mirostat { renormalize: true, .. } => parts[0] = logprobs(&self.last)?,
-            _ => parts[0] = logprobs(&self.staged)?,
+            Choice::Mirostat { renormalize: true, .. } => {
+                parts[part_of(Slot::Learnt)] = logprobs(&self.last)?
+            }
+            _ => parts[part_of(Slot::Learnt)] = logprobs(&self.staged)?,
         }
         if job.wants.raw_logprob {
-            parts[1] = logprobs(&self.raw)?;
+            parts[part_of(Slot::Raw)] = logprobs(&self.raw)?;
         }
         if job.wants.untruncated_logprob {
             let places =
                 (0..job.steps.len()).filter(|&place| job.steps[place].precedes_truncation());
-            parts[2] = logprobs(&steps::run(&self.masked, jobs, places)?)?;
+            let untruncated = steps::run(&self.masked, jobs, places)?;
+            parts[part_of(Slot::Untruncated)] = logprobs(&untruncated)?;
         }
         Ok(parts)
     }
 
-    /// Each job's row in its own view. The views are all raw, or all processed.
+    /// Returns each job's row in that job's own view. The views must be all raw, or all processed.
     fn in_views(&self, views: &[View], jobs: &[Job<'_>]) -> Result<Tensor> {
         match views[0] {
             View::Processed if jobs[0].is_greedy() => Ok(self.sampled.clone()),
@@ -94,7 +104,7 @@ impl Views {
     }
 }
 
-/// Each raw row at the temperature of its view, and cut to the view's nucleus.
+/// Returns each raw row at the temperature of its view, and cut to the view's nucleus.
 fn rescaled(raw: &Tensor, views: &[View]) -> Result<Tensor> {
     let logits = filters::resolve_infinities(raw)?;
     if views.iter().all(|&view| view == View::RAW) {
@@ -109,14 +119,15 @@ fn rescaled(raw: &Tensor, views: &[View]) -> Result<Tensor> {
     Ok(filters::top_p(&logits, &PerRow::new(&masses, raw.device())?, None)?)
 }
 
-/// The listings all have one shape.
+/// Returns the parts of the records that hold the listings. `tokens` is a u32 column. The listings
+/// must agree on whether they are normalised, and on their numbers of ranks and of named tokens.
 fn list(logits: &Tensor, tokens: &Tensor, listings: &[Listing<'_>]) -> Result<Vec<Tensor>> {
     let Listing { is_normalized, top, named, .. } = listings[0];
     let own = logits.gather(tokens, 1)?;
-    let (mut max, mut log_mass) = (own.zeros_like()?, own.zeros_like()?);
-    if is_normalized {
-        (max, log_mass) = (logits.max_keepdim(1)?, Softmax::of(logits)?.log_total()?);
-    }
+    // A normaliser of two zeros leaves the logits as they are.
+    let max = if is_normalized { logits.max_keepdim(1)? } else { own.zeros_like()? };
+    let log_mass =
+        if is_normalized { Softmax::of(logits)?.log_total()? } else { own.zeros_like()? };
     let rank = count(&logits.broadcast_ge(&own)?)?;
     let mut parts = vec![own, rank, max, log_mass];
     if !named.is_empty() {
@@ -130,7 +141,12 @@ fn list(logits: &Tensor, tokens: &Tensor, listings: &[Listing<'_>]) -> Result<Ve
     Ok(parts)
 }
 
-/// The ids and the logits of the first `top` ranks, by ascending id.
+/// Returns the ids and the logits of each row's first `top` ranks, by ascending id. A place that is
+/// not used has a logit of −∞.
+///
+/// It marks the tokens to list, and takes a running count of the marks. Place j then goes to the
+/// first token at which the count is above j. All the places bisect for their tokens at once, one
+/// bit of the id at a time, because a scatter would walk the whole row on one GPU thread.
 fn leaders(logits: &Tensor, top: usize) -> Result<[Tensor; 2]> {
     let (rows, columns) = logits.dims2()?;
     let wanted = constant(top as f32, &logits.narrow(1, 0, 1)?)?;
@@ -138,8 +154,6 @@ fn leaders(logits: &Tensor, top: usize) -> Result<[Tensor; 2]> {
         first_ranks(&logits.minimum(f32::MAX)?, &wanted)?.minimum(&survivors(logits)?)?;
     let listed_so_far = running_sums(&is_listed.to_dtype(DType::F32)?)?.contiguous()?;
 
-    // Place j goes to the first token by which more than j are listed. All places bisect for theirs
-    // at once, since a scatter would walk the whole row on one GPU thread.
     let at = |values: &Tensor, ids: &Tensor| values.gather(&ids.to_dtype(DType::U32)?, 1);
     let mut ids = Tensor::zeros((rows, top), DType::F32, logits.device())?;
     let places = column_indices(&ids)?;
@@ -148,6 +162,7 @@ fn leaders(logits: &Tensor, top: usize) -> Result<[Tensor; 2]> {
         let listed_before = at(&listed_so_far, &(&trial - 1.0)?)?;
         ids = listed_before.broadcast_le(&places)?.where_cond(&trial, &ids)?;
     }
+    // A row with fewer than `top` survivors leaves its last places unused.
     let is_used = at(&listed_so_far, &ids)?.broadcast_gt(&places)?;
     let listed = where_or(&is_used, &at(logits, &ids)?, f32::NEG_INFINITY)?;
     Ok([ids, listed])

@@ -1,10 +1,14 @@
-//! Turning the steps of like jobs into parameter tensors and filter calls.
+//! Turning the jobs' steps into parameter tensors and filter calls.
+//!
+//! The jobs share a signature, so they have the same kind of step at each place, and differ only in
+//! their numbers. The first job therefore chooses the filter, and each job gives the parameters of
+//! its own row.
 
-use candle_core::Tensor;
+use candle_core::{Device, Tensor};
 use sampling_params::plan::Step;
 
 use crate::Error;
-use crate::filters::{self, PerRow};
+use crate::filters::{self, PerRow, kind};
 use crate::program::{Choice, Job, TokenCount};
 
 /// Runs the steps at these places among the jobs' steps.
@@ -20,13 +24,14 @@ pub(super) fn run(
     Ok(logits)
 }
 
-/// The selector's cut or reshaping.
+/// Applies the cut or the reshaping of the jobs' selector, if they have one.
 pub(super) fn select(logits: &Tensor, jobs: &[Job<'_>]) -> Result<Tensor, Error> {
-    let states = jobs.iter().filter_map(|job| match job.choice {
+    // A selector's state is mirostat's μ, or adaptive-p's target.
+    let state_of = |job: &Job<'_>| match job.choice {
         Choice::Mirostat { mu: state, .. } | Choice::Adaptive(state) => Some(state),
         Choice::Plain => None,
-    });
-    let states: Vec<f32> = states.collect();
+    };
+    let states: Vec<f32> = jobs.iter().filter_map(state_of).collect();
     let device = logits.device();
     match jobs[0].choice {
         Choice::Plain => Ok(logits.clone()),
@@ -38,36 +43,34 @@ pub(super) fn select(logits: &Tensor, jobs: &[Job<'_>]) -> Result<Tensor, Error>
     }
 }
 
+/// Runs the step at `place` among the jobs' steps.
 fn run_step(logits: &Tensor, jobs: &[Job<'_>], place: usize) -> Result<Tensor, Error> {
-    /// The value that the pattern picks from each job's step, and from its key if it names one.
+    /// Collects `$value` from each job's step at `place`, which must match the pattern `$step`.
     macro_rules! values {
-        ($step:pat $(, $key:ident)? => $value:expr) => {
-            Vec::from_iter(jobs.iter().filter_map(|job| match (job.steps[place], job.key) {
-                ($step, $($key,)? ..) => Some($value),
+        ($step:pat => $value:expr) => {
+            Vec::from_iter(jobs.iter().filter_map(|job| match job.steps[place] {
+                $step => Some($value),
                 _ => None,
             }))
         };
     }
+    /// Collects values as `values!` does, and uploads them as a filter's parameter.
     macro_rules! per_row {
-        ($($pick:tt)*) => { &PerRow::new(&values!($($pick)*), logits.device())? };
+        ($step:pat => $value:expr) => {
+            &PerRow::new(&values!($step => $value), logits.device())?
+        };
     }
-    // Without it, a filter saves a search.
-    let least = values!(Step::Cut { min_keep, .. } | Step::Xtc { min_keep, .. } | Step::SurvivorTailFree { min_keep, .. } => min_keep);
-    let min_keep =
-        least.iter().any(|&count| count > 1).then(|| PerRow::new(&least, logits.device()));
-    let min_keep = min_keep.transpose()?;
+    let min_keep = min_keep(jobs, place, logits.device())?;
 
     match jobs[0].steps[place] {
         Step::Penalties(_) => {
             let seen = table(jobs, logits, |job| penalised(job, place).map(|it| (it.id, it.seen)))?;
             let counted =
                 table(jobs, logits, |job| penalised(job, place).map(|it| (it.id, it.counted)))?;
+            let repetition = per_row!(Step::Penalties(it) => it.repetition);
+            let scaled = filters::repetition_penalty(logits, &seen, repetition)?;
             filters::frequency_presence_penalty(
-                &filters::repetition_penalty(
-                    logits,
-                    &seen,
-                    per_row!(Step::Penalties(it) => it.repetition),
-                )?,
+                &scaled,
                 &counted,
                 per_row!(Step::Penalties(it) => it.frequency),
                 per_row!(Step::Penalties(it) => it.presence),
@@ -85,15 +88,7 @@ fn run_step(logits: &Tensor, jobs: &[Job<'_>], place: usize) -> Result<Tensor, E
             &table(jobs, logits, |job| job.sets.source.iter().map(|&id| (id, 1)))?,
             per_row!(Step::SourcePenalty(factor) => factor),
         ),
-        Step::LengthDecay => {
-            let stops: Vec<&[u32]> = jobs.iter().map(|job| &job.sets.stops[..]).collect();
-            let growths: Vec<f32> = jobs.iter().map(|job| job.growth).collect();
-            filters::length_decay(
-                logits,
-                &filters::token_mask(&stops, logits.dim(1)?, logits.device())?,
-                &PerRow::new(&growths, logits.device())?,
-            )
-        }
+        Step::LengthDecay => length_decay(logits, jobs),
         Step::SurvivorTailFree { .. } => filters::survivor_tail_free(
             logits,
             per_row!(Step::SurvivorTailFree { value, .. } => value),
@@ -119,22 +114,63 @@ fn run_step(logits: &Tensor, jobs: &[Job<'_>], place: usize) -> Result<Tensor, E
             per_row!(Step::Smoothing { factor, .. } => factor),
             per_row!(Step::Smoothing { curve, .. } => curve),
         ),
-        Step::Xtc { .. } => {
-            const OFF: f32 = 1.0;
-            let threshold = per_row!(Step::Xtc { probability, threshold, .. }, key => {
-                if key.xtc_fires(probability) { threshold } else { OFF }
-            });
-            let spared: Vec<&[u32]> = jobs.iter().map(|job| &job.sets.spared[..]).collect();
-            if spared.iter().all(|ids| ids.is_empty()) {
-                return filters::xtc(logits, threshold, min_keep.as_ref());
-            }
-            let spared = filters::token_mask(&spared, logits.dim(1)?, logits.device())?;
-            filters::xtc_sparing(logits, threshold, min_keep.as_ref(), &spared)
-        }
+        Step::Xtc { .. } => xtc(logits, jobs, place, min_keep.as_ref()),
     }
 }
 
-/// The tokens of the penalties at this place among a job's steps.
+/// Returns each job's `min_keep` for the step at `place`. It returns `None` if no job's is above 1,
+/// which spares the filter a search.
+fn min_keep(
+    jobs: &[Job<'_>],
+    place: usize,
+    device: &Device,
+) -> Result<Option<PerRow<kind::MinKeep>>, Error> {
+    let count_of = |job: &Job<'_>| match job.steps[place] {
+        Step::Cut { min_keep, .. }
+        | Step::Xtc { min_keep, .. }
+        | Step::SurvivorTailFree { min_keep, .. } => Some(min_keep),
+        _ => None,
+    };
+    let counts: Vec<usize> = jobs.iter().filter_map(count_of).collect();
+    if counts.iter().all(|&count| count <= 1) {
+        return Ok(None);
+    }
+    Ok(Some(PerRow::new(&counts, device)?))
+}
+
+fn length_decay(logits: &Tensor, jobs: &[Job<'_>]) -> Result<Tensor, Error> {
+    let stops: Vec<&[u32]> = jobs.iter().map(|job| &job.sets.stops[..]).collect();
+    let stop_mask = filters::token_mask(&stops, logits.dim(1)?, logits.device())?;
+    let growths: Vec<f32> = jobs.iter().map(|job| job.growth).collect();
+    filters::length_decay(logits, &stop_mask, &PerRow::new(&growths, logits.device())?)
+}
+
+/// Runs the XTC step at `place`, on the rows whose noise says that it runs in this draw.
+fn xtc(
+    logits: &Tensor,
+    jobs: &[Job<'_>],
+    place: usize,
+    min_keep: Option<&PerRow<kind::MinKeep>>,
+) -> Result<Tensor, Error> {
+    /// The threshold that leaves a row as it is.
+    const OFF: f32 = 1.0;
+    let mut thresholds = Vec::with_capacity(jobs.len());
+    for job in jobs {
+        if let Step::Xtc { probability, threshold, .. } = job.steps[place] {
+            thresholds.push(if job.key.xtc_fires(probability) { threshold } else { OFF });
+        }
+    }
+    let thresholds = PerRow::new(&thresholds, logits.device())?;
+
+    let spared: Vec<&[u32]> = jobs.iter().map(|job| &job.sets.spared[..]).collect();
+    if spared.iter().all(|ids| ids.is_empty()) {
+        return filters::xtc(logits, &thresholds, min_keep);
+    }
+    let spared = filters::token_mask(&spared, logits.dim(1)?, logits.device())?;
+    filters::xtc_sparing(logits, &thresholds, min_keep, &spared)
+}
+
+/// Returns the counts of the tokens that the penalties at `place` among a job's steps apply to.
 fn penalised<'a>(job: &Job<'a>, place: usize) -> impl Iterator<Item = &'a TokenCount> + use<'a> {
     let step = job.steps[place];
     job.counts
@@ -142,7 +178,8 @@ fn penalised<'a>(job: &Job<'a>, place: usize) -> impl Iterator<Item = &'a TokenC
         .filter(move |count| matches!(&step, Step::Penalties(it) if count.is_penalised_by(it)))
 }
 
-/// A u32 for each token: 0, but for each job's `(id, value)` entries.
+/// Builds a u32 tensor in the shape of `logits`. Each job's row is 0, except for that job's `(id,
+/// value)` entries.
 fn table<'a, I: Iterator<Item = (u32, u32)>>(
     jobs: &[Job<'a>],
     logits: &Tensor,

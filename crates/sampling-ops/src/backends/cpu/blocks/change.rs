@@ -1,34 +1,45 @@
-//! Changes to a row of blocks. Each keeps the maxima exact.
+//! The changes to a row of blocks. Every change keeps each block's maximum exact.
 
 use std::mem::{replace, take};
 
 use super::super::candidates::Candidates;
-use super::{BlockScratch, Blocks};
+use super::{BlockScratch, Blocks, EditScratch};
 use crate::program::op::Edits;
 use crate::simd::{Block, Scale};
 use crate::{BLOCK, simd};
 
+/// How many words of a bitmask cover one block.
+const WORDS_PER_BLOCK: usize = BLOCK / 32;
+
 impl<'a> Blocks<'a> {
-    /// Removes the tokens whose bits are not set. This comes before any edit.
+    /// Removes the tokens whose bits are not set. It must be called before any edit or division,
+    /// because it finds the new maxima from the source's logits.
     pub(crate) fn mask(&mut self, bitmask: &'a [u32]) {
         self.save_for_restart();
         self.bitmask = Some(bitmask);
-        for (block, words) in bitmask.chunks(BLOCK / 32).take(self.maxima().len()).enumerate() {
-            let (any, all) =
-                words.iter().fold((0, u32::MAX), |(any, all), word| (any | word, all & word));
+        let words_of_blocks = bitmask.chunks(WORDS_PER_BLOCK).take(self.maxima().len());
+        for (block, words) in words_of_blocks.enumerate() {
+            let mut set_in_any = 0;
+            let mut set_in_all = u32::MAX;
+            for word in words {
+                set_in_any |= word;
+                set_in_all &= word;
+            }
             let source = self.source().block(block);
-            if any == 0 || self.maxima()[block] == f32::NEG_INFINITY {
+            if set_in_any == 0 || self.maxima()[block] == f32::NEG_INFINITY {
                 self.scratch.maxima[block] = f32::NEG_INFINITY;
-            } else if source.len() < BLOCK || words.len() < BLOCK / 32 {
+            } else if source.len() < BLOCK || words.len() < WORDS_PER_BLOCK {
+                // `masked_max` takes only a whole block, so a short last block is opened instead.
                 self.scratch.stale_blocks.push(block);
-            } else if all != u32::MAX {
+            } else if set_in_all != u32::MAX {
                 self.scratch.maxima[block] = source.masked_max(self.level, words);
             }
         }
         self.rescan_stale_blocks();
     }
 
-    /// Applies `change` to every survivor of the blocks that reach `floor`, and removes the rest.
+    /// Applies `change` to every survivor of the blocks whose maximum reaches `floor`, and removes
+    /// the other blocks.
     pub(crate) fn rewrite(&mut self, floor: f32, change: impl Fn(f32) -> f32 + Copy) {
         let level = self.level;
         self.rewrite_blocks(floor, |_, logits, output| {
@@ -36,8 +47,8 @@ impl<'a> Blocks<'a> {
         });
     }
 
-    /// Replaces each survivor's logit with `change` of it and of the same token's logit in `other`.
-    /// `change` also gets the −∞ of the removed tokens, and must return that.
+    /// Replaces each survivor's logit with `change` of that logit and of the same token's logit in
+    /// `other`. `change` is also given the −∞ of removed tokens, for which it must return −∞.
     pub(crate) fn combine(&mut self, other: &Blocks<'_>, change: impl Fn(f32, f32) -> f32 + Copy) {
         let level = self.level;
         self.rewrite_blocks(f32::MIN, |block, logits, output| {
@@ -64,7 +75,8 @@ impl<'a> Blocks<'a> {
         self.adopt(output);
     }
 
-    /// Applies `change` to every token, including those whose logit is NaN or −∞. `change` never gives NaN.
+    /// Applies `change` to every token, including those whose logit is NaN or −∞. `change` must not
+    /// return NaN.
     pub(crate) fn rewrite_every_token(&mut self, change: impl Fn(f32) -> f32) {
         self.flatten();
         let BlockScratch { maxima, copy, .. } = &mut *self.scratch;
@@ -84,7 +96,8 @@ impl<'a> Blocks<'a> {
         }
     }
 
-    /// The whole row in one slice, with −∞ for the tokens that have been removed.
+    /// Rewrites the row, and returns all of it as one slice of whole blocks. The removed tokens and
+    /// the padding are −∞.
     pub(crate) fn flatten(&mut self) -> &[f32] {
         self.save_for_restart();
         let mut output = self.take_spare_copy();
@@ -95,6 +108,8 @@ impl<'a> Blocks<'a> {
         &self.scratch.copy
     }
 
+    /// Takes a buffer of the row's size that the row is not being read from. The buffer holds
+    /// leftovers.
     fn take_spare_copy(&mut self) -> Vec<f32> {
         let BlockScratch { maxima, copy, spare_copy, .. } = &mut *self.scratch;
         let mut spare = take(if self.is_rewritten { spare_copy } else { copy });
@@ -102,23 +117,28 @@ impl<'a> Blocks<'a> {
         spare
     }
 
-    /// From now on `output` is the row, with every change so far in it.
+    /// Makes `output` the row's source. `output` must have every change so far in it, because the
+    /// patches, the bitmask and the scale are dropped.
     fn adopt(&mut self, output: Vec<f32>) {
         let earlier_copy = replace(&mut self.scratch.copy, output);
         if self.is_rewritten {
             self.scratch.spare_copy = earlier_copy;
         }
         self.scratch.patches.clear();
-        (self.is_rewritten, self.bitmask, self.scale) = (true, None, None);
+        self.is_rewritten = true;
+        self.bitmask = None;
+        self.scale = None;
     }
 
-    /// Removes the ranks after that of token `id` with `logit`, from a row that has just been flattened.
+    /// Removes the tokens that rank after token `id`, whose logit is `logit`. The row must have
+    /// just been [flattened](Self::flatten).
     pub(crate) fn cut_after(&mut self, id: usize, logit: f32) {
         let BlockScratch { maxima, copy, .. } = &mut *self.scratch;
         for (block, (max, logits)) in maxima.iter_mut().zip(copy.chunks_mut(BLOCK)).enumerate() {
-            // Ties go to the lower id.
-            let (through, after) =
-                logits.split_at_mut((id + 1).saturating_sub(block * BLOCK).min(BLOCK));
+            // Ties go to the lower id, so a logit that equals `logit` stays in `through`, which has
+            // the block's tokens up to `id`, and is removed from `after`.
+            let through_len = (id + 1).saturating_sub(block * BLOCK).min(BLOCK);
+            let (through, after) = logits.split_at_mut(through_len);
             if *max < logit || (*max == logit && through.is_empty()) {
                 *max = f32::NEG_INFINITY;
             } else {
@@ -128,10 +148,14 @@ impl<'a> Blocks<'a> {
         }
     }
 
+    /// Applies `edits`, and stores the results as patches.
+    ///
+    /// A logit that reaches its block's maximum becomes the new maximum. A block is scanned again
+    /// only if the token that held its maximum has been lowered.
     pub(crate) fn edit(&mut self, edits: Edits<'_>) {
         self.save_for_restart();
-        // Separate short loops run much faster than one that does it all.
-        let (mut before, mut after) = take(&mut self.scratch.edited);
+        // The work is split into several short loops, which run much faster than one long one.
+        let EditScratch { mut before, mut after } = take(&mut self.scratch.edit);
         after.clear();
         before.fill(self.level, self.source(), |ids| {
             edits.for_each(|id, amount| {
@@ -152,11 +176,11 @@ impl<'a> Blocks<'a> {
             }
         }
         patches.merge(maxima.len(), before.ids.iter().copied().zip(after.iter().copied()));
-        self.scratch.edited = (before, after);
+        self.scratch.edit = EditScratch { before, after };
         self.rescan_stale_blocks();
     }
 
-    /// Turns the source's logits of some tokens into their current ones.
+    /// Replaces the logits of `tokens`, which were read from the source, with their current logits.
     fn bring_up_to_date(&self, tokens: &mut Candidates) {
         let Candidates { ids, logits, .. } = tokens;
         if let Some(scale) = self.scale {
@@ -171,6 +195,7 @@ impl<'a> Blocks<'a> {
         }
     }
 
+    /// Finds the maximum of each stale block again, from its current logits.
     fn rescan_stale_blocks(&mut self) {
         let mut buffer = [0.0; BLOCK];
         while let Some(block) = self.scratch.stale_blocks.pop() {
@@ -178,7 +203,8 @@ impl<'a> Blocks<'a> {
         }
     }
 
-    /// A plan has one temperature at most, so one pending scale is enough.
+    /// Applies a temperature. The maxima and the patches are scaled now, and the source's logits
+    /// when they are read. A plan has one temperature at most, so one pending scale is enough.
     pub(crate) fn scale(&mut self, scale: Scale) {
         debug_assert!(self.scale.is_none());
         self.save_for_restart();

@@ -1,6 +1,11 @@
-//! The primitives, on a row in either of its two forms.
-//! Here are those that read or change logits; [`truncate`] has those that remove tokens,
-//! [`statistics`] those that sum over them, and [`effects`] those of the settings that are no stage.
+//! The CPU kernel's primitives, on a row in either of its two forms.
+//!
+//! A row starts as [`Blocks`], which reads the caller's logits in place. Once few tokens survive,
+//! or a primitive needs them all side by side, it becomes a list of [`Candidates`].
+//!
+//! This file has the primitives that read or change logits. [`truncate`] has those that remove
+//! tokens, [`statistics`] has those that sum over them, and [`effects`] has those of the settings
+//! that are no stage.
 
 mod effects;
 mod statistics;
@@ -19,7 +24,8 @@ use crate::program::op::Edits;
 use crate::program::{RowFault, is_allowed};
 use crate::simd::{self, Block, Scale, Source, search};
 
-/// Buffers that are kept from row to row.
+/// The buffers that a [`Row`] borrows. They are kept from row to row, so that their memory is
+/// reused.
 #[derive(Debug, Default)]
 pub(super) struct Scratch {
     blocks: BlockScratch,
@@ -29,24 +35,32 @@ pub(super) struct Scratch {
     floats: Vec<f32>,
 }
 
-/// After its masks, a row always has a survivor, and all its survivors are finite.
+/// One job's row, as its program has left it so far.
+///
+/// Once the masks have run and the infinities have been resolved, every survivor is finite. A row
+/// that is to be drawn from then also has at least one survivor.
 pub(super) struct Row<'a> {
     level: Level,
-    /// The row until it is truncated to few enough tokens. From then on, `list` is the row.
+    /// The row in the form of blocks. It is `None` while `list` is the row.
     blocks: Option<Blocks<'a>>,
-    /// Where the blocks wait once the row is a list, in case it is restarted.
+    /// The blocks while `list` is the row. They are kept in case the row is restarted.
     set_aside: Option<Blocks<'a>>,
     pub(super) vocab_size: usize,
+    /// The survivors by ascending id, while `blocks` is `None`. At other times it is only a buffer.
     list: &'a mut Candidates,
     race: &'a mut RaceScratch,
+    /// A buffer for the tokens that XTC removes.
     bans: &'a mut Vec<(u32, f32)>,
+    /// A buffer that any primitive may overwrite. From [`reshape`](Self::reshape) until
+    /// [`undo_reshape`](Self::undo_reshape), it holds the former logits.
     floats: &'a mut Vec<f32>,
-    /// The mass before [`reshape`](Self::reshape).
+    /// The mass that the row had before [`reshape`](Self::reshape).
     former_mass: f64,
 }
 
 impl<'a> Row<'a> {
-    /// Reads the row once. Also returns the first token whose logit is NaN, if there is one.
+    /// Makes a row by reading `source` once. It also returns the first token whose logit is NaN, if
+    /// there is one.
     pub(super) fn scan(
         level: Level,
         source: Source<'a>,
@@ -71,14 +85,17 @@ impl<'a> Row<'a> {
     /// Goes back to the model's own logits, without reading them again.
     pub(super) fn restart(&mut self) {
         self.blocks = self.blocks.take().or(self.set_aside.take());
-        self.blocks.iter_mut().for_each(Blocks::restart);
+        if let Some(blocks) = &mut self.blocks {
+            blocks.restart();
+        }
     }
 
-    /// From now on, the list is the row.
+    /// Makes `list` the row from now on. Filling the list is up to the caller.
     fn become_list(&mut self) {
         self.set_aside = self.blocks.take().or(self.set_aside.take());
     }
 
+    /// Returns the largest logit, or −∞ if the row has no survivor.
     pub(super) fn max(&self) -> f32 {
         match &self.blocks {
             Some(blocks) => blocks.max(),
@@ -86,7 +103,7 @@ impl<'a> Row<'a> {
         }
     }
 
-    /// −∞ for a removed token.
+    /// Returns a token's current logit, or −∞ if the token has been removed.
     pub(super) fn logit(&self, id: u32) -> f32 {
         match &self.blocks {
             Some(blocks) => blocks.logit(id),
@@ -94,12 +111,15 @@ impl<'a> Row<'a> {
         }
     }
 
-    /// The first `k` ranks, or all survivors, by ascending id.
+    /// Returns the ids and logits of the first `k` ranks, by ascending id. If fewer tokens survive,
+    /// it returns them all.
     pub(super) fn leaders(&mut self, k: usize) -> Vec<(u32, f32)> {
         if k == 0 {
             return Vec::new();
         }
-        self.blocks.iter().for_each(|blocks| blocks.collect_ranks(k, self.list));
+        if let Some(blocks) = &self.blocks {
+            blocks.collect_ranks(k, self.list);
+        }
         let last = self.list.kth_rank(self.level, Key::Logit, k);
         let listed = self.list.ids.iter().copied().zip(self.list.logits.iter().copied());
         let mut leaders = Vec::with_capacity(k.min(self.list.len()));
@@ -107,23 +127,30 @@ impl<'a> Row<'a> {
         leaders
     }
 
-    /// The first rank. The row has a survivor.
+    /// Returns the id of the first rank. The row must have a survivor.
     pub(super) fn leader(&self) -> u32 {
         let max = self.max();
-        let first = |logits: &[f32]| search::nth(self.level, logits, max, 0);
-        let Some(blocks) = &self.blocks else { return self.list.ids[first(&self.list.logits)] };
-        let block = first(blocks.maxima());
-        (block * BLOCK + first(blocks.open(block, &mut [0.0; BLOCK]))) as u32
+        let first_max_in = |logits: &[f32]| search::nth(self.level, logits, max, 0);
+        let Some(blocks) = &self.blocks else {
+            return self.list.ids[first_max_in(&self.list.logits)];
+        };
+        let block = first_max_in(blocks.maxima());
+        let place = first_max_in(blocks.open(block, &mut [0.0; BLOCK]));
+        (block * BLOCK + place) as u32
     }
 
-    /// Visits every survivor from `floor` up, among other logits, in blocks that are not empty.
+    /// Visits blocks of logits that together hold every survivor from `floor` up. Each block has a
+    /// survivor, and may also hold lower logits and −∞. A place in a block says nothing of a
+    /// token's id.
     #[inline(always)]
     fn for_each_block(&self, floor: f32, mut visit: impl FnMut(&Block)) {
         if let Some(blocks) = &self.blocks {
             return blocks.visit_from(floor, |_, logits| visit(logits));
         }
         let (whole, rest) = self.list.logits.as_chunks::<BLOCK>();
-        whole.iter().for_each(&mut visit);
+        for block in whole {
+            visit(block);
+        }
         if !rest.is_empty() {
             let mut last = [f32::NEG_INFINITY; BLOCK];
             last[..rest.len()].copy_from_slice(rest);
@@ -131,7 +158,7 @@ impl<'a> Row<'a> {
         }
     }
 
-    /// Turns the row into a list, however long.
+    /// Turns the row into a list of all its survivors, however many they are.
     pub(super) fn list_all(&mut self) -> &Candidates {
         if let Some(blocks) = &self.blocks {
             blocks.collect(f32::MIN, self.list);
@@ -140,19 +167,26 @@ impl<'a> Row<'a> {
         self.list
     }
 
+    /// Makes `token` the only survivor, with a logit of 0. With `None`, no token survives.
     pub(super) fn force(&mut self, token: Option<u32>) {
         self.become_list();
         self.list.clear();
-        token.into_iter().for_each(|id| self.list.push(id, 0.0));
+        if let Some(id) = token {
+            self.list.push(id, 0.0);
+        }
     }
 
-    /// Keeps only the tokens that pass both masks; `ids` ascend. This comes before any edit.
+    /// Keeps only the tokens that are both among `ids`, which must ascend, and in `bitmask`. It
+    /// must be called before any edit or cut.
     pub(super) fn allow_only(&mut self, ids: Option<&[u32]>, bitmask: Option<&'a [u32]>) {
         let Some(blocks) = &mut self.blocks else {
             unreachable!("the masks are applied before any truncation");
         };
         let Some(ids) = ids else {
-            return bitmask.into_iter().for_each(|words| blocks.mask(words));
+            if let Some(words) = bitmask {
+                blocks.mask(words);
+            }
+            return;
         };
         self.list.clear();
         for &id in ids.iter().filter(|&&id| is_allowed(bitmask, id)) {
@@ -171,7 +205,8 @@ impl<'a> Row<'a> {
         }
     }
 
-    /// Lets a stage of the caller's change the survivors' logits, to anything but NaN.
+    /// Lets a stage of the caller's change the survivors' logits. The row fails if the stage does,
+    /// or if it leaves a NaN.
     pub(super) fn hand_to(
         &mut self,
         stage: &impl Fn(&[u32], &mut [f32]) -> Result<(), RowFault>,
@@ -181,21 +216,25 @@ impl<'a> Row<'a> {
         if let Some(at) = self.list.logits.iter().position(|logit| logit.is_nan()) {
             return Err(RowFault::NaN(self.list.ids[at]));
         }
+        // The list holds only survivors, so the tokens that the stage set to −∞ are dropped.
         self.list.keep_through(self.level, Key::Logit, Rank::last_with(f32::MIN));
         Ok(())
     }
 
-    /// Gives the whole row to its +∞ tokens, if it has any. Returns the maximum after that.
+    /// Gives the whole row to its +∞ tokens, if it has any: they get a logit of 0, and the others
+    /// are removed. Returns the row's maximum afterwards.
     pub(super) fn resolve_infinities(&mut self) -> f32 {
-        match (self.max(), &mut self.blocks) {
-            (f32::INFINITY, Some(blocks)) => blocks.rewrite(f32::INFINITY, |logit| {
+        let max = self.max();
+        if max != f32::INFINITY {
+            return max;
+        }
+        if let Some(blocks) = &mut self.blocks {
+            blocks.rewrite(f32::INFINITY, |logit| {
                 if logit == f32::INFINITY { 0.0 } else { f32::NEG_INFINITY }
-            }),
-            (f32::INFINITY, None) => {
-                self.keep_from(f32::INFINITY, 1);
-                self.map(|_| 0.0);
-            }
-            (max, _) => return max,
+            });
+        } else {
+            self.keep_from(f32::INFINITY, 1);
+            self.map(|_| 0.0);
         }
         0.0
     }
@@ -208,19 +247,23 @@ impl<'a> Row<'a> {
         }
     }
 
+    /// Applies a dynamic temperature, which goes from `min` for a row with one certain token to
+    /// `max` for a flat row. A temperature near 0 keeps only the first rank.
     pub(super) fn divide_by_entropy(&mut self, min: f64, max: f64, exponent: f64) {
         let survivors = self.survivors();
         if survivors == 1 {
             return;
         }
         let flatness = (self.entropy() / (survivors as f64).ln()).clamp(0.0, 1.0);
-        match (min + (max - min) * flatness.powf(exponent)) as f32 {
-            ..GREEDY_BELOW => self.keep_ranks(1),
-            temperature => self.divide(temperature),
+        let temperature = (min + (max - min) * flatness.powf(exponent)) as f32;
+        if temperature < GREEDY_BELOW {
+            self.keep_ranks(1);
+        } else {
+            self.divide(temperature);
         }
     }
 
-    /// Gives each survivor a new finite logit.
+    /// Replaces each survivor's logit with `change` of it, which must be finite.
     pub(super) fn map(&mut self, change: impl Fn(f32) -> f32 + Copy) {
         match &mut self.blocks {
             Some(blocks) => blocks.rewrite(f32::MIN, change),
@@ -231,13 +274,14 @@ impl<'a> Row<'a> {
         }
     }
 
-    /// Gives each survivor a new logit from its probability.
-    pub(super) fn reshape(&mut self, logit: impl Fn(f32) -> f32 + Copy) {
+    /// Replaces each survivor's logit with `logit_of` its probability.
+    pub(super) fn reshape(&mut self, logit_of: impl Fn(f32) -> f32 + Copy) {
         self.list_all();
         let mass = self.list.weigh(self.level, self.max());
         self.floats.resize(self.list.len(), 0.0);
-        let logit = move |weight: f32| logit(weight / mass as f32);
-        simd::map_survivors(self.level, &self.list.weights, self.floats, logit);
+        let logit_of_weight = move |weight: f32| logit_of(weight / mass as f32);
+        simd::map_survivors(self.level, &self.list.weights, self.floats, logit_of_weight);
+        // The swap leaves the former logits in `floats`, where `undo_reshape` finds them.
         std::mem::swap(self.floats, &mut self.list.logits);
         self.former_mass = mass;
     }
@@ -248,6 +292,7 @@ impl<'a> Row<'a> {
         self.former_mass
     }
 
+    /// Draws a token with the noise of `key`. The row must have a survivor.
     pub(super) fn draw(&mut self, key: DrawKey) -> u32 {
         match &self.blocks {
             Some(blocks) => race::among_blocks(self.level, blocks, key, self.race),
