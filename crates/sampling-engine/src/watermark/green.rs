@@ -1,4 +1,5 @@
-//! The detector of green lists, from Kirchenbauer et al., "A Watermark for Large Language Models" (2023).
+//! The detector of green lists, from Kirchenbauer et al., ["A Watermark for Large Language
+//! Models"](https://arxiv.org/abs/2301.10226) (2023).
 
 use sampling_ops::backend::{GreenSet, is_allowed};
 use sampling_params::GreenList;

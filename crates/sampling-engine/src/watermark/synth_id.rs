@@ -1,5 +1,5 @@
-//! The detector of SynthID, from Dathathri et al., "Scalable watermarking for identifying large language model
-//! outputs" (2024).
+//! The detector of SynthID, from Dathathri et al., ["Scalable watermarking for identifying large
+//! language model outputs"](https://doi.org/10.1038/s41586-024-08025-4) (2024).
 
 use std::collections::HashMap;
 

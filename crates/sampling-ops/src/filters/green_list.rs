@@ -1,4 +1,5 @@
-//! The green-list watermark, from Kirchenbauer et al., "A Watermark for Large Language Models" (2023).
+//! The green-list watermark, from Kirchenbauer et al., ["A Watermark for Large Language
+//! Models"](https://arxiv.org/abs/2301.10226) (2023).
 
 use std::fmt;
 
@@ -24,7 +25,7 @@ impl GreenTokens {
     ///
     /// # Errors
     ///
-    /// `config` is invalid, or `width` is 0 or above 2²⁴.
+    /// Fails if `config` is invalid, or if `width` is 0 or above 2²⁴.
     pub fn new(
         config: &GreenList,
         histories: &[impl AsRef<[u32]>],
@@ -85,7 +86,9 @@ impl fmt::Debug for GreenTokens {
 ///
 /// # Errors
 ///
-/// The arguments [do not fit](crate::filters#errors), or the logits are wider than the lists.
+/// Fails if `logits` is not a `[vocab]` or `[rows, vocab]` tensor of f32, bf16 or f16 with 1 to 2²⁴
+/// columns. It also fails if `green` is on another device, is narrower than the logits, or has
+/// neither one history nor one for each row.
 pub fn green_list(logits: &Tensor, green: &GreenTokens) -> Result<Tensor, Error> {
     filter_rows(logits, |logits| {
         let columns = logits.dim(1)?.min(green.biases.dim(1)?);

@@ -1,4 +1,5 @@
-//! Classifier-free guidance, from Sanchez et al., "Stay on Topic with Classifier-Free Guidance" (2023).
+//! Classifier-free guidance, from Sanchez et al., ["Stay on Topic with Classifier-Free
+//! Guidance"](https://arxiv.org/abs/2306.17806) (2023).
 
 use candle_core::{DType, Tensor};
 
@@ -29,7 +30,10 @@ use crate::Error;
 ///
 /// # Errors
 ///
-/// The arguments [do not fit](crate::filters#errors).
+/// Fails if `logits` is not a `[vocab]` or `[rows, vocab]` tensor of f32, bf16 or f16 with 1 to 2²⁴
+/// columns. It also fails if `scale` is on another device, or has neither one value nor one for
+/// each row. `unconditional` must be a tensor of f32, bf16 or f16 on the same device, of shape
+/// `[vocab]`, `[1, vocab]` or `[rows, vocab]`.
 pub fn guidance(
     logits: &Tensor,
     unconditional: &Tensor,

@@ -23,7 +23,10 @@ use crate::Error;
 ///
 /// # Errors
 ///
-/// The arguments [do not fit](crate::filters#errors).
+/// Fails if `logits` is not a `[vocab]` or `[rows, vocab]` tensor of f32, bf16 or f16 with 1 to 2²⁴
+/// columns. It also fails if `growth` is on another device, or has neither one value nor one for
+/// each row. `stop_mask` must be a u8 tensor on the same device, of shape `[vocab]`, `[1, vocab]`
+/// or `[rows, vocab]`.
 pub fn length_decay(
     logits: &Tensor,
     stop_mask: &Tensor,

@@ -20,7 +20,8 @@ use crate::Error;
 ///
 /// # Errors
 ///
-/// The arguments [do not fit](crate::filters#errors).
+/// Fails if `logits` is not a `[vocab]` or `[rows, vocab]` tensor of f32, bf16 or f16 with 1 to 2²⁴
+/// columns.
 pub fn remove_invalid_values(logits: &Tensor) -> Result<Tensor, Error> {
     let clamped = filter_rows(logits, |logits| Ok(logits.clamp(f32::MIN, f32::MAX)?))?;
     // A GPU cannot launch an op on a batch with no rows.

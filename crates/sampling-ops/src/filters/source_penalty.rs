@@ -22,7 +22,10 @@ use crate::Error;
 ///
 /// # Errors
 ///
-/// The arguments [do not fit](crate::filters#errors).
+/// Fails if `logits` is not a `[vocab]` or `[rows, vocab]` tensor of f32, bf16 or f16 with 1 to 2²⁴
+/// columns. It also fails if `penalty` is on another device, or has neither one value nor one for
+/// each row. `counts` must be a u32 tensor on the same device, of shape `[vocab]`, `[1, vocab]` or
+/// `[rows, vocab]`.
 pub fn encoder_repetition_penalty(
     logits: &Tensor,
     counts: &Tensor,

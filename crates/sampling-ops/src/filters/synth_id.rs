@@ -1,5 +1,5 @@
-//! The SynthID watermark, from Dathathri et al., "Scalable watermarking for identifying large language model
-//! outputs" (2024).
+//! The SynthID watermark, from Dathathri et al., ["Scalable watermarking for identifying large
+//! language model outputs"](https://doi.org/10.1038/s41586-024-08025-4) (2024).
 
 use std::fmt;
 
@@ -26,7 +26,7 @@ impl SynthIdBits {
     ///
     /// # Errors
     ///
-    /// `config` is invalid, or `vocab_size` is 0 or above 2²⁴.
+    /// Fails if `config` is invalid, or if `vocab_size` is 0 or above 2²⁴.
     pub fn new(
         config: &SynthId,
         outputs: &[impl AsRef<[u32]>],
@@ -99,7 +99,9 @@ impl fmt::Debug for SynthIdBits {
 ///
 /// # Errors
 ///
-/// The arguments [do not fit](crate::filters#errors).
+/// Fails if `logits` is not a `[vocab]` or `[rows, vocab]` tensor of f32, bf16 or f16 with 1 to 2²⁴
+/// columns. It also fails if `bits` is on another device, is for another vocabulary size, or has
+/// neither one output nor one for each row.
 pub fn synth_id(logits: &Tensor, bits: &SynthIdBits) -> Result<Tensor, Error> {
     filter_rows(logits, |logits| {
         let outputs = bits.is_marked.dim(0)?;

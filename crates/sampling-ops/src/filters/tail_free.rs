@@ -1,4 +1,5 @@
-//! Tail-free sampling, from Bricken, "Tail free sampling" (2019).
+//! Tail-free sampling, from Bricken, ["Tail free
+//! sampling"](https://www.trentonbricken.com/Tail-Free-Sampling/) (2019).
 
 use candle_core::Tensor;
 
@@ -26,7 +27,9 @@ use crate::Error;
 ///
 /// # Errors
 ///
-/// The arguments [do not fit](crate::filters#errors).
+/// Fails if `logits` is not a `[vocab]` or `[rows, vocab]` tensor of f32, bf16 or f16 with 1 to 2²⁴
+/// columns. It also fails if `tfs` or `min_keep` is on another device, or has neither one value nor
+/// one for each row.
 pub fn tail_free(
     logits: &Tensor,
     tfs: &PerRow<kind::Tfs>,
@@ -60,7 +63,9 @@ pub fn tail_free(
 ///
 /// # Errors
 ///
-/// The arguments [do not fit](crate::filters#errors).
+/// Fails if `logits` is not a `[vocab]` or `[rows, vocab]` tensor of f32, bf16 or f16 with 1 to 2²⁴
+/// columns. It also fails if `tfs` or `min_keep` is on another device, or has neither one value nor
+/// one for each row.
 pub fn survivor_tail_free(
     logits: &Tensor,
     tfs: &PerRow<kind::Tfs>,

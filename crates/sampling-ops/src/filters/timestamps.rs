@@ -1,5 +1,5 @@
-//! Whisper's rules for where timestamps stand in a transcript, from Radford et al., "Robust Speech Recognition via
-//! Large-Scale Weak Supervision" (2022).
+//! Whisper's rules for where timestamps stand in a transcript, from Radford et al., ["Robust Speech
+//! Recognition via Large-Scale Weak Supervision"](https://arxiv.org/abs/2212.04356) (2022).
 //!
 //! A transcript is a row of segments, each of which is text between an opening and a closing timestamp.
 
@@ -82,7 +82,7 @@ impl TimestampRules {
     ///
     /// # Errors
     ///
-    /// `params` is invalid, or does not set `return_timestamps`.
+    /// Fails if `params` is invalid, or does not set `return_timestamps`.
     pub fn new(
         params: &SamplingParams,
         outputs: &[impl AsRef<[u32]>],
@@ -122,7 +122,9 @@ impl TimestampRules {
 ///
 /// # Errors
 ///
-/// The arguments [do not fit](crate::filters#errors).
+/// Fails if `logits` is not a `[vocab]` or `[rows, vocab]` tensor of f32, bf16 or f16 with 1 to 2²⁴
+/// columns. It also fails if `rules` is on another device, or has neither one output nor one for
+/// each row.
 pub fn timestamp_rules(logits: &Tensor, rules: &TimestampRules) -> Result<Tensor, Error> {
     filter_rows(logits, |logits| {
         let outputs = rules.ranges.dim(0)?;

@@ -27,7 +27,9 @@ use crate::Error;
 ///
 /// # Errors
 ///
-/// The arguments [do not fit](crate::filters#errors).
+/// Fails if `logits` is not a `[vocab]` or `[rows, vocab]` tensor of f32, bf16 or f16 with 1 to 2²⁴
+/// columns. It also fails if `threshold` or `min_keep` is on another device, or has neither one
+/// value nor one for each row.
 pub fn xtc(
     logits: &Tensor,
     threshold: &PerRow<kind::XtcThreshold>,
@@ -70,7 +72,10 @@ pub fn xtc(
 ///
 /// # Errors
 ///
-/// The arguments [do not fit](crate::filters#errors).
+/// Fails if `logits` is not a `[vocab]` or `[rows, vocab]` tensor of f32, bf16 or f16 with 1 to 2²⁴
+/// columns. It also fails if `threshold` or `min_keep` is on another device, or has neither one
+/// value nor one for each row. `spared` must be a u8 tensor on the same device, of shape `[vocab]`,
+/// `[1, vocab]` or `[rows, vocab]`.
 pub fn xtc_sparing(
     logits: &Tensor,
     threshold: &PerRow<kind::XtcThreshold>,

@@ -1,4 +1,5 @@
-//! The green lists of Kirchenbauer et al., "A Watermark for Large Language Models" (2023).
+//! The green lists of Kirchenbauer et al., ["A Watermark for Large Language
+//! Models"](https://arxiv.org/abs/2301.10226) (2023).
 //!
 //! A key and the last token seed a shuffle of the ids, and the first part of the shuffle is green. The generator and
 //! the shuffle are those that torch uses on a CPU, so transformers' detector finds the same lists.

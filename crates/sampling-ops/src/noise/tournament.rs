@@ -1,5 +1,6 @@
-//! The keyed bits of SynthID, from Dathathri et al., "Scalable watermarking for identifying large language model
-//! outputs" (2024), as transformers makes them on a CPU.
+//! The keyed bits of SynthID, from Dathathri et al., ["Scalable watermarking for identifying large
+//! language model outputs"](https://doi.org/10.1038/s41586-024-08025-4) (2024), as transformers
+//! makes them on a CPU.
 //!
 //! A token's *context* is the output's tokens just before it. The context, the token and one key are hashed to a
 //! place in a table of random bits. Each key is one round of a tournament, which the tokens with a bit of 1 win.
