@@ -11,22 +11,22 @@ pub enum Error {
     #[error("{name} has shape {found:?}, but must be {expected}")]
     #[non_exhaustive]
     Shape {
-        /// Which tensor.
+        /// The name of the tensor.
         name: &'static str,
-        /// Its dimensions.
+        /// The dimensions that the tensor has.
         found: Vec<usize>,
-        /// The shapes that would do.
+        /// A description of the shapes that are accepted.
         expected: String,
     },
     /// A tensor has the wrong element type.
     #[error("{name} has dtype {}, but must be {expected}", found.as_str())]
     #[non_exhaustive]
     DType {
-        /// Which tensor.
+        /// The name of the tensor.
         name: &'static str,
-        /// Its element type.
+        /// The element type that the tensor has.
         found: DType,
-        /// The types that would do.
+        /// A description of the element types that are accepted.
         expected: &'static str,
     },
     /// There is not one row of logits for each sequence.
@@ -35,9 +35,9 @@ pub enum Error {
     )]
     #[non_exhaustive]
     RowCount {
-        /// The rows of the logits.
+        /// The number of rows in the logits.
         rows: usize,
-        /// The sequences given.
+        /// The number of sequences in the call.
         sequences: usize,
     },
     /// The logits are narrower than the vocabulary.
@@ -58,7 +58,7 @@ pub enum Error {
     #[error("the ranks disagree: {message}")]
     #[non_exhaustive]
     RanksDisagree {
-        /// On what.
+        /// What the ranks disagree on.
         message: String,
     },
     /// A value is out of range.
@@ -82,13 +82,14 @@ pub enum Error {
 #[error("the sampler's kernel does not work on {device:?}: {reason}")]
 #[non_exhaustive]
 pub struct Fallback {
-    /// The card.
+    /// The GPU that holds the rows.
     pub device: DeviceLocation,
     /// What went wrong: a missing feature, a compile error, a lack of memory or a wrong result.
     pub reason: String,
 }
 
 impl Error {
+    /// Refuses a dtype that the kernels cannot read.
     pub(crate) fn check_logits_dtype(found: DType) -> Result<(), Self> {
         match found {
             DType::F32 | DType::BF16 | DType::F16 => Ok(()),
@@ -96,16 +97,23 @@ impl Error {
         }
     }
 
+    /// Checks that there is one row of logits for each sequence.
+    ///
+    /// # Errors
+    ///
+    /// Fails with [`Error::RowCount`] if the two numbers differ.
     #[doc(hidden)]
     pub fn check_row_count(rows: usize, sequences: usize) -> Result<(), Self> {
         if rows == sequences { Ok(()) } else { Err(Self::RowCount { rows, sequences }) }
     }
 
+    /// Makes an [`Error::RanksDisagree`], which another crate cannot construct directly.
     #[doc(hidden)]
     pub fn ranks_disagree(message: String) -> Self {
         Self::RanksDisagree { message }
     }
 
+    /// Makes an [`Error::Shape`], which another crate cannot construct directly.
     #[doc(hidden)]
     pub fn shape(name: &'static str, found: &[usize], expected: String) -> Self {
         Self::Shape { name, found: found.to_vec(), expected }

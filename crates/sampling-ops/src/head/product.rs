@@ -8,17 +8,25 @@ use crate::device::{as_matrix, empty, stack_rows};
 use crate::simd::{self, Source};
 use crate::{Error, threads};
 
-/// The weights that a thread takes at a time. For fewer, waking another takes longer than the work.
+/// How many weights a thread takes at a time when it computes chosen logits. With fewer, waking
+/// another thread takes longer than the work.
 const TASK_WEIGHTS: usize = 1 << 15;
-/// From this many rows it pays to widen half weights for candle's product.
+/// How many weights a thread takes at a time when it computes whole rows.
+const STREAMED_TASK_WEIGHTS: usize = 8 * TASK_WEIGHTS;
+/// How many weights are converted to another dtype at a time for candle's product.
+const CONVERTED_WEIGHTS: usize = 16 * TASK_WEIGHTS;
+/// From this many rows, it pays to widen bf16 or f16 weights for candle's product. Fewer rows take
+/// the [streamed product](Head::streamed_product).
 const PACKED_FROM_ROWS: usize = 6;
 
-/// The `[rows, columns]` logits of hidden states, in their dtype: their product with the first `columns` rows of an
-/// embedding, plus a bias.
+/// Returns the `[rows, columns]` logits of hidden states, in the states' dtype. The logits are the
+/// product of `hidden` with the first `columns` rows of `embedding`, plus `bias`.
 ///
 /// # Errors
 ///
-/// The shapes, dtypes or devices do not fit each other or `columns`.
+/// Fails if `hidden` is not `[width]`, `[rows, width]` or `[batch, time, width]`, if `embedding` is
+/// not a matrix of that width with at least `columns` rows, or if `bias` is not a vector of at
+/// least `columns` values. It also fails if the tensors differ in dtype or device.
 pub fn project(
     hidden: &Tensor,
     embedding: &Tensor,
@@ -49,8 +57,8 @@ pub fn project(
     Ok(multiply(&hidden.contiguous()?, embedding, bias, columns)?)
 }
 
-/// The first `columns` of `hidden · weightsᵀ + bias`. The product is taken in the dtype of `hidden`, and the sum in
-/// that of the bias.
+/// Returns the first `columns` of `hidden · weightsᵀ + bias`. The product is taken in the dtype of
+/// `hidden`, and the sum in the dtype of the bias.
 fn multiply(
     hidden: &Tensor,
     weights: &Tensor,
@@ -61,7 +69,7 @@ fn multiply(
     let piece_len = if weights.dtype() == hidden.dtype() {
         columns.max(1)
     } else {
-        (16 * TASK_WEIGHTS).div_ceil(weights.dim(1)?)
+        CONVERTED_WEIGHTS.div_ceil(weights.dim(1)?)
     };
     let mut pieces = Vec::new();
     for start in (0..columns).step_by(piece_len) {
@@ -76,7 +84,8 @@ fn multiply(
 }
 
 impl Head {
-    /// Some rows of hidden states that have been checked, as a matrix.
+    /// Returns the chosen `rows` of the hidden states as a contiguous matrix. The states must have
+    /// been [checked](Self::check).
     pub(crate) fn select(hidden: &Tensor, rows: &[usize]) -> Result<Tensor> {
         let hidden = as_matrix("hidden", hidden)?;
         if rows.iter().copied().eq(0..hidden.dim(0)?) {
@@ -85,7 +94,8 @@ impl Head {
         stack_rows(&rows.iter().map(|&row| hidden.get(row)).collect::<Result<Vec<_>>>()?)
     }
 
-    /// The first `columns` logits of at least one row. On the CPU they are f32, whatever the weights are.
+    /// Computes the first `columns` logits of each of `rows`, which must not be empty. On the CPU
+    /// the logits are f32, whatever the dtype of the weights.
     pub(super) fn product(
         &self,
         hidden: &Tensor,
@@ -110,36 +120,43 @@ impl Head {
         }
     }
 
-    /// Reads each row of the weights once, for all the states.
+    /// Computes the first `columns` logits of each state on the CPU, in parallel. Each token's
+    /// weights are read and widened once, and then serve all the states.
     fn streamed_product(&self, states: &[Vec<f32>], columns: usize) -> Result<Tensor> {
-        let (level, piece) = (simd::level::current(), (8 * TASK_WEIGHTS).div_ceil(self.width()));
+        let level = simd::level::current();
+        let piece_len = STREAMED_TASK_WEIGHTS.div_ceil(self.width());
         let mut logits = vec![0.0; states.len() * columns];
-        let mut rows =
-            Vec::from_iter(logits.chunks_mut(columns.max(1)).map(|row| row.chunks_mut(piece)));
-        let tasks = (0..columns)
-            .step_by(piece)
-            .map(|start| (start, Vec::from_iter(rows.iter_mut().filter_map(Iterator::next))));
+
+        // Each row of logits is cut into pieces, and a task gets the same piece of every row.
+        let mut pieces_of_rows: Vec<_> =
+            logits.chunks_mut(columns.max(1)).map(|row| row.chunks_mut(piece_len)).collect();
+        let tasks = (0..columns).step_by(piece_len).map(|start| {
+            let pieces: Vec<_> = pieces_of_rows.iter_mut().filter_map(Iterator::next).collect();
+            (start, pieces)
+        });
         self.with_weights(|weights| {
             threads::for_each(tasks, |(start, mut pieces)| {
                 let mut buffer = Vec::new();
-                for (at, id) in (start..columns).take(piece).enumerate() {
+                for (at, id) in (start..columns).take(piece_len).enumerate() {
                     let (row, bias) = self.row(level, weights, id, &mut buffer);
-                    pieces
-                        .iter_mut()
-                        .zip(states)
-                        .for_each(|(logits, state)| logits[at] = dot(level, row, state) + bias);
+                    for (piece, state) in pieces.iter_mut().zip(states) {
+                        piece[at] = dot(level, row, state) + bias;
+                    }
                 }
-                pieces.into_iter().for_each(|logits| self.finish(logits));
+                for piece in pieces {
+                    self.finish(piece);
+                }
             });
         });
         Tensor::from_vec(logits, (states.len(), columns), &Device::Cpu)
     }
 
-    /// The logits of these tokens, on the CPU.
+    /// Computes the logits of the tokens `ids` for one hidden state. The head must be on the CPU.
     pub(crate) fn logits_of(&self, state: &[f32], ids: &[u32]) -> Vec<f32> {
         self.count_logits(ids.len());
-        let (level, piece, mut logits) =
-            (simd::level::current(), TASK_WEIGHTS.div_ceil(self.width()), vec![0.0; ids.len()]);
+        let level = simd::level::current();
+        let piece_len = TASK_WEIGHTS.div_ceil(self.width());
+        let mut logits = vec![0.0; ids.len()];
         self.with_weights(|weights| {
             let run = |(ids, logits): (&[u32], &mut [f32])| {
                 let mut buffer = Vec::new();
@@ -149,15 +166,17 @@ impl Head {
                 }
                 self.finish(logits);
             };
-            match ids.len() <= piece {
-                true => run((ids, &mut logits)),
-                false => threads::for_each(ids.chunks(piece).zip(logits.chunks_mut(piece)), run),
+            if ids.len() <= piece_len {
+                run((ids, &mut logits));
+            } else {
+                threads::for_each(ids.chunks(piece_len).zip(logits.chunks_mut(piece_len)), run);
             }
         });
         logits
     }
 
-    /// A token's weights as f32, and its bias.
+    /// Returns a token's weights as f32, and its bias. Weights of a narrower dtype are widened into
+    /// `buffer`.
     #[inline]
     fn row<'a>(
         &self,
@@ -166,8 +185,8 @@ impl Head {
         id: usize,
         buffer: &'a mut Vec<f32>,
     ) -> (&'a [f32], f32) {
-        let (width, bias) =
-            (self.width(), self.coarse.as_ref().map_or(0.0, |coarse| coarse.biases[id]));
+        let width = self.width();
+        let bias = self.coarse.as_ref().map_or(0.0, |coarse| coarse.biases[id]);
         match weights.slice(id * width..(id + 1) * width) {
             Source::F32(row) => (row, bias),
             narrow => {
@@ -179,25 +198,28 @@ impl Head {
     }
 }
 
-/// The same at every SIMD level.
+/// Returns the dot product of a token's weights and a hidden state.
+///
+/// It keeps 32 partial sums and adds them in a fixed order, so that the result is the same at every
+/// SIMD level.
 #[inline]
 fn dot(level: Level, weights: &[f32], state: &[f32]) -> f32 {
     #[inline(always)]
     fn kernel(weights: &[f32], state: &[f32]) -> f32 {
         const LANES: usize = 32;
-        let ((weights, last_weights), (state, last_state)) =
-            (weights.as_chunks::<LANES>(), state.as_chunks::<LANES>());
+        let (weights, last_weights) = weights.as_chunks::<LANES>();
+        let (state, last_state) = state.as_chunks::<LANES>();
         let mut sums = [0.0; LANES];
         for (weights, state) in weights.iter().zip(state) {
+            // This is the hot loop. `for_each` over a constant range unrolls into whole vectors.
             (0..LANES).for_each(|lane| sums[lane] += weights[lane] * state[lane]);
         }
         let folded: [f32; 8] = std::array::from_fn(|lane| {
             (sums[lane] + sums[lane + 8]) + (sums[lane + 16] + sums[lane + 24])
         });
-        folded
-            .into_iter()
-            .chain(last_weights.iter().zip(last_state).map(|(weight, value)| weight * value))
-            .sum()
+        let last_products =
+            last_weights.iter().zip(last_state).map(|(weight, value)| weight * value);
+        folded.into_iter().chain(last_products).sum()
     }
     dispatch!(level, _ => kernel(weights, state))
 }

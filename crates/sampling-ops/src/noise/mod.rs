@@ -1,4 +1,9 @@
 //! Randomness as a pure function of (seed, stream, position, purpose, attempt).
+//!
+//! The seed is the key of the counter-based generator Philox, and the other four numbers go into
+//! its counter. No state passes from one draw to the next, so a token does not depend on the batch
+//! that it is drawn in. Each use of noise has a number of its own, called its *purpose*, which
+//! makes the uses independent of each other.
 
 mod green;
 mod keyed;
@@ -12,8 +17,21 @@ pub use keyed::KeyedNoise;
 use philox::philox;
 pub use tournament::Tournament;
 
-/// The attempt shares a 32-bit counter word with the 8-bit purpose.
-const MAX_ATTEMPT: u32 = (1 << 24) - 1;
+/// The purpose takes this many low bits of one 32-bit word of the counter, and the attempt takes
+/// the rest.
+const PURPOSE_BITS: u32 = u8::BITS;
+/// The largest attempt that fits beside the purpose.
+const MAX_ATTEMPT: u32 = u32::MAX >> PURPOSE_BITS;
+
+/// The purpose of a draw's race between blocks. Its race between tokens has purpose 1.
+const DRAW_PURPOSE: u8 = 0;
+/// The purpose of the number that decides whether XTC runs.
+const XTC_PURPOSE: u8 = 2;
+/// The purpose of the number that decides whether rejection sampling accepts a drafted token.
+const ACCEPTANCE_PURPOSE: u8 = 3;
+/// The purpose of the race between blocks in rejection sampling's own draws. Their race between
+/// tokens has purpose 5.
+const RESIDUAL_PURPOSE: u8 = 4;
 
 /// The noise for one purpose at one position of one sequence.
 ///
@@ -37,48 +55,51 @@ impl Generator {
     /// The sampler keeps the purposes below this for itself.
     pub const FIRST_FREE_PURPOSE: u8 = 16;
 
-    /// The generator of the first attempt. `position` is the length of the prompt and output.
+    /// Returns the generator of the first attempt. `stream` says which of a request's samples this
+    /// is, and `position` is the length of the prompt and the output together.
     pub fn new(seed: u64, stream: u32, position: u32, purpose: u8) -> Self {
         DrawKey { stream, ..DrawKey::new(seed, position) }.generator(purpose)
     }
 
-    /// Independent noise for drawing again at the same position.
+    /// Returns independent noise for drawing again at the same position.
     ///
     /// # Errors
     ///
-    /// `attempt` is 2²⁴ or more.
+    /// Fails if `attempt` is 2²⁴ or more.
     pub fn with_attempt(mut self, attempt: u32) -> Result<Self, ParamsError> {
         self.key.set_attempt(attempt)?;
         Ok(self)
     }
 
-    /// 32 random bits.
+    /// Returns word number `index` of the noise, which is 32 random bits.
     pub fn word(&self, index: u32) -> u32 {
         self.four_words(index / 4)[index as usize % 4]
     }
 
-    /// Word `index` as a uniform number strictly between 0 and 1, even once rounded to f32.
+    /// Returns word `index` as a uniform number that is strictly between 0 and 1, even once it is
+    /// rounded to f32.
     pub fn uniform(&self, index: u32) -> f64 {
         uniform(self.word(index))
     }
 
-    /// Word `index` as an exponential number with mean 1.
+    /// Returns word `index` as an exponentially distributed number with mean 1.
     pub fn exponential(&self, index: u32) -> f64 {
         exponential(self.word(index))
     }
 
-    /// A seed for another request: words `2 * index` (the low half) and `2 * index + 1`.
+    /// Returns a seed for another request. Its low half is word `2 * index`, and its high half is
+    /// word `2 * index + 1`.
     pub fn child_seed(&self, index: u32) -> u64 {
         let words = self.four_words(index / 2);
         let low = index as usize % 2 * 2;
         u64::from(words[low]) | u64::from(words[low + 1]) << 32
     }
 
-    /// Words `4 * group` to `4 * group + 3`.
+    /// Returns words `4 * group` to `4 * group + 3`, which one run of Philox makes together.
     #[inline(always)]
     pub(crate) fn four_words(&self, group: u32) -> [u32; 4] {
         let DrawKey { seed, stream, position, attempt, .. } = self.key;
-        let counter = [group, u32::from(self.purpose) | attempt << 8, position, stream];
+        let counter = [group, u32::from(self.purpose) | attempt << PURPOSE_BITS, position, stream];
         philox(counter, [seed as u32, (seed >> 32) as u32])
     }
 }
@@ -90,16 +111,18 @@ pub struct DrawKey {
     pub seed: u64,
     /// Which of the request's samples this is.
     pub stream: u32,
+    /// The length of the prompt and the output so far.
     position: u32,
+    /// How many draws at this position were discarded. It is at most [`MAX_ATTEMPT`].
     attempt: u32,
-    /// The purpose of the race between blocks. That between tokens has the next.
+    /// The purpose of the race between blocks. The race between tokens has the next purpose.
     race_purpose: u8,
 }
 
 impl DrawKey {
-    /// The first attempt of stream 0.
+    /// Returns the key of the first attempt of stream 0.
     pub fn new(seed: u64, position: u32) -> Self {
-        Self { seed, stream: 0, position, attempt: 0, race_purpose: 0 }
+        Self { seed, stream: 0, position, attempt: 0, race_purpose: DRAW_PURPOSE }
     }
 
     /// How many draws at this position were discarded.
@@ -107,11 +130,11 @@ impl DrawKey {
         self.attempt
     }
 
-    /// Chooses the attempt.
+    /// Sets how many draws at this position were discarded.
     ///
     /// # Errors
     ///
-    /// It does not fit the counter.
+    /// Fails if `attempt` is 2²⁴ or more.
     pub fn set_attempt(&mut self, attempt: u32) -> Result<(), ParamsError> {
         require!(attempt <= MAX_ATTEMPT, "attempt", attempt, "at most {MAX_ATTEMPT}");
         self.attempt = attempt;
@@ -139,29 +162,40 @@ impl DrawKey {
         self.generator(self.race_purpose + 1)
     }
 
-    /// What a GPU kernel needs to make the races' noise: Philox's key, and its counter's last three words.
+    /// Returns what a GPU kernel needs to make the races' noise: the two words of Philox's key, and
+    /// the last three words of its counter.
     pub fn race_words(self) -> [u32; 5] {
-        let purpose = u32::from(self.race_purpose) | self.attempt << 8;
-        [self.seed as u32, (self.seed >> 32) as u32, purpose, self.position, self.stream]
+        let purpose_and_attempt = u32::from(self.race_purpose) | self.attempt << PURPOSE_BITS;
+        [
+            self.seed as u32,
+            (self.seed >> 32) as u32,
+            purpose_and_attempt,
+            self.position,
+            self.stream,
+        ]
     }
 
-    /// The u of rejection sampling.
+    /// Returns the uniform number u with which rejection sampling accepts a drafted token if u · q
+    /// < p.
     pub fn acceptance_uniform(self) -> f64 {
-        self.generator(3).uniform(0)
+        self.generator(ACCEPTANCE_PURPOSE).uniform(0)
     }
 
-    /// The key of rejection sampling's own draws, whose noise a drafter has not seen.
+    /// Returns the key of rejection sampling's own draws. Their noise must be independent of the
+    /// noise that a drafter may have drawn with.
     #[must_use]
     pub fn for_residual(self) -> Self {
-        Self { race_purpose: 4, ..self }
+        Self { race_purpose: RESIDUAL_PURPOSE, ..self }
     }
 
-    /// Whether XTC runs for this draw.
+    /// Whether XTC runs for this draw, given that it runs with this probability.
     pub(crate) fn xtc_fires(self, probability: f32) -> bool {
-        self.generator(2).uniform(0) < f64::from(probability)
+        self.generator(XTC_PURPOSE).uniform(0) < f64::from(probability)
     }
 }
 
+/// Turns a word into the middle of one of 2³² equal parts of the range from 0 to 1. The result is
+/// capped, so that it stays below 1 when it is rounded to f32.
 #[inline(always)]
 pub(crate) fn uniform(word: u32) -> f64 {
     const WORDS: f64 = (1u64 << 32) as f64;
@@ -169,6 +203,8 @@ pub(crate) fn uniform(word: u32) -> f64 {
     ((f64::from(word) + 0.5) / WORDS).min(LARGEST_F32_BELOW_ONE)
 }
 
+/// Turns a word into −ln(1 − u), where u is its [`uniform`] number. The result is finite and above
+/// 0.
 pub(crate) fn exponential(word: u32) -> f64 {
     -(-uniform(word)).ln_1p()
 }
