@@ -4,52 +4,61 @@ use candle_core::Tensor;
 
 use crate::ParamsError;
 
-/// Proposed next tokens for one sequence, and how to judge them. The default has none.
+/// Proposed next tokens for one sequence, and the rule that judges them. The default draft has no tokens.
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct Draft {
     pub(crate) tokens: Vec<u32>,
-    /// A `[vocab]` row for each token.
+    /// For each token, the `[vocab]` distribution that it was drawn from. `None` means that each token was certain.
     pub(crate) probabilities: Option<Vec<Tensor>>,
     pub(crate) acceptance: Acceptance,
 }
 
-/// When a drafted token is accepted. An id past the vocabulary never is.
+/// The rule by which a drafted token is accepted. No rule accepts an id past the vocabulary.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Acceptance {
-    /// When the model draws that very token. The output is token for token that of plain decoding.
+    /// A token is accepted if the model draws that very token. The output is token for token that of plain decoding.
     #[default]
     Match,
-    /// With probability p / q, where q is the draft's, or 1 if it has none. Otherwise the token is
-    /// drawn from what is left of p. The output has the model's distribution, but other tokens than
-    /// plain decoding gives for the seed.
+    /// A token is accepted with probability p / q, where p is the model's probability for it and q is the draft's, or
+    /// 1 if the draft has no probabilities. After a rejection, the token is drawn from max(p − q, 0). The output has
+    /// the model's distribution, but other tokens than plain decoding gives for the seed.
+    ///
+    /// This is the rule of [Leviathan et al. (2022)](https://arxiv.org/abs/2211.17192).
     Rejection,
-    /// When it is among the model's favourites. This changes the distribution.
+    /// A token is accepted if it is among the model's favourites. This changes the output's distribution.
     Relaxed(Relaxed),
-    /// Always, unless a grammar refuses it. For benchmarks only.
+    /// Every token is accepted, unless a grammar refuses it. This rule is for benchmarks only.
     All,
-    /// Never. For benchmarks only.
+    /// No token is accepted. This rule is for benchmarks only.
     Never,
-    /// As [`Rejection`](Self::Rejection), but the draft is judged as a whole, so that a later token can make up for an
-    /// earlier one. On average it accepts at least as many. Draw the draft with
+    /// The draft is judged as a whole, so that a later token can make up for an earlier one. The output has the
+    /// model's distribution, and on average at least as many tokens are accepted as with
+    /// [`Rejection`](Self::Rejection). Draw the draft with
     /// [`Drafter::for_block_verification`](crate::speculation::Drafter::for_block_verification).
+    ///
+    /// This is the block verification of [Sun et al. (2024)](https://arxiv.org/abs/2403.10444).
     Block,
 }
 
-/// The lossy rule. A token is accepted if it is in the shortest prefix of the first
+/// The settings of [`Acceptance::Relaxed`], which judges a drafted token by its rank in the model's distribution.
+///
+/// A token is accepted if it is in the shortest prefix of the first
 /// `max_candidate_len` ranks that reaches the request's `top_p`, or in those ranks at all if none does.
 ///
 /// Failing that, a token of rank 2 is accepted if the next `verify_window` drafted tokens each have
-/// rank 1. They are accepted with it, and the check ends there.
+/// rank 1. Those tokens are accepted with it, and the rest of the draft is dropped.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Relaxed {
+    /// The worst rank, counted from 1, at which a token is accepted by itself.
     pub(crate) max_candidate_len: usize,
+    /// How many tokens of rank 1 must follow a token of rank 2 that is not accepted by itself.
     pub(crate) verify_window: usize,
 }
 
 impl Relaxed {
-    /// The defaults are 5 and 2.
+    /// Makes the rule's settings. [`Relaxed::default`] has a `max_candidate_len` of 5 and a `verify_window` of 2.
     ///
     /// # Errors
     ///
@@ -67,30 +76,30 @@ impl Default for Relaxed {
 }
 
 impl Draft {
-    /// These tokens, to be accepted if they [match](Acceptance::Match).
+    /// Makes a draft of these tokens, which are accepted if they [match](Acceptance::Match) the model's own.
     pub fn new(tokens: impl IntoIterator<Item = u32>) -> Self {
         Self { tokens: tokens.into_iter().collect(), ..Self::default() }
     }
 
-    /// Chooses the rule.
+    /// Chooses the rule by which the tokens are accepted.
     pub fn acceptance(mut self, acceptance: Acceptance) -> Self {
         self.acceptance = acceptance;
         self
     }
 
-    /// The distribution that each token was drawn from, as `[vocab]` rows, for
-    /// [rejection sampling](Acceptance::Rejection). They are checked when they are verified.
+    /// Gives the distribution that each token was drawn from, as `[vocab]` rows, for
+    /// [rejection sampling](Acceptance::Rejection). The rows are not checked until the draft is verified.
     pub fn with_probabilities(mut self, rows: impl IntoIterator<Item = Tensor>) -> Self {
         self.probabilities = Some(rows.into_iter().collect());
         self
     }
 
-    /// The tokens.
+    /// The drafted tokens.
     pub fn tokens(&self) -> &[u32] {
         &self.tokens
     }
 
-    /// Their distributions, if it has them.
+    /// The distribution that each token was drawn from, if the draft has them.
     pub fn probabilities(&self) -> Option<&[Tensor]> {
         self.probabilities.as_deref()
     }

@@ -5,10 +5,10 @@ use candle_core::Tensor;
 use super::{Acceptance, Draft};
 use crate::{Sample, Sequence};
 
-/// A throwaway copy of a sequence, which runs ahead of it.
+/// A throwaway copy of a sequence, which draws a draft with [`Sampler::draft`](crate::Sampler::draft).
 ///
-/// It has the request's settings, grammar and noise, so it draws the model's own token whenever
-/// the two distributions are close.
+/// The copy has the request's settings, grammar and noise, so it draws the model's own token whenever
+/// the draft model's distribution is close to the model's.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Drafter {
@@ -17,7 +17,7 @@ pub struct Drafter {
 }
 
 impl Drafter {
-    /// Starts where `sequence` stands.
+    /// Starts an empty draft where `sequence` stands.
     pub fn new(sequence: &Sequence) -> Self {
         let mut sequence = sequence.clone();
         sequence.become_draft(None);
@@ -31,8 +31,9 @@ impl Drafter {
         self
     }
 
-    /// Drafts for [block verification](Acceptance::Block): it keeps the distributions, and draws each further token with
-    /// other noise than the next round will use at its position. Ask for this before the first token.
+    /// Drafts for [block verification](Acceptance::Block). The drafter keeps the distributions, and draws each token
+    /// after the first with other noise than the next draft will use at that position. Ask for this before the first
+    /// token.
     pub fn for_block_verification(mut self) -> Self {
         self.draft.acceptance = Acceptance::Block;
         self.with_probabilities()
@@ -44,12 +45,12 @@ impl Drafter {
         self
     }
 
-    /// The copy, with the tokens drafted so far. Stop drafting once it has finished.
+    /// The copy of the sequence, with the tokens drafted so far. Stop drafting once it has finished.
     pub fn sequence(&self) -> &Sequence {
         &self.sequence
     }
 
-    /// The tokens drafted.
+    /// Ends the drafting, and returns the draft to push and verify.
     pub fn into_draft(self) -> Draft {
         self.draft
     }
@@ -58,17 +59,19 @@ impl Drafter {
         self.draft.probabilities.is_some()
     }
 
+    /// Appends a drafted token. `probabilities` is the distribution that it was drawn from, if the drafter keeps those.
     pub(crate) fn add(&mut self, sample: &Sample, probabilities: Option<Tensor>) {
         self.sequence.apply(sample);
         self.draft.tokens.push(sample.token);
         if self.draft.acceptance == Acceptance::Block {
-            // A draft is far shorter than the counter.
+            // A token's attempt is its index in the draft. A later draft reaches the same position at a lower index,
+            // and so with other noise. A draft is far shorter than the limit on attempts, so this cannot fail.
             _ = self.sequence.set_attempt(self.draft.tokens.len() as u32);
         }
-        self.draft
-            .probabilities
-            .iter_mut()
-            .zip(probabilities)
-            .for_each(|(rows, row)| rows.push(row));
+        if let Some(rows) = &mut self.draft.probabilities
+            && let Some(row) = probabilities
+        {
+            rows.push(row);
+        }
     }
 }

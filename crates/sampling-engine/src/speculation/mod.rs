@@ -35,10 +35,11 @@ pub use ngram::NgramDrafter;
 pub struct Verdict {
     /// How many of the drafted tokens were accepted.
     pub accepted: usize,
-    /// Those tokens, and then one of the model's own, all committed. That last one is missing if the
-    /// sequence ended before it, or if its row failed. A prompt chunk has no samples.
+    /// The accepted tokens, and then one of the model's own, all of them committed. The model's own token is
+    /// missing if the sequence ended before it, or if its row failed. A prompt chunk has no samples.
     pub samples: Vec<Sample>,
-    /// As in a [`BatchRow`](crate::BatchRow).
+    /// The prompt tokens that this step's rows predict, as pairs of a position in the prompt and that token's
+    /// logprobs. It is empty unless the request has `prompt_logprobs`.
     pub prompt_logprobs: Vec<(usize, Logprobs)>,
 }
 
@@ -46,21 +47,26 @@ pub struct Verdict {
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Verified {
-    /// For each sequence. One that failed is unchanged.
+    /// A result for each sequence, in the order pushed. A sequence whose result is an error is unchanged.
     pub rows: Vec<Result<Verdict, RowError>>,
 }
 
 impl Verified {
     /// Every sequence's new tokens, laid end to end.
     pub fn tokens(&self) -> Vec<u32> {
-        self.rows.iter().flatten().flat_map(|row| &row.samples).map(|sample| sample.token).collect()
+        let samples = self.rows.iter().flatten().flat_map(|verdict| &verdict.samples);
+        samples.map(|sample| sample.token).collect()
     }
 
-    /// Where each sequence's share of [`tokens`](Self::tokens) starts, and then their number.
+    /// Where each sequence's share of [`tokens`](Self::tokens) starts, and then the total number of tokens.
     pub fn offsets(&self) -> Vec<usize> {
         let mut offsets = vec![0];
-        for (index, row) in self.rows.iter().enumerate() {
-            offsets.push(offsets[index] + row.as_ref().map_or(0, |row| row.samples.len()));
+        let mut total = 0;
+        for row in &self.rows {
+            if let Ok(verdict) = row {
+                total += verdict.samples.len();
+            }
+            offsets.push(total);
         }
         offsets
     }

@@ -18,18 +18,22 @@ use crate::{ParamsError, Sequence};
 /// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct NgramDrafter {
+    /// The fewest tokens of the sequence's ending that must match. It is at least 1.
     shortest: usize,
+    /// The most tokens of the sequence's ending that are compared.
     longest: usize,
 }
 
 impl NgramDrafter {
-    /// It looks for the longest ending with from `prompt_lookup_min` to `prompt_lookup_max` tokens. By default both are 5.
+    /// Makes a drafter that looks for an earlier copy of the sequence's last `prompt_lookup_min` to
+    /// `prompt_lookup_max` tokens, and prefers the longest. [`NgramDrafter::default`] has 5 for both.
     ///
     /// # Errors
     ///
-    /// The first is 0, or above the second.
+    /// `prompt_lookup_min` is 0, or is above `prompt_lookup_max`.
     pub fn new(prompt_lookup_min: usize, prompt_lookup_max: usize) -> Result<Self, ParamsError> {
-        let (shortest, longest) = (prompt_lookup_min, prompt_lookup_max);
+        let shortest = prompt_lookup_min;
+        let longest = prompt_lookup_max;
         check_positive_count("prompt_lookup_min", shortest)?;
         require!(
             shortest <= longest,
@@ -40,20 +44,28 @@ impl NgramDrafter {
         Ok(Self { shortest, longest })
     }
 
-    /// At most `tokens` tokens, and none if that ending is new.
+    /// Drafts at most `tokens` tokens: those that followed the longest earlier copy of the sequence's ending, or the
+    /// latest of equally long copies. The draft is empty if the ending has not occurred before.
     pub fn draft(&self, sequence: &Sequence, tokens: usize) -> Draft {
-        let (history, end) = (sequence.history(), sequence.position());
-        let mut best = (self.shortest - 1, end);
+        let history = sequence.history();
+        let end = sequence.position();
+        let mut best_length = self.shortest - 1;
+        // The draft is copied from this position on, so it is empty until a match is found.
+        let mut copy_from = end;
         for next in (1..end).rev() {
+            // The match is the run of tokens before `next` that equal those before the end.
             let length = (1..=self.longest.min(next))
                 .take_while(|back| history.at(next - back) == history.at(end - back))
                 .count();
-            best = if length > best.0 { (length, next) } else { best };
+            if length > best_length {
+                best_length = length;
+                copy_from = next;
+            }
             if length == self.longest {
                 break;
             }
         }
-        Draft::new((best.1..end).take(tokens).map(|position| history.at(position)))
+        Draft::new((copy_from..end).take(tokens).map(|position| history.at(position)))
     }
 }
 
