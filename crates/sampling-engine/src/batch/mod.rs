@@ -12,18 +12,20 @@ use sampling_params::{refuse, require};
 use crate::{Error, Sequence};
 use draft::Draft;
 pub use reading::BatchRow;
-pub(crate) use reading::{Layout, Purpose, Reading};
+pub(crate) use reading::{CallKind, FittedBatch, Reading};
 
 /// The layout of one forward pass over prompts, prompt chunks and decodes, laid end to end.
 ///
 /// Push each sequence with the positions that the model reads, in the order of the model's rows.
-/// The batch then knows which rows need logits, before the LM head runs. It borrows nothing: keep
-/// one and [`clear`](Self::clear) it at each step, and it will stop allocating.
+/// The batch then knows which rows need logits, before the LM head runs. A batch borrows nothing: keep
+/// one and [`clear`](Self::clear) it at each step, and it will stop allocating. A method that returns
+/// an error leaves the batch unchanged.
 ///
 /// ```
 /// # use sampling_engine::candle_core::{Device, Tensor};
 /// # use sampling_engine::{Batch, Sampler, SamplingParams};
-/// let (sampler, params) = (Sampler::new(50), SamplingParams::default());
+/// let sampler = Sampler::new(50);
+/// let params = SamplingParams::default();
 /// let mut sequences = [sampler.sequence(&params, &[1; 9])?, sampler.sequence(&params, &[2; 3])?];
 ///
 /// let mut batch = Batch::new();
@@ -40,81 +42,90 @@ pub(crate) use reading::{Layout, Purpose, Reading};
 /// ```
 #[derive(Clone, Debug, Default)]
 pub struct Batch {
+    /// An entry for each sequence, in the order pushed.
     pub(crate) entries: Vec<Entry>,
+    /// The model's rows whose logits are needed, ascending.
     rows: Vec<u32>,
+    /// How many rows the model has, idle ones included.
     tokens: u32,
 }
 
-/// One sequence's share. A *place* is an index into the batch's needed rows.
+/// The rows of a batch that one sequence reads. A *place* is an index into the batch's needed rows.
 #[derive(Clone, Debug)]
 pub(crate) struct Entry {
     /// The sequence's length when it was pushed.
     pub(crate) position: usize,
-    /// The positions of the prompt tokens that get logprobs.
+    /// The positions of the prompt tokens that get logprobs. `None` if the sequence's prompt is not being scored.
     scored: Option<Range<usize>>,
-    /// The place that predicts the first of them.
+    /// The place that predicts the first scored token. The places of the other scored tokens follow it.
     first_place: usize,
+    /// The place that the sequence draws from. `None` if the model does not read the sequence to its end.
     pub(crate) draws_from: Option<usize>,
-    /// The same for the row after its negative prompt.
+    /// The place of the draw's unconditional row, for guidance. `None` if the batch has no such row.
     pub(crate) unconditional_from: Option<usize>,
-    /// How many places after that one are for drafted tokens.
+    /// How many tokens the sequence's draft has. A place for each follows `draws_from`, and `unconditional_from` too.
     pub(crate) draft_len: usize,
     /// How many tokens the sequence is yet to get before the one that it draws here.
     pub(crate) ahead: usize,
 }
 
 impl Entry {
-    /// Each scored position, with the place that predicts it.
+    /// The position of each scored token, paired with the place that predicts it.
     pub(crate) fn scored(&self) -> impl Iterator<Item = (usize, usize)> {
-        self.scored.clone().into_iter().flatten().zip(self.first_place..)
+        self.scored.clone().unwrap_or_default().zip(self.first_place..)
     }
 }
 
-fn is_scored(sequence: &Sequence) -> bool {
+/// Whether a sequence's prompt gets logprobs when the model reads it, which it does until there is any output.
+fn is_prompt_scored(sequence: &Sequence) -> bool {
     sequence.request().prompt_wants().is_some() && sequence.output().is_empty()
 }
 
 impl Batch {
-    /// An empty batch, which is valid.
+    /// Makes an empty batch. It is valid to give one to a sampler.
     pub fn new() -> Self {
         Self::default()
     }
 
-    /// Empties it, and keeps its memory.
+    /// Empties the batch, and keeps its memory for the next step.
     pub fn clear(&mut self) {
         self.entries.clear();
         self.rows.clear();
         self.tokens = 0;
     }
 
-    /// The model's next rows are for these `positions` of `sequence`: at least one.
+    /// Records that the model's next rows are for these `positions` of `sequence`.
     ///
-    /// It draws a token if they reach its end. With `prompt_logprobs`, the prompt tokens that they
-    /// predict are scored, unless it already has output.
+    /// The sequence draws a token if the positions reach its end. If it has `prompt_logprobs` and no output yet, the
+    /// prompt tokens that these rows predict are scored.
     ///
     /// # Errors
     ///
-    /// `positions` is empty or goes past the sequence, or the batch would have 2³² rows. After an error
-    /// of any of its methods, a batch is unchanged.
+    /// `positions` is empty or goes past the sequence's end, or the batch would have 2³² rows.
     pub fn push(&mut self, sequence: &Sequence, positions: Range<usize>) -> Result<(), Error> {
         let position = sequence.position();
-        let (is_inside, shown) =
-            (!positions.is_empty() && positions.end <= position, format_args!("{positions:?}"));
         require!(
-            is_inside,
+            !positions.is_empty() && positions.end <= position,
             "positions",
-            shown,
+            format_args!("{positions:?}"),
             "at least one of the sequence's positions, 0..{position}"
         );
         let first_row = self.tokens;
         self.skip(positions.len())?;
 
-        let scored =
-            is_scored(sequence).then(|| positions.start + 1..position.min(positions.end + 1));
         let first_place = self.rows.len();
-        self.rows.extend((first_row..).take(scored.as_ref().map_or(0, Range::len)));
-        let draws_from = (positions.end == position).then_some(self.rows.len());
-        self.rows.extend(draws_from.map(|_| self.tokens - 1));
+        let mut scored = None;
+        if is_prompt_scored(sequence) {
+            // Each row predicts the token at the next position, and the prompt's last row predicts none of the prompt.
+            let predicted = positions.start + 1..position.min(positions.end + 1);
+            self.rows.extend((first_row..).take(predicted.len()));
+            scored = Some(predicted);
+        }
+        let mut draws_from = None;
+        if positions.end == position {
+            draws_from = Some(self.rows.len());
+            self.rows.push(self.tokens - 1);
+        }
         self.entries.push(Entry {
             position,
             scored,
@@ -127,39 +138,51 @@ impl Batch {
         Ok(())
     }
 
-    /// As [`push`](Self::push), and then a row for each token of `draft`, for
-    /// [`Sampler::verify`](crate::Sampler::verify).
+    /// Records that the model's next rows are for these `positions` of `sequence`, and then for each token of
+    /// `draft`. Give a batch with drafts to [`Sampler::verify`](crate::Sampler::verify).
     ///
     /// # Errors
     ///
-    /// As `push`, or the draft has tokens and `positions` do not reach the sequence's end.
+    /// - `positions` is empty or goes past the sequence's end.
+    /// - The draft has tokens, and `positions` does not reach the sequence's end.
+    /// - The batch would have 2³² rows.
     pub fn push_draft(
         &mut self,
         sequence: &Sequence,
         positions: Range<usize>,
         draft: &Draft,
     ) -> Result<(), Error> {
-        let (draft_len, end) = (draft.tokens().len(), sequence.position());
-        let (fits, shown) = (draft_len == 0 || positions.end == end, format_args!("{positions:?}"));
-        require!(fits, "positions", shown, "a range that ends at {end}, where the draft starts");
+        let draft_len = draft.tokens().len();
+        let end = sequence.position();
+        require!(
+            draft_len == 0 || positions.end == end,
+            "positions",
+            format_args!("{positions:?}"),
+            "a range that ends at {end}, where the draft starts"
+        );
+        // The total is checked first, so that nothing can fail after `push` has changed the batch.
         let tokens = self.tokens_after(positions.len().saturating_add(draft_len))?;
         self.push(sequence, positions)?;
         self.rows.extend(self.tokens..tokens);
         self.tokens = tokens;
-        self.entries.last_mut().into_iter().for_each(|entry| entry.draft_len = draft_len);
+        if let Some(entry) = self.entries.last_mut() {
+            entry.draft_len = draft_len;
+        }
         Ok(())
     }
 
-    /// The model's next rows are for these `positions` of the
-    /// [unconditional tokens](Sequence::unconditional_tokens_from) of `sequence`, which was pushed last.
-    /// If they reach the end, a row follows for each token of its draft.
+    /// Records that the model's next rows are for these `positions` of the
+    /// [unconditional tokens](Sequence::unconditional_tokens_from) of `sequence`, which must be the one pushed last.
+    /// If the positions reach the end of those tokens, a row follows for each token of the sequence's draft.
     ///
-    /// A sequence with a `guidance_scale` can draw only in a batch in which both of its rows reach their ends.
+    /// A sequence with a `guidance_scale` can draw only in a batch in which the model reads both its own tokens and
+    /// its unconditional tokens to their ends.
     ///
     /// # Errors
     ///
-    /// The sequence has no `guidance_scale` or was not pushed last, `positions` is empty or goes past those tokens,
-    /// or the batch would have 2³² rows.
+    /// - The sequence has no `guidance_scale`, or was not pushed last.
+    /// - `positions` is empty or goes past the unconditional tokens.
+    /// - The batch would have 2³² rows.
     pub fn push_unconditional(
         &mut self,
         sequence: &Sequence,
@@ -168,55 +191,60 @@ impl Batch {
         let Some(end) = sequence.unconditional_position() else {
             refuse!("guidance_scale", "1", "another value, for a sequence with unconditional rows")
         };
-        let Some(draft_len) = self
-            .entries
-            .last()
-            .filter(|it| it.position == sequence.position())
-            .map(|it| it.draft_len)
-        else {
+        // A batch does not hold its sequences, so it can only recognise one by its length.
+        let own_entry = self.entries.last().filter(|entry| entry.position == sequence.position());
+        let Some(&Entry { draft_len, .. }) = own_entry else {
             refuse!(
                 "a sequence with unconditional rows",
                 "another one",
                 "the one that was pushed last"
             )
         };
-        let (is_inside, shown) =
-            (!positions.is_empty() && positions.end <= end, format_args!("{positions:?}"));
         require!(
-            is_inside,
+            !positions.is_empty() && positions.end <= end,
             "positions",
-            shown,
+            format_args!("{positions:?}"),
             "at least one of the unconditional positions, 0..{end}"
         );
-        let needed = if positions.end == end { 1 + draft_len } else { 0 };
-        self.skip(positions.len() + needed.saturating_sub(1))?;
-        let place = (needed > 0).then_some(self.rows.len());
-        self.rows.extend(self.tokens - needed as u32..self.tokens);
-        self.entries.last_mut().into_iter().for_each(|entry| entry.unconditional_from = place);
+
+        let mut unconditional_from = None;
+        if positions.end == end {
+            self.skip(positions.len() + draft_len)?;
+            // The needed rows are that of the last position, and those of the drafted tokens.
+            let needed = 1 + draft_len as u32;
+            unconditional_from = Some(self.rows.len());
+            self.rows.extend(self.tokens - needed..self.tokens);
+        } else {
+            self.skip(positions.len())?;
+        }
+        if let Some(entry) = self.entries.last_mut() {
+            entry.unconditional_from = unconditional_from;
+        }
         Ok(())
     }
 
-    /// The model's next row is for a token that `sequence` does not have yet: the last of `steps` that have
-    /// been [submitted](crate::Sampler::submit_batch) and not committed. It draws the one after those.
+    /// Records that the model's next row is for a token that `sequence` does not have yet: the last of `steps` that
+    /// have been [submitted](crate::Sampler::submit_batch) and not committed. The sequence draws the token after
+    /// those.
     ///
-    /// [`Sampler::check_ahead`](crate::Sampler::check_ahead) says whether the sequence's settings allow
-    /// that. If they do not, its row fails.
+    /// [`Sampler::check_ahead`](crate::Sampler::check_ahead) says whether the sequence's settings let it run ahead,
+    /// and `docs/needs.md` lists the settings that do not. The row of a sequence with such a setting fails.
     ///
     /// # Errors
     ///
     /// `steps` is 0 or would take the sequence to 2³² tokens, or the batch would have 2³² rows.
     pub fn push_ahead(&mut self, sequence: &Sequence, steps: usize) -> Result<(), Error> {
-        let (position, first_place) = (sequence.position(), self.rows.len());
+        let position = sequence.position();
         let most = (u32::MAX as usize).saturating_sub(position);
         require!((1..=most).contains(&steps), "steps", steps, "from 1 to {most}");
         self.skip(1)?;
+        let place = self.rows.len();
         self.rows.push(self.tokens - 1);
-        let draws_from = Some(first_place);
         self.entries.push(Entry {
             position,
             scored: None,
-            first_place,
-            draws_from,
+            first_place: place,
+            draws_from: Some(place),
             unconditional_from: None,
             draft_len: 0,
             ahead: steps,
@@ -224,28 +252,35 @@ impl Batch {
         Ok(())
     }
 
-    /// `sequence` takes no rows of its own, and reads those of the sequence pushed before it.
+    /// Adds a sequence that takes no rows of its own, and reads those of the sequence pushed before it.
     /// This suits forks, and requests with one prompt and different settings.
     ///
     /// # Errors
     ///
-    /// The batch is empty, or `sequence` asks for prompt logprobs and that one does not, or is not as long.
+    /// - The batch has no sequence yet.
+    /// - `sequence` asks for prompt logprobs, and the sequence before it does not, or has another length.
     pub fn push_shared(&mut self, sequence: &Sequence) -> Result<(), Error> {
         const FIELD: &str = "a sequence that shares rows";
         let Some(owner) = self.entries.last() else {
             refuse!(FIELD, "first", "after the one that has them")
         };
-        let (position, is_scored) = (sequence.position(), is_scored(sequence));
-        if is_scored && (owner.scored.is_none() || owner.position != position) {
-            let expected = "after one that asks for them too, for the same prompt";
-            refuse!(FIELD, "asking for prompt_logprobs", "{expected}");
+        let position = sequence.position();
+        let mut scored = None;
+        if is_prompt_scored(sequence) {
+            // The rows that predict the prompt are among the needed ones only if their owner scores them too.
+            require!(
+                owner.scored.is_some() && owner.position == position,
+                FIELD,
+                "asking for prompt_logprobs",
+                "after one that asks for them too, for the same prompt"
+            );
+            scored = owner.scored.clone();
         }
-        let scored = owner.scored.clone().filter(|_| is_scored);
         self.entries.push(Entry { position, scored, draft_len: 0, ..*owner });
         Ok(())
     }
 
-    /// The model's next `rows` rows are idle or padding. They are never read.
+    /// Records that the model's next `rows` rows are idle or padding. The sampler never reads them.
     ///
     /// # Errors
     ///
@@ -255,10 +290,13 @@ impl Batch {
         Ok(())
     }
 
+    /// How many rows the model would have with `rows` more. Row numbers are u32, so a total past that is refused.
     fn tokens_after(&self, rows: usize) -> Result<u32, Error> {
         let total = rows.saturating_add(self.tokens());
-        u32::try_from(total)
-            .or_else(|_| refuse!("the batch's number of rows", total, "at most {}", u32::MAX))
+        let Ok(tokens) = u32::try_from(total) else {
+            refuse!("the batch's number of rows", total, "at most {}", u32::MAX)
+        };
+        Ok(tokens)
     }
 
     /// How many rows the model has, idle ones included.
@@ -266,30 +304,31 @@ impl Batch {
         self.tokens as usize
     }
 
-    /// The rows whose logits are needed, ascending.
+    /// The model's rows whose logits are needed, ascending.
     pub fn rows(&self) -> &[u32] {
         &self.rows
     }
 
-    /// The needed rows of the model's `[tokens, width]` or `[batch, time, width]` hidden states.
+    /// Picks the needed rows out of the model's `[tokens, width]` or `[batch, time, width]` hidden states.
     ///
     /// # Errors
     ///
-    /// `hidden` has another shape, or not as many rows as the batch.
+    /// `hidden` has another shape or not as many rows as the batch, or its device fails.
     pub fn select(&self, hidden: &Tensor) -> Result<Tensor, Error> {
         let matrix = as_matrix("hidden", hidden)?;
         if matrix.dim(0)? != self.tokens() {
             let expected = format!("{} row(s), as the batch has", self.tokens);
             return Err(Error::shape("hidden", hidden.dims(), expected));
         }
-        Ok(match self.rows[..] {
-            [] => matrix.narrow(0, 0, 0)?,
-            [first, ..] if self.rows.last() == Some(&(first + self.rows.len() as u32 - 1)) => {
-                matrix.narrow(0, first as usize, self.rows.len())?
-            }
-            _ => {
-                matrix.contiguous()?.index_select(&Tensor::new(self.rows(), matrix.device())?, 0)?
-            }
-        })
+        let Some(&first) = self.rows.first() else { return Ok(matrix.narrow(0, 0, 0)?) };
+        let count = self.rows.len();
+        // Consecutive rows can be a view of the hidden states, which copies nothing.
+        let are_consecutive = self.rows[count - 1] == first + count as u32 - 1;
+        if are_consecutive {
+            return Ok(matrix.narrow(0, first as usize, count)?);
+        }
+        let matrix = matrix.contiguous()?;
+        let indices = Tensor::new(self.rows(), matrix.device())?;
+        Ok(matrix.index_select(&indices, 0)?)
     }
 }

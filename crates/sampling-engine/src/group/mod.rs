@@ -1,4 +1,6 @@
 //! A request that runs as several sequences.
+//!
+//! [`samples`] runs `n` and `best_of`, [`beams`] runs a beam search, and [`step`] takes either through one step.
 
 mod beams;
 mod samples;
@@ -11,9 +13,9 @@ use crate::{Logprobs, ParamsError, Sample, Sequence};
 use beams::Search;
 
 /// All the sequences of one request: `n` or `best_of` samples, a beam search, or just one.
-/// Made by [`Sampler::group`](crate::Sampler::group), or from a [`Sequence`].
+/// Make one with [`Sampler::group`](crate::Sampler::group), or from a [`Sequence`].
 ///
-/// It starts as one running sequence, so the prompt is read once. Each step says which sequences
+/// A group starts as one running sequence, so the prompt is read once. Each step says which sequences
 /// run next, and whose cache each of them continues.
 ///
 /// ```
@@ -42,21 +44,25 @@ use beams::Search;
 #[derive(Clone, Debug)]
 pub struct Group {
     method: Method,
-    /// How many completions are returned.
+    /// How many completions are returned, which is the request's `n`.
     wanted: usize,
+    /// The sequences that the next batch must hold, in that order. Beams are sorted best first.
     running: Vec<Completion>,
-    /// In the order in which they are returned.
+    /// The sequences that have ended and are still kept, in the order in which they are returned.
     finished: Vec<Completion>,
 }
 
+/// How a group comes by its sequences.
 #[derive(Clone, Copy, Debug)]
 enum Method {
+    /// The sequences are independent samples.
     Samples {
-        /// How many more start from the first one's first row.
+        /// How many samples are yet to be forked from the first. It is 0 after the group's first draw.
         unforked: usize,
-        /// Whether the likeliest are returned.
+        /// Whether `best_of` is above `n`, so that only the likeliest samples are returned.
         is_ranked: bool,
     },
+    /// The sequences are the beams of a search.
     Beams(Search),
 }
 
@@ -64,11 +70,12 @@ enum Method {
 #[derive(Clone, Debug)]
 pub struct Completion {
     sequence: Sequence,
-    /// Its number among the samples.
+    /// The number of the sample, from 0. It is 0 for every beam.
     index: usize,
-    /// A beam's running sum, and its score once it has finished.
+    /// The sum of a running beam's logprobs, or a finished beam's score. It is `None` for a sample, and before a
+    /// search's first token.
     score: Option<f64>,
-    /// Shared, as beams copy them at every step.
+    /// The logprobs of each output token. They are shared, because a beam is copied at every step.
     logprobs: Chunked<Arc<Logprobs>>,
 }
 
@@ -79,24 +86,26 @@ pub struct GroupStep {
     /// For each sequence that is now running, the index of the one that it continues, among those
     /// that ran before the step. Reorder the caches by it: some are copied, and some dropped.
     pub parents: Vec<usize>,
-    /// The new tokens, each after the number of its sample. A beam search has none, as no token is
-    /// certain until it ends. With `best_of` above `n`, most belong to samples that will be dropped.
+    /// The new tokens, each paired with the number of its sample. A beam search has none, as no token
+    /// is certain until it ends. With `best_of` above `n`, most belong to samples that will be dropped.
     pub samples: Vec<(usize, Sample)>,
-    /// As in a [`BatchRow`](crate::BatchRow).
+    /// The prompt tokens that this step's rows predict, as pairs of a position in the prompt and that token's
+    /// logprobs. It is empty unless the request has `prompt_logprobs`.
     pub prompt_logprobs: Vec<(usize, Logprobs)>,
 }
 
 impl From<Sequence> for Group {
-    /// A group of this one sequence, so that it can share a batch with others.
+    /// Makes a group of this one sequence, so that it can share a batch with others.
     fn from(sequence: Sequence) -> Self {
         let method = Method::Samples { unforked: 0, is_ranked: false };
-        let only = Completion { sequence, index: 0, score: None, logprobs: Chunked::default() };
+        let only = Completion::new(sequence, 0);
         let (finished, running) = [only].into_iter().partition(Completion::is_finished);
         Self { method, wanted: 1, running, finished }
     }
 }
 
 impl Group {
+    /// The group that the settings of its `first` sequence ask for.
     pub(crate) fn new(first: Sequence) -> Result<Self, ParamsError> {
         let wanted = first.params().filled().n;
         let method = match Search::new(&first)? {
@@ -114,7 +123,8 @@ impl Group {
         self.running.iter().map(Completion::sequence)
     }
 
-    /// As [`running`](Self::running), to change their settings, or add processors or stoppers. Later sequences inherit those.
+    /// The running sequences, for changing their settings or adding processors or stoppers. A sample or a beam that
+    /// later continues one of them inherits its changes.
     pub fn running_mut(&mut self) -> impl ExactSizeIterator<Item = &mut Sequence> {
         self.running.iter_mut().map(|member| &mut member.sequence)
     }
@@ -139,17 +149,23 @@ impl Group {
 }
 
 impl Completion {
-    /// Its tokens, text and finish reason.
+    /// Wraps the sample with this `index`, or the first beam, before the group has given it any token.
+    fn new(sequence: Sequence, index: usize) -> Self {
+        Self { sequence, index, score: None, logprobs: Chunked::default() }
+    }
+
+    /// The sequence, which has the answer's tokens, text and finish reason.
     pub fn sequence(&self) -> &Sequence {
         &self.sequence
     }
 
-    /// For a beam, its logprob after masks and penalties, over its length to the power `length_penalty`.
+    /// A beam's score: its logprob after masks and penalties, over its length to the power `length_penalty`. A sample
+    /// has no score.
     pub fn score(&self) -> Option<f64> {
         self.score
     }
 
-    /// With `logprobs`, those of each token that it got in this group.
+    /// The logprobs of each token that the sequence got in this group. There are none unless the request asks for them.
     pub fn logprobs(&self) -> impl ExactSizeIterator<Item = &Logprobs> {
         self.logprobs.iter().map(|logprobs| &**logprobs)
     }
@@ -158,11 +174,14 @@ impl Completion {
         self.sequence.finish_reason().is_some()
     }
 
+    /// Commits a sample to the sequence, and keeps the logprobs in step with its output.
     fn apply(&mut self, sample: &Sample) {
         self.sequence.apply(sample);
-        sample
-            .rewind
-            .inspect(|count| self.logprobs.truncate(self.logprobs.len().saturating_sub(*count)));
-        sample.logprobs.iter().for_each(|logprobs| self.logprobs.push(Arc::new(logprobs.clone())));
+        if let Some(count) = sample.rewind {
+            self.logprobs.truncate(self.logprobs.len().saturating_sub(count));
+        }
+        if let Some(logprobs) = &sample.logprobs {
+            self.logprobs.push(Arc::new(logprobs.clone()));
+        }
     }
 }

@@ -1,66 +1,92 @@
-//! One step of a group. Everything that can fail comes before any change.
+//! One step of a group: asking for its draws, deciding what they mean, and committing that.
+//!
+//! Everything that can fail comes before the commit, so a group whose step fails is unchanged.
 
 use std::borrow::Borrow;
 
 use sampling_ops::backend::{Drawn, Few};
 
-use super::{Group, GroupStep, Method, beams};
-use crate::batch::{Layout, Reading};
+use super::beams::{Extension, Search};
+use super::{Completion, Group, GroupStep, Method};
+use crate::batch::{FittedBatch, Reading};
 use crate::sequence::{Draws, Task};
 use crate::{Batch, Logprobs, RowError, Sample, Sequence};
 
-/// A group in a batch.
-pub(crate) struct Member<G> {
+/// A group, and where its running sequences are in a batch. `G` is a shared or a mutable reference to the group.
+pub(crate) struct BatchedGroup<G> {
     group: G,
-    /// The entry of its first running sequence.
+    /// The batch's entry for the first running sequence. The entries of the others follow it.
     pub(crate) first_entry: usize,
+    /// The further samples that start at this step, from the first sequence's row.
     forks: Vec<Sequence>,
 }
 
-/// What a step will do to a group.
-pub(crate) struct Update(Change, Vec<(usize, Logprobs)>);
+/// What a step will do to a group, once it is committed.
+pub(crate) struct GroupUpdate {
+    tokens: NewTokens,
+    /// The prompt tokens that the step has scored, each paired with its position.
+    prompt_logprobs: Vec<(usize, Logprobs)>,
+}
 
-enum Change {
-    /// For each running sequence and then each new fork, its token if it drew one.
+/// The tokens that a step adds to a group.
+enum NewTokens {
+    /// Each running sequence, and then each new fork, has a sample if it drew one.
     Samples(Vec<Option<Sample>>),
-    Beams(beams::Search, Vec<beams::Extension>),
-    /// The model has not read the sequences to their ends yet.
+    /// These extensions replace the running beams.
+    Beams(Search, Vec<Extension>),
+    /// Nothing is added, because the model has not yet read any sequence to its end.
     None,
 }
 
-impl Update {
-    /// The parent and the token of each beam that goes on.
-    pub(crate) fn running_beams(&self) -> impl Iterator<Item = [u32; 2]> {
-        let chosen = if let Change::Beams(_, chosen) = &self.0 { &chosen[..] } else { &[] };
-        chosen.iter().filter(|it| it.goes_on()).map(beams::Extension::parent_and_token)
+impl GroupUpdate {
+    /// The new beams that have not finished, best first. A group of samples has none.
+    pub(crate) fn running_beams(&self) -> impl Iterator<Item = &Extension> {
+        let extensions = match &self.tokens {
+            NewTokens::Beams(_, extensions) => &extensions[..],
+            NewTokens::Samples(_) | NewTokens::None => &[],
+        };
+        extensions.iter().filter(|extension| extension.goes_on())
     }
 
-    pub(crate) fn chosen(&self) -> Vec<u32> {
-        match &self.0 {
-            Change::Samples(samples) => samples.iter().flatten().map(|it| it.token).collect(),
-            Change::Beams(_, chosen) => {
-                chosen.iter().flat_map(|it| it.parent_and_token()).collect()
+    /// The step's choices, for the ranks of a sharded call to compare: each sample's token, or each new beam's parent
+    /// and token.
+    pub(crate) fn choices(&self) -> Vec<u32> {
+        match &self.tokens {
+            NewTokens::Samples(samples) => {
+                samples.iter().flatten().map(|sample| sample.token).collect()
             }
-            Change::None => Vec::new(),
+            NewTokens::Beams(_, extensions) => {
+                extensions.iter().flat_map(|beam| [beam.parent() as u32, beam.token()]).collect()
+            }
+            NewTokens::None => Vec::new(),
         }
     }
 }
 
-impl<G: Borrow<Group>> Member<G> {
-    /// The groups of a batch, and how many entries they take.
-    pub(crate) fn of(batch: &Batch, groups: impl IntoIterator<Item = G>) -> (Few<Self>, usize) {
-        let mut entries = 0;
-        let member = |group: G| {
-            let first_entry = entries;
-            entries += group.borrow().running.len();
-            Self::new(batch, group, first_entry)
-        };
-        (groups.into_iter().map(member).collect(), entries)
+impl<G: Borrow<Group>> BatchedGroup<G> {
+    /// Finds each of `groups` in the batch, whose entries are their running sequences, one group after another. It
+    /// also returns how many running sequences they have together.
+    pub(crate) fn locate_all(
+        batch: &Batch,
+        groups: impl IntoIterator<Item = G>,
+    ) -> (Few<Self>, usize) {
+        let groups = groups.into_iter();
+        let mut located = Few::with_capacity(groups.size_hint().0);
+        let mut sequence_count = 0;
+        for group in groups {
+            let first_entry = sequence_count;
+            sequence_count += group.borrow().running.len();
+            located.push(Self::new(batch, group, first_entry));
+        }
+        (located, sequence_count)
     }
 
+    /// A group whose running sequences start at `first_entry` of the batch.
     pub(crate) fn new(batch: &Batch, group: G, first_entry: usize) -> Self {
+        // The batch has not been checked yet, so it may lack the entry.
         let draws = batch.entries.get(first_entry).is_some_and(|entry| entry.draws_from.is_some());
-        Self { forks: if draws { group.borrow().forks() } else { Vec::new() }, group, first_entry }
+        let forks = if draws { group.borrow().forks() } else { Vec::new() };
+        Self { group, first_entry, forks }
     }
 
     pub(crate) fn group(&self) -> &Group {
@@ -71,56 +97,75 @@ impl<G: Borrow<Group>> Member<G> {
         matches!(self.group().method, Method::Beams(_))
     }
 
-    pub(crate) fn ask<'t>(
-        &'t self,
-        layout: &Layout<'_>,
-        tasks: &mut Few<Task<'t>>,
-    ) -> Result<(), RowError> {
-        // New settings can have ended a member since the last step.
-        let mut entries = (self.first_entry..)
-            .zip(self.group().running())
-            .filter(|(_, it)| it.finish_reason().is_none());
-        entries.try_for_each(|(entry, sequence)| layout.ask(entry, sequence, &self.forks, tasks))
+    /// Each running sequence, paired with the index of its entry in the batch.
+    fn entries(&self) -> impl Iterator<Item = (usize, &Sequence)> {
+        (self.first_entry..).zip(self.group().running())
     }
 
-    /// `score` runs further tasks, which beams with logprobs need.
+    /// Adds the tasks of the group's running sequences and of its forks.
+    pub(crate) fn ask<'t>(
+        &'t self,
+        batch: &FittedBatch<'_>,
+        tasks: &mut Few<Task<'t>>,
+    ) -> Result<(), RowError> {
+        for (entry, sequence) in self.entries() {
+            // New settings can have ended a running sequence since the last step.
+            if sequence.finish_reason().is_none() {
+                batch.ask(entry, sequence, &self.forks, tasks)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Works out the group's update from `draws`, the results of the tasks that [`ask`](Self::ask) added.
+    ///
+    /// `run_tasks` runs further tasks on the same logits, which only a beam search with logprobs needs.
     pub(crate) fn decide<E: From<RowError>>(
         &self,
-        layout: &Layout<'_>,
+        batch: &FittedBatch<'_>,
         draws: &mut impl Iterator<Item = Result<Drawn, RowError>>,
-        score: impl FnOnce(&[Task<'_>]) -> Result<Draws, E>,
-    ) -> Result<Update, E> {
+        run_tasks: impl FnOnce(&[Task<'_>]) -> Result<Draws, E>,
+    ) -> Result<GroupUpdate, E> {
         let group = self.group();
-        let read = |(entry, sequence): (usize, &Sequence)| match sequence.finish_reason() {
-            None => layout.read(entry, sequence, self.forks.len(), draws),
-            Some(_) => Ok(Reading::default()),
+        let mut readings = Vec::with_capacity(group.running.len());
+        for (entry, sequence) in self.entries() {
+            readings.push(match sequence.finish_reason() {
+                None => batch.read(entry, sequence, self.forks.len(), draws)?,
+                Some(_) => Reading::default(),
+            });
+        }
+        // The group's sequences share one prompt, so only the first one's scores of it are reported.
+        let prompt_logprobs = match readings.first_mut() {
+            Some(first) => std::mem::take(&mut first.prompt_logprobs),
+            None => Vec::new(),
         };
-        let mut readings: Vec<Reading> =
-            (self.first_entry..).zip(group.running()).map(read).collect::<Result<_, _>>()?;
-        let scored = readings.first_mut().map(|first| std::mem::take(&mut first.prompt_logprobs));
-        let change = match group.method {
-            _ if readings.iter().all(|reading| reading.row.is_none())
-                && !group.running.iter().any(|it| it.is_finished()) =>
-            {
-                Change::None
+
+        // A sequence that new settings have ended must leave the running ones, even in a step with no draw.
+        let has_drawn = readings.iter().any(|reading| reading.row.is_some());
+        if !has_drawn && !group.running.iter().any(Completion::is_finished) {
+            return Ok(GroupUpdate { tokens: NewTokens::None, prompt_logprobs });
+        }
+        let tokens = match group.method {
+            Method::Samples { .. } => NewTokens::Samples(group.samples(&self.forks, readings)?),
+            Method::Beams(search) => {
+                NewTokens::Beams(search, search.plan(group, readings, run_tasks)?)
             }
-            Method::Samples { .. } => Change::Samples(group.samples(&self.forks, readings)?),
-            Method::Beams(search) => Change::Beams(search, search.plan(group, readings, score)?),
         };
-        Ok(Update(change, scored.unwrap_or_default()))
+        Ok(GroupUpdate { tokens, prompt_logprobs })
     }
 }
 
-impl Member<&mut Group> {
-    pub(crate) fn commit(self, Update(change, prompt_logprobs): Update) -> GroupStep {
-        let step = match change {
-            Change::Samples(samples) => self.group.add_samples(self.forks, samples),
-            Change::Beams(search, chosen) => search.extend(self.group, chosen),
-            Change::None => GroupStep {
+impl BatchedGroup<&mut Group> {
+    /// Makes the change that [`decide`](Self::decide) has worked out.
+    pub(crate) fn commit(self, update: GroupUpdate) -> GroupStep {
+        let step = match update.tokens {
+            NewTokens::Samples(samples) => self.group.add_samples(self.forks, samples),
+            NewTokens::Beams(search, extensions) => search.extend(self.group, extensions),
+            NewTokens::None => GroupStep {
                 parents: (0..self.group.running.len()).collect(),
                 ..GroupStep::default()
             },
         };
-        GroupStep { prompt_logprobs, ..step }
+        GroupStep { prompt_logprobs: update.prompt_logprobs, ..step }
     }
 }

@@ -5,22 +5,31 @@ use std::borrow::Borrow;
 use sampling_ops::backend::{Drawn, Few, Goal};
 
 use super::Sampler;
-use super::call::{Call, Decision, Failure, OwnDraws};
-use crate::batch::{Layout, Purpose, Reading};
-use crate::group::step::{Member, Update};
+use super::call::{Call, Decision, DecisionError, OwnDraws};
+use crate::batch::{CallKind, FittedBatch, Reading};
+use crate::group::step::{BatchedGroup, GroupUpdate};
 use crate::{
     Batch, BatchRow, Error, Group, GroupStep, Logits, RowEdits, RowError, Sample, Sequence,
 };
 
 impl Sampler {
-    /// As [`sample_with`](Self::sample_with), for the sequences of `batch`, in the order pushed.
+    /// Scores the prompts of `batch` and draws its tokens, and changes nothing. `sequences` are those of the batch, in
+    /// the order pushed. [`Sequence::commit`] takes the samples that you keep.
     ///
-    /// `logits` has either all of the model's rows, or only [the needed ones](Batch::rows).
+    /// `logits` has either all of the model's rows, or only [the needed ones](Batch::rows). `edits` has one entry for
+    /// each sequence, or none.
     ///
     /// # Errors
     ///
-    /// As `sample_with`, or the sequences or the rows are not as many as the batch has, or it has drafts
-    /// or sequences that are ahead.
+    /// The outer error fails the whole call:
+    ///
+    /// - `logits` has a wrong shape or dtype, or has neither all of the batch's rows nor just the needed ones.
+    /// - The sequences are not as many as were pushed.
+    /// - `edits` is not empty, and does not have one for each sequence.
+    /// - The batch has a draft, or a sequence that is ahead.
+    /// - A batch processor or the device fails.
+    ///
+    /// Any other fault fails one sequence's row.
     pub fn sample_batch<'a, 'l>(
         &self,
         logits: impl Into<Logits<'l>>,
@@ -31,11 +40,23 @@ impl Sampler {
         self.call(logits.into(), edits)?.sample_batch(batch, sequences, |_, _| ())
     }
 
-    /// As [`sample_batch`](Self::sample_batch), and then appends each token to its sequence.
+    /// Scores the prompts of `batch`, draws its tokens, and appends each token to its sequence. `sequences` are those
+    /// of the batch, in the order pushed.
+    ///
+    /// `logits` has either all of the model's rows, or only [the needed ones](Batch::rows). `edits` has one entry for
+    /// each sequence, or none.
     ///
     /// # Errors
     ///
-    /// As `sample_batch`.
+    /// The outer error fails the whole call, and no sequence has then changed:
+    ///
+    /// - `logits` has a wrong shape or dtype, or has neither all of the batch's rows nor just the needed ones.
+    /// - The sequences are not as many as were pushed.
+    /// - `edits` is not empty, and does not have one for each sequence.
+    /// - The batch has a draft, or a sequence that is ahead.
+    /// - A batch processor or the device fails.
+    ///
+    /// Any other fault fails one row, and leaves its sequence unchanged.
     pub fn step_batch<'a, 'l>(
         &self,
         logits: impl Into<Logits<'l>>,
@@ -46,12 +67,23 @@ impl Sampler {
         self.call(logits.into(), edits)?.sample_batch(batch, sequences, Sequence::apply)
     }
 
-    /// As [`step_batch`](Self::step_batch), for a batch of each group's [running](Group::running)
-    /// sequences. `edits` has one entry for each of those sequences, or none.
+    /// Takes each group through one step. `batch` holds each group's [running](Group::running) sequences, one group
+    /// after another.
+    ///
+    /// `logits` has either all of the model's rows, or only [the needed ones](Batch::rows). `edits` has one entry for
+    /// each running sequence, or none.
     ///
     /// # Errors
     ///
-    /// As `step_batch`. If any row of a group fails, that group is unchanged.
+    /// The outer error fails the whole call, and no group has then changed:
+    ///
+    /// - `logits` has a wrong shape or dtype, or has neither all of the batch's rows nor just the needed ones.
+    /// - The groups' running sequences are not as many as were pushed.
+    /// - `edits` is not empty, and does not have one for each running sequence.
+    /// - The batch has a draft, or a sequence that is ahead.
+    /// - A batch processor or the device fails.
+    ///
+    /// Any other fault fails one group. If any of a group's rows fails, the whole group is unchanged.
     pub fn step_groups<'a, 'l>(
         &self,
         logits: impl Into<Logits<'l>>,
@@ -64,7 +96,9 @@ impl Sampler {
 }
 
 impl Call<'_, '_> {
-    /// `apply` is what a sample does to its sequence.
+    /// Scores the prompts of `batch`, and draws a token for each sequence that the model has read to its end.
+    ///
+    /// `apply` is called with each sequence that has got a sample. It commits the sample, or does nothing.
     pub(super) fn sample_batch<S: Borrow<Sequence>>(
         &mut self,
         batch: &Batch,
@@ -72,67 +106,78 @@ impl Call<'_, '_> {
         apply: impl Fn(S, &Sample),
     ) -> Result<Vec<Result<BatchRow, RowError>>, Error> {
         let entries: Few<(usize, S)> = sequences.into_iter().enumerate().collect();
-        let layout = self.layout(batch, entries.len(), Purpose::Drawing)?;
+        let fitted = self.fit(batch, entries.len(), CallKind::Drawing)?;
         self.run(
             Goal::Token,
             entries,
-            |(entry, sequence), tasks| layout.ask(*entry, sequence.borrow(), &[], tasks),
+            |(entry, sequence), tasks| fitted.ask(*entry, sequence.borrow(), &[], tasks),
             |(entry, sequence), results, _| {
-                Ok(batch_row(&layout, *entry, sequence.borrow(), results)?)
+                Ok(batch_row(&fitted, *entry, sequence.borrow(), results)?)
             },
             |(_, sequence), row| {
-                row.inspect(|row| _ = row.sample.as_ref().map(|it| apply(sequence, it)))
+                if let Ok(BatchRow { sample: Some(sample), .. }) = &row {
+                    apply(sequence, sample);
+                }
+                row
             },
         )
     }
 
+    /// Takes each group through one step, where `batch` holds the groups' running sequences.
     pub(super) fn step_groups<'g>(
         &mut self,
         batch: &Batch,
         groups: impl IntoIterator<Item = &'g mut Group>,
     ) -> Result<Vec<Result<GroupStep, RowError>>, Error> {
-        let (members, entries) = Member::of(batch, groups);
-        let layout = self.layout(batch, entries, Purpose::Drawing)?;
+        let (groups, sequence_count) = BatchedGroup::locate_all(batch, groups);
+        let fitted = self.fit(batch, sequence_count, CallKind::Drawing)?;
         self.run(
             Goal::Token,
-            members,
-            |member, tasks| member.ask(&layout, tasks),
-            |member, draws, call| call.update(member, &layout, draws),
-            |member, update| Ok(member.commit(update?)),
+            groups,
+            |group, tasks| group.ask(&fitted, tasks),
+            |group, draws, call| call.decide_for_group(group, &fitted, draws),
+            |group, update| Ok(group.commit(update?)),
         )
     }
 
-    /// What its draws will do to a group.
-    pub(super) fn update(
+    /// Works out what its draws will do to a group. For a beam search, that can run further tasks on the call's logits.
+    pub(super) fn decide_for_group(
         &mut self,
-        member: &Member<impl Borrow<Group>>,
-        layout: &Layout<'_>,
+        group: &BatchedGroup<impl Borrow<Group>>,
+        batch: &FittedBatch<'_>,
         draws: &mut OwnDraws<'_>,
-    ) -> Result<Update, Failure> {
-        member.decide(layout, draws, |tasks| self.draw(Goal::Token, tasks).map_err(Failure::Call))
+    ) -> Result<GroupUpdate, DecisionError> {
+        group.decide(batch, draws, |tasks| {
+            self.draw(Goal::Token, tasks).map_err(DecisionError::Call)
+        })
     }
 
-    pub(super) fn layout<'b>(
+    /// Checks `batch` against the call's logits and edits, and against the number of `sequences` that it was given.
+    pub(super) fn fit<'b>(
         &self,
         batch: &'b Batch,
         sequences: usize,
-        purpose: Purpose,
-    ) -> Result<Layout<'b>, Error> {
-        let layout =
-            Layout::new(batch, self.logits.rows(), sequences, self.sampler.vocab_size(), purpose)?;
-        RowEdits::check_count(self.edits, sequences).map(|()| layout)
+        kind: CallKind,
+    ) -> Result<FittedBatch<'b>, Error> {
+        let vocab_size = self.sampler.vocab_size();
+        let fitted = FittedBatch::new(batch, self.logits.rows(), sequences, vocab_size, kind)?;
+        RowEdits::check_count(self.edits, sequences)?;
+        Ok(fitted)
     }
 }
 
-/// What an entry gets from the results of its tasks.
+/// Makes the row of the batch's entry with this index, from the `results` of that entry's tasks.
 pub(super) fn batch_row(
-    layout: &Layout<'_>,
+    batch: &FittedBatch<'_>,
     entry: usize,
     sequence: &Sequence,
     results: &mut impl Iterator<Item = Result<Drawn, RowError>>,
 ) -> Result<BatchRow, RowError> {
-    let Reading { prompt_logprobs, mut draws, .. } = layout.read(entry, sequence, 0, results)?;
-    let sample = draws.pop().map(|drawn| sequence.sample_of(drawn?)).transpose()?;
+    let Reading { prompt_logprobs, mut draws, .. } = batch.read(entry, sequence, 0, results)?;
+    let sample = match draws.pop() {
+        Some(drawn) => Some(sequence.sample_of(drawn?)?),
+        None => None,
+    };
     Ok(BatchRow { prompt_logprobs, sample })
 }
 
@@ -142,8 +187,8 @@ impl Decision for BatchRow {
     }
 }
 
-impl Decision for Update {
+impl Decision for GroupUpdate {
     fn tokens(&self) -> Vec<u32> {
-        self.chosen()
+        self.choices()
     }
 }

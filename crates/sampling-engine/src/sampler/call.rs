@@ -1,4 +1,8 @@
 //! The one way from logits to results, which every public call takes.
+//!
+//! A call is made for a list of *owners*, each of which is a sequence, a group, a drafter or the check of a draft. The
+//! owners are asked for their tasks, all the tasks run together, and each owner's results become its *decision*. Only
+//! then are the decisions committed, so a call that fails has changed nothing.
 
 use sampling_ops::backend::{ComputedRows, Drawn, Few, Goal, Wire};
 
@@ -13,36 +17,39 @@ pub(super) struct Call<'a, 'w> {
     /// The caller's logits, which have been checked. Those of a sharded call are this rank's columns. To read their
     /// values, use [`logits()`](Self::logits).
     pub(super) logits: Logits<'a>,
-    /// What the call has computed so far, if the logits are a head's.
+    /// The rows that the call has computed so far, if the logits are a head's.
     pub(super) computed_rows: ComputedRows,
+    /// The caller's edits. It is empty if the caller has none.
     pub(super) edits: &'a [RowEdits<'a>],
-    /// The other ranks of a sharded call.
+    /// The connection to the other ranks. `None` unless the call is sharded.
     pub(super) wire: Option<&'a mut Wire<'w>>,
 }
 
-/// The results of one owner's tasks.
+/// The results of one owner's tasks, in the order in which it asked for them.
 pub(super) type OwnDraws<'a> = std::iter::Take<&'a mut <Draws as IntoIterator>::IntoIter>;
 
-/// What is about to happen to a sequence or a group.
+/// What the results of its tasks mean for an owner, before that is committed.
 pub(super) trait Decision {
-    /// The tokens in it, which the ranks of a sharded call must agree on.
+    /// The tokens in the decision, which the ranks of a sharded call must agree on.
     fn tokens(&self) -> Vec<u32>;
 }
 
-/// Why there is no decision.
-pub(super) enum Failure {
+/// Why an owner has no decision.
+pub(super) enum DecisionError {
+    /// This owner alone has failed.
     Row(RowError),
+    /// The whole call has failed, while it ran further tasks for this owner.
     Call(Error),
 }
 
-impl From<RowError> for Failure {
+impl From<RowError> for DecisionError {
     fn from(error: RowError) -> Self {
         Self::Row(error)
     }
 }
 
 impl<'a, 'w> Call<'a, 'w> {
-    /// `logits` have been checked.
+    /// Starts a call on `logits` that have already been [checked](Logits::checked).
     #[inline]
     pub(super) fn new(
         sampler: &'a Sampler,
@@ -59,7 +66,7 @@ impl<'a, 'w> Call<'a, 'w> {
         self.logits.kept_in(&self.computed_rows)
     }
 
-    /// Prepares, executes and commits, and gives a result for each owner: a sequence, or a group.
+    /// Runs the tasks of all the `owners`, commits their decisions, and gives a result for each owner.
     ///
     /// `ask` adds an owner's tasks, and `decide` works out what their results mean for it. Only `commit`
     /// changes anything, and by then nothing can fail the call.
@@ -69,7 +76,7 @@ impl<'a, 'w> Call<'a, 'w> {
         goal: Goal,
         owners: Few<O>,
         ask: impl for<'t> Fn(&'t O, &mut Few<Task<'t>>) -> Result<(), RowError>,
-        decide: impl Fn(&O, &mut OwnDraws<'_>, &mut Self) -> Result<D, Failure>,
+        decide: impl Fn(&O, &mut OwnDraws<'_>, &mut Self) -> Result<D, DecisionError>,
         mut commit: impl FnMut(O, Result<D, RowError>) -> R,
     ) -> Result<Vec<R>, Error> {
         let decisions = self.decide(goal, &owners, ask, decide)?;
@@ -80,25 +87,36 @@ impl<'a, 'w> Call<'a, 'w> {
         Ok(results)
     }
 
-    /// All of [`run`](Self::run) but the commit.
+    /// Runs the tasks of all the `owners`, and gives each owner's decision without committing it. In a sharded call,
+    /// the ranks have agreed on the decisions.
+    ///
+    /// `ask` adds an owner's tasks, and `decide` works out what their results mean for it.
     #[inline(always)]
     pub(super) fn decide<O, D: Decision>(
         &mut self,
         goal: Goal,
         owners: &[O],
         ask: impl for<'t> Fn(&'t O, &mut Few<Task<'t>>) -> Result<(), RowError>,
-        decide: impl Fn(&O, &mut OwnDraws<'_>, &mut Self) -> Result<D, Failure>,
+        decide: impl Fn(&O, &mut OwnDraws<'_>, &mut Self) -> Result<D, DecisionError>,
     ) -> Result<Few<Result<D, RowError>>, Error> {
         let (tasks, counts) = tasks_of(owners, ask);
-        let (mut draws, mut decisions) = (self.draw(goal, &tasks)?.into_iter(), Few::new());
+        let mut draws = self.draw(goal, &tasks)?.into_iter();
+        let mut decisions = Few::new();
         for (owner, count) in owners.iter().zip(counts) {
-            let own = &mut draws.by_ref().take(*count.as_ref().unwrap_or(&0));
-            let decision = count.map_err(Failure::Row).and_then(|_| decide(owner, own, self));
-            own.for_each(drop);
+            let decision = match count {
+                Ok(count) => {
+                    let mut own_draws = draws.by_ref().take(count);
+                    let decision = decide(owner, &mut own_draws, self);
+                    // `decide` can stop early, and the results that it leaves must not go to the next owner.
+                    for _unread in own_draws {}
+                    decision
+                }
+                Err(error) => Err(DecisionError::Row(error)),
+            };
             decisions.push(match decision {
                 Ok(decision) => Ok(decision),
-                Err(Failure::Row(error)) => Err(error),
-                Err(Failure::Call(error)) => return Err(error),
+                Err(DecisionError::Row(error)) => Err(error),
+                Err(DecisionError::Call(error)) => return Err(error),
             });
         }
         if let Some(wire) = &mut self.wire {
@@ -107,43 +125,53 @@ impl<'a, 'w> Call<'a, 'w> {
         Ok(decisions)
     }
 
-    /// Numbers the owners of a call that has a row of logits for each.
+    /// Pairs each owner with its row of the logits. It fails unless there is one row for each owner, and either no
+    /// edits or one for each.
     pub(super) fn one_row_each<O>(
         &self,
         owners: impl IntoIterator<Item = O>,
     ) -> Result<Few<(usize, O)>, Error> {
         let mut numbered = Few::new();
-        owners.into_iter().for_each(|owner| numbered.push((numbered.len(), owner)));
+        for (row, owner) in owners.into_iter().enumerate() {
+            numbered.push((row, owner));
+        }
         Error::check_row_count(self.logits.rows(), numbered.len())?;
-        RowEdits::check_count(self.edits, numbered.len()).map(|()| numbered)
+        RowEdits::check_count(self.edits, numbered.len())?;
+        Ok(numbered)
     }
 }
 
-/// How many tasks each owner has, or why it has none.
+/// For each owner, how many tasks it has, or the error that has left it with none.
 pub(super) type TaskCounts = Few<Result<usize, RowError>>;
 
-/// Every owner's tasks, one after the other.
+/// Asks each owner for its tasks. It returns all the tasks, one owner's after another's, and how many each owner has.
 #[inline(always)]
 pub(super) fn tasks_of<'t, O>(
     owners: &'t [O],
     ask: impl Fn(&'t O, &mut Few<Task<'t>>) -> Result<(), RowError>,
 ) -> (Few<Task<'t>>, TaskCounts) {
-    let (mut tasks, mut counts) = (Few::with_capacity(owners.len()), Few::new());
+    let mut tasks = Few::with_capacity(owners.len());
+    let mut counts = Few::new();
     for owner in owners {
         let before = tasks.len();
-        let asked = ask(owner, &mut tasks).inspect_err(|_| tasks.truncate(before));
-        counts.push(asked.map(|()| tasks.len() - before));
+        let count = match ask(owner, &mut tasks) {
+            Ok(()) => Ok(tasks.len() - before),
+            Err(error) => {
+                // The owner may have added some tasks before it failed.
+                tasks.truncate(before);
+                Err(error)
+            }
+        };
+        counts.push(count);
     }
     (tasks, counts)
 }
 
-/// The decision of an owner with one task at most, and no more to work out.
-pub(super) fn as_drawn<O>(
-    _: &O,
-    draws: &mut OwnDraws<'_>,
-    _: &mut Call<'_, '_>,
-) -> Result<Drawn, Failure> {
-    Ok(draws.next().transpose()?.unwrap_or_default())
+/// The result of an owner that has one task at most. An owner with no task gets an empty [`Drawn`].
+pub(super) fn only_draw(
+    draws: &mut impl Iterator<Item = Result<Drawn, RowError>>,
+) -> Result<Drawn, RowError> {
+    draws.next().unwrap_or_else(|| Ok(Drawn::default()))
 }
 
 impl Decision for Drawn {

@@ -3,12 +3,13 @@
 mod batched;
 mod builder;
 mod call;
+mod draft;
 mod execute;
 mod pending;
 mod processed;
 mod rows;
 mod sharded;
-mod speculate;
+mod verify;
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -32,23 +33,24 @@ pub use pending::{Pending, PendingBatch, PendingGroups};
 pub use rows::Distribution;
 pub use sharded::ShardedSampler;
 
+/// A closure that the caller has given to [`SamplerBuilder::batch_processor`].
 type BatchProcessor = dyn Fn(&Tensor, &[&Sequence]) -> candle_core::Result<Tensor> + Send + Sync;
 
 /// How a [`Sampler`] computes. The paths give the same tokens, except where rounding decides a near-tie.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum SamplingPath {
-    /// One fused kernel that reads the logits in place: the CPU's, or with the `cuda` or `metal`
-    /// feature that of the logits' device. Where that is missing or fails its first-use check, this
-    /// is [`Host`](Self::Host), and [`Sampler::last_fallback`] says why.
+    /// One fused kernel reads the logits in place: the CPU's, or with the `cuda` or `metal`
+    /// feature that of the logits' device. If the device's kernel is missing or fails its first-use check, the
+    /// sampler takes the [`Host`](Self::Host) path, and [`Sampler::last_fallback`] says why.
     #[default]
     Fused,
-    /// The [`filters`](crate::filters), on the logits' own device. They are far slower, and are the readable
-    /// definition. Only a row with a stage of the caller's goes to the CPU kernel.
+    /// The [`filters`](crate::filters) run on the logits' own device. They are far slower, and are the readable
+    /// definition of each stage. A row that the filters cannot run goes to the CPU kernel.
     Tensor,
-    /// The CPU kernel, on a copy of the rows that are needed from another device.
+    /// The CPU kernel runs every row. If the logits are on another device, the rows that are needed are copied.
     Host,
-    /// The GPU kernel's source, run on the CPU with its threads in a shuffled order. For tests.
+    /// The GPU kernel's source runs on the CPU, with its threads in a shuffled order. This path is for tests.
     #[cfg(feature = "emulator")]
     Emulated,
 }
@@ -57,23 +59,26 @@ pub enum SamplingPath {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct RowCounts {
-    /// The GPU kernel.
+    /// The rows that the GPU kernel has run.
     pub gpu: u64,
-    /// The CPU kernel. With logits on a GPU, these are the rows that had to be copied.
+    /// The rows that the CPU kernel has run. With logits on a GPU, these are the rows that had to be copied.
     pub cpu: u64,
 }
 
 /// Draws tokens for one vocabulary. It holds nothing of any request, so threads can share it.
 #[derive(Clone, Debug)]
 pub struct Sampler {
+    /// What requests are compiled against: the vocabulary, the limits and the defaults.
     setup: Setup,
     path: SamplingPath,
+    /// Chooses each job's back end. Clones share it, and so share its counts and its last fallback.
     router: Arc<Router>,
+    /// The batch processors, in the order in which they run.
     processors: Vec<Callback<BatchProcessor>>,
 }
 
 impl Sampler {
-    /// A sampler for token ids below `vocab_size`. Any further columns of the logits are padding,
+    /// Makes a sampler for token ids below `vocab_size`. Any further columns of the logits are padding,
     /// and are never read.
     ///
     /// The size must be from 1 to 2²⁴, which [`sequence`](Self::sequence) checks.
@@ -89,17 +94,17 @@ impl Sampler {
         Self { setup, path: SamplingPath::Fused, router: Arc::default(), processors: Vec::new() }
     }
 
-    /// Starts from [`Sampler::new`].
+    /// Starts to build a sampler for token ids below `vocab_size`. Its options begin as those of [`Sampler::new`].
     pub fn builder(vocab_size: usize) -> SamplerBuilder {
         SamplerBuilder(Self::new(vocab_size))
     }
 
-    /// The number of real tokens.
+    /// The number of tokens in the vocabulary, without any padding.
     pub fn vocab_size(&self) -> usize {
         self.setup.vocab_size
     }
 
-    /// The vocabulary that it was given.
+    /// The vocabulary that the sampler was [built with](SamplerBuilder::vocabulary), if it has one.
     pub fn vocabulary(&self) -> Option<&dyn Vocabulary> {
         self.setup.table.as_ref().map(|table| &*table.vocabulary)
     }
@@ -109,7 +114,8 @@ impl Sampler {
         self.path
     }
 
-    /// Which kernels have really run. The tensor path counts nothing.
+    /// How many rows each fused kernel has run for this sampler and its clones. Rows that the filters of the tensor
+    /// path have run are not counted.
     pub fn row_counts(&self) -> RowCounts {
         let Router { gpu_jobs, cpu_jobs, .. } = &*self.router;
         RowCounts { gpu: gpu_jobs.load(Relaxed), cpu: cpu_jobs.load(Relaxed) }
@@ -121,8 +127,9 @@ impl Sampler {
     ///
     /// # Errors
     ///
-    /// Why rows on that device cannot be sampled there. After a passing fault, such as a lack of
-    /// memory, the next call tries again.
+    /// - [`Error::Fallback`] says why rows on `device` cannot be sampled there. After a passing fault, such as a lack
+    ///   of memory, the next call tries again.
+    /// - [`Error::Capturing`] means that the device's CUDA stream is capturing a graph.
     pub fn warm_up(&self, device: &Device) -> Result<(), Error> {
         self.router.warm_up(device)
     }
@@ -132,13 +139,15 @@ impl Sampler {
         self.router.last_fallback()
     }
 
-    /// Validates and compiles a request. The prompt may be empty, and may hold ids past the vocabulary.
+    /// Validates and compiles a request for one sample, and makes its sequence. The prompt may be empty, and may hold
+    /// ids past the vocabulary.
     ///
     /// # Errors
     ///
-    /// A value is out of range or past one of this sampler's limits, a parameter holds text and there
-    /// is no vocabulary, or the prompt leaves no room. A request with `n`, `best_of` or `beam_width`
-    /// above 1 needs [`group`](Self::group).
+    /// - A value is out of range, or past one of the sampler's limits.
+    /// - A parameter holds text, and the sampler has no vocabulary.
+    /// - The prompt leaves no room for a token.
+    /// - `n`, `best_of` or `beam_width` is above 1. Such a request needs [`group`](Self::group).
     pub fn sequence(
         &self,
         params: &SamplingParams,
@@ -148,16 +157,20 @@ impl Sampler {
         Sequence::new(&self.setup, params, prompt)
     }
 
-    /// As [`sequence`](Self::sequence), for any request.
+    /// Validates and compiles any request, including one with `n`, `best_of` or `beam_width` above 1, and makes its
+    /// group. The prompt may be empty, and may hold ids past the vocabulary.
     ///
     /// # Errors
     ///
-    /// As `sequence`, or a beam search would never end.
+    /// - A value is out of range, or past one of the sampler's limits.
+    /// - A parameter holds text, and the sampler has no vocabulary.
+    /// - The prompt leaves no room for a token.
+    /// - A beam search would never end, or has too many stop tokens for its width.
     pub fn group(&self, params: &SamplingParams, prompt: &[u32]) -> Result<Group, ParamsError> {
         Group::new(Sequence::new(&self.setup, params, prompt)?)
     }
 
-    /// The sequence that a snapshot was taken of. This sampler's limits apply to it.
+    /// Makes the sequence that a snapshot was taken of. This sampler's limits apply to it.
     ///
     /// # Errors
     ///
@@ -167,15 +180,15 @@ impl Sampler {
     }
 
     /// Makes the next masks of `sequences` on rayon's threads, so that a step finds them ready.
-    /// Call it on another thread while the model runs. The step reports any error.
+    /// Call it on another thread while the model runs. If a mask cannot be made, the step reports the error.
     pub fn prepare_masks<'a>(&self, sequences: impl IntoIterator<Item = &'a Sequence>) {
         let is_due = |sequence: &&Sequence| sequence.is_constrained() && sequence.is_ready();
         let due: Vec<&Sequence> = sequences.into_iter().filter(is_due).collect();
-        // Each grammar keeps its latest mask, so the result need not be.
+        // Each grammar keeps its latest mask, so the one that is returned can be dropped.
         due.into_par_iter().for_each(|sequence| drop(sequence.grammar_mask()));
     }
 
-    /// The `[rows, vocab_size]` logits of `[rows, width]` hidden states: their product with a
+    /// Computes the `[rows, vocab_size]` logits of `[rows, width]` hidden states: their product with a
     /// `[columns, width]` embedding, plus a `[columns]` bias. The padding is never computed.
     ///
     /// # Errors
@@ -198,6 +211,7 @@ impl Sampler {
         sequence.setting_with(need)
     }
 
+    /// Checks the logits' shape, dtype and device, and starts a call that is not sharded.
     #[inline]
     fn call<'a, 'w>(
         &'a self,

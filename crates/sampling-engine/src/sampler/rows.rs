@@ -3,23 +3,24 @@
 use std::borrow::Borrow;
 
 use candle_core::{DType, Device, Tensor};
-use sampling_ops::backend::{Drawn, Few, Goal, Job, Wants, empty};
+use sampling_ops::backend::{Few, Goal, Job, Wants, empty};
 use sampling_params::refuse;
 
 use super::Sampler;
-use super::call::{Call, Decision, as_drawn};
+use super::call::{Call, Decision, only_draw};
 use crate::sequence::Task;
 use crate::{Error, Logits, RowEdits, RowError, Sample, Sequence, filters};
 
-/// What a batch would be drawn from, on the logits' device.
+/// The distributions that a batch's tokens would be drawn from, on the logits' device.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Distribution {
-    /// `[batch, vocab]` in f32, with −∞ for removed tokens.
+    /// The logits after every mask and stage, as `[batch, vocab]` in f32. A removed token has −∞.
     pub logits: Tensor,
-    /// Their softmax.
+    /// The softmax of each row of `logits`.
     pub probabilities: Tensor,
-    /// Why a row has no distribution. Its logits are then all −∞, and its probabilities 0.
+    /// For each row, why it has no distribution, if it has none. Such a row's logits are all −∞, and its
+    /// probabilities are 0.
     pub errors: Vec<Option<RowError>>,
 }
 
@@ -35,8 +36,12 @@ impl Sampler {
     ///
     /// # Errors
     ///
-    /// The outer error is for a wrong shape or dtype, a number of rows that is not that of the
-    /// sequences, a failed batch processor, or a device fault. Any other fault fails one row.
+    /// The outer error fails the whole call:
+    ///
+    /// - `logits` has a wrong shape or dtype, or does not have one row for each sequence.
+    /// - A batch processor or the device fails.
+    ///
+    /// Any other fault fails one row.
     pub fn sample<'a>(
         &self,
         logits: &Tensor,
@@ -45,12 +50,18 @@ impl Sampler {
         self.sample_with(logits, sequences, &[])
     }
 
-    /// As [`sample`](Self::sample), for any form of [`Logits`], and with the caller's own edits:
-    /// one for each sequence, or none.
+    /// Draws each sequence's next token and changes nothing, as [`sample`](Self::sample) does. It takes any form of
+    /// [`Logits`], and the caller's own edits: one for each sequence, or none.
     ///
     /// # Errors
     ///
-    /// As `sample`, or there is another number of edits.
+    /// The outer error fails the whole call:
+    ///
+    /// - `logits` has a wrong shape or dtype, or does not have one row for each sequence.
+    /// - `edits` is not empty, and does not have one for each sequence.
+    /// - A batch processor or the device fails.
+    ///
+    /// Any other fault fails one row.
     pub fn sample_with<'a, 'l>(
         &self,
         logits: impl Into<Logits<'l>>,
@@ -60,12 +71,17 @@ impl Sampler {
         self.call(logits.into(), edits)?.sample(sequences, |_, _| ())
     }
 
-    /// As [`sample`](Self::sample), and then appends each token to its sequence.
-    /// A sequence whose row fails is unchanged.
+    /// Draws each sequence's next token from its row of `logits`, and appends the token to the sequence.
+    /// [`sample`](Self::sample) describes the logits, and the threads that do the work.
     ///
     /// # Errors
     ///
-    /// As [`sample`](Self::sample).
+    /// The outer error fails the whole call, and no sequence has then changed:
+    ///
+    /// - `logits` has a wrong shape or dtype, or does not have one row for each sequence.
+    /// - A batch processor or the device fails.
+    ///
+    /// Any other fault fails one row, and leaves its sequence unchanged.
     pub fn step<'a>(
         &self,
         logits: &Tensor,
@@ -74,11 +90,18 @@ impl Sampler {
         self.step_with(logits, sequences, &[])
     }
 
-    /// As [`sample_with`](Self::sample_with), and then appends each token to its sequence.
+    /// Draws each sequence's next token and appends it, as [`step`](Self::step) does. It takes any form of [`Logits`],
+    /// and the caller's own edits: one for each sequence, or none.
     ///
     /// # Errors
     ///
-    /// As `sample_with`.
+    /// The outer error fails the whole call, and no sequence has then changed:
+    ///
+    /// - `logits` has a wrong shape or dtype, or does not have one row for each sequence.
+    /// - `edits` is not empty, and does not have one for each sequence.
+    /// - A batch processor or the device fails.
+    ///
+    /// Any other fault fails one row, and leaves its sequence unchanged.
     pub fn step_with<'a, 'l>(
         &self,
         logits: impl Into<Logits<'l>>,
@@ -88,14 +111,20 @@ impl Sampler {
         self.call(logits.into(), edits)?.sample(sequences, Sequence::apply)
     }
 
-    /// What [`sample_with`](Self::sample_with) would draw from, as tensors for the whole batch.
+    /// Computes what [`sample_with`](Self::sample_with) would draw from, as tensors for the whole batch.
     ///
-    /// Nothing is drawn and nothing changes. It writes every token's value, so it costs much more
+    /// Nothing is drawn and nothing changes. This call writes every token's value, so it costs much more
     /// than drawing.
     ///
     /// # Errors
     ///
-    /// As `sample_with`.
+    /// The whole call fails in these cases:
+    ///
+    /// - `logits` has a wrong shape or dtype, or does not have one row for each sequence.
+    /// - `edits` is not empty, and does not have one for each sequence.
+    /// - A batch processor or the device fails.
+    ///
+    /// Any other fault fails one row, and is in [`Distribution::errors`].
     pub fn distribution<'a>(
         &self,
         logits: &Tensor,
@@ -106,11 +135,17 @@ impl Sampler {
         Distribution::new(rows, self.vocab_size(), logits.device())
     }
 
-    /// The logits of [`distribution`](Self::distribution), row by row.
+    /// Computes the logits that each sequence would draw from, as a `[vocab]` row in f32 with −∞ for removed tokens.
+    /// These are the rows of [`Distribution::logits`]. Nothing is drawn and nothing changes.
     ///
     /// # Errors
     ///
-    /// As [`sample`](Self::sample).
+    /// The outer error fails the whole call:
+    ///
+    /// - `logits` has a wrong shape or dtype, or does not have one row for each sequence.
+    /// - A batch processor or the device fails.
+    ///
+    /// Any other fault fails one row.
     pub fn filtered_logits<'a>(
         &self,
         logits: &Tensor,
@@ -119,41 +154,51 @@ impl Sampler {
         self.filtered_logits_with(logits, sequences, &[])
     }
 
-    /// Whisper's chance that a clip has no speech. `logits` is the one row that its decoder gives at the
+    /// Computes Whisper's chance that a clip has no speech. `logits` is the one row that Whisper's decoder gives at the
     /// start-of-transcript token, and `sequence` has the model's `no_timestamps_token_id`.
     ///
     /// # Errors
     ///
-    /// That id is not set or is 0, the logits do not fit, or one is NaN.
+    /// - `no_timestamps_token_id` is not set, or the id before it is not in the vocabulary.
+    /// - `logits` has a wrong shape or dtype, does not have exactly one row, or has a NaN.
+    /// - The device fails.
     pub fn no_speech_probability<'l>(
         &self,
         logits: impl Into<Logits<'l>>,
         sequence: &Sequence,
     ) -> Result<f32, Error> {
-        let id = sequence.params().no_timestamps_token_id;
-        let Some(no_speech) =
-            id.and_then(|id| id.checked_sub(1)).filter(|&id| (id as usize) < self.vocab_size())
-        else {
+        let no_timestamps = sequence.params().no_timestamps_token_id;
+        // In Whisper's vocabulary, the token for no speech comes just before that for no timestamps.
+        let no_speech = no_timestamps.and_then(|id| id.checked_sub(1));
+        let Some(no_speech) = no_speech.filter(|&id| (id as usize) < self.vocab_size()) else {
             refuse!(
                 "no_timestamps_token_id",
-                id.map_or("not set".into(), |id| id.to_string()),
+                no_timestamps.map_or("not set".into(), |id| id.to_string()),
                 "the token after that for no speech"
             )
         };
-        let (logits, wants) = (
-            logits.into().checked(self.vocab_size())?,
-            Wants { raw_logprob: true, ..Wants::default() },
-        );
+        let logits = logits.into().checked(self.vocab_size())?;
         Error::check_row_count(logits.rows(), 1)?;
-        let scored =
-            self.router.run(&logits, &[Job::scoring(0, no_speech, wants)], Goal::Token)?.remove(0);
-        Ok(scored
-            .map_err(|fault| candle_core::Error::from(RowError::from(fault)))?
-            .raw_logprob
-            .exp())
+
+        let job = Job::scoring(0, no_speech, Wants { raw_logprob: true, ..Wants::default() });
+        match self.router.run(&logits, &[job], Goal::Token)?.remove(0) {
+            Ok(scored) => Ok(scored.raw_logprob.exp()),
+            Err(fault) => Err(candle_core::Error::from(RowError::from(fault)).into()),
+        }
     }
 
-    /// As [`filtered_logits`](Self::filtered_logits), with the caller's own edits.
+    /// Computes the logits that each sequence would draw from, as [`filtered_logits`](Self::filtered_logits) does, with
+    /// the caller's own edits: one for each sequence, or none.
+    ///
+    /// # Errors
+    ///
+    /// The outer error fails the whole call:
+    ///
+    /// - `logits` has a wrong shape or dtype, or does not have one row for each sequence.
+    /// - `edits` is not empty, and does not have one for each sequence.
+    /// - A batch processor or the device fails.
+    ///
+    /// Any other fault fails one row.
     #[doc(hidden)]
     pub fn filtered_logits_with<'a>(
         &self,
@@ -166,6 +211,7 @@ impl Sampler {
 }
 
 impl Distribution {
+    /// Stacks each sequence's filtered logits on `device`. A row that has failed gets −∞ for every token.
     pub(super) fn new(
         rows: Vec<Result<Tensor, RowError>>,
         vocab_size: usize,
@@ -174,9 +220,12 @@ impl Distribution {
         let logits = if rows.is_empty() {
             empty((0, vocab_size), DType::F32, device)?
         } else {
-            let removed = Tensor::full(f32::NEG_INFINITY, vocab_size, device)?;
-            let rows = rows.iter().map(|row| row.as_ref().unwrap_or(&removed).to_device(device));
-            Tensor::stack(&rows.collect::<Result<Vec<_>, _>>()?, 0)?
+            let all_removed = Tensor::full(f32::NEG_INFINITY, vocab_size, device)?;
+            let mut on_device = Vec::with_capacity(rows.len());
+            for row in &rows {
+                on_device.push(row.as_ref().unwrap_or(&all_removed).to_device(device)?);
+            }
+            Tensor::stack(&on_device, 0)?
         };
         let errors = rows.into_iter().map(Result::err).collect();
         Ok(Self { probabilities: filters::probabilities(&logits)?, logits, errors })
@@ -184,15 +233,23 @@ impl Distribution {
 }
 
 impl Call<'_, '_> {
+    /// Gives the logits that each sequence would draw from, where each has one row of the call's logits.
     pub(super) fn filtered_rows<'s>(
         &mut self,
         sequences: impl IntoIterator<Item = &'s Sequence>,
     ) -> Result<Vec<Result<Tensor, RowError>>, Error> {
-        let row = |_, drawn: Result<Drawn, RowError>| drawn?.row.ok_or(RowError::NoToken);
-        self.run(Goal::Row, self.one_row_each(sequences)?, ask_own_row, as_drawn, row)
+        self.run(
+            Goal::Row,
+            self.one_row_each(sequences)?,
+            ask_own_row,
+            |_, draws, _| Ok(only_draw(draws)?),
+            |_, drawn| drawn?.row.ok_or(RowError::NoToken),
+        )
     }
 
-    /// `apply` is what a sample does to its sequence.
+    /// Draws a token for each sequence from its own row of the logits.
+    ///
+    /// `apply` is called with each sequence that has got a sample. It commits the sample, or does nothing.
     pub(super) fn sample<S: Borrow<Sequence>>(
         &mut self,
         sequences: impl IntoIterator<Item = S>,
@@ -202,12 +259,18 @@ impl Call<'_, '_> {
             Goal::Token,
             self.one_row_each(sequences)?,
             ask_own_row,
-            |owner, draws, call| Ok(owner.1.borrow().sample_of(as_drawn(owner, draws, call)?)?),
-            |(_, sequence), sample| sample.inspect(|sample| apply(sequence, sample)),
+            |(_, sequence), draws, _| Ok(sequence.borrow().sample_of(only_draw(draws)?)?),
+            |(_, sequence), sample| {
+                if let Ok(sample) = &sample {
+                    apply(sequence, sample);
+                }
+                sample
+            },
         )
     }
 }
 
+/// Adds the one task of a sequence that has been [paired with its row](Call::one_row_each).
 pub(super) fn ask_own_row<'t>(
     (row, sequence): &'t (usize, impl Borrow<Sequence>),
     tasks: &mut Few<Task<'t>>,

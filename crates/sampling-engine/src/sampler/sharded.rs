@@ -1,4 +1,4 @@
-//! The calls of one rank among several.
+//! The calls of one rank among several, each of which has some of the logits' columns.
 
 use std::fmt;
 use std::ops::Range;
@@ -18,17 +18,19 @@ use crate::{
 
 /// One rank's sampler. A call that takes logits is collective: it returns once every rank has made it.
 ///
-/// If the call fails on one rank, or the ranks have different batches, it fails on all and changes nothing.
+/// If a call fails on one rank, or the ranks have different batches, it fails on all and changes nothing. The rank at
+/// fault gets its own error, and the others get [`Error::RanksDisagree`].
 pub struct ShardedSampler<'a> {
     sampler: Sampler,
     wire: Wire<'a>,
-    /// The same on every rank, for requests without a seed.
+    /// The source of seeds for requests that have none. It is the same on every rank.
     seeds: Generator,
+    /// How many requests have been given a seed from `seeds`, which is also the index of the next such seed.
     unseeded: u32,
 }
 
 impl<'a> ShardedSampler<'a> {
-    /// This rank has these `columns` of the whole logits. Every rank calls it.
+    /// Makes the sampler of a rank that has these `columns` of the whole logits. Every rank must make this call.
     ///
     /// The ranks' columns must hold each token once, and can be of any sizes, in any order. Those
     /// at or past the sampler's vocabulary size are padding.
@@ -42,13 +44,14 @@ impl<'a> ShardedSampler<'a> {
         columns: Range<usize>,
     ) -> Result<Self, Error> {
         let mut wire = Wire::open(Box::new(collective), columns, sampler.vocab_size())?;
-        let of_first_rank = wire.exchange(&rand::random::<[u32; 2]>())?.swap_remove(0);
-        let seed = u64::from(of_first_rank[0]) << 32 | u64::from(of_first_rank[1]);
+        // Every rank proposes the two halves of a random seed, and all take those of rank 0.
+        let halves = wire.exchange(&rand::random::<[u32; 2]>())?.swap_remove(0);
+        let seed = u64::from(halves[0]) << 32 | u64::from(halves[1]);
         let seeds = Generator::new(seed, 0, 0, Generator::FIRST_FREE_PURPOSE);
         Ok(Self { sampler, wire, seeds, unseeded: 0 })
     }
 
-    /// The sampler that it was made from.
+    /// The sampler that this one was made from.
     pub fn sampler(&self) -> &Sampler {
         &self.sampler
     }
@@ -58,12 +61,17 @@ impl<'a> ShardedSampler<'a> {
         self.wire.traffic
     }
 
-    /// As [`Sampler::sequence`]. Requests without a seed get the same random one on every rank,
-    /// if all ranks make them in the same order. Nothing is exchanged.
+    /// Validates and compiles a request for one sample, as [`Sampler::sequence`] does.
+    ///
+    /// A request without a seed gets the same random one on every rank, if all the ranks make their sequences and
+    /// groups in the same order. Nothing is exchanged.
     ///
     /// # Errors
     ///
-    /// As there.
+    /// - A value is out of range, or past one of the sampler's limits.
+    /// - A parameter holds text, and the sampler has no vocabulary.
+    /// - The prompt leaves no room for a token.
+    /// - `n`, `best_of` or `beam_width` is above 1. Such a request needs [`group`](Self::group).
     pub fn sequence(
         &mut self,
         params: &SamplingParams,
@@ -73,21 +81,35 @@ impl<'a> ShardedSampler<'a> {
         self.sampler.sequence(&params, prompt)
     }
 
-    /// As [`Sampler::group`], with a seed as for [`sequence`](Self::sequence).
+    /// Validates and compiles any request, as [`Sampler::group`] does.
+    ///
+    /// A request without a seed gets the same random one on every rank, if all the ranks make their sequences and
+    /// groups in the same order. Nothing is exchanged.
     ///
     /// # Errors
     ///
-    /// As there.
+    /// - A value is out of range, or past one of the sampler's limits.
+    /// - A parameter holds text, and the sampler has no vocabulary.
+    /// - The prompt leaves no room for a token.
+    /// - A beam search would never end, or has too many stop tokens for its width.
     pub fn group(&mut self, params: &SamplingParams, prompt: &[u32]) -> Result<Group, ParamsError> {
         let params = self.seeded(params);
         self.sampler.group(&params, prompt)
     }
 
-    /// As [`Sampler::sample_with`].
+    /// Draws each sequence's next token from this rank's columns of the logits, and changes nothing. This is the
+    /// sharded form of [`Sampler::sample_with`].
     ///
     /// # Errors
     ///
-    /// As there, on any rank. Also, the ranks disagree or the collective fails.
+    /// The outer error fails the call on every rank, if any of these happens on one:
+    ///
+    /// - `logits` has a wrong shape or dtype, or does not have one row for each sequence.
+    /// - `edits` is not empty, and does not have one for each sequence.
+    /// - A batch processor or the device fails.
+    /// - The ranks were not given the same work, or the collective fails.
+    ///
+    /// Any other fault fails one row, on every rank.
     pub fn sample<'s, 'l>(
         &mut self,
         logits: impl Into<Logits<'l>>,
@@ -97,11 +119,19 @@ impl<'a> ShardedSampler<'a> {
         self.together(logits.into(), edits, |call| call.sample(sequences, |_, _| ()))
     }
 
-    /// As [`Sampler::step_with`].
+    /// Draws each sequence's next token from this rank's columns of the logits, and appends it to the sequence. This is
+    /// the sharded form of [`Sampler::step_with`].
     ///
     /// # Errors
     ///
-    /// As there, on any rank. Also, the ranks disagree or the collective fails.
+    /// The outer error fails the call on every rank, if any of these happens on one:
+    ///
+    /// - `logits` has a wrong shape or dtype, or does not have one row for each sequence.
+    /// - `edits` is not empty, and does not have one for each sequence.
+    /// - A batch processor or the device fails.
+    /// - The ranks were not given the same work, or the collective fails.
+    ///
+    /// Any other fault fails one row on every rank, and leaves its sequence unchanged.
     pub fn step<'s, 'l>(
         &mut self,
         logits: impl Into<Logits<'l>>,
@@ -111,11 +141,21 @@ impl<'a> ShardedSampler<'a> {
         self.together(logits.into(), edits, |call| call.sample(sequences, Sequence::apply))
     }
 
-    /// As [`Sampler::sample_batch`]. [Commit](Sequence::commit) the samples on every rank.
+    /// Scores the prompts of `batch` and draws its tokens, and changes nothing. [Commit](Sequence::commit) the samples
+    /// on every rank. This is the sharded form of [`Sampler::sample_batch`].
     ///
     /// # Errors
     ///
-    /// As there, on any rank. Also, the ranks disagree or the collective fails.
+    /// The outer error fails the call on every rank, if any of these happens on one:
+    ///
+    /// - `logits` has a wrong shape or dtype, or has neither all of the batch's rows nor just the needed ones.
+    /// - The sequences are not as many as were pushed.
+    /// - `edits` is not empty, and does not have one for each sequence.
+    /// - The batch has a draft, or a sequence that is ahead.
+    /// - A batch processor or the device fails.
+    /// - The ranks were not given the same work, or the collective fails.
+    ///
+    /// Any other fault fails one row, on every rank.
     pub fn sample_batch<'s, 'l>(
         &mut self,
         logits: impl Into<Logits<'l>>,
@@ -126,11 +166,21 @@ impl<'a> ShardedSampler<'a> {
         self.together(logits.into(), edits, |call| call.sample_batch(batch, sequences, |_, _| ()))
     }
 
-    /// As [`Sampler::step_groups`].
+    /// Takes each group through one step, where `batch` holds the groups' running sequences. This is the sharded form
+    /// of [`Sampler::step_groups`].
     ///
     /// # Errors
     ///
-    /// As there, on any rank. Also, the ranks disagree or the collective fails.
+    /// The outer error fails the call on every rank, if any of these happens on one:
+    ///
+    /// - `logits` has a wrong shape or dtype, or has neither all of the batch's rows nor just the needed ones.
+    /// - The groups' running sequences are not as many as were pushed.
+    /// - `edits` is not empty, and does not have one for each running sequence.
+    /// - The batch has a draft, or a sequence that is ahead.
+    /// - A batch processor or the device fails.
+    /// - The ranks were not given the same work, or the collective fails.
+    ///
+    /// Any other fault fails one group on every rank, and leaves that group unchanged.
     pub fn step_groups<'g, 'l>(
         &mut self,
         logits: impl Into<Logits<'l>>,
@@ -141,12 +191,22 @@ impl<'a> ShardedSampler<'a> {
         self.together(logits.into(), edits, |call| call.step_groups(batch, groups))
     }
 
-    /// As [`Sampler::submit`], but the ranks' rounds go through the host, so it waits for the device.
-    /// Waiting for the result exchanges nothing.
+    /// Draws each sequence's next token, and gives the tokens as a tensor on the logits' device. This is the sharded
+    /// form of [`Sampler::submit`].
+    ///
+    /// The ranks' rounds go through the host, so this call does wait for the device. Waiting for its result exchanges
+    /// nothing.
     ///
     /// # Errors
     ///
-    /// As there, on any rank. Also, the ranks disagree or the collective fails.
+    /// The call fails on every rank, if any of these happens on one:
+    ///
+    /// - `logits` has a wrong shape or dtype, or does not have one row for each sequence.
+    /// - `edits` is not empty, and does not have one for each sequence.
+    /// - A batch processor or the device fails.
+    /// - The ranks were not given the same work, or the collective fails.
+    ///
+    /// Any other fault fails one row on every rank, and [`Pending::wait`] reports it.
     pub fn submit<'s, 'l>(
         &mut self,
         logits: impl Into<Logits<'l>>,
@@ -156,11 +216,24 @@ impl<'a> ShardedSampler<'a> {
         self.together(logits.into(), edits, |call| call.submit(sequences))
     }
 
-    /// As [`Sampler::submit_batch`], and it waits as [`submit`](Self::submit) does.
+    /// Draws the tokens of `batch`, and gives them as a tensor on the logits' device. This is the sharded form of
+    /// [`Sampler::submit_batch`].
+    ///
+    /// The ranks' rounds go through the host, so this call does wait for the device. Waiting for its result exchanges
+    /// nothing.
     ///
     /// # Errors
     ///
-    /// As there, on any rank. Also, the ranks disagree or the collective fails.
+    /// The call fails on every rank, if any of these happens on one:
+    ///
+    /// - `logits` has a wrong shape or dtype, or has neither all of the batch's rows nor just the needed ones.
+    /// - The sequences are not as many as were pushed.
+    /// - `edits` is not empty, and does not have one for each sequence.
+    /// - The batch has a draft.
+    /// - A batch processor or the device fails.
+    /// - The ranks were not given the same work, or the collective fails.
+    ///
+    /// Any other fault fails one row on every rank, and [`PendingBatch::wait`] reports it.
     pub fn submit_batch<'s, 'l>(
         &mut self,
         logits: impl Into<Logits<'l>>,
@@ -171,11 +244,24 @@ impl<'a> ShardedSampler<'a> {
         self.together(logits.into(), edits, |call| call.submit_batch(batch, sequences))
     }
 
-    /// As [`Sampler::submit_groups`], and it waits as [`submit`](Self::submit) does.
+    /// Draws the tokens of one step of each group, and gives them as a tensor on the logits' device. This is the
+    /// sharded form of [`Sampler::submit_groups`].
+    ///
+    /// The ranks' rounds go through the host, so this call does wait for the device. Waiting for its result exchanges
+    /// nothing.
     ///
     /// # Errors
     ///
-    /// As there, on any rank. Also, the ranks disagree or the collective fails.
+    /// The call fails on every rank, if any of these happens on one:
+    ///
+    /// - `logits` has a wrong shape or dtype, or has neither all of the batch's rows nor just the needed ones.
+    /// - The groups' running sequences are not as many as were pushed.
+    /// - `edits` is not empty, and does not have one for each running sequence.
+    /// - The batch has a draft, or a sequence that is ahead.
+    /// - A batch processor or the device fails.
+    /// - The ranks were not given the same work, or the collective fails.
+    ///
+    /// Any other fault fails one group on every rank, and [`PendingGroups::wait`] reports it.
     pub fn submit_groups<'g, 'l>(
         &mut self,
         logits: impl Into<Logits<'l>>,
@@ -186,11 +272,21 @@ impl<'a> ShardedSampler<'a> {
         self.together(logits.into(), edits, |call| call.submit_groups(batch, groups))
     }
 
-    /// As [`Sampler::verify_with`]. Every rank has the same drafts, with whole rows of any probabilities.
+    /// Verifies each sequence's draft, and commits the accepted tokens and one more. Every rank must have the same
+    /// drafts, with whole rows of any probabilities. This is the sharded form of [`Sampler::verify_with`].
     ///
     /// # Errors
     ///
-    /// As there, on any rank. Also, the ranks disagree or the collective fails.
+    /// The call fails on every rank, if any of these happens on one:
+    ///
+    /// - `logits` has a wrong shape or dtype, or has neither all of the batch's rows nor just the needed ones.
+    /// - The sequences are not as many as were pushed, or there is not one draft for each.
+    /// - `edits` is not empty, and has neither one for each sequence nor one for each position.
+    /// - The batch has a sequence that is ahead.
+    /// - A batch processor or the device fails.
+    /// - The ranks were not given the same work, or the collective fails.
+    ///
+    /// Any other fault concerns one sequence on every rank, and is in [`Verified::rows`].
     pub fn verify<'s, 'l>(
         &mut self,
         logits: impl Into<Logits<'l>>,
@@ -202,11 +298,19 @@ impl<'a> ShardedSampler<'a> {
         self.together(logits.into(), edits, |call| call.verify(batch, sequences, drafts))
     }
 
-    /// As [`Sampler::distribution`]. Every rank gets whole rows, which are gathered for it.
+    /// Computes what each sequence would draw from. The rows are gathered, so every rank gets them whole. This is the
+    /// sharded form of [`Sampler::distribution`].
     ///
     /// # Errors
     ///
-    /// As there, on any rank. Also, the ranks disagree or the collective fails.
+    /// The call fails on every rank, if any of these happens on one:
+    ///
+    /// - `logits` has a wrong shape or dtype, or does not have one row for each sequence.
+    /// - `edits` is not empty, and does not have one for each sequence.
+    /// - A batch processor or the device fails.
+    /// - The ranks were not given the same work, or the collective fails.
+    ///
+    /// Any other fault fails one row on every rank, and is in [`Distribution::errors`].
     pub fn distribution<'s>(
         &mut self,
         logits: &Tensor,
@@ -217,12 +321,13 @@ impl<'a> ShardedSampler<'a> {
         Distribution::new(rows, self.sampler.vocab_size(), logits.device())
     }
 
-    /// As [`Sampler::project`], from this rank's own rows of the embedding and of the bias to its own
-    /// columns of the logits. Nothing is exchanged.
+    /// Computes this rank's own columns of the logits, from the hidden states and this rank's own rows of the embedding
+    /// and of the bias. Nothing is exchanged. This is the sharded form of [`Sampler::project`].
     ///
     /// # Errors
     ///
-    /// As there.
+    /// The shapes, dtypes or devices do not fit each other, or the embedding or the bias has fewer rows than this rank
+    /// has tokens. The other ranks are not told of the error.
     pub fn project(
         &self,
         hidden: &Tensor,
@@ -232,6 +337,7 @@ impl<'a> ShardedSampler<'a> {
         project(hidden, embedding, bias, self.wire.own().len())
     }
 
+    /// A copy of `params` with a fixed seed: the request's own, or else the next of those that the ranks share.
     fn seeded(&mut self, params: &SamplingParams) -> SamplingParams {
         let mut params = params.clone();
         if !matches!(params.seed, Some(Seed::Fixed(_))) {
@@ -241,6 +347,7 @@ impl<'a> ShardedSampler<'a> {
         params
     }
 
+    /// Runs a collective call on this rank's columns. If it fails on this rank alone, the other ranks are told.
     fn together<T>(
         &mut self,
         logits: Logits<'_>,
@@ -248,11 +355,15 @@ impl<'a> ShardedSampler<'a> {
         run: impl FnOnce(&mut Call<'_, '_>) -> Result<T, Error>,
     ) -> Result<T, Error> {
         let Self { sampler, wire, .. } = self;
-        let logits = logits.checked(wire.own().len());
-        let result =
-            logits.and_then(|logits| run(&mut Call::new(sampler, logits, edits, Some(wire))));
-        if !matches!(result, Ok(_) | Err(Error::RanksDisagree { .. } | Error::Collective(_))) {
-            // The others are waiting at the start of a phase. This rank keeps its own error.
+        let result = match logits.checked(wire.own().len()) {
+            Ok(logits) => run(&mut Call::new(sampler, logits, edits, Some(wire))),
+            Err(error) => Err(error),
+        };
+        // Every rank already knows of a disagreement, and a collective that has failed can tell them nothing.
+        if let Err(error) = &result
+            && !matches!(error, Error::RanksDisagree { .. } | Error::Collective(_))
+        {
+            // The other ranks are waiting at the start of a phase. This rank keeps its own error.
             agreement::announce_failure(wire);
         }
         result
@@ -261,7 +372,9 @@ impl<'a> ShardedSampler<'a> {
 
 impl fmt::Debug for ShardedSampler<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (rank, own) = (self.wire.rank(), self.wire.own());
-        f.debug_struct("ShardedSampler").field("rank", &rank).field("tokens", &own).finish()
+        f.debug_struct("ShardedSampler")
+            .field("rank", &self.wire.rank())
+            .field("tokens", &self.wire.own())
+            .finish()
     }
 }

@@ -5,9 +5,10 @@ use sampling_ops::backend::{Few, Token};
 
 use super::super::batched::batch_row;
 use super::super::call::{Call, tasks_of};
-use super::{InFlight, Stamp};
-use crate::batch::{Layout, Purpose};
+use super::{InFlight, PLACEHOLDER, Stamp};
+use crate::batch::{CallKind, FittedBatch};
 use crate::rules::needs::Need;
+use crate::sequence::Draws;
 use crate::{Batch, BatchRow, Error, Logits, RowEdits, RowError, Sampler, Sequence};
 
 /// A [`Batch`]'s draws, queued on the logits' device. Dropping it discards them.
@@ -15,13 +16,15 @@ use crate::{Batch, BatchRow, Error, Logits, RowEdits, RowError, Sampler, Sequenc
 /// ```
 /// # use sampling_engine::candle_core::{Device, Tensor};
 /// # use sampling_engine::{Batch, Sampler, SamplingParams};
-/// # let (sampler, table) = (Sampler::new(4), Tensor::randn(0f32, 1.0, (4, 4), &Device::Cpu)?);
+/// # let sampler = Sampler::new(4);
+/// # let table = Tensor::randn(0f32, 1.0, (4, 4), &Device::Cpu)?;
 /// # let forward = |tokens: &Tensor| table.index_select(tokens, 0);
 /// let mut sequence = sampler.sequence(&SamplingParams::default(), &[1])?;
 /// sampler.check_ahead(&sequence)?;
 ///
 /// // Three steps are queued before the host waits for any.
-/// let (mut tokens, mut queued) = (Tensor::new(&[1u32], &Device::Cpu)?, Vec::new());
+/// let mut tokens = Tensor::new(&[1u32], &Device::Cpu)?;
+/// let mut queued = Vec::new();
 /// for ahead in 0..3 {
 ///     let mut batch = Batch::new();
 ///     if ahead == 0 { batch.push(&sequence, 0..1)? } else { batch.push_ahead(&sequence, ahead)? }
@@ -39,21 +42,24 @@ use crate::{Batch, BatchRow, Error, Logits, RowEdits, RowError, Sampler, Sequenc
 #[derive(Debug)]
 #[must_use]
 pub struct PendingBatch {
-    shape: Shape,
+    batch: KeptBatch,
+    /// A stamp for each sequence, in the order pushed.
     stamps: Few<Stamp>,
     in_flight: InFlight,
 }
 
-/// All that it takes to lay a batch out again, once the caller has reused it.
+/// A copy of a submitted batch, with the sizes that it was checked against. The caller is free to clear and reuse the
+/// batch itself before waiting.
 #[derive(Debug)]
-pub(super) struct Shape {
+pub(super) struct KeptBatch {
     pub(super) batch: Batch,
+    /// How many rows the call's logits had.
     rows: usize,
     vocab_size: usize,
 }
 
-impl Shape {
-    pub(super) fn of(batch: &Batch, call: &Call<'_, '_>) -> Self {
+impl KeptBatch {
+    pub(super) fn new(batch: &Batch, call: &Call<'_, '_>) -> Self {
         Self {
             batch: batch.clone(),
             rows: call.logits.rows(),
@@ -61,24 +67,31 @@ impl Shape {
         }
     }
 
-    pub(super) fn layout(&self) -> Result<Layout<'_>, Error> {
-        Layout::new(
-            &self.batch,
-            self.rows,
-            self.batch.entries.len(),
-            self.vocab_size,
-            Purpose::Submitting,
-        )
+    /// Fits the batch to the call's logits again, in order to read the results of its tasks.
+    pub(super) fn fit(&self) -> Result<FittedBatch<'_>, Error> {
+        let sequences = self.batch.entries.len();
+        FittedBatch::new(&self.batch, self.rows, sequences, self.vocab_size, CallKind::Submitting)
     }
 }
 
 impl Sampler {
-    /// The first half of [`sample_batch`](Self::sample_batch), which waits no more than
-    /// [`submit`](Self::submit) does. Its sequences can be [ahead](Batch::push_ahead).
+    /// Queues the draws of `batch`, whose sequences can be [ahead](Batch::push_ahead), and changes nothing. This call
+    /// and [`PendingBatch::wait`] are the two halves of [`sample_batch`](Self::sample_batch).
+    ///
+    /// With a GPU kernel this call does not wait for the device, unless a row needs the host. `docs/needs.md` says
+    /// which settings do.
     ///
     /// # Errors
     ///
-    /// As `sample_batch`.
+    /// The whole call fails in these cases:
+    ///
+    /// - `logits` has a wrong shape or dtype, or has neither all of the batch's rows nor just the needed ones.
+    /// - The sequences are not as many as were pushed.
+    /// - `edits` is not empty, and does not have one for each sequence.
+    /// - The batch has a draft.
+    /// - A batch processor or the device fails.
+    ///
+    /// Any other fault fails one row, and [`PendingBatch::wait`] reports it.
     pub fn submit_batch<'a, 'l>(
         &self,
         logits: impl Into<Logits<'l>>,
@@ -94,7 +107,8 @@ impl Sampler {
     ///
     /// # Errors
     ///
-    /// [`RowError::NeedsLastToken`], which names the setting that looks at the latest tokens.
+    /// [`RowError::NeedsLastToken`] names a setting that looks at the latest tokens. `docs/needs.md` lists all such
+    /// settings.
     pub fn check_ahead(&self, sequence: &Sequence) -> Result<(), RowError> {
         match self.setting_with(Need::LastToken, sequence) {
             None => Ok(()),
@@ -104,60 +118,84 @@ impl Sampler {
 }
 
 impl Call<'_, '_> {
+    /// Queues the tasks of `batch`, with one element of the tensor of tokens for each sequence.
     pub(in crate::sampler) fn submit_batch<'s>(
         &mut self,
         batch: &Batch,
         sequences: impl IntoIterator<Item = &'s Sequence>,
     ) -> Result<PendingBatch, Error> {
         let entries: Few<(usize, &Sequence)> = sequences.into_iter().enumerate().collect();
-        let layout = self.layout(batch, entries.len(), Purpose::Submitting)?;
+        let fitted = self.fit(batch, entries.len(), CallKind::Submitting)?;
         let (tasks, counts) =
-            tasks_of(&entries, |&(entry, sequence), tasks| layout.ask(entry, sequence, &[], tasks));
-        let mut tokens: Few<Token> = entries.iter().map(|_| Token::Known(0)).collect();
-        for (index, task) in tasks.iter().enumerate().filter(|(_, task)| !task.only_scores()) {
-            tokens[task.entry] = Token::OfJob(index);
+            tasks_of(&entries, |&(entry, sequence), tasks| fitted.ask(entry, sequence, &[], tasks));
+
+        let mut tokens: Few<Token> = entries.iter().map(|_| PLACEHOLDER).collect();
+        for (index, task) in tasks.iter().enumerate() {
+            if !task.only_scores() {
+                tokens[task.entry] = Token::OfJob(index);
+            }
         }
-        let stamp = |&(entry, sequence): &(usize, &Sequence)| {
+        let stamp_of = |&(entry, sequence): &(usize, &Sequence)| {
             Stamp::after(batch.entries[entry].ahead, sequence)
         };
-        let (shape, stamps) = (Shape::of(batch, self), entries.iter().map(stamp).collect());
-        Ok(PendingBatch { shape, stamps, in_flight: self.queue(&tasks, counts, tokens)? })
+        Ok(PendingBatch {
+            batch: KeptBatch::new(batch, self),
+            stamps: entries.iter().map(stamp_of).collect(),
+            in_flight: self.queue(&tasks, counts, tokens)?,
+        })
     }
 }
 
 impl PendingBatch {
     /// A token for each sequence, in the order pushed, in u32 on the logits' device.
     ///
-    /// One that fails, or that draws nothing yet, holds token 0. Only [`wait`](Self::wait) tells.
+    /// A sequence whose row fails, or that draws nothing yet, has token 0. Only [`wait`](Self::wait) says which
+    /// sequences those are.
     pub fn tokens(&self) -> &Tensor {
         &self.in_flight.queued.tokens
     }
 
-    /// The rows, whose samples are to be [committed](Sequence::commit). `sequences` are those
-    /// submitted. One that was ahead has had its earlier steps committed, and the others are unchanged.
+    /// Waits for the device, and returns the rows, whose samples are for you to [commit](Sequence::commit).
+    ///
+    /// `sequences` must be those that were submitted, in the same order. A sequence that was ahead must have had its
+    /// earlier steps committed, and the others must be unchanged.
     ///
     /// # Errors
     ///
-    /// They are not as many, or the device has failed. One that stands elsewhere fails its own row,
-    /// with [`RowError::Finished`] if it has ended on the way.
+    /// The outer error means that the sequences are not as many as were submitted, or that the device has failed.
+    ///
+    /// Any other fault fails one row. A sequence that does not stand where its draw expects fails with
+    /// [`RowError::Finished`] if it has ended on the way, and otherwise with [`RowError::StaleSample`].
     pub fn wait<'a>(
         self,
         sequences: impl IntoIterator<Item = &'a Sequence>,
     ) -> Result<Vec<Result<BatchRow, RowError>>, Error> {
-        let (sequences, layout) = (Few::from_iter(sequences), self.shape.layout()?);
-        let draws = self.in_flight.wait("the number of sequences", sequences.len())?;
-        let rows = draws.zip(self.stamps).zip(sequences).enumerate().map(
-            |(entry, ((draws, stamp), sequence))| {
-                let draws = draws?;
-                // A row that was refused for being ahead says so, wherever its sequence stands.
-                if !matches!(draws[..], [Err(RowError::NeedsLastToken { .. })]) {
-                    stamp
-                        .check(sequence)
-                        .or_else(|stale| sequence.check_unfinished().and(Err(stale)))?;
-                }
-                batch_row(&layout, entry, sequence, &mut draws.into_iter())
-            },
-        );
-        Ok(rows.collect())
+        let sequences: Few<&Sequence> = sequences.into_iter().collect();
+        let fitted = self.batch.fit()?;
+        let draws_of_entries = self.in_flight.wait("the number of sequences", sequences.len())?;
+        let mut rows = Vec::with_capacity(sequences.len());
+        for (entry, draws) in draws_of_entries.enumerate() {
+            rows.push(finish_row(&fitted, entry, sequences[entry], &self.stamps[entry], draws));
+        }
+        Ok(rows)
     }
+}
+
+/// Makes the row of one entry from its `draws`, unless its sequence no longer matches its stamp.
+fn finish_row(
+    batch: &FittedBatch<'_>,
+    entry: usize,
+    sequence: &Sequence,
+    stamp: &Stamp,
+    draws: Result<Draws, RowError>,
+) -> Result<BatchRow, RowError> {
+    let draws = draws?;
+    // A row that was refused for being ahead says so, wherever its sequence stands.
+    let was_refused = matches!(draws[..], [Err(RowError::NeedsLastToken { .. })]);
+    if !was_refused && let Err(stale) = stamp.check(sequence) {
+        // A sequence that runs ahead can end before it reaches this draw, and that is the more useful error.
+        sequence.check_unfinished()?;
+        return Err(stale);
+    }
+    batch_row(batch, entry, sequence, &mut draws.into_iter())
 }

@@ -4,31 +4,50 @@ use candle_core::Tensor;
 use sampling_ops::backend::{Few, Goal, Token};
 
 use super::super::call::{Call, tasks_of};
-use super::batch::Shape;
+use super::batch::KeptBatch;
 use super::{InFlight, Stamp};
-use crate::batch::Purpose;
-use crate::group::step::{Member, Update};
+use crate::batch::{CallKind, FittedBatch};
+use crate::group::step::{BatchedGroup, GroupUpdate};
+use crate::sequence::Draws;
 use crate::{Batch, Error, Group, GroupStep, Logits, RowEdits, RowError, Sampler};
 
 /// One step of some groups, queued on the logits' device. Dropping it discards the step.
 #[must_use]
 pub struct PendingGroups {
-    shape: Shape,
-    groups: Vec<Submission>,
+    batch: KeptBatch,
+    groups: Vec<QueuedGroup>,
+    /// For each token, the index of its group, and the index in that group of the running sequence that it continues.
     parents: Vec<(usize, usize)>,
+    /// The tasks of the groups of samples. A beam search has none here, because its tasks have already run.
     in_flight: InFlight,
 }
 
-/// A group's running sequences' stamps, and for a beam search its step.
-type Submission = (Vec<Stamp>, Option<Result<Update, RowError>>);
+/// What is kept of one group between the two halves of its step.
+struct QueuedGroup {
+    /// A stamp for each of the group's running sequences.
+    stamps: Vec<Stamp>,
+    /// The step of a beam search, which is decided when it is submitted. `None` for a group of samples.
+    beam_update: Option<Result<GroupUpdate, RowError>>,
+}
 
 impl Sampler {
-    /// The first half of [`step_groups`](Self::step_groups). Samples wait no more than in
-    /// [`submit`](Self::submit). Beams are chosen on the host, so a batch that has any waits for those.
+    /// Queues one step of each group, and changes nothing. This call and [`PendingGroups::wait`] are the two halves of
+    /// [`step_groups`](Self::step_groups).
+    ///
+    /// Beams are chosen on the host, so this call waits for the rows of any beam search. With a GPU kernel it does not
+    /// wait for the rows of samples, unless one needs the host. `docs/needs.md` says which settings do.
     ///
     /// # Errors
     ///
-    /// As `step_groups`.
+    /// The whole call fails in these cases:
+    ///
+    /// - `logits` has a wrong shape or dtype, or has neither all of the batch's rows nor just the needed ones.
+    /// - The groups' running sequences are not as many as were pushed.
+    /// - `edits` is not empty, and does not have one for each running sequence.
+    /// - The batch has a draft, or a sequence that is ahead.
+    /// - A batch processor or the device fails.
+    ///
+    /// Any other fault fails one group, and [`PendingGroups::wait`] reports it.
     pub fn submit_groups<'a, 'l>(
         &self,
         logits: impl Into<Logits<'l>>,
@@ -41,97 +60,146 @@ impl Sampler {
 }
 
 impl Call<'_, '_> {
+    /// Decides the step of each beam search at once, and queues the draws of the other groups.
     pub(in crate::sampler) fn submit_groups<'g>(
         &mut self,
         batch: &Batch,
         groups: impl IntoIterator<Item = &'g Group>,
     ) -> Result<PendingGroups, Error> {
-        let (members, entries) = Member::of(batch, groups);
-        let layout = self.layout(batch, entries, Purpose::Drawing)?;
-        let searches: Vec<&Member<&Group>> =
-            members.iter().filter(|member| member.has_beams()).collect();
-        let mut updates = self
-            .decide(
-                Goal::Token,
-                &searches,
-                |member, tasks| member.ask(&layout, tasks),
-                |member, draws, call| call.update(member, &layout, draws),
-            )?
-            .into_iter();
-        let (tasks, counts) = tasks_of(&members, |member, tasks| {
-            if member.has_beams() { Ok(()) } else { member.ask(&layout, tasks) }
-        });
+        let (groups, sequence_count) = BatchedGroup::locate_all(batch, groups);
+        let fitted = self.fit(batch, sequence_count, CallKind::Drawing)?;
+        let mut beam_updates = self.decide_for_beams(&groups, &fitted)?.into_iter();
+        let (tasks, counts) =
+            tasks_of(
+                &groups,
+                |group, tasks| {
+                    if group.has_beams() { Ok(()) } else { group.ask(&fitted, tasks) }
+                },
+            );
 
-        let (mut groups, mut parents, mut tokens) = (Vec::new(), Vec::new(), Few::new());
-        let mut numbered = tasks.iter().enumerate();
-        for (number, (member, count)) in members.iter().zip(&counts).enumerate() {
-            let update = member.has_beams().then(|| updates.next()).flatten();
-            let beams = update.iter().flatten().flat_map(Update::running_beams);
-            let beams = beams.map(|[parent, token]| (parent as usize, Token::Known(token)));
-            let own = numbered
-                .by_ref()
-                .take(*count.as_ref().unwrap_or(&0))
-                .filter(|(_, task)| !task.only_scores());
-            let samples =
-                own.map(|(index, task)| (task.entry - member.first_entry, Token::OfJob(index)));
-            for (parent, token) in beams.chain(samples) {
-                parents.push((number, parent));
-                tokens.push(token);
+        let mut queued_groups = Vec::new();
+        let mut parents = Vec::new();
+        let mut tokens = Few::new();
+        let mut numbered_tasks = tasks.iter().enumerate();
+        for (group_index, (group, count)) in groups.iter().zip(&counts).enumerate() {
+            // A beam's token is known already, and a sample's will come from its task.
+            let beam_update = if group.has_beams() { beam_updates.next() } else { None };
+            if let Some(Ok(update)) = &beam_update {
+                for beam in update.running_beams() {
+                    parents.push((group_index, beam.parent()));
+                    tokens.push(Token::Known(beam.token()));
+                }
             }
-            groups.push((
-                member.group().running().map(|sequence| Stamp::after(0, sequence)).collect(),
-                update,
-            ));
+            let task_count = *count.as_ref().unwrap_or(&0);
+            for (task_index, task) in numbered_tasks.by_ref().take(task_count) {
+                if !task.only_scores() {
+                    parents.push((group_index, task.entry - group.first_entry));
+                    tokens.push(Token::OfJob(task_index));
+                }
+            }
+            let stamps =
+                group.group().running().map(|sequence| Stamp::after(0, sequence)).collect();
+            queued_groups.push(QueuedGroup { stamps, beam_update });
         }
-        let shape = Shape::of(batch, self);
-        Ok(PendingGroups { shape, groups, parents, in_flight: self.queue(&tasks, counts, tokens)? })
+        Ok(PendingGroups {
+            batch: KeptBatch::new(batch, self),
+            groups: queued_groups,
+            parents,
+            in_flight: self.queue(&tasks, counts, tokens)?,
+        })
+    }
+
+    /// Runs the tasks of the beam searches among `groups`, and gives the update of each search, in their order.
+    fn decide_for_beams(
+        &mut self,
+        groups: &[BatchedGroup<&Group>],
+        batch: &FittedBatch<'_>,
+    ) -> Result<Few<Result<GroupUpdate, RowError>>, Error> {
+        let searches: Vec<&BatchedGroup<&Group>> =
+            groups.iter().filter(|group| group.has_beams()).collect();
+        self.decide(
+            Goal::Token,
+            &searches,
+            |search, tasks| search.ask(batch, tasks),
+            |search, draws, call| call.decide_for_group(search, batch, draws),
+        )
     }
 }
 
 impl PendingGroups {
     /// A token for each sample that draws and each beam that goes on, in u32 on the logits' device.
-    /// They are in the order of the groups, and then of [`GroupStep::samples`] or of the new beams.
+    /// The tokens are in the order of the groups, and within a group in that of [`GroupStep::samples`] or of the new
+    /// beams.
     ///
-    /// Only [`wait`](Self::wait) tells which of the samples have ended, or have failed and hold token 0.
+    /// A sample that fails has token 0. Only [`wait`](Self::wait) says which samples have failed or ended.
     pub fn tokens(&self) -> &Tensor {
         &self.in_flight.queued.tokens
     }
 
-    /// For each token, the index of its group, and that of the running sequence which it continues there.
+    /// For each of the [`tokens`](Self::tokens), the index of its group, and the index in that group of the running
+    /// sequence that it continues.
     pub fn parents(&self) -> &[(usize, usize)] {
         &self.parents
     }
 
-    /// Takes the step, as `step_groups` would have. `groups` are those submitted, unchanged.
+    /// Waits for the device, and takes each group through its step as [`Sampler::step_groups`] would have. `groups`
+    /// must be those that were submitted, in the same order and unchanged.
     ///
     /// # Errors
     ///
-    /// They are not as many, or the device has failed. One that has changed fails alone.
+    /// The outer error means that the groups are not as many as were submitted, or that the device has failed.
+    ///
+    /// Any other fault fails one group, and leaves it as it is. A group that has changed since it was submitted fails
+    /// with [`RowError::StaleSample`].
     pub fn wait<'a>(
         self,
         groups: impl IntoIterator<Item = &'a mut Group>,
     ) -> Result<Vec<Result<GroupStep, RowError>>, Error> {
-        let (groups, layout) = (Few::from_iter(groups), self.shape.layout()?);
-        let draws = self.in_flight.wait("the number of groups", groups.len())?;
-        let mut entries = 0;
-        let steps = draws.zip(self.groups).zip(groups).map(|((draws, (stamps, update)), group)| {
-            let first_entry = entries;
-            entries += stamps.len();
-            if stamps.len() != group.running().len() {
-                return Err(RowError::StaleSample);
-            }
-            stamps
-                .iter()
-                .zip(group.running())
-                .try_for_each(|(stamp, sequence)| stamp.check(sequence))?;
-            let member = Member::new(&self.shape.batch, group, first_entry);
-            // Only beams take a second look at the logits.
-            let of_samples =
-                || member.decide(&layout, &mut draws?.into_iter(), |_| Err(RowError::StaleSample));
-            let update = update.unwrap_or_else(of_samples)?;
-            Ok(member.commit(update))
-        });
-        Ok(steps.collect())
+        let groups: Few<&mut Group> = groups.into_iter().collect();
+        let fitted = self.batch.fit()?;
+        let draws_of_groups = self.in_flight.wait("the number of groups", groups.len())?;
+        let mut steps = Vec::with_capacity(groups.len());
+        let mut next_entry = 0;
+        for ((group, queued), draws) in groups.into_iter().zip(self.groups).zip(draws_of_groups) {
+            let first_entry = next_entry;
+            next_entry += queued.stamps.len();
+            steps.push(match queued.check(group) {
+                Ok(()) => {
+                    let group = BatchedGroup::new(&self.batch.batch, group, first_entry);
+                    queued.commit(group, &fitted, draws)
+                }
+                Err(stale) => Err(stale),
+            });
+        }
+        Ok(steps)
+    }
+}
+
+impl QueuedGroup {
+    /// Fails unless `group` has the running sequences that were submitted, unchanged.
+    fn check(&self, group: &Group) -> Result<(), RowError> {
+        if self.stamps.len() != group.running().len() {
+            return Err(RowError::StaleSample);
+        }
+        for (stamp, sequence) in self.stamps.iter().zip(group.running()) {
+            stamp.check(sequence)?;
+        }
+        Ok(())
+    }
+
+    /// Commits the step of `group`: the one that was decided for its beams, or the one that its samples' `draws` give.
+    fn commit(
+        self,
+        group: BatchedGroup<&mut Group>,
+        batch: &FittedBatch<'_>,
+        draws: Result<Draws, RowError>,
+    ) -> Result<GroupStep, RowError> {
+        let update = match self.beam_update {
+            Some(update) => update?,
+            // The logits are gone by now. Only beams run further tasks on them, so the closure is never called.
+            None => group.decide(batch, &mut draws?.into_iter(), |_| Err(RowError::StaleSample))?,
+        };
+        Ok(group.commit(update))
     }
 }
 

@@ -1,4 +1,8 @@
 //! Sampling in two halves, so that the next forward pass need not wait for the host.
+//!
+//! The first half queues the draws on the logits' device, and returns a tensor of the tokens that the model can read at
+//! once. The second half waits for the device, checks that the sequences still stand where they were expected to, and
+//! makes the samples.
 
 mod batch;
 mod groups;
@@ -7,7 +11,7 @@ mod rows;
 use std::fmt;
 use std::sync::Arc;
 
-use sampling_ops::backend::{DrawKey, Drawn, Few, Goal, Submitted, Token, split};
+use sampling_ops::backend::{DrawKey, Drawn, Few, Goal, Job, Submitted, Token, split};
 use sampling_params::require;
 
 use super::call::{Call, Decision, TaskCounts};
@@ -20,25 +24,37 @@ pub use batch::PendingBatch;
 pub use groups::PendingGroups;
 pub use rows::Pending;
 
-/// What must not change between the two halves.
+/// What the tensor of tokens holds for a row that has no token, so that a model can still read it.
+const PLACEHOLDER: Token = Token::Known(0);
+
+/// Where a sequence must stand when its queued draw is waited for. A draw for any other state would be stale.
 struct Stamp {
+    /// The noise that the token is drawn with.
     key: DrawKey,
+    /// The compiled settings. They are compared by address, so any `set_params` makes the draw stale.
     request: Arc<Request>,
-    /// How long the output was, and the history's fingerprint there.
-    history: (usize, u64),
+    /// How long the output was when the draw was submitted.
+    output_len: usize,
+    /// The fingerprint of the history at that length.
+    fingerprint: u64,
 }
 
 impl Stamp {
-    /// Of a sequence as it will stand after `steps` more tokens.
+    /// The stamp of a draw that `sequence` makes after `steps` more tokens, which are not known yet.
     fn after(steps: usize, sequence: &Sequence) -> Self {
-        let history = (sequence.output().len(), sequence.fingerprint_at(sequence.output().len()));
-        Self { key: sequence.key_after(steps), request: sequence.request().clone(), history }
+        let output_len = sequence.output().len();
+        Self {
+            key: sequence.key_after(steps),
+            request: sequence.request().clone(),
+            output_len,
+            fingerprint: sequence.fingerprint_at(output_len),
+        }
     }
 
+    /// Fails unless the stamped draw is the next draw of `sequence`.
     fn check(&self, sequence: &Sequence) -> Result<(), RowError> {
-        let (length, fingerprint) = self.history;
-        let has_history =
-            length <= sequence.output().len() && sequence.fingerprint_at(length) == fingerprint;
+        let has_history = self.output_len <= sequence.output().len()
+            && sequence.fingerprint_at(self.output_len) == self.fingerprint;
         let is_fresh = has_history
             && self.key == sequence.key_after(0)
             && Arc::ptr_eq(&self.request, sequence.request());
@@ -46,16 +62,21 @@ impl Stamp {
     }
 }
 
-/// Tasks that have been queued.
+/// For each task, its result if the host already has it, or `None` if its job is queued on the device.
+type EarlyResults = Few<Option<Result<Drawn, RowError>>>;
+
+/// The tasks of a call that has been submitted and not yet waited for.
 struct InFlight {
     counts: TaskCounts,
-    /// Each task's result, unless the device has it.
-    results: Few<Option<Result<Drawn, RowError>>>,
+    results: EarlyResults,
+    /// The jobs on the device: one for each `None` in `results`, in the same order.
     queued: Submitted,
 }
 
 impl InFlight {
-    /// Each owner's results. `found` is how many owners the caller has come back with.
+    /// Waits for the device, and gives the results of each owner's tasks.
+    ///
+    /// `found` is how many owners the caller has come back with, and `field` names that number in an error.
     fn wait(
         self,
         field: &str,
@@ -63,10 +84,10 @@ impl InFlight {
     ) -> Result<impl Iterator<Item = Result<Draws, RowError>> + use<>, Error> {
         let submitted = self.counts.len();
         require!(found == submitted, field, found, "{submitted}, as were submitted");
-        let mut outcomes =
-            (self.queued.wait)()?.into_iter().map(|outcome| outcome.map_err(RowError::from));
+        let outcomes = (self.queued.wait)()?;
+        let mut from_device = outcomes.into_iter().map(|outcome| outcome.map_err(RowError::from));
         let mut draws =
-            self.results.into_iter().filter_map(move |result| result.or_else(|| outcomes.next()));
+            self.results.into_iter().filter_map(move |early| early.or_else(|| from_device.next()));
         Ok(self.counts.into_iter().map(move |count| Ok(draws.by_ref().take(count?).collect())))
     }
 }
@@ -86,57 +107,91 @@ impl fmt::Debug for Stamp {
 }
 
 impl Call<'_, '_> {
-    /// Queues the tasks. Here a token [of a job](Token::OfJob) has the index of its task.
+    /// Queues the tasks on the device, except for those that have to be drawn at once.
+    ///
+    /// `tokens` lists the elements of the tensor of tokens. In it, a [`Token::OfJob`] holds the index of a *task*.
     fn queue(
         &mut self,
         tasks: &[Task<'_>],
         counts: TaskCounts,
-        mut tokens: Few<Token>,
+        tokens: Few<Token>,
     ) -> Result<InFlight, Error> {
+        if self.wire.is_some() {
+            return self.draw_on_every_rank(tasks, counts, tokens);
+        }
         let router = &self.sampler.router;
         let logits = self.logits;
-        let prepared = if self.wire.is_none() { self.prepare(tasks) } else { Few::new() };
+        let prepared = self.prepare(tasks);
+
+        // The tokens cannot wait to see which rows need the host, so any row that might is drawn first.
+        let can_queue = |ready: &Ready<'_>| {
+            !ready.has_processors
+                && ready.job.as_ref().is_ok_and(|job| router.can_submit(job, &logits))
+        };
         let mut jobs = Few::new();
-        let results: Few<_> = if self.wire.is_some() {
-            // The ranks' rounds go through the host, so every token is known by their end.
-            let mut draws = self.draw(Goal::Token, tasks)?;
-            self.agree(&mut draws)?;
-            draws.into_iter().map(Some).collect()
-        } else {
-            // The tokens cannot wait to see which rows need the host, so any that might are drawn first.
-            let is_queued = |ready: &Ready<'_>| {
-                !ready.has_processors
-                    && ready.job.as_ref().is_ok_and(|job| router.can_submit(job, &logits))
-            };
-            split(self.ready(tasks, &prepared), is_queued, |&is_queued, ready| {
-                if !is_queued {
-                    return self
-                        .execute(Goal::Token, ready)
-                        .map(|draws| draws.into_iter().map(Some).collect());
-                }
+        let results = split(self.ready(tasks, &prepared), can_queue, |&can_queue, ready| {
+            if can_queue {
                 jobs.extend(ready.into_iter().flat_map(|ready| ready.job));
                 Ok(jobs.iter().map(|_| None).collect())
-            })?
-        };
-
-        let mut numbers = 0..;
-        let of_task = |result: &Option<Result<Drawn, RowError>>| match result {
-            Some(drawn) => Token::Known(drawn.as_ref().map_or(0, |drawn| drawn.token)),
-            None => Token::OfJob(numbers.next().unwrap_or_default()),
-        };
-        let of_tasks: Few<Token> = results.iter().map(of_task).collect();
-        for token in &mut tokens {
-            if let Token::OfJob(task) = *token {
-                *token = of_tasks[task];
+            } else {
+                let draws = self.execute(Goal::Token, ready)?;
+                Ok::<_, Error>(draws.into_iter().map(Some).collect())
             }
-        }
-        let queued = router.submit(&self.logits(), &jobs, &tokens)?;
-        // The upload can fail on one rank alone.
-        self.agree(&mut [])?;
+        })?;
+        let queued = self.submit_jobs(&jobs, &results, tokens)?;
         Ok(InFlight { counts, results, queued })
     }
 
-    fn agree(&mut self, draws: &mut [Result<Drawn, RowError>]) -> Result<(), Error> {
-        self.wire.as_mut().map_or(Ok(()), |wire| agreement::on_tokens(wire, draws, Drawn::tokens))
+    /// Stands in for [`queue`](Self::queue) in a sharded call. The ranks' rounds go through the host, so every token is
+    /// known by their end, and all that is left for the device is the tensor of tokens.
+    fn draw_on_every_rank(
+        &mut self,
+        tasks: &[Task<'_>],
+        counts: TaskCounts,
+        tokens: Few<Token>,
+    ) -> Result<InFlight, Error> {
+        let mut draws = self.draw(Goal::Token, tasks)?;
+        self.agree_on_draws(&mut draws)?;
+        let results = draws.into_iter().map(Some).collect();
+        let queued = self.submit_jobs(&[], &results, tokens)?;
+        // The upload of the tokens can fail on one rank alone. An empty round lets the others hear of that.
+        self.agree_on_draws(&mut [])?;
+        Ok(InFlight { counts, results, queued })
+    }
+
+    /// Gives the router `jobs`, which are those of the tasks with no result yet. Each of `tokens` that names a task is
+    /// first changed to that task's token if it is known, and otherwise to the index of that task's job.
+    fn submit_jobs(
+        &self,
+        jobs: &[Job<'_>],
+        results: &EarlyResults,
+        mut tokens: Few<Token>,
+    ) -> Result<Submitted, Error> {
+        let mut token_of_task: Few<Token> = Few::with_capacity(results.len());
+        let mut next_job = 0;
+        for result in results {
+            match result {
+                Some(Ok(drawn)) => token_of_task.push(Token::Known(drawn.token)),
+                Some(Err(_)) => token_of_task.push(PLACEHOLDER),
+                None => {
+                    token_of_task.push(Token::OfJob(next_job));
+                    next_job += 1;
+                }
+            }
+        }
+        for token in &mut tokens {
+            if let Token::OfJob(task) = *token {
+                *token = token_of_task[task];
+            }
+        }
+        self.sampler.router.submit(&self.logits(), jobs, &tokens)
+    }
+
+    /// In a sharded call, fails each draw that does not have the same token on every rank.
+    fn agree_on_draws(&mut self, draws: &mut [Result<Drawn, RowError>]) -> Result<(), Error> {
+        match &mut self.wire {
+            Some(wire) => agreement::on_tokens(wire, draws, Drawn::tokens),
+            None => Ok(()),
+        }
     }
 }

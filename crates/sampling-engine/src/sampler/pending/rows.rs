@@ -13,7 +13,8 @@ use crate::{Error, Logits, RowEdits, RowError, Sample, Sampler, Sequence};
 /// ```
 /// # use sampling_engine::candle_core::{Device, Tensor};
 /// # use sampling_engine::{Sampler, SamplingParams};
-/// # let (sampler, embedding) = (Sampler::new(4), Tensor::randn(0f32, 1.0, (4, 8), &Device::Cpu)?);
+/// # let sampler = Sampler::new(4);
+/// # let embedding = Tensor::randn(0f32, 1.0, (4, 8), &Device::Cpu)?;
 /// # let logits = Tensor::randn(0f32, 1.0, (1, 4), &Device::Cpu)?;
 /// let mut sequences = [sampler.sequence(&SamplingParams::default(), &[1])?];
 /// let pending = sampler.submit(&logits, &sequences, &[])?;
@@ -27,18 +28,27 @@ use crate::{Error, Logits, RowEdits, RowError, Sample, Sampler, Sequence};
 #[derive(Debug)]
 #[must_use]
 pub struct Pending {
+    /// A stamp for each sequence, in the order of the rows.
     stamps: Few<Stamp>,
     in_flight: InFlight,
 }
 
 impl Sampler {
-    /// The first half of [`sample_with`](Self::sample_with). With a GPU kernel it does not wait for
-    /// the device, unless a row needs the host: one with processors or stages of your own, or with
-    /// tail-free sampling and no top-k of at most 1,024 before it.
+    /// Queues a draw for each sequence from its row of `logits`, and changes nothing. This call and [`Pending::wait`]
+    /// are the two halves of [`sample_with`](Self::sample_with).
+    ///
+    /// With a GPU kernel this call does not wait for the device, unless a row needs the host. `docs/needs.md` says
+    /// which settings do.
     ///
     /// # Errors
     ///
-    /// As `sample_with`.
+    /// The whole call fails in these cases:
+    ///
+    /// - `logits` has a wrong shape or dtype, or does not have one row for each sequence.
+    /// - `edits` is not empty, and does not have one for each sequence.
+    /// - A batch processor or the device fails.
+    ///
+    /// Any other fault fails one row, and [`Pending::wait`] reports it.
     pub fn submit<'a, 'l>(
         &self,
         logits: impl Into<Logits<'l>>,
@@ -50,33 +60,36 @@ impl Sampler {
 }
 
 impl Call<'_, '_> {
+    /// Queues a draw for each sequence from its own row of the logits.
     pub(in crate::sampler) fn submit<'s>(
         &mut self,
         sequences: impl IntoIterator<Item = &'s Sequence>,
     ) -> Result<Pending, Error> {
         let sequences = self.one_row_each(sequences)?;
         let (tasks, counts) = tasks_of(&sequences, ask_own_row);
-        let in_flight = self.queue(&tasks, counts, (0..tasks.len()).map(Token::OfJob).collect())?;
-        Ok(Pending {
-            stamps: sequences.iter().map(|(_, sequence)| Stamp::after(0, sequence)).collect(),
-            in_flight,
-        })
+        let tokens = (0..tasks.len()).map(Token::OfJob).collect();
+        let in_flight = self.queue(&tasks, counts, tokens)?;
+        let stamps = sequences.iter().map(|(_, sequence)| Stamp::after(0, sequence)).collect();
+        Ok(Pending { stamps, in_flight })
     }
 }
 
 impl Pending {
     /// Each row's token, as `[batch]` in u32 on the logits' device.
     ///
-    /// A row that fails holds token 0 so that a model can read it. Only [`wait`](Self::wait) tells.
+    /// A row that fails holds token 0, so that a model can read it. Only [`wait`](Self::wait) says which rows failed.
     pub fn tokens(&self) -> &Tensor {
         &self.in_flight.queued.tokens
     }
 
-    /// The samples, to [commit](Sequence::commit). `sequences` are those submitted, unchanged.
+    /// Waits for the device, and returns the samples for you to [commit](Sequence::commit). `sequences` must be those
+    /// that were submitted, in the same order and unchanged.
     ///
     /// # Errors
     ///
-    /// They are not as many, or the device has failed. One that has changed fails its own row.
+    /// The outer error means that the sequences are not as many as were submitted, or that the device has failed.
+    ///
+    /// Any other fault fails one row. A sequence that has changed fails its row with [`RowError::StaleSample`].
     pub fn wait<'a>(
         self,
         sequences: impl IntoIterator<Item = &'a Sequence>,
