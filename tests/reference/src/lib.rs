@@ -44,6 +44,8 @@ pub fn check<S: Strategy>(cases: u32, strategy: S, test: impl Fn(S::Value) -> Te
         rng_seed: RngSeed::Fixed(setting("PROPERTY_SEED") as u64),
         failure_persistence: None,
         max_shrink_iters: 600,
+        // When shrinking gives up, proptest uses up all of these. Its million would look like a hang.
+        max_flat_map_regens: 200,
         ..Config::default()
     };
     if let Err(failure) = TestRunner::new(config).run(&strategy, test) {
