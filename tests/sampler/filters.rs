@@ -285,7 +285,7 @@ fn bad_arguments_are_named() {
         ),
         (
             message(PerRow::<kind::LengthGrowth>::scalar(-1.0, &test_device())),
-            "growth is -1, but must be finite and at least 0",
+            "growth is -1.0, but must be finite and at least 0",
         ),
         (message(filters::ban_tokens(&logits, &logits)), "mask has dtype f32, but must be u8"),
         (

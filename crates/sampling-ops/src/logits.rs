@@ -146,10 +146,12 @@ impl<'a> Logits<'a> {
             }
             Form::Slice(values, stride) => check_slice(values.len(), stride, vocab_size)?,
             #[cfg(feature = "cuda")]
-            Form::Cuda(&CudaRows { shape: (rows, columns), .. }) => match columns < vocab_size {
-                true => return Err(Error::TooFewColumns { columns, vocab_size }),
-                false => rows,
-            },
+            Form::Cuda(&CudaRows { shape: (rows, columns), .. }) => {
+                if columns < vocab_size {
+                    return Err(Error::TooFewColumns { columns, vocab_size });
+                }
+                rows
+            }
         };
         check_not_capturing(self.device())?;
         Ok(Self { rows, vocab_size, ..self })

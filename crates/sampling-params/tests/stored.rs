@@ -236,3 +236,12 @@ fn parameters_flatten_into_a_request() {
     let json = serde_json::to_string(&request).unwrap();
     assert_eq!(serde_json::from_str::<Request>(&json).unwrap(), request);
 }
+
+#[test]
+fn a_ratio_with_every_digit_of_an_f64_is_read_back_exactly() {
+    let mut green_list = sampling_params::GreenList::new(1);
+    green_list.greenlist_ratio = 0.11357378103035815;
+    let params = SamplingParams::builder().watermarking_config(green_list).build().unwrap();
+    let stored = serde_json::to_string(&params).unwrap();
+    assert_eq!(serde_json::from_str::<SamplingParams>(&stored).unwrap(), params);
+}

@@ -6,7 +6,8 @@
 //! use sampling_engine::{Sampler, SamplingParams};
 //!
 //! let params = SamplingParams::builder().watermark_config(KeyedGumbel::new(42)).build()?;
-//! let (sampler, logits) = (Sampler::new(500), Tensor::zeros(500, DType::F32, &Device::Cpu)?);
+//! let sampler = Sampler::new(500);
+//! let logits = Tensor::zeros(500, DType::F32, &Device::Cpu)?;
 //! let mut sequence = sampler.sequence(&params, &[1])?;
 //! for _ in 0..30 {
 //!     sampler.step(&logits, [&mut sequence])?;

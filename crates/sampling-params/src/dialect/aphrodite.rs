@@ -1,7 +1,7 @@
 //! The two dialects of aphrodite-engine: its classic sampler, and the sampler of version 0.6.
 
 use super::openai;
-use super::reader::{KeyReader, OffValues, Setting, sampler_names};
+use super::reader::{KeyReader, KeyedValue, OffValues, sampler_names};
 use crate::Stage::{self, *};
 use crate::document::value::{NamedValues, Value};
 use crate::{Layer, ParamsError, Warning};
@@ -113,7 +113,7 @@ fn finish(mut reader: KeyReader) -> Result<Layer, ParamsError> {
 }
 
 /// Reads `sampler_priority` as an order. The samplers that it leaves out do not run.
-fn sampler_priority(setting: &Setting) -> Result<Vec<Stage>, ParamsError> {
+fn sampler_priority(setting: &KeyedValue) -> Result<Vec<Stage>, ParamsError> {
     let mut order = Vec::new();
     for item in sampler_names(setting, &[','])? {
         let sampler = match &item {

@@ -1,6 +1,6 @@
 //! The keys with which servers' requests ask for a grammar or for tool calls.
 
-use super::reader::{KeyReader, Setting};
+use super::reader::{KeyReader, KeyedValue};
 use crate::document::json::read_json;
 use crate::document::value::Value;
 use crate::params::grammar::ONE_GRAMMAR;
@@ -39,7 +39,7 @@ fn state_grammar(
     if let Some(earlier) = reader.layer.stated.grammars().next() {
         return Err(ParamsError::conflict(format!("a {}", earlier.field()), key, ONE_GRAMMAR));
     }
-    reader.state(name, &Setting { key, value })
+    reader.state(name, &KeyedValue { key, value })
 }
 
 /// Reads `key`, which holds a grammar in the same form as the native parameter `name`.
@@ -67,7 +67,7 @@ pub(super) fn text_format(reader: &mut KeyReader) -> Result<(), ParamsError> {
     if let Some(text) = reader.take("text")
         && let Some(format) = text.value.get("format")
     {
-        read_format(reader, Setting { key: "text.format", value: format.clone() })?;
+        read_format(reader, KeyedValue { key: "text.format", value: format.clone() })?;
     }
     Ok(())
 }
@@ -76,8 +76,8 @@ pub(super) fn text_format(reader: &mut KeyReader) -> Result<(), ParamsError> {
 ///
 /// A chat request has its schema under `json_schema.schema`. The Responses API and llama.cpp have it
 /// under `schema`, beside the type.
-fn read_format(reader: &mut KeyReader, setting: Setting) -> Result<(), ParamsError> {
-    let Setting { key, value } = setting;
+fn read_format(reader: &mut KeyReader, setting: KeyedValue) -> Result<(), ParamsError> {
+    let KeyedValue { key, value } = setting;
     if value.is_empty() || value == Value::Null {
         return Ok(());
     }
@@ -118,8 +118,8 @@ pub(super) fn structured_outputs(reader: &mut KeyReader) -> Result<(), ParamsErr
     }
     let entries = match reader.take("structured_outputs") {
         None => Vec::new(),
-        Some(Setting { value: map @ Value::Map(_), .. }) => map.into_settings()?,
-        Some(Setting { key, value }) => {
+        Some(KeyedValue { value: map @ Value::Map(_), .. }) => map.into_settings()?,
+        Some(KeyedValue { key, value }) => {
             refuse!(key, value, "a map with one of json, json_object, regex, choice and grammar")
         }
     };
@@ -176,7 +176,7 @@ fn add_json_options(
     entries.push((options_key, Value::Map(merged)));
     // The old schema is unset first, because `state` keeps a value that is already there.
     reader.layer.stated.json_schema = None;
-    reader.state("json_schema", &Setting { key: "json_schema", value: Value::Map(entries) })
+    reader.state("json_schema", &KeyedValue { key: "json_schema", value: Value::Map(entries) })
 }
 
 /// Reads OpenAI's `tools` and `tool_choice`, or else their older names. Clients often send the

@@ -2,7 +2,7 @@
 
 use super::deferred::TRANSFORMERS_TOP_K;
 use super::outputs;
-use super::reader::{KeyReader, OffValues, Setting};
+use super::reader::{KeyReader, KeyedValue, OffValues};
 use crate::Stage::{self, *};
 use crate::document::value::{NamedValues, Value};
 use crate::{Layer, ParamsError, Warning, range};
@@ -149,7 +149,7 @@ fn read_sequence_bias(reader: &mut KeyReader) -> Result<(), ParamsError> {
     Ok(())
 }
 
-fn one_or_more_ids(setting: &Setting) -> Result<Vec<u32>, ParamsError> {
+fn one_or_more_ids(setting: &KeyedValue) -> Result<Vec<u32>, ParamsError> {
     match setting.value {
         Value::List(_) => setting.read(),
         _ => Ok(vec![setting.read()?]),

@@ -1,7 +1,7 @@
 //! KoboldCpp's requests, and SillyTavern's presets for it.
 
 use super::deferred::{MirostatStages, UNLIMITED};
-use super::reader::{KeyReader, Setting, list_items, sampler_names};
+use super::reader::{KeyReader, KeyedValue, list_items, sampler_names};
 use super::{llama_cpp, openai, outputs, textgen};
 use crate::Stage::{self, *};
 use crate::document::value::{NamedValues, Value};
@@ -136,7 +136,7 @@ fn read_seed(reader: &mut KeyReader) -> Result<(), ParamsError> {
 
 /// Reads `sampler_order` as an order. DRY always runs first and XTC last, and any other sampler
 /// that the list leaves out does not run.
-fn sampler_order(setting: &Setting, reader: &mut KeyReader) -> Result<Vec<Stage>, ParamsError> {
+fn sampler_order(setting: &KeyedValue, reader: &mut KeyReader) -> Result<Vec<Stage>, ParamsError> {
     let mut order = vec![Dry];
     for item in sampler_names(setting, &[','])? {
         let number = item.as_integer().and_then(|number| usize::try_from(number).ok());

@@ -1,7 +1,7 @@
 //! The requests of llama.cpp's server.
 
 use super::deferred::{Adaptive, Dynatemp, MirostatStages, UNLIMITED};
-use super::reader::{KeyReader, OffValues, Setting, check_sampler_count, sampler_names};
+use super::reader::{KeyReader, KeyedValue, OffValues, check_sampler_count, sampler_names};
 use super::{bias, formats, outputs};
 use crate::Stage::{self, *};
 use crate::document::value::{NamedValues, Value};
@@ -262,7 +262,7 @@ fn read_probabilities(reader: &mut KeyReader) -> Result<(), ParamsError> {
 }
 
 /// Reads a number of tokens, and returns [`UNLIMITED`] for -1 and -2.
-fn token_limit(setting: &Setting) -> Result<usize, ParamsError> {
+fn token_limit(setting: &KeyedValue) -> Result<usize, ParamsError> {
     match setting.value.as_integer() {
         // −2 asks to fill the context, which the runner enforces anyway.
         Some(-1 | -2) => Ok(UNLIMITED),
@@ -273,7 +273,7 @@ fn token_limit(setting: &Setting) -> Result<usize, ParamsError> {
 
 /// Reads `samplers` as an order. It is a list of names, or one text that holds either letters or
 /// names between semicolons or commas.
-fn read_samplers(setting: &Setting, reader: &mut KeyReader) -> Result<(), ParamsError> {
+fn read_samplers(setting: &KeyedValue, reader: &mut KeyReader) -> Result<(), ParamsError> {
     let names = match &setting.value {
         // The name "temp" happens to be made of samplers' letters.
         Value::Text(text)

@@ -1,6 +1,6 @@
 //! Stop strings and logprobs, as servers' requests write them.
 
-use super::reader::{KeyReader, Setting};
+use super::reader::{KeyReader, KeyedValue};
 use crate::document::value::Value;
 use crate::{ParamsError, TopCount, Warning};
 
@@ -25,8 +25,8 @@ pub(super) fn logprobs(reader: &mut KeyReader) -> Result<(), ParamsError> {
     let nonzero_top = top.filter(|&top| top != TopCount::First(0));
     let (switch, count) = match reader.take("logprobs") {
         None => (None, nonzero_top),
-        Some(Setting { value: Value::Bool(true), .. }) => (Some(true), top),
-        Some(Setting { value: Value::Bool(false), .. }) => (Some(false), None),
+        Some(KeyedValue { value: Value::Bool(true), .. }) => (Some(true), top),
+        Some(KeyedValue { value: Value::Bool(false), .. }) => (Some(false), None),
         Some(setting) => (None, Some(setting.read()?)),
     };
     if nonzero_top.is_some() && count != nonzero_top {

@@ -20,12 +20,12 @@ const MOST_WARNED_KEYS: usize = 256;
 const MOST_SAMPLERS: usize = 256;
 
 /// A value, and its key as the user spelt it.
-pub(super) struct Setting {
+pub(super) struct KeyedValue {
     pub(super) key: &'static str,
     pub(super) value: Value,
 }
 
-impl Setting {
+impl KeyedValue {
     pub(super) fn read<T: Field>(&self) -> Result<T, ParamsError> {
         T::read(self.key, &self.value)
     }
@@ -72,10 +72,10 @@ impl KeyReader {
 
     /// Removes the setting under `key` and returns it. The key is recorded as one that the dialect
     /// uses, whether or not the document has it.
-    pub(super) fn take(&mut self, key: &'static str) -> Option<Setting> {
+    pub(super) fn take(&mut self, key: &'static str) -> Option<KeyedValue> {
         self.layer.keys.used.push(key);
         let at = self.unread.iter().position(|(name, _)| name == key)?;
-        Some(Setting { key, value: self.unread.remove(at).1 })
+        Some(KeyedValue { key, value: self.unread.remove(at).1 })
     }
 
     /// Returns whether `key` is still unread and has a value that switches its feature on.
@@ -111,7 +111,7 @@ impl KeyReader {
     pub(super) fn take_any(
         &mut self,
         spellings: &[&'static str],
-    ) -> Result<Option<Setting>, ParamsError> {
+    ) -> Result<Option<KeyedValue>, ParamsError> {
         let mut found = spellings.iter().filter_map(|key| self.take(key));
         let Some(first) = found.next() else { return Ok(None) };
         let Some(other) = found.find(|other| !other.agrees_with(&first)) else {
@@ -124,8 +124,8 @@ impl KeyReader {
 
     /// Takes all of `spellings` and returns the first that is there, for an engine that prefers one
     /// spelling to another. A later one with a different value gives a warning.
-    pub(super) fn take_first(&mut self, spellings: &[&'static str]) -> Option<Setting> {
-        let found: Vec<Setting> = spellings.iter().filter_map(|key| self.take(key)).collect();
+    pub(super) fn take_first(&mut self, spellings: &[&'static str]) -> Option<KeyedValue> {
+        let found: Vec<KeyedValue> = spellings.iter().filter_map(|key| self.take(key)).collect();
         let mut found = found.into_iter();
         let winner = found.next()?;
         for loser in found {
@@ -146,7 +146,7 @@ impl KeyReader {
 
     /// Checks a setting, and stores it as the native parameter `name` unless that is set already.
     /// An error names the key that the user wrote.
-    pub(super) fn state(&mut self, name: &str, setting: &Setting) -> Result<(), ParamsError> {
+    pub(super) fn state(&mut self, name: &str, setting: &KeyedValue) -> Result<(), ParamsError> {
         // The value is checked by itself, so that any error is certain to be about this key.
         let mut alone = SamplingParams::default();
         let with_users_key = |error: ParamsError| error.renamed(name, setting.key);
@@ -202,7 +202,7 @@ impl KeyReader {
 
     /// Reads `eta_cutoff` and `epsilon_cutoff` for an engine that gives them in units of 0.0001.
     pub(super) fn cutoffs_in_ten_thousandths(&mut self) -> Result<(), ParamsError> {
-        let probability = |setting: Setting| match setting.read::<f32>()? {
+        let probability = |setting: KeyedValue| match setting.read::<f32>()? {
             units @ 0.0..=10_000.0 => Ok(units / 10_000.0),
             _ => Err(setting.invalid("from 0 to 10000, as its unit is 0.0001")),
         };
@@ -259,7 +259,7 @@ fn is_off(value: &Value, off_values: &[f32]) -> bool {
 /// Returns the items of a list of samplers, which may be one text with `separators` between them.
 /// It refuses more than [`MOST_SAMPLERS`].
 pub(super) fn sampler_names(
-    setting: &Setting,
+    setting: &KeyedValue,
     separators: &[char],
 ) -> Result<Vec<Value>, ParamsError> {
     // The names are counted before they are copied, so that a huge list costs no memory.
@@ -273,7 +273,7 @@ pub(super) fn sampler_names(
 }
 
 /// Refuses a list of more than [`MOST_SAMPLERS`] samplers.
-pub(super) fn check_sampler_count(setting: &Setting, count: usize) -> Result<(), ParamsError> {
+pub(super) fn check_sampler_count(setting: &KeyedValue, count: usize) -> Result<(), ParamsError> {
     require!(
         count <= MOST_SAMPLERS,
         setting.key,
@@ -286,7 +286,7 @@ pub(super) fn check_sampler_count(setting: &Setting, count: usize) -> Result<(),
 /// Returns the items of a list, or the parts of a text between `separators`. A part that is a whole
 /// number becomes an integer.
 pub(super) fn list_items(
-    setting: &Setting,
+    setting: &KeyedValue,
     separators: &[char],
 ) -> Result<Vec<Value>, ParamsError> {
     let item = |part: &str| part.parse().map_or_else(|_| Value::Text(part.into()), Value::Integer);

@@ -4,7 +4,7 @@ use super::bias::{self, ids_in_text};
 use super::deferred::{Adaptive, Dynatemp, Reordering};
 use super::outputs;
 use super::priority::PriorityEntry;
-use super::reader::{KeyReader, OffValues, Setting, list_items, sampler_names};
+use super::reader::{KeyReader, KeyedValue, OffValues, list_items, sampler_names};
 use crate::Stage::{self, *};
 use crate::document::json::read_json;
 use crate::document::value::{NamedValues, Value};
@@ -140,7 +140,7 @@ pub(super) fn read_smoothing(reader: &mut KeyReader) -> Result<(), ParamsError> 
 
 /// Returns a setting's list of texts. The list may be written as JSON inside a text, with or
 /// without its brackets.
-fn texts(setting: &Setting) -> Result<Value, ParamsError> {
+fn texts(setting: &KeyedValue) -> Result<Value, ParamsError> {
     let list = match &setting.value {
         Value::Text(text) if text.trim_start().starts_with('[') => read_json(text),
         Value::Text(text) => read_json(&format!("[{text}]")),
@@ -230,7 +230,7 @@ fn read_outputs(reader: &mut KeyReader) -> Result<(), ParamsError> {
 
 /// Reads the samplers that `sampler_priority` names. An unknown name gives a warning.
 fn sampler_priority(
-    setting: &Setting,
+    setting: &KeyedValue,
     reader: &mut KeyReader,
 ) -> Result<Vec<PriorityEntry>, ParamsError> {
     let mut samplers = Vec::new();
