@@ -13,8 +13,8 @@ use crate::{
 };
 
 impl Sampler {
-    /// Scores the prompts of `batch` and draws its tokens, and changes nothing. `sequences` are those of the batch, in
-    /// the order pushed. [`Sequence::commit`] takes the samples that you keep.
+    /// Computes the prompt logprobs of `batch` and draws its tokens, and changes nothing. `sequences` are those of the
+    /// batch, in the order pushed. [`Sequence::commit`] takes the samples that you keep.
     ///
     /// `logits` has either all of the model's rows, or only [the needed ones](Batch::rows). `edits` has one entry for
     /// each sequence, or none.
@@ -26,7 +26,8 @@ impl Sampler {
     /// - `logits` has a wrong shape or dtype, or has neither all of the batch's rows nor just the needed ones.
     /// - The sequences are not as many as were pushed.
     /// - `edits` is not empty, and does not have one for each sequence.
-    /// - The batch has a draft, or a sequence that is ahead.
+    /// - The batch has a [draft](Batch::push_draft), which only [`verify`](Self::verify) takes, or a sequence that was
+    ///   [pushed ahead](Batch::push_ahead), which only [`submit_batch`](Self::submit_batch) takes.
     /// - A batch processor or the device fails.
     ///
     /// Any other fault fails one sequence's row.
@@ -53,7 +54,8 @@ impl Sampler {
     /// - `logits` has a wrong shape or dtype, or has neither all of the batch's rows nor just the needed ones.
     /// - The sequences are not as many as were pushed.
     /// - `edits` is not empty, and does not have one for each sequence.
-    /// - The batch has a draft, or a sequence that is ahead.
+    /// - The batch has a [draft](Batch::push_draft), which only [`verify`](Self::verify) takes, or a sequence that was
+    ///   [pushed ahead](Batch::push_ahead), which only [`submit_batch`](Self::submit_batch) takes.
     /// - A batch processor or the device fails.
     ///
     /// Any other fault fails one row, and leaves its sequence unchanged.
@@ -80,7 +82,8 @@ impl Sampler {
     /// - `logits` has a wrong shape or dtype, or has neither all of the batch's rows nor just the needed ones.
     /// - The groups' running sequences are not as many as were pushed.
     /// - `edits` is not empty, and does not have one for each running sequence.
-    /// - The batch has a draft, or a sequence that is ahead.
+    /// - The batch has a [draft](Batch::push_draft), which only [`verify`](Self::verify) takes, or a sequence that was
+    ///   [pushed ahead](Batch::push_ahead), which only [`submit_batch`](Self::submit_batch) takes.
     /// - A batch processor or the device fails.
     ///
     /// Any other fault fails one group. If any of a group's rows fails, the whole group is unchanged.
@@ -110,10 +113,13 @@ impl Call<'_, '_> {
         self.run(
             Goal::Token,
             entries,
+            // Ask: a lone sequence has no forks that would draw from its row too.
             |(entry, sequence), tasks| fitted.ask(*entry, sequence.borrow(), &[], tasks),
+            // Decide: the results become prompt logprobs and a sample.
             |(entry, sequence), results, _| {
                 Ok(batch_row(&fitted, *entry, sequence.borrow(), results)?)
             },
+            // Commit: the sample goes to its sequence.
             |(_, sequence), row| {
                 if let Ok(BatchRow { sample: Some(sample), .. }) = &row {
                     apply(sequence, sample);
@@ -140,7 +146,7 @@ impl Call<'_, '_> {
         )
     }
 
-    /// Works out what its draws will do to a group. For a beam search, that can run further tasks on the call's logits.
+    /// Works out what a group's draws will do to it. For a beam search, that can run further tasks on the call's logits.
     pub(super) fn decide_for_group(
         &mut self,
         group: &BatchedGroup<impl Borrow<Group>>,
@@ -173,7 +179,9 @@ pub(super) fn batch_row(
     sequence: &Sequence,
     results: &mut impl Iterator<Item = Result<Drawn, RowError>>,
 ) -> Result<BatchRow, RowError> {
-    let Reading { prompt_logprobs, mut draws, .. } = batch.read(entry, sequence, 0, results)?;
+    let fork_count = 0;
+    let Reading { prompt_logprobs, mut draws, .. } =
+        batch.read(entry, sequence, fork_count, results)?;
     let sample = match draws.pop() {
         Some(drawn) => Some(sequence.sample_of(drawn?)?),
         None => None,

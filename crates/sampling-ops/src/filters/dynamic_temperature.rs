@@ -11,7 +11,7 @@ use crate::Error;
 /// Applies a [`temperature`](super::temperature()) that rises with the row's entropy H.
 ///
 /// The temperature is `min` + (`max` − `min`) · (H / ln survivors)^`exponent`. A row with one
-/// survivor is left as it is.
+/// survivor, or whose `max` is 0, is left as it is.
 ///
 /// ```
 /// # use candle_core::{Device::Cpu, Tensor};
@@ -46,8 +46,8 @@ pub fn dynamic_temperature(
         let entropy = (softmax.total.log()? - softmax.mean_depth()?)?;
         // The entropy is at most ln survivors, which it reaches on a flat row.
         let flatness = (entropy / survivor_count.log()?)?.clamp(0f32, 1f32)?;
-        // The power is taken through a logarithm, because fast maths defines no power of 0. An
-        // exponent of 0 gives 1 even for a flatness of 0.
+        // The power is taken through a logarithm, because candle compiles its Metal kernels with fast
+        // maths, which defines no power of 0. An exponent of 0 gives 1 even for a flatness of 0.
         let power = exp_of_depths(&(log_from_zero(&flatness)? * &exponent)?)?;
         let share = where_or(&exponent.gt(0f32)?, &power, 1.0)?;
 

@@ -23,7 +23,7 @@ pub(crate) const MASS_BOUND: f64 = BLOCK as f64
 
 /// Tokens this far below the maximum can be left out of a sum. Even the largest vocabulary of them
 /// weighs less than the rounding of the total.
-pub(crate) const NEGLIGIBLE_DEPTH: f32 = 36.0;
+pub(crate) const NEGLIGIBLE_GAP: f32 = 36.0;
 
 /// Depths are raised to at least this value, at which [`exp`] gives exactly 0.
 const UNDERFLOW: f32 = -88.0;

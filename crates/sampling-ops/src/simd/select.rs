@@ -49,7 +49,7 @@ pub(crate) struct Cutoff {
     pub(crate) above: f64,
 }
 
-/// Finds the `k`-th largest key, counted from 1. No key may be above `highest`.
+/// Finds the `k`-th largest key, counted from 1, or −∞ if there are fewer keys. No key may be above `highest`.
 pub(crate) fn by_count(level: Level, keys: &[f32], highest: f32, k: usize) -> Cutoff {
     find::<false>(level, keys, keys, highest, k as f64)
 }

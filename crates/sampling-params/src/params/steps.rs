@@ -1,4 +1,6 @@
 //! The rules for which values turn each stage and selector on.
+//!
+//! A *stage* is a place in a request's order. Its *step* is what runs there, with the request's values filled in.
 
 use super::plan::{Dry, Filled, Penalties, Rule, Selector, Step};
 use super::range::GREEDY_BELOW;
@@ -35,6 +37,7 @@ impl SamplingParams {
             presence: values.presence_penalty,
             window: values.penalty_last_n,
             counts_prompt: self.penalize_prompt == Some(true),
+            // The plan splits this step in two later, if the request has a `penalty_slope`.
             only_recent: None,
         }))
     }
@@ -120,7 +123,7 @@ impl SamplingParams {
     ///
     /// Returns the names of the settings that lose their effect. A stage other than the dynamic
     /// temperature is named only if `is_stated` is true of it, so that the caller can keep quiet
-    /// about a dialect's defaults.
+    /// about the defaults of another engine's [`Dialect`](crate::Dialect).
     #[doc(hidden)]
     pub fn make_greedy(&mut self, is_stated: impl Fn(Stage) -> bool) -> Vec<String> {
         let mut unused = Vec::new();

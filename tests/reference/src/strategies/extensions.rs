@@ -270,8 +270,7 @@ fn min_total_tokens(dice: &mut Dice<'_>, request: &mut Request) {
 fn green_list(dice: &mut Dice<'_>, request: &mut Request) {
     let any_key = dice.rng.random();
     let mut config = GreenList::new(dice.one_of(&[any_key, any_key, 15_485_863, u64::MAX]));
-    // A ratio with all 17 digits can come back from a snapshot with its last bit changed.
-    let any_ratio = f64::from(dice.rng.random_range(1..1000)) / 1000.0;
+    let any_ratio = dice.rng.random_range(0.001..0.999);
     config.greenlist_ratio = dice.one_of(&[any_ratio, 0.25, 0.7]);
     config.bias = dice.number(-2.0..6.0, &[0.0]);
     config.context_width = dice.one_of(&[1, 1, 2, 20]);

@@ -1,7 +1,11 @@
 //! Reading structural tags, which describe free text with tagged parts.
 //!
 //! xgrammar's form is a tree of *formats*, each a JSON object with a `type`. vLLM's form, a list of
-//! `structures` with `triggers`, is first rewritten as one such format.
+//! `structures` with `triggers`, is first rewritten as one such format. This format asks for "yes" between two markers:
+//!
+//! ```json
+//! {"type": "tag", "begin": "<a>", "content": {"type": "const_string", "value": "yes"}, "end": "</a>"}
+//! ```
 
 use std::cmp::Reverse;
 use std::fmt::Display;

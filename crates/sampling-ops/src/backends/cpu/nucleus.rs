@@ -15,14 +15,14 @@ use super::blocks::rough::RoughTotal;
 use super::candidates::Candidates;
 use super::rank::{Key, Rank};
 use crate::program::op::target_weight;
-use crate::simd::exp::NEGLIGIBLE_DEPTH;
+use crate::simd::exp::NEGLIGIBLE_GAP;
 use crate::simd::{self, exp, search, select};
 
 /// Each round of weighing adds the blocks whose maximum is within the next of these distances of
 /// the row's maximum.
-const WEIGHING_DEPTHS: [f32; 6] = [11.0, 14.0, 17.0, 20.0, 24.0, NEGLIGIBLE_DEPTH];
+const WEIGHING_DEPTHS: [f32; 6] = [11.0, 14.0, 17.0, 20.0, 24.0, NEGLIGIBLE_GAP];
 /// Each round of listing takes the tokens within the next of these distances of the row's maximum.
-const LISTING_DEPTHS: [f32; 6] = [4.0, 7.0, 10.0, 13.0, 18.0, NEGLIGIBLE_DEPTH];
+const LISTING_DEPTHS: [f32; 6] = [4.0, 7.0, 10.0, 13.0, 18.0, NEGLIGIBLE_GAP];
 
 /// Searching a list of this many tokens costs more than weighing further blocks. So with such a
 /// list, the range of the total is narrowed further before a search is tried.
@@ -115,7 +115,7 @@ pub(super) fn last_rank(
             total.extend_to(floor);
             let weight_of_added_maxima =
                 select::weight_from(level, blocks.maxima(), weights_of_maxima, floor);
-            unweighed = if depth == NEGLIGIBLE_DEPTH {
+            unweighed = if depth == NEGLIGIBLE_GAP {
                 0.0
             } else {
                 exp::MASS_BOUND * (weight_of_all_maxima - weight_of_added_maxima).max(0.0)

@@ -1,4 +1,7 @@
 //! The kernel on Metal, queued on candle's own encoder.
+//!
+//! [`super::launch`] explains a step's buffers: the words of the jobs' programs, the records of their outcomes, and
+//! what is kept on the device. [`super::view`] explains the views of the rows that the first launch reads.
 
 use std::sync::{Arc, LazyLock};
 
@@ -33,7 +36,7 @@ pub(super) struct Metal {
 }
 
 impl Metal {
-    /// Compiles both launches for the device's card. Every failure counts as lasting.
+    /// Compiles both launches for the device's card. Every failure counts as lasting, so it is not tried again.
     pub(super) fn compile(device: &MetalDevice) -> std::result::Result<Self, Failure> {
         let source = source::read(source::METAL).map_err(Failure::Lasting)?;
         let pipeline = |entry: &str| compile(device, &source, entry).map_err(Failure::Lasting);

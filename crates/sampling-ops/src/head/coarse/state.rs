@@ -8,10 +8,10 @@ use crate::head::dot::TILE_ROWS;
 /// Each part of a radius is widened by this factor, which covers the rounding of the norms and of
 /// the radius itself.
 const MARGIN: f32 = 1.01;
-/// The largest size of a state's code, which leaves room to round up inside an i16.
+/// The largest magnitude of a state's code, which leaves room to round up inside an i16.
 const LARGEST_CODE: f64 = 32_000.0;
-/// The largest sum of the sizes of a state's codes. Even if they are all rounded up and every
-/// weight's code is 127, a row's product then fits an i32.
+/// The largest sum of the magnitudes of a state's codes. Rounding to the nearest integer at most doubles a
+/// magnitude, and no weight's code is above 127, so a row's product is at most 2 × 8e6 × 127, which fits an i32.
 const LARGEST_CODE_SUM: f64 = 8e6;
 
 /// A hidden state as integers, with the coefficients that it gives to each row's radius.
@@ -43,25 +43,25 @@ impl RoundedState {
         usual_residual: f64,
     ) -> Option<Self> {
         let scaled: Vec<f64> = products(state, &columns.spreads).collect();
-        let mut sizes: Vec<f64> = scaled.iter().map(|value| value.abs()).collect();
-        let total_size: f64 = sizes.iter().sum();
-        if total_size.is_nan() || total_size >= f64::from(TINY.recip()) {
+        let mut magnitudes: Vec<f64> = scaled.iter().map(|value| value.abs()).collect();
+        let total_magnitude: f64 = magnitudes.iter().sum();
+        if total_magnitude.is_nan() || total_magnitude >= f64::from(TINY.recip()) {
             return None;
         }
-        let split = CoordinateSplit::best(&mut sizes, usual_residual)?;
-        let largest_size = sizes[0];
+        let split = CoordinateSplit::best(&mut magnitudes, usual_residual)?;
+        let largest_magnitude = magnitudes[0];
 
-        let step = (largest_size / LARGEST_CODE).max(total_size / LARGEST_CODE_SUM);
+        let step = (largest_magnitude / LARGEST_CODE).max(total_magnitude / LARGEST_CODE_SUM);
         let step = (step as f32).max(f32::MIN_POSITIVE);
         let mut codes = vec![[0; 2]; state.len().div_ceil(2)];
         let error_norm = round_into(codes.as_flattened_mut(), &scaled, f64::from(step));
 
         // The true logits are computed in f32, and the bounds must hold for those too. A sum of n
-        // products in f32, in any order, is off by at most n · ε / 2 of the sum of their sizes. The
-        // 16 further terms cover the rounding of e and of the centre.
+        // products in f32, in any order, is off by at most n · ε / 2 of the sum of their magnitudes. The
+        // 16 further terms are a generous allowance for the few roundings of e and of the centre.
         let rounding =
             (state.len() + 16) as f64 * f64::from(f32::EPSILON / 2.0) * f64::from(MARGIN);
-        // The sum of the products' sizes is at most Σ|mⱼhⱼ| + (s‖q‖ + ‖e‖)‖g‖.
+        // The sum of the products' magnitudes is at most Σ|mⱼhⱼ| + (s‖q‖ + ‖e‖)‖g‖.
         let rounding_of_means =
             rounding * products(state, &columns.means).map(f64::abs).sum::<f64>();
         let rounding_per_norm = rounding * sum_of_squares(&scaled).sqrt();
@@ -112,13 +112,13 @@ struct CoordinateSplit {
 impl CoordinateSplit {
     /// Finds the split that gives the tightest bound for a row whose ‖e‖ / s is `usual_residual`.
     ///
-    /// `sizes` holds the size of each coordinate. It is reordered, and the largest comes first.
-    fn best(sizes: &mut [f64], usual_residual: f64) -> Option<Self> {
+    /// `magnitudes` holds the magnitude of each coordinate. It is reordered, and the largest comes first.
+    fn best(magnitudes: &mut [f64], usual_residual: f64) -> Option<Self> {
         // The best split has few large coordinates, so only this many are sorted and tried.
         const MOST_LARGE: usize = 32;
-        let most_large = sizes.len().min(MOST_LARGE);
-        sizes.select_nth_unstable_by(most_large - 1, |a, b| b.total_cmp(a));
-        let (leading, tail) = sizes.split_at_mut(most_large);
+        let most_large = magnitudes.len().min(MOST_LARGE);
+        magnitudes.select_nth_unstable_by(most_large - 1, |a, b| b.total_cmp(a));
+        let (leading, tail) = magnitudes.split_at_mut(most_large);
         leading.sort_unstable_by(|a, b| b.total_cmp(a));
         let tail_squares = sum_of_squares(tail);
 

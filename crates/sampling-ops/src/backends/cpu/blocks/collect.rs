@@ -1,8 +1,9 @@
 //! Listing the highest tokens of a row of blocks.
 //!
-//! Listing opens no block. Instead, the temperature is undone on the floor, and the caller's logits
-//! are compared with that floor where they lie. Only the logits that reach it are widened and
-//! scaled. The bitmask and the patches correct the comparison's bits before any id is listed.
+//! The *floor* is the lowest logit that is wanted. It is converted to its value before the temperature, and compared
+//! with the caller's stored logits, so no block has to be copied. Only the logits that reach it are converted to f32
+//! and scaled. The bitmask, and the *patches* that hold the edited tokens' logits, correct the comparison's bits before
+//! any id is listed. [`super`] says how a row of blocks is kept.
 
 use super::super::candidates::Candidates;
 use super::Blocks;
@@ -58,14 +59,17 @@ impl Blocks<'_> {
         if let Some(words) = self.bitmask {
             // Each 32-bit word of the bitmask clears its tokens in one half of a word of hits.
             for (index, &word) in words[block * BLOCK / 32..].iter().take(BLOCK / 32).enumerate() {
-                hits[index / 2] &= !(u64::from(!word) << (index % 2 * 32));
+                let forbidden = u64::from(!word) << (index % 2 * 32);
+                hits[index / 2] &= !forbidden;
             }
         }
         // An edited token's bit comes from its patch, whatever the source holds.
         for &(id, logit) in self.scratch.patches.in_block(block) {
             let word = &mut hits[id as usize % BLOCK / WORD];
             let bit = id as usize % WORD;
-            *word = *word & !(1 << bit) | u64::from(logit >= floor) << bit;
+            let other_tokens = *word & !(1 << bit);
+            let own_hit = u64::from(logit >= floor) << bit;
+            *word = other_tokens | own_hit;
         }
         hits
     }
@@ -83,8 +87,8 @@ impl Blocks<'_> {
         SpacedLogits { logits, stride }
     }
 
-    /// Sets `list` to the first `k` ranks, and maybe some more. If the row has fewer survivors, the
-    /// list has all of them.
+    /// Sets `list` to the first `k` ranks, and maybe some more. Those are the `k` highest tokens, with
+    /// ties going to the lowest id. If the row has fewer survivors, the list has all of them.
     pub(crate) fn collect_ranks(&self, k: usize, list: &mut Candidates) {
         let max = self.max();
         if k > self.maxima().len() {
@@ -105,7 +109,8 @@ impl Blocks<'_> {
     fn collect_ranks_by_sampling(&self, k: usize, max: f32, list: &mut Candidates) {
         // The estimate goes this many ranks further down the sample, to allow for chance.
         const SPARE_RANKS: usize = 12;
-        // Each attempt multiplies the rank in the sample by the next of these factors.
+        // Each attempt multiplies the rank in the sample by the next of these factors. The last gives a
+        // rank past the sample's end, and so a floor of −∞, which lists the whole row.
         const MARGINS: [f32; 3] = [1.1, 2.0, f32::INFINITY];
 
         let sample = self.sample::<1024>();

@@ -3,7 +3,7 @@
 use super::super::blocks::rough::RoughTotal;
 use super::Row;
 use crate::simd;
-use crate::simd::exp::{self, NEGLIGIBLE_DEPTH};
+use crate::simd::exp::{self, NEGLIGIBLE_GAP};
 
 /// The most by which a logprob may be off, beyond its own rounding. No draw depends on a logprob,
 /// so the mass behind one need not be exact.
@@ -23,7 +23,7 @@ impl Row<'_> {
         let level = self.level;
         let max = self.max();
         let mut mass = 0.0;
-        self.for_each_block(max - NEGLIGIBLE_DEPTH, |block| {
+        self.for_each_block(max - NEGLIGIBLE_GAP, |block| {
             mass += f64::from(exp::mass(level, block, max))
         });
         mass
@@ -36,9 +36,9 @@ impl Row<'_> {
     pub(crate) fn quick_mass(&self) -> f64 {
         let Some(blocks) = &self.blocks else { return self.mass() };
         // Even a whole vocabulary of tokens this far down weighs only a tenth of the error.
-        let depth = (10.0 * self.vocab_size as f32 / LOGPROB_ERROR as f32).ln();
+        let gap = (10.0 * self.vocab_size as f32 / LOGPROB_ERROR as f32).ln();
         let mut total = RoughTotal::new(blocks, blocks.max());
-        total.extend_to(blocks.max() - depth);
+        total.extend_to(blocks.max() - gap);
         if total.error() > 0.9 * LOGPROB_ERROR * total.estimate() {
             total.refine();
         }
@@ -63,7 +63,7 @@ impl Row<'_> {
         let max = self.max();
         let mut mass = 0.0;
         let mut moment = 0.0;
-        self.for_each_block(max - NEGLIGIBLE_DEPTH, |block| {
+        self.for_each_block(max - NEGLIGIBLE_GAP, |block| {
             let (block_mass, block_moment) = exp::mass_and_moment(level, block, max);
             mass += f64::from(block_mass);
             moment += f64::from(block_moment);
@@ -99,7 +99,8 @@ impl Row<'_> {
             sum += spread.count * depth;
             squares += spread.squares + spread.count * depth * depth;
         });
-        // One depth is 0 and there are at most 2²⁴, so the variance is at least 2⁻²⁴ of the squared
+        // The top token has depth 0 and a row has at most 2²⁴ tokens,
+        // so the variance is at least 2⁻²⁴ of the squared
         // mean. The subtraction therefore cancels at most 24 of the 53 bits.
         (squares / count - (sum / count).powi(2)).max(0.0).sqrt()
     }

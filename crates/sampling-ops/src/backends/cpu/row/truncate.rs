@@ -9,7 +9,7 @@ use super::Row;
 use super::statistics::RowMoments;
 use crate::filters::LEADING_RANKS;
 use crate::program::op::{Cut, Edits, Threshold, depth_of, target_weight};
-use crate::simd::exp::NEGLIGIBLE_DEPTH;
+use crate::simd::exp::NEGLIGIBLE_GAP;
 
 /// If a cut leaves more survivors than this for each block on average, rewriting the blocks is
 /// quicker than listing the survivors.
@@ -21,7 +21,7 @@ const CURVATURE_DEPTHS: [f64; 5] = [-9.0, -13.0, -19.0, -28.0, f64::NEG_INFINITY
 
 /// Typical sampling lists the tokens down to each of these distances below the mean depth in turn,
 /// until its cut is among them. The last distance takes every survivor.
-const TYPICAL_RADII: [f32; 7] = [3.0, 5.5, 8.0, 12.0, 18.0, NEGLIGIBLE_DEPTH, f32::INFINITY];
+const TYPICAL_RADII: [f32; 7] = [3.0, 5.5, 8.0, 12.0, 18.0, NEGLIGIBLE_GAP, f32::INFINITY];
 
 impl Row<'_> {
     /// Keeps the tokens that `cut` selects, and at least `min_keep` tokens.
@@ -180,7 +180,7 @@ impl Row<'_> {
                 blocks.collect(at_least(max, depth), self.list);
                 self.list.weigh(self.level, max);
                 // Past the negligible depth, a wider band can add tokens but no weight.
-                let has_mass = radius == NEGLIGIBLE_DEPTH
+                let has_mass = radius == NEGLIGIBLE_GAP
                     || self.list.weight_from(self.level, key, -radius) >= target;
                 let count_in_band = || self.list.count_through(key, Rank::last_with(-radius));
                 if has_mass && (min_keep == 1 || count_in_band() >= min_keep) {
