@@ -258,6 +258,14 @@ fn bad_arguments_are_named() {
         result.err().unwrap().to_string()
     }
     let logits = tensor(&[[0f32; 4]; 3]);
+    let timestamp_rules = |id: u32, outputs: usize| {
+        let settings = params(&format!(
+            "return_timestamps: true\nno_timestamps_token_id: {id}\nstop_token_ids: [1]"
+        ));
+        TimestampRules::new(&settings, &vec![[0]; outputs], &test_device()).unwrap()
+    };
+    let unmarked_bits =
+        SynthIdBits::new(&SynthId::new(2, [5]), &[[1, 1]], 5, &test_device()).unwrap();
     for (got, expected) in [
         (
             message(PerRow::<kind::TopP>::new(&[0.5, 1.5], &test_device())),
@@ -282,6 +290,26 @@ fn bad_arguments_are_named() {
                 &PerRow::scalar(2.0, &test_device()).unwrap(),
             )),
             "unconditional has shape [5], but must be [4] or [3, 4], to fit the logits",
+        ),
+        (
+            message(filters::guidance(
+                &logits,
+                &tensor(&[0u32; 4]),
+                &PerRow::scalar(2.0, &test_device()).unwrap(),
+            )),
+            "unconditional has dtype u32, but must be f32, bf16 or f16",
+        ),
+        (
+            message(filters::timestamp_rules(&logits, &timestamp_rules(4, 1))),
+            "no_timestamps_token_id has token id 4, but ids must be below the vocabulary size, 4",
+        ),
+        (
+            message(filters::timestamp_rules(&logits, &timestamp_rules(2, 2))),
+            "the number of outputs is 2, but must be 1, or one for each of the 3 row(s)",
+        ),
+        (
+            message(filters::synth_id(&logits, &unmarked_bits)),
+            "the bits' vocab_size is 5, but must be 4, to fit the logits",
         ),
         (
             message(PerRow::<kind::LengthGrowth>::scalar(-1.0, &test_device())),

@@ -152,6 +152,29 @@ fn a_batch_processor_follows_guidance_and_repair() {
 }
 
 #[test]
+fn a_processor_can_replace_a_nan_in_a_beams_row() {
+    for sampler in samplers(4) {
+        let mut group = sampler.group(&params("beam_width: 2\nn: 2\nmax_tokens: 1"), &[0]).unwrap();
+        group.running_mut().next().unwrap().add_processor(|_, _, logits| {
+            assert!(logits[1].is_nan());
+            logits[1] = GONE;
+            Ok(())
+        });
+        toy::run_group(&sampler, &mut group, |_| vec![1.0, f32::NAN, 5.0, 0.0]);
+        let outputs =
+            Vec::from_iter(group.completions().iter().map(|beam| beam.sequence().output()));
+        assert_eq!(outputs, [[2], [0]]);
+    }
+}
+
+#[test]
+fn without_guidance_the_negative_prompt_is_still_the_one_given() {
+    let sequence = started(&Sampler::new(5), "negative_prompt_ids: [3, 4]");
+    assert_eq!(sequence.unconditional_position(), None);
+    assert_eq!(sequence.unconditional_tokens_from(0), [3, 4]);
+}
+
+#[test]
 fn repair_leaves_what_a_processor_writes() {
     for sampler in samplers(4) {
         let mut sequence = started(&sampler, "remove_invalid_values: true");

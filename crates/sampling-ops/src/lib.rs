@@ -60,6 +60,7 @@ pub mod backend {
     pub use crate::compat::{penalize_tokens, tempered_probabilities};
     pub use crate::device::{as_matrix, empty, upload};
     pub use crate::filters::repeats::{Repeats, continuations, unbroken_continuations};
+    pub use crate::filters::softmax::log_softmax;
     pub use crate::filters::timestamps::TimestampIds;
     pub use crate::head::{ComputedRows, project};
     pub use crate::noise::{DrawKey, GreenSet, KeyedNoise, Tournament};

@@ -79,7 +79,8 @@ impl SamplerBuilder {
         self
     }
 
-    /// Runs `processor` on every batch, before anything else and in the order added.
+    /// Runs `processor` on every batch, in the order added. It comes after guidance, the repair of invalid values and a
+    /// beam's log-softmax, and before everything else.
     ///
     /// The processor gets the logits as `[batch, vocab]` in f32, on their device, with a row for each sequence
     /// that draws. It must return logits of the same shape. If it returns an error, the whole call fails.

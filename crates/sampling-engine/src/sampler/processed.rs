@@ -4,7 +4,7 @@
 //! a second job on the model's own row finds whatever the request wants to know in raw values.
 
 use candle_core::{DType, Device, Tensor};
-use sampling_ops::backend::{DrawKey, Few, Goal, Job, View, Wants};
+use sampling_ops::backend::{DrawKey, Few, Goal, Job, View, Wants, log_softmax};
 
 use super::call::Call;
 use crate::callbacks::{Callback, contained};
@@ -121,7 +121,12 @@ impl Call<'_, '_> {
             let rows: Vec<usize> = unchanged.iter().map(|&index| ready[index].row).collect();
             let gathered = self.logits().gather(&rows, device)?;
             for (place, index) in unchanged.into_iter().enumerate() {
-                copies[index] = Some(gathered.get(place)?);
+                let mut row = gathered.get(place)?;
+                // A beam's processors act on logprobs. Unlike a job, the filter passes a NaN on for them to replace.
+                if ready[index].job.as_ref().is_ok_and(|job| job.starts_normalized) {
+                    row = log_softmax(&row)?;
+                }
+                copies[index] = Some(row);
             }
         }
         Ok(copies.into_iter().flatten().collect())

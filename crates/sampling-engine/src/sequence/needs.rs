@@ -19,7 +19,10 @@ impl Sequence {
     pub fn unconditional_tokens_from(&self, start: usize) -> Vec<u32> {
         let prompt = match &self.request.negative_prompt {
             Some(negative_prompt) => negative_prompt.tokens(self.prompt()),
-            None => last_token(self.prompt()),
+            // Without guidance nothing was compiled, but the answer is still what guidance would read.
+            None => {
+                self.params().negative_prompt_ids.as_deref().unwrap_or(last_token(self.prompt()))
+            }
         };
         let of_prompt = prompt.get(start..).unwrap_or_default();
         let of_output = self.output().get(start.saturating_sub(prompt.len())..).unwrap_or_default();

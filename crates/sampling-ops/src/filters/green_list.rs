@@ -92,12 +92,7 @@ impl fmt::Debug for GreenTokens {
 pub fn green_list(logits: &Tensor, green: &GreenTokens) -> Result<Tensor, Error> {
     filter_rows(logits, |logits| {
         let columns = logits.dim(1)?.min(green.biases.dim(1)?);
-        let biases = per_token(
-            "the green tokens",
-            &green.biases.narrow(1, 0, columns)?,
-            DType::F32,
-            logits,
-        )?;
+        let biases = per_token("green", &green.biases.narrow(1, 0, columns)?, DType::F32, logits)?;
         Ok(edit_finite(logits, &(logits + biases)?)?)
     })
 }

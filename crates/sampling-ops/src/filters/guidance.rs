@@ -3,9 +3,7 @@
 
 use candle_core::{DType, Tensor};
 
-use super::rows::{
-    check_logits, constant, edit_finite, filter_rows, is_nan, only_in_rows, per_token, survivors,
-};
+use super::rows::{constant, edit_finite, filter_rows, is_nan, only_in_rows, per_token, survivors};
 use super::softmax::log_softmax;
 use super::{PerRow, kind};
 use crate::Error;
@@ -39,7 +37,10 @@ pub fn guidance(
     unconditional: &Tensor,
     scale: &PerRow<kind::GuidanceScale>,
 ) -> Result<Tensor, Error> {
-    check_logits(unconditional)?;
+    let found = unconditional.dtype();
+    if Error::check_logits_dtype(found).is_err() {
+        return Err(Error::DType { name: "unconditional", found, expected: "f32, bf16 or f16" });
+    }
     filter_rows(logits, |rows| {
         let unconditional = unconditional.detach().to_dtype(DType::F32)?;
         let unconditional =

@@ -43,6 +43,22 @@ pub(super) fn check_logits(logits: &Tensor) -> std::result::Result<(usize, usize
     }
 }
 
+/// Checks that a table that was made from this many `outputs` has one for all the rows of `logits`, or one for each.
+pub(super) fn check_output_count(
+    outputs: usize,
+    logits: &Tensor,
+) -> std::result::Result<(), Error> {
+    let rows = logits.dim(0)?;
+    let fits = outputs == 1 || outputs == rows;
+    sampling_params::require!(
+        fits,
+        "the number of outputs",
+        outputs,
+        "1, or one for each of the {rows} row(s)"
+    );
+    Ok(())
+}
+
 /// Checks a table that has a value for each token, and broadcasts it to the shape of `logits`.
 ///
 /// The table must have `dtype`, and either one row or one for each row. Errors call it `name`.
@@ -234,8 +250,7 @@ pub(crate) fn times(values: &Tensor, factor: f32) -> Result<Tensor> {
 ///
 /// Fails if the two tensors are not both f32 and on one device, or if their shapes do not
 /// broadcast.
-#[doc(hidden)]
-pub fn quotient(values: &Tensor, divisors: &Tensor) -> Result<Tensor> {
+pub(crate) fn quotient(values: &Tensor, divisors: &Tensor) -> Result<Tensor> {
     let is_safe = divisors.le(f32::MIN_POSITIVE.recip())?;
     let scale = where_or(&is_safe, &constant(1.0, divisors)?, 0.25)?;
     values.broadcast_mul(&scale)?.broadcast_div(&(divisors * scale)?)

@@ -4,9 +4,12 @@
 use std::fmt;
 
 use candle_core::{DType, Device, Tensor};
-use sampling_params::{SamplingParams, SynthId, range};
+use sampling_params::{SamplingParams, SynthId, range, require};
 
-use super::rows::{blocked_sum, edit_finite, filter_rows, log_from_zero, only_in_rows, per_token};
+use super::rows::{
+    blocked_sum, check_output_count, edit_finite, filter_rows, log_from_zero, only_in_rows,
+    per_token,
+};
 use super::softmax::{Softmax, log_softmax};
 use crate::Error;
 use crate::device::upload;
@@ -19,6 +22,7 @@ pub struct SynthIdBits {
     rounds: Vec<Tensor>,
     /// `[rows, 1]` in u8: whether the row is marked at this position.
     is_marked: Tensor,
+    vocab_size: usize,
 }
 
 impl SynthIdBits {
@@ -70,7 +74,7 @@ impl SynthIdBits {
             rounds.push(upload(bits, (contexts.len(), vocab_size), device)?);
         }
         let is_marked = contexts.iter().map(|context| u8::from(context.is_some())).collect();
-        Ok(Self { rounds, is_marked: upload(is_marked, (contexts.len(), 1), device)? })
+        Ok(Self { rounds, is_marked: upload(is_marked, (contexts.len(), 1), device)?, vocab_size })
     }
 }
 
@@ -104,15 +108,17 @@ impl fmt::Debug for SynthIdBits {
 /// neither one output nor one for each row.
 pub fn synth_id(logits: &Tensor, bits: &SynthIdBits) -> Result<Tensor, Error> {
     filter_rows(logits, |logits| {
-        let outputs = bits.is_marked.dim(0)?;
-        let rows = logits.dim(0)?;
-        if outputs != 1 && outputs != rows {
-            let expected = format!("[1] or [{rows}], to fit the logits");
-            return Err(Error::shape("outputs", &[outputs], expected));
-        }
+        check_output_count(bits.is_marked.dim(0)?, logits)?;
+        let columns = logits.dim(1)?;
+        require!(
+            bits.vocab_size == columns,
+            "the bits' vocab_size",
+            bits.vocab_size,
+            "{columns}, to fit the logits"
+        );
         let mut logprobs = log_softmax(logits)?;
         for round in &bits.rounds {
-            let bits = per_token("the bits", round, DType::U8, logits)?.to_dtype(DType::F32)?;
+            let bits = per_token("bits", round, DType::U8, logits)?.to_dtype(DType::F32)?;
             let probabilities = Softmax::of(&logprobs)?.probabilities()?;
             let losing_share = blocked_sum(&(probabilities * bits.affine(-1.0, 1.0)?)?)?;
             let log_factors = log_from_zero(&bits.broadcast_add(&losing_share)?)?;
@@ -132,7 +138,11 @@ mod tests {
         let device = crate::test_device();
         let round = |bits: [u8; 4]| Tensor::new(&[bits], &device).unwrap();
         let is_marked = Tensor::new(&[[1u8]], &device).unwrap();
-        let bits = SynthIdBits { rounds: vec![round([1, 0, 0, 1]), round([1; 4])], is_marked };
+        let bits = SynthIdBits {
+            rounds: vec![round([1, 0, 0, 1]), round([1; 4])],
+            is_marked,
+            vocab_size: 4,
+        };
         // The tokens whose bit is 0 have half of the probability.
         assert_close(synth_id(&four_tokens(1), &bits), &[&[0.3f32, 0.2, 0.05, 0.45].map(f32::ln)]);
     }

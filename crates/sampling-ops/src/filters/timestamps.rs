@@ -6,9 +6,12 @@
 use std::ops::Range;
 
 use candle_core::{DType, Device, Tensor};
-use sampling_params::{SamplingParams, refuse};
+use sampling_params::{SamplingParams, range, refuse};
 
-use super::rows::{below_max, blocked_sum, column_indices, exp_of_depths, filter_rows, keep_only};
+use super::rows::{
+    below_max, blocked_sum, check_output_count, column_indices, exp_of_depths, filter_rows,
+    keep_only,
+};
 use crate::Error;
 use crate::device::upload;
 
@@ -71,6 +74,8 @@ impl TimestampIds {
 /// Where each row's output stands under Whisper's rules, for [`timestamp_rules`].
 #[derive(Clone, Debug)]
 pub struct TimestampRules {
+    /// The ids that the rules single out, which the filter checks against the width of the logits.
+    ids: TimestampIds,
     /// `[rows, 4]`: the start and the end of each of the two ranges of allowed ids.
     ranges: Tensor,
     /// `[rows, 1]`: the id of the earliest timestamp.
@@ -95,6 +100,7 @@ impl TimestampRules {
         let ranges: Vec<_> =
             outputs.iter().map(|output| ids.allowed_after(output.as_ref())).collect();
         Ok(Self {
+            ids,
             ranges: upload_ranges(&ranges, device)?,
             first_timestamp: upload(
                 vec![ids.first_timestamp() as f32; outputs.len()],
@@ -125,14 +131,12 @@ impl TimestampRules {
 /// Fails if `logits` is not a `[vocab]` or `[rows, vocab]` tensor of f32, bf16 or f16 with 1 to 2²⁴
 /// columns. It also fails if `rules` is on another device, or has neither one output nor one for
 /// each row.
+/// It fails too if an id in the rules' settings is past the logits' last column.
 pub fn timestamp_rules(logits: &Tensor, rules: &TimestampRules) -> Result<Tensor, Error> {
     filter_rows(logits, |logits| {
-        let outputs = rules.ranges.dim(0)?;
-        let rows = logits.dim(0)?;
-        if outputs != 1 && outputs != rows {
-            let expected = format!("[1] or [{rows}], to fit the logits");
-            return Err(Error::shape("outputs", &[outputs], expected));
-        }
+        check_output_count(rules.ranges.dim(0)?, logits)?;
+        range::check_token("no_timestamps_token_id", rules.ids.no_timestamps, logits.dim(1)?)?;
+        range::check_token("stop_token_ids", rules.ids.stop_token, logits.dim(1)?)?;
         Ok(prefer_from(&keep_ranges(logits, &rules.ranges)?, &rules.first_timestamp)?)
     })
 }

@@ -271,10 +271,10 @@ impl<'a> Job<'a> {
     }
 
     /// Returns the job whose [row](Goal::Row) is this job's row as it reaches the masks. It returns
-    /// `None` if nothing changes the model's own row before the masks.
+    /// `None` if no effect and no repair changes the model's own row before the masks.
     pub fn start(&self) -> Option<Self> {
         let effects = &self.effects[..self.count_effects_at_start()];
-        let is_changed = !effects.is_empty() || self.repairs || self.starts_normalized;
+        let is_changed = !effects.is_empty() || self.repairs;
         if !is_changed {
             return None;
         }

@@ -38,7 +38,7 @@ impl Sampler {
     /// are the two halves of [`sample_with`](Self::sample_with).
     ///
     /// With a GPU kernel this call does not wait for the device, unless a row needs the host. `docs/needs.md` says
-    /// which settings do.
+    /// which settings do. Tail-free sampling may too, unless a `top_k` of at most 1,024 comes before it.
     ///
     /// # Errors
     ///
