@@ -59,7 +59,7 @@ impl NegativePrompt {
         Ok(Self::LastOfPrompt)
     }
 
-    /// Its tokens, for a sequence with this prompt.
+    /// The negative prompt's tokens, for a sequence with this prompt.
     pub(crate) fn tokens<'a>(&'a self, prompt: &'a [u32]) -> &'a [u32] {
         match self {
             Self::Given(ids) => ids,

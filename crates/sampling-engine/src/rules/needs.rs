@@ -32,15 +32,15 @@ pub enum Need {
 
 /// A setting, or a family of settings, with its needs.
 pub struct Setting {
-    /// How an error and the manual name it.
+    /// The setting's name in errors and in the manual.
     pub name: &'static str,
-    /// All that it needs.
+    /// All that the setting needs.
     pub needs: &'static [Need],
     pub(super) switch: Switch,
 }
 
 impl Setting {
-    /// Whether it has this need.
+    /// Whether the setting has this need.
     pub fn has(&self, need: Need) -> bool {
         self.needs.contains(&need)
     }
@@ -48,11 +48,12 @@ impl Setting {
 
 /// What turns a [`Setting`] on.
 pub(super) enum Switch {
-    /// It is on for the requests of which this is true. The plan or the masks do its work.
+    /// The setting is on for the requests of which this function is true. The plan or the masks do the setting's work.
     When(fn(&Compiled<'_>) -> bool),
-    /// It is on if this compiles a rule from the parameters. That rule's effects do its work.
+    /// The setting is on if this function compiles a rule from the parameters. The rule's effects do the setting's work.
     Effects(fn(&SamplingParams) -> Option<Box<dyn EffectRule>>),
-    /// It depends on the state of a sequence or of the sampler, which names the setting itself.
+    /// The setting depends on more than the request, so `Sequence::settings` or `Sampler::setting_with` decides
+    /// whether it is on.
     Elsewhere,
 }
 
@@ -72,14 +73,14 @@ pub(super) trait EffectRule: Send + Sync {
 
 /// The draw whose effects are being worked out.
 pub(crate) struct Upcoming<'a> {
-    /// The tokens before it. A rule that reads them has [`Need::LastToken`], so none of them is missing.
+    /// The tokens before the draw. A rule that reads them has [`Need::LastToken`], so none of them is missing.
     pub(crate) history: &'a History,
     /// How many draws at this position have been discarded.
     pub(crate) attempt: u32,
     /// The width of the model's logits, with their padding.
     pub(crate) width: usize,
-    /// Whether a mask forces its token.
+    /// Whether a mask forces the draw's token.
     pub(crate) is_forced: bool,
-    /// Whether it has a second row. A drafter's draws have none, and go without the settings that need one.
+    /// Whether the draw has a second row. A drafter's draws have none, and go without the settings that need one.
     pub(crate) has_second_row: bool,
 }

@@ -13,12 +13,12 @@ use crate::{Error, Logits, RowError, Sequence};
 
 /// A task that has been prepared.
 pub(super) struct Ready<'a> {
-    /// Its job, or why it has none.
+    /// The task's job, or why it has none.
     pub(super) job: Result<Job<'a>, RowError>,
-    /// Its row of the logits. A batch processor is shown that row even if the task has failed.
+    /// The task's row of the logits. A batch processor is shown that row even if the task has failed.
     pub(super) row: usize,
     pub(super) sequence: &'a Sequence,
-    /// Whether its row has to go through the sampler's batch processors or the sequence's own.
+    /// Whether the task's row has to go through the sampler's batch processors or the sequence's own.
     pub(super) has_processors: bool,
 }
 

@@ -42,7 +42,7 @@ impl Grammars {
         Self { of_settings, attached: None }
     }
 
-    /// The same part for the settings `new`, which replace `old` after `output_len` tokens. A grammar that stays the
+    /// The enforcers for the settings `new`, which replace `old` after `output_len` tokens. A grammar that stays the
     /// same keeps its place, and another starts at the next token.
     pub(super) fn for_new_settings(self, old: &Request, new: &Request, output_len: usize) -> Self {
         let is_same_grammar = new.has_grammar_of(old);

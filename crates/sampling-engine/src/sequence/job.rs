@@ -14,9 +14,9 @@ use crate::rules::masks::StepMasks;
 pub(crate) struct Task<'a> {
     pub(crate) sequence: &'a Sequence,
     pub(crate) row: usize,
-    /// The row of the logits after its negative prompt, if the batch has one.
+    /// The row of the logits after the sequence's negative prompt, if the batch has one.
     pub(crate) unconditional: Option<usize>,
-    /// Which of the call's edits are its own.
+    /// The index of the task's edits among the call's.
     pub(crate) entry: usize,
     pub(crate) pick: Pick<'a>,
     pub(crate) moment: Moment<'a>,
@@ -25,17 +25,17 @@ pub(crate) struct Task<'a> {
 /// How a task comes by its token.
 #[derive(Clone, Copy)]
 pub(crate) enum Pick<'a> {
-    /// It draws with the sequence's noise.
+    /// The task draws with the sequence's noise.
     Draw,
-    /// It draws with rejection sampling's own noise.
+    /// The task draws with rejection sampling's own noise.
     Residual,
-    /// It does rejection sampling, with this drafted token and perhaps the probabilities that it was drawn from.
+    /// The task does rejection sampling, with this drafted token and perhaps the probabilities that it was drawn from.
     Rejection(u32, Option<&'a Tensor>),
-    /// It takes this token of the vocabulary, and finds its standing after the request's stages.
+    /// The task takes this token of the vocabulary, and finds its standing after the request's stages.
     Weighed(u32),
-    /// It only scores this token of the prompt, on the model's own row.
+    /// The task only scores this token of the prompt, on the model's own row.
     ScorePrompt(u32),
-    /// It only scores this token of the output, on the model's own row.
+    /// The task only scores this token of the output, on the model's own row.
     ScoreOutput(u32),
 }
 
@@ -55,7 +55,7 @@ pub(crate) type Draws = Few<Result<Drawn, RowError>>;
 /// What a task's job borrows that is worked out anew at each step.
 #[derive(Default)]
 pub(crate) struct Prepared<'a> {
-    /// It stays empty for a task that only scores, or that has an outlook.
+    /// The draw's masks and effects. They stay empty for a task that only scores, or that has an outlook.
     shaping: Shaping<'a>,
     custom: Vec<CustomStage<'a>>,
     second_row: Option<SecondRow<'a>>,

@@ -78,9 +78,10 @@ pub struct Sequence {
 /// What a sequence's tokens are for.
 #[derive(Clone, Copy, Debug)]
 enum Role {
-    /// They are a request's answer.
+    /// The tokens are a request's output.
     Output,
-    /// They are a draft, in a throwaway copy of a sequence. Each lists this many logprobs in place of the request's.
+    /// The tokens are a draft, in a throwaway copy of a sequence. Each of its samples lists `logprobs` of the likeliest
+    /// tokens, in place of the number that the request asks for.
     Draft { logprobs: Option<usize> },
 }
 

@@ -19,7 +19,7 @@ impl Sequence {
     pub fn unconditional_tokens_from(&self, start: usize) -> Vec<u32> {
         let prompt = match &self.request.negative_prompt {
             Some(negative_prompt) => negative_prompt.tokens(self.prompt()),
-            // Without guidance nothing was compiled, but the answer is still what guidance would read.
+            // A request without guidance has no compiled negative prompt, so its parameters give the tokens.
             None => {
                 self.params().negative_prompt_ids.as_deref().unwrap_or(last_token(self.prompt()))
             }
@@ -29,18 +29,18 @@ impl Sequence {
         [of_prompt, of_output].concat()
     }
 
-    /// The prompt of its second row, if its draws read one. A draft is only a guess, and so goes without.
+    /// The prompt of the sequence's second row, if its draws read one. A draft is only a guess, and so goes without.
     #[inline]
     pub(super) fn negative_prompt(&self) -> Option<&NegativePrompt> {
         self.request.negative_prompt.as_ref().filter(|_| matches!(self.role, Role::Output))
     }
 
-    /// The name of the first of its settings that has `need`, if any has.
+    /// The name of the first of the sequence's settings that has `need`, if any has.
     pub(crate) fn setting_with(&self, need: Need) -> Option<&'static str> {
         self.settings().find(|setting| setting.has(need)).map(|setting| setting.name)
     }
 
-    /// The error for a fault in one of its rows. If a back end has declined a primitive, it names the setting.
+    /// The error for a fault in one of the sequence's rows. If a back end has declined a primitive, it names the setting.
     pub(crate) fn explain(&self, fault: RowFault) -> RowError {
         if let RowFault::Declined(primitive) = fault
             && let Some(setting) = self.setting_with(Need::Primitive(primitive))

@@ -42,7 +42,7 @@ impl Sequence {
         MessageReader::new(opening_marker, &request.reasoning.end, format)
     }
 
-    /// Its [`text`](Self::text) as thinking, answer and tool calls.
+    /// The output's [`text`](Self::text) as thinking, answer and tool calls.
     pub fn message(&self) -> Message {
         let mut reader = self.reader();
         let mut message = Message::default();

@@ -9,8 +9,7 @@ use candle_core::{DType, Device, Tensor};
 use sampling_params::{SamplingParams, range, refuse};
 
 use super::rows::{
-    below_max, blocked_sum, check_output_count, column_indices, exp_of_depths, filter_rows,
-    keep_only,
+    blocked_sum, check_output_count, column_indices, filter_rows, keep_only, weights,
 };
 use crate::Error;
 use crate::device::upload;
@@ -165,7 +164,7 @@ pub(crate) fn keep_ranges(logits: &Tensor, ranges: &Tensor) -> candle_core::Resu
 /// Removes the tokens below the id in the column `first`, if the others together are likelier than each one of them.
 pub(crate) fn prefer_from(logits: &Tensor, first: &Tensor) -> candle_core::Result<Tensor> {
     let is_preferred = column_indices(logits)?.broadcast_ge(first)?;
-    let weights = exp_of_depths(&below_max(logits)?)?;
+    let weights = weights(logits)?;
     let preferred_weights = weights.broadcast_mul(&is_preferred.to_dtype(DType::F32)?)?;
     let best_other = (&weights - &preferred_weights)?.max_keepdim(1)?;
     let others_stay = blocked_sum(&preferred_weights)?.le(&best_other)?;

@@ -2,7 +2,7 @@
 
 use super::philox::philox;
 
-/// These two constants keep the hash of a context apart from the noise of a token.
+/// `CONTEXT_TAG` and `TOKEN_TAG` keep the hash of a context apart from the noise of a token.
 const CONTEXT_TAG: u32 = 0x574D_4358;
 const TOKEN_TAG: u32 = 0x574D_544B;
 

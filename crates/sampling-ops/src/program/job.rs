@@ -271,7 +271,8 @@ impl<'a> Job<'a> {
     }
 
     /// Returns the job whose [row](Goal::Row) is this job's row as it reaches the masks. It returns
-    /// `None` if no effect and no repair changes the model's own row before the masks.
+    /// `None` if no effect and no repair changes the model's own row before the masks. The caller
+    /// then copies that row itself, and takes its log-softmax if the job `starts_normalized`.
     pub fn start(&self) -> Option<Self> {
         let effects = &self.effects[..self.count_effects_at_start()];
         let is_changed = !effects.is_empty() || self.repairs;

@@ -221,11 +221,6 @@ impl Plan {
         self.places.iter().filter(|&&place| place < index).count()
     }
 
-    /// Returns how many penalties the steps start with.
-    pub fn leading_penalties(&self) -> usize {
-        self.steps.iter().take_while(|step| step.is_penalty()).count()
-    }
-
     /// Returns the values of the penalties stage, if it runs. Of a stage that a slope has split, it
     /// returns the step for the newer half of the window.
     #[inline]

@@ -167,8 +167,8 @@ impl<'a> Machine<'a> {
             self.unrepaired_nan = self.unrepaired_nan.or(nan);
         }
         if self.unrepaired_nan.is_some() {
-            // These effects start from a softmax, which one NaN makes NaN throughout. So the row gets the zeros
-            // that a repair would make of that, and fails if no repair follows.
+            // An effect of the phase `Start` takes a softmax, which one NaN makes NaN throughout. So the row gets the
+            // zeros that a repair would make of that, and fails if no repair follows.
             self.row.map_every_token(|_| 0.0);
         } else {
             self.row.apply(effect, second_row.as_mut());

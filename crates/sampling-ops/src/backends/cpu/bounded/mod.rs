@@ -19,7 +19,8 @@ use known::{Known, TooMany};
 
 /// From this many rows the plain product, which is then bound by arithmetic and no longer by memory, is as fast.
 const PLAIN_FROM_ROWS: usize = 24;
-/// The same limit for half weights, which the plain product must first widen.
+/// From this many rows the plain product of bf16 or f16 weights is as fast as the bounds. The number is higher than
+/// for f32, because the product must first widen the weights.
 const PLAIN_FROM_ROWS_OF_HALVES: usize = 64;
 
 /// Runs the jobs on the first `columns` logits of their rows: on bounds where it can, and else on the whole product.

@@ -120,7 +120,7 @@ impl Row<'_> {
         struct Player {
             hash: i64,
             weight: f64,
-            /// Its bit in the current round.
+            /// The token's bit in the current round.
             bit: f64,
         }
 
