@@ -1,5 +1,8 @@
 //! The Metal launcher, through what only the stand-in can count or break.
 
+#[path = "../benches/sampling/filter_list.rs"]
+mod filter_list;
+
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use candle_core::{DType, Device, Tensor};
@@ -117,5 +120,24 @@ fn the_stand_in_converts_between_all_the_types_of_a_models_weights() {
             })
         });
         assert_eq!(got, wanted, "{from:?} to {to:?}");
+    }
+}
+
+#[test]
+fn a_filter_is_at_most_three_launches_and_no_wait() {
+    let setup = Setup::new();
+    let logits = Tensor::from_iter((0..5000).map(|at| (at % 101) as f32), &setup.device).unwrap();
+    let logits = logits.reshape((2, 2500)).unwrap();
+    sampling_engine::filters::greedy(&logits).unwrap();
+    for filter in filter_list::all(&logits, &[3, 4, 5, 6, 7]).unwrap() {
+        take_counts();
+        (filter.fast)(&logits).unwrap();
+        let (name, counts) = (filter.name, take_counts());
+        assert_eq!(counts.waits, 0, "{name}");
+        if name != filter_list::SYNTH_ID {
+            assert_eq!([counts.launches.candles, counts.blits], [0, 0], "{name}");
+            // Beside the one upload, the buffers are the scratch and up to two outputs.
+            assert!(counts.launches.ours <= 3 && counts.buffers <= 4, "{name}: {counts:?}");
+        }
     }
 }

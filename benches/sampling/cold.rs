@@ -22,10 +22,21 @@ const ROUNDS: usize = 9;
 /// The microseconds of our call, a bare read, candle's call and llama.cpp's.
 type Times = [f64; 4];
 
+/// Returns memory that stands for a model's weights.
+pub fn model_weights() -> Vec<f32> {
+    vec![1f32; MODEL_BYTES / size_of::<f32>()]
+}
+
+/// Empties the caches by reading `model`, and then writes a row of logits.
+pub fn after_forward_pass(model: &[f32], values: &[f32]) -> Result<Tensor> {
+    black_box(model.iter().step_by(16).sum::<f32>());
+    Ok(Tensor::new(values, &Device::Cpu)?)
+}
+
 /// Returns the times, for the chart.
 pub fn print_table(logits: &Tensor, llama_cpp: Option<&LlamaCpp>) -> Result<Vec<Bars>> {
     let (rows, vocab_size) = (logits.to_vec2::<f32>()?, logits.dim(1)?);
-    let model = vec![1f32; MODEL_BYTES / size_of::<f32>()];
+    let model = model_weights();
     #[rustfmt::skip]
     let table = Table::start(&format!("Cold, {} rows of {vocab_size} tokens", rows.len()), "workload", &[
         "ours", "candle", "llama.cpp", "speed-up", "its quartiles", "at least", "read", "reads",
@@ -74,8 +85,7 @@ fn time_row(
     llama_cpp: Option<&LlamaCpp>,
 ) -> Result<Vec<Times>> {
     let cold = |call: &mut dyn FnMut(&Tensor, &[f32]) -> Result<u32>| {
-        black_box(model.iter().step_by(16).sum::<f32>());
-        let row = Tensor::new(values, &Device::Cpu)?;
+        let row = after_forward_pass(model, values)?;
         with_values(&row, |values| {
             let started = Instant::now();
             black_box(call(&row, values)?);

@@ -17,7 +17,7 @@ use crate::rivals::Candle;
 use crate::table::{Table, number, times, verdict};
 use crate::workloads::{self, Workload};
 
-const WIDTH: usize = 131_072;
+pub const WIDTH: usize = 131_072;
 const BATCHES: [usize; 3] = [1, 32, 256];
 const PEERS: [&str; 2] = ["PyTorch", "FlashInfer"];
 /// Several times the largest L2 cache.
@@ -36,7 +36,7 @@ const ROUNDS: usize = 21;
 const MOST_TIME: Duration = Duration::from_millis(400);
 
 /// Microseconds, by workload, batch and peer.
-type PeerTimes = HashMap<(String, usize, String), f64>;
+pub type PeerTimes = HashMap<(String, usize, String), f64>;
 
 /// `real` has at least `WIDTH` columns.
 pub fn print_table(real: &Tensor, peers: Option<&Path>) -> Result<()> {
@@ -175,7 +175,7 @@ fn time_verification(
 }
 
 /// The first round only warms up.
-fn median(mut time: impl FnMut() -> Result<f64>) -> Result<f64> {
+pub fn median(mut time: impl FnMut() -> Result<f64>) -> Result<f64> {
     let (_, started, mut times) = (time()?, Instant::now(), Vec::new());
     if is_stand_in() {
         return Ok(f64::NAN);
@@ -188,19 +188,19 @@ fn median(mut time: impl FnMut() -> Result<f64>) -> Result<f64> {
 }
 
 /// Times work after emptying the card's cache.
-struct Clock {
+pub struct Clock {
     yardstick: Yardstick,
     flush: Tensor,
 }
 
 impl Clock {
-    fn new() -> Result<Self> {
+    pub fn new() -> Result<Self> {
         let bytes = if is_stand_in() { 1 << 16 } else { FLUSH_BYTES };
         let flush = Tensor::zeros(bytes / size_of::<bf16>(), DType::BF16, &test_device())?;
         Ok(Self { yardstick: Yardstick::new(flush.device())?, flush })
     }
 
-    fn on_device<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<(f64, T)> {
+    pub fn on_device<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<(f64, T)> {
         (0..FLUSHES).try_for_each(|_| self.yardstick.read(&self.flush))?;
         let (time, result) = self.yardstick.time(work)?;
         Ok((time, result?))
@@ -222,7 +222,7 @@ fn checksum(logits: &Tensor) -> Result<u32> {
 }
 
 /// Each line is a workload, a batch, a peer and its microseconds, with tabs between.
-fn read_peers(path: &Path) -> Result<PeerTimes> {
+pub fn read_peers(path: &Path) -> Result<PeerTimes> {
     let entry = |line: &str| {
         let [workload, batch, peer, time] = line.split('\t').collect::<Vec<_>>()[..] else {
             bail!("{line:?} is not four fields");

@@ -8,8 +8,12 @@
 mod chart;
 mod cold;
 mod contestants;
+mod filter_list;
+mod filters;
 #[cfg(any(feature = "cuda", feature = "metal"))]
 mod gpu;
+#[cfg(any(feature = "cuda", feature = "metal"))]
+mod gpu_filters;
 mod growth;
 mod head;
 mod llama_cpp;
@@ -52,7 +56,7 @@ struct Flags {
     /// Draws the first cold table into this SVG file
     #[arg(long, value_name = "FILE", requires = "llama_cpp")]
     chart: Option<PathBuf>,
-    /// The output of benches/gpu/peers.py, to show in the gpu table
+    /// The output of benches/gpu/peers.py, to show in the two GPU tables
     #[arg(long, value_name = "FILE")]
     gpu_peers: Option<PathBuf>,
     /// The model of the share table
@@ -80,6 +84,8 @@ enum Part {
     Growth,
     /// Each stage alone
     Stages,
+    /// Each filter as a tensor op, beside its plain form
+    Filters,
     /// What logprobs add
     Logprobs,
     /// What watermarks and guidance add
@@ -88,6 +94,8 @@ enum Part {
     Head,
     /// Batches on a GPU
     Gpu,
+    /// The filters on a GPU
+    GpuFilters,
     /// The GPU kernel's loads, counted in the emulator
     Passes,
     /// The sampler's share of a real model's token; it downloads the model
@@ -144,15 +152,18 @@ fn print(part: Part, flags: &Flags) -> Result<()> {
         Part::Marks => marks::print_table(wide),
         Part::Head => head::print_tables(),
         Part::Stages => stages::print_table(&files),
+        Part::Filters => filters::print_tables(wide),
         Part::Logprobs => logprobs::print_table(&files),
         #[cfg(not(any(feature = "cuda", feature = "metal")))]
-        Part::Gpu => {
+        Part::Gpu | Part::GpuFilters => {
             ensure!(flags.gpu_peers.is_none(), "--gpu-peers needs --features cuda or metal");
             println!("\nThe GPU table is skipped: it needs --features cuda or metal.");
             Ok(())
         }
         #[cfg(any(feature = "cuda", feature = "metal"))]
         Part::Gpu => gpu::print_table(wide, flags.gpu_peers.as_deref()),
+        #[cfg(any(feature = "cuda", feature = "metal"))]
+        Part::GpuFilters => gpu_filters::print_table(wide, flags.gpu_peers.as_deref()),
         #[cfg(feature = "emulator")]
         Part::Passes => passes::print_table(&files),
         #[cfg(not(feature = "emulator"))]

@@ -1,6 +1,9 @@
 //! The CUDA launcher, through what only the stand-in driver can count or break.
 
 mod cards;
+#[path = "../../benches/sampling/filter_list.rs"]
+mod filter_list;
+mod filters;
 mod first_use;
 mod foreign;
 mod stand_in;

@@ -12,6 +12,9 @@ use libloading::Library;
 #[repr(C)]
 pub struct Counts {
     pub calls: Calls,
+    pub uploaded_bytes: u64,
+    /// The bytes of the largest upload.
+    pub largest_upload: u64,
     pub downloaded_bytes: u64,
     /// The groups of first launches.
     pub groups: u64,

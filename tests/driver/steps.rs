@@ -153,6 +153,7 @@ fn a_call_during_graph_capture_is_refused_before_it_queues_anything() {
     let device = Device::new_cuda(0).unwrap();
     let (stream, (logits, sequences)) =
         (device.as_cuda_device().unwrap().cuda_stream(), one_row(&device));
+    take_counts();
     stream.begin_capture(CU_STREAM_CAPTURE_MODE_RELAXED).unwrap();
     for path in [SamplingPath::Fused, SamplingPath::Host] {
         let sampler = Sampler::builder(3).path(path).build();
@@ -160,6 +161,7 @@ fn a_call_during_graph_capture_is_refused_before_it_queues_anything() {
         assert!(matches!(sampler.submit(&logits, &sequences, &[]), Err(Error::Capturing)));
         assert!(matches!(sampler.warm_up(&device), Err(Error::Capturing)));
     }
+    assert_eq!(take_counts().calls, Calls::default());
     stream.end_capture(CUgraphInstantiate_flags(0)).unwrap();
     assert_eq!(draw(&Sampler::new(3), &device).unwrap(), 1);
 }

@@ -3,7 +3,7 @@
 use candle_core::{DType, Device, Result, Tensor};
 
 use crate::device::empty;
-use crate::filters::rows::quotient;
+use crate::plain::rows::quotient;
 use crate::program::RowFault;
 
 /// The softmax of a `[vocab]` row at `temperature`, on the host, or the fault of a row that holds a NaN.

@@ -105,17 +105,21 @@ fn copy_into(target: &Tensor, start: usize, row: &Tensor) -> Result<()> {
 /// so there would be no result to read back.
 #[inline]
 pub(crate) fn check_not_capturing(device: &Device) -> std::result::Result<(), Error> {
+    if is_capturing(device)? { Err(Error::Capturing) } else { Ok(()) }
+}
+
+/// Whether `device` is a CUDA device whose stream is capturing a graph.
+#[inline]
+pub(crate) fn is_capturing(device: &Device) -> Result<bool> {
     match device {
         #[cfg(feature = "cuda")]
         Device::Cuda(device) => {
             use candle_core::cuda::WrapErr;
             use candle_core::cuda::cudarc::driver::sys::CUstreamCaptureStatus;
-            match device.cuda_stream().capture_status().w()? {
-                CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE => Ok(()),
-                _ => Err(Error::Capturing),
-            }
+            let status = device.cuda_stream().capture_status().w()?;
+            Ok(status != CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE)
         }
-        _ => Ok(()),
+        _ => Ok(false),
     }
 }
 
@@ -126,7 +130,7 @@ pub(crate) fn check_not_capturing(device: &Device) -> std::result::Result<(), Er
 /// again once work that reads the tensor has been queued.
 #[cfg(feature = "cuda")]
 pub(crate) fn cuda_address(tensor: &Tensor) -> Result<u64> {
-    use candle_core::cuda::CudaStorageSlice::{BF16, F16, F32};
+    use candle_core::cuda::CudaStorageSlice::{BF16, F16, F32, I64, U8, U32};
     use candle_core::cuda::cudarc::driver::DevicePtr;
     let candle_core::Storage::Cuda(storage) = &*tensor.storage_and_layout().0 else {
         candle_core::bail!("the CUDA kernel needs tensors on CUDA");
@@ -136,7 +140,10 @@ pub(crate) fn cuda_address(tensor: &Tensor) -> Result<u64> {
         F32(values) => values.device_ptr(&stream).0,
         BF16(values) => values.device_ptr(&stream).0,
         F16(values) => values.device_ptr(&stream).0,
-        _ => candle_core::bail!("the fused sampler reads only f32, bf16 and f16"),
+        U8(values) => values.device_ptr(&stream).0,
+        U32(values) => values.device_ptr(&stream).0,
+        I64(values) => values.device_ptr(&stream).0,
+        _ => candle_core::bail!("the CUDA kernel cannot read {:?}", tensor.dtype()),
     })
 }
 

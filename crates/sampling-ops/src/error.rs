@@ -75,6 +75,16 @@ pub enum Error {
         "the CUDA stream is capturing a graph: sample after the capture has ended, and after each replay"
     )]
     Capturing,
+    /// The first filter on a card was called during a graph's capture, in which its kernel cannot be tried.
+    #[error(
+        "the CUDA stream is capturing a graph, and no filter has run on its card yet: run one before the capture"
+    )]
+    CapturingFirstFilter,
+    /// A chain was to be changed after a CUDA graph had captured it. A replay would not see the change.
+    #[error(
+        "a CUDA graph holds this chain's values, so they cannot change: change a clone, and capture that"
+    )]
+    Captured,
 }
 
 /// Why the rows on a GPU cannot be sampled there.

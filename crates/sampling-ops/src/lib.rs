@@ -1,8 +1,8 @@
 //! The arithmetic of sampling, with no notion of a request.
 //!
-//! [`filters`] has each setting that changes a row as a function of plain candle tensor ops, and [`Generator`] is the
-//! seeded noise. The fused kernels live here too; use them through `sampling-engine`, which
-//! re-exports the rest.
+//! [`filters`] has each setting that changes a row as a tensor op, and [`Generator`] is the seeded
+//! noise. The kernels behind those ops also run the sampler of `sampling-engine`, which re-exports
+//! this crate's items.
 
 #![warn(clippy::missing_errors_doc)]
 
@@ -17,6 +17,7 @@ mod foreign;
 mod head;
 mod logits;
 mod noise;
+mod plain;
 mod program;
 mod simd;
 mod testing;
@@ -59,11 +60,11 @@ pub mod backend {
     pub use crate::backends::weighing::{Excess, draft_probabilities};
     pub use crate::compat::{penalize_tokens, tempered_probabilities};
     pub use crate::device::{as_matrix, empty, upload};
-    pub use crate::filters::repeats::{Repeats, continuations, unbroken_continuations};
-    pub use crate::filters::softmax::log_softmax;
-    pub use crate::filters::timestamps::TimestampIds;
     pub use crate::head::{ComputedRows, project};
     pub use crate::noise::{DrawKey, GreenSet, KeyedNoise, Tournament};
+    pub use crate::plain::repeats::{Repeats, continuations, unbroken_continuations};
+    pub use crate::plain::softmax::log_softmax;
+    pub use crate::plain::timestamps::TimestampIds;
     pub use crate::program::*;
     pub use crate::simd::level::{set_thread_simd_level, simd_levels};
 }

@@ -67,7 +67,7 @@ fn sources(folder: &Path) -> Vec<PathBuf> {
 #[test]
 fn the_tensor_path_uses_only_portable_ops() {
     let root = Path::new("src");
-    let files = [sources(&root.join("filters")), sources(&root.join("backends/tensor"))].concat();
+    let files = [sources(&root.join("plain")), sources(&root.join("backends/tensor"))].concat();
     assert!(files.len() > 25);
     // This one searches a history on the host.
     for file in files.into_iter().filter(|file| !file.ends_with("repeats.rs")) {

@@ -4,7 +4,7 @@ pub(crate) mod cpu;
 pub(crate) mod gpu;
 pub(crate) mod router;
 pub(crate) mod sharded;
-mod tensor;
+pub(crate) mod tensor;
 pub(crate) mod weighing;
 
 use crate::threads::lock;

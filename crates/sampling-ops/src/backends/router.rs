@@ -9,12 +9,14 @@ use std::sync::{Mutex, Once};
 use candle_core::Device;
 
 use super::cpu::Cpu;
+use super::gpu::filtering::GpuFilters;
 use super::gpu::{Gpu, may_hand_back};
 use super::lock;
 use super::sharded::wire::Wire;
 use super::tensor::TensorOps;
 use super::weighing::Weighing;
-use crate::device::{check_not_capturing, upload};
+use crate::device::{check_not_capturing, is_capturing, upload};
+use crate::program::filter::FilterKernel;
 use crate::program::survey::Surveyor;
 use crate::program::{
     Backend, Few, Goal, Job, Outcome, Primitive, RowFault, Submitted, Token, split,
@@ -23,6 +25,31 @@ use crate::{Error, Fallback, Logits};
 
 /// The CPU kernel, with the trials of drafted tokens. It runs any job.
 pub(super) const HOST: Weighing<Cpu> = Weighing(Cpu);
+
+/// Returns the kernel that runs filters on `device`, or `None` if they must run as plain ops there.
+///
+/// # Errors
+///
+/// Fails while the device is capturing a graph, unless its kernel has been tried before and works. The
+/// first use reads trial rows back, and the plain ops would capture uploads from freed memory.
+pub(crate) fn filter_kernel(device: &Device) -> Result<Option<Box<dyn FilterKernel>>, Error> {
+    if device.is_cpu() {
+        return Ok(Some(Box::new(Cpu)));
+    }
+    let is_capturing = is_capturing(device)?;
+    if is_capturing && !GpuFilters::is_settled(device) {
+        return Err(Error::CapturingFirstFilter);
+    }
+    match GpuFilters::of(device, &Cpu) {
+        Ok(kernel) => Ok(Some(Box::new(kernel))),
+        Err(fallback) if is_capturing => Err(fallback.into()),
+        Err(fallback) => {
+            static WARNING: Once = Once::new();
+            WARNING.call_once(|| eprintln!("warning: filters run as plain ops, as {fallback}"));
+            Ok(None)
+        }
+    }
+}
 
 /// Runs jobs on the back end that is preferred, and on the CPU kernel where that one cannot.
 #[derive(Debug, Default)]

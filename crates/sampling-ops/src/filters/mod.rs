@@ -1,12 +1,12 @@
-//! Each setting that changes a row, as a function of plain candle tensor ops.
+//! Each setting that changes a row, as a tensor op on the sampler's own kernels.
 //!
 //! A filter takes logits of shape `[vocab]` or `[rows, vocab]` in f32, bf16 or f16, and returns new
 //! f32 logits of the same shape, with −∞ for the tokens that it removes. It stays on the logits'
 //! device and reads nothing back. Rows are independent, and a NaN stays a NaN in every filter
 //! but [`remove_invalid_values`].
 //!
-//! Values come in [`PerRow`] tensors, which are checked when they are made and can be kept on the
-//! device from step to step. Each stage has a value for "off" that leaves its row exactly as it was.
+//! Values come in a [`PerRow`], which is checked when it is made and can be kept from step to step.
+//! Each stage has a value for "off" that leaves its row exactly as it was.
 //!
 //! ```
 //! use candle_core::{Device, Tensor};
@@ -23,218 +23,93 @@
 //! # Ok::<(), sampling_ops::Error>(())
 //! ```
 //!
+//! | for | use |
+//! |---|---|
+//! | several filters at about the cost of one | a [`Chain`] |
+//! | a token, the first ranks or logprobs, from filtered logits | [`draw`], [`first_ranks`] and [`logprobs`] |
+//! | a filter's definition in candle's own ops | [`plain`] |
+//!
 //! *Rank* orders tokens by logit, from the largest, with ties going to the lower id. *p* is the
-//! softmax over the survivors, and *H* its entropy, −Σ p ln p.
+//! softmax over the survivors, and *H* its entropy, −Σ p ln p. A *table* is a tensor with an entry
+//! for each token, such as a mask or the counts of a history.
+//!
+//! # CUDA graphs
+//!
+//! A filter or a chain can be captured in a CUDA graph, once any filter has run on that card outside
+//! a capture. A replay reads the logits and the tables as they then are, so keep those tensors alive
+//! and update them in place. A `PerRow` never changes, so the graph holds its values. [`draw`] and
+//! [`synth_id`] cannot be captured.
 //!
 //! # Errors
 //!
 //! A filter fails if the logits have another shape or dtype, or no columns, or more than 2²⁴; if a
 //! [`PerRow`] or a table has neither one row nor one for each row of the logits; if a table has another
-//! width or dtype than the filter names; or if the tensors are not on one device.
+//! width or dtype than the filter names; or if the tensors are not on one device. During a graph's
+//! capture, it fails with [`Error::CapturingFirstFilter`] if no
+//! filter has run on the card before.
 
-pub(crate) mod adaptive_p;
-mod bias;
-mod dry;
-mod dynamic_temperature;
-pub(crate) mod entropy;
-mod epsilon_cutoff;
-mod eta_cutoff;
-mod green_list;
-mod guidance;
-mod infinity;
-mod length_decay;
-mod masks;
-mod min_p;
-mod mirostat;
-mod padding;
-mod penalties;
-mod per_row;
-pub(crate) mod prefix;
-mod repair;
-pub(crate) mod repeats;
-pub(crate) mod rows;
-pub(crate) mod smoothing;
-pub(crate) mod softmax;
-mod sorting;
-mod source_penalty;
-mod synth_id;
-mod tail_free;
-mod temperature;
-pub(crate) mod timestamps;
-mod top_a;
-mod top_h;
-mod top_k;
-mod top_n_sigma;
-mod top_p;
-mod typical;
-mod xtc;
+mod appending;
+mod chain;
+mod cuts;
+mod edits;
+mod link;
+mod maps;
+mod results;
+mod settings;
 
 use candle_core::Tensor;
-use sampling_params::plan::Rule;
 
 use crate::Error;
-pub use adaptive_p::adaptive_p;
-pub use bias::{TokenBias, logit_bias};
-pub use dry::{dry, repeat_lengths};
-pub use dynamic_temperature::dynamic_temperature;
-pub use epsilon_cutoff::epsilon_cutoff;
-pub use eta_cutoff::eta_cutoff;
-pub use green_list::{GreenTokens, green_list};
-pub use guidance::guidance;
-pub use infinity::resolve_infinities;
-pub use length_decay::length_decay;
-pub use masks::{allow_tokens, ban_tokens, token_mask};
-pub use min_p::min_p;
-pub use mirostat::{mirostat_v1, mirostat_v2};
-pub use padding::drop_padding;
-pub use penalties::{
-    count_padded_ids, frequency_presence_penalty, repetition_penalty, repetition_penalty_from_ids,
-    token_counts,
+use crate::backends::router::filter_kernel;
+use crate::plain::rows::checked_matrix;
+pub use crate::plain::{
+    DrawSeed, GreenTokens, NO_TOKEN, PerRow, Ranks, SynthIdBits, TimestampRules, TokenBias,
+    count_padded_ids, drop_padding, kind, repeat_lengths, token_counts, token_mask,
 };
-pub use per_row::PerRow;
-pub use repair::remove_invalid_values;
-pub use smoothing::smoothing;
-pub use softmax::probabilities;
-pub use source_penalty::encoder_repetition_penalty;
-pub use synth_id::{SynthIdBits, synth_id};
-pub use tail_free::{survivor_tail_free, tail_free};
-pub use temperature::{greedy, temperature};
-pub use timestamps::{TimestampRules, timestamp_rules};
-pub use top_a::top_a;
-pub use top_h::top_h;
-pub use top_k::top_k;
-pub use top_n_sigma::top_n_sigma;
-pub use top_p::top_p;
-pub use typical::typical_p;
-pub use xtc::{xtc, xtc_sparing};
+use crate::program::filter::{FilterCall, FilterKernel};
+pub use chain::Chain;
+pub use cuts::{
+    epsilon_cutoff, eta_cutoff, greedy, min_p, mirostat_v1, mirostat_v2, survivor_tail_free,
+    tail_free, top_a, top_h, top_k, top_n_sigma, top_p, typical_p, xtc, xtc_sparing,
+};
+pub use edits::{
+    allow_tokens, ban_tokens, dry, encoder_repetition_penalty, frequency_presence_penalty,
+    green_list, length_decay, logit_bias, repetition_penalty, repetition_penalty_from_ids,
+    timestamp_rules,
+};
+pub use maps::{
+    adaptive_p, dynamic_temperature, guidance, remove_invalid_values, resolve_infinities,
+    smoothing, synth_id, temperature,
+};
+pub use results::{draw, first_ranks, logprobs, probabilities};
 
-/// What a [`PerRow`] holds. A filter's signature says which kind it takes, so these rarely need naming.
-pub mod kind {
-    pub use super::per_row::Kind;
-    use super::per_row::kinds;
-
-    kinds! {
-        /// Above 0; 1 is off.
-        RepetitionPenalty(repetition_penalty): f32;
-        /// Finite; 0 is off.
-        FrequencyPenalty(frequency_penalty): f32;
-        /// Finite; 0 is off.
-        PresencePenalty(presence_penalty): f32;
-        /// At least 0; 1 is off, and below 0.00001 is greedy.
-        Temperature(temperature): f32;
-        /// Any count; 0 is off.
-        TopK(top_k): usize;
-        /// From 0 to 1; 1 is off.
-        TopP(top_p): f32;
-        /// From 0 to 1; 0 is off.
-        MinP(min_p): f32;
-        /// At least 0, which is off.
-        DryMultiplier(dry_multiplier): f32;
-        /// At least 1.
-        DryBase(dry_base): f32;
-        /// At least 0.
-        DynatempMin(dynatemp_min): f32;
-        /// At least 0, which is off.
-        DynatempMax(dynatemp_max): f32;
-        /// At least 0.
-        DynatempExponent(dynatemp_exponent): f32;
-        /// At least 0, which is off.
-        TopNSigma(top_n_sigma): f32;
-        /// From 0 to 1; both ends are off.
-        TopH(top_h): f32;
-        /// At least 0, which is off.
-        TopA(top_a): f32;
-        /// From 0 to 1; 1 is off.
-        Tfs(tfs): f32;
-        /// From 0 to 1; 0 is off.
-        EtaCutoff(eta_cutoff): f32;
-        /// From 0 to 1; 0 is off.
-        EpsilonCutoff(epsilon_cutoff): f32;
-        /// From 0 to 1; 1 is off.
-        TypicalP(typical_p): f32;
-        /// At least 0, which is off.
-        SmoothingFactor(smoothing_factor): f32;
-        /// From 1 to 10.
-        SmoothingCurve(smoothing_curve): f32;
-        /// From 0 to 1; above 0.5 is off.
-        XtcThreshold(xtc_threshold): f32;
-        /// Finite, in bits.
-        MirostatMu(mirostat_mu): f32;
-        /// From 0 to 1.
-        AdaptiveTarget(adaptive_target): f32;
-        /// At least 1.
-        DryAllowedLength(dry_allowed_length): usize;
-        /// At least 1, which is off.
-        MinKeep(min_keep): usize;
-        /// Finite; 1 is off.
-        GuidanceScale(guidance_scale): f32;
-        /// Above 0; 1 is off.
-        EncoderRepetitionPenalty(encoder_repetition_penalty): f32;
-        /// At least 0; 1 is off.
-        LengthGrowth(growth in NON_NEGATIVE): f32;
-    }
+/// The definition of each filter, in candle's own tensor ops.
+///
+/// Each function here has the signature and the result of its namesake in [`filters`](super::filters),
+/// up to rounding, and is far slower. These forms are what the kernels are tested against, what
+/// `SamplingPath::Tensor` runs, and what a filter falls back to on a device with no working kernel.
+pub mod plain {
+    pub use crate::plain::{
+        adaptive_p, allow_tokens, ban_tokens, draw, dry, dynamic_temperature,
+        encoder_repetition_penalty, epsilon_cutoff, eta_cutoff, first_ranks,
+        frequency_presence_penalty, greedy, green_list, guidance, length_decay, logit_bias,
+        logprobs, min_p, mirostat_v1, mirostat_v2, probabilities, remove_invalid_values,
+        repetition_penalty, repetition_penalty_from_ids, resolve_infinities, smoothing,
+        survivor_tail_free, synth_id, tail_free, temperature, timestamp_rules, top_a, top_h, top_k,
+        top_n_sigma, top_p, typical_p, xtc, xtc_sparing,
+    };
 }
 
-/// Top-h and mirostat 1 look at this many ranks.
-pub(crate) const LEADING_RANKS: usize = 100;
+/// A device's kernel, with a call that has no ops yet.
+type Started<'a> = (Box<dyn FilterKernel>, FilterCall<'a>);
 
-/// The filter of a truncation that takes one number, with that number for each row.
-pub(crate) fn cut(
-    rule: Rule,
-    logits: &Tensor,
-    values: &[f32],
-    min_keep: Option<&PerRow<kind::MinKeep>>,
-) -> Result<Tensor, Error> {
-    let device = logits.device();
-    match rule {
-        Rule::TopNSigma => top_n_sigma(logits, &PerRow::new(values, device)?, min_keep),
-        Rule::TopH => top_h(logits, &PerRow::new(values, device)?, min_keep),
-        Rule::TopP => top_p(logits, &PerRow::new(values, device)?, min_keep),
-        Rule::TopA => top_a(logits, &PerRow::new(values, device)?, min_keep),
-        Rule::MinP => min_p(logits, &PerRow::new(values, device)?, min_keep),
-        Rule::Tfs => tail_free(logits, &PerRow::new(values, device)?, min_keep),
-        Rule::EtaCutoff => eta_cutoff(logits, &PerRow::new(values, device)?, min_keep),
-        Rule::EpsilonCutoff => epsilon_cutoff(logits, &PerRow::new(values, device)?, min_keep),
-        Rule::TypicalP => typical_p(logits, &PerRow::new(values, device)?, min_keep),
+/// Checks a caller's logits, and starts a call on their device's kernel. Returns `None` if the plain form
+/// must answer, because there is no row or no kernel.
+fn start<'a>(logits: &Tensor) -> Result<Option<Started<'a>>, Error> {
+    let matrix = checked_matrix(logits)?;
+    if matrix.dim(0)? == 0 {
+        return Ok(None);
     }
-}
-
-/// Helpers for each filter's worked example.
-#[cfg(test)]
-mod worked {
-    use candle_core::Tensor;
-
-    use super::{PerRow, kind::Kind};
-
-    pub(super) const GONE: f32 = f32::NEG_INFINITY;
-
-    /// `rows` copies of the logits of the probabilities 0.2, 0.4, 0.1 and 0.3.
-    pub(super) fn four_tokens(rows: usize) -> Tensor {
-        tensor(&vec![[0.2f32, 0.4, 0.1, 0.3].map(f32::ln); rows])
-    }
-
-    pub(super) fn tensor<const N: usize>(rows: &[[f32; N]]) -> Tensor {
-        Tensor::from_slice(rows.as_flattened(), (rows.len(), N), &crate::test_device()).unwrap()
-    }
-
-    pub(super) fn per_row<K: Kind>(values: &[K::Value]) -> PerRow<K> {
-        PerRow::new(values, &crate::test_device()).unwrap()
-    }
-
-    pub(super) fn values(logits: Result<Tensor, crate::Error>) -> Vec<Vec<f32>> {
-        logits.unwrap().to_vec2().unwrap()
-    }
-
-    pub(super) fn assert_close(logits: Result<Tensor, crate::Error>, expected: &[&[f32]]) {
-        let rows = values(logits);
-        assert_eq!(rows.len(), expected.len());
-        for (row, &expected) in rows.iter().zip(expected) {
-            approx::assert_relative_eq!(row.as_slice(), expected, epsilon = 1e-5);
-        }
-    }
-
-    pub(super) fn kept(logits: Result<Tensor, crate::Error>) -> Vec<Vec<usize>> {
-        let survivors = |row: Vec<f32>| (0..row.len()).filter(|&id| row[id] > GONE).collect();
-        values(logits).into_iter().map(survivors).collect()
-    }
+    let Some(kernel) = filter_kernel(logits.device())? else { return Ok(None) };
+    Ok(Some((kernel, FilterCall::new(&matrix)?)))
 }

@@ -35,6 +35,16 @@ impl<'a> Job<'a> {
         }
     }
 
+    /// Emits the ops that take the model's logits to the row that the job would draw from, for a
+    /// [filter](super::filter)'s program.
+    pub(crate) fn lower_as_filter(&self, emit: &mut impl FnMut(Op<'a>)) {
+        self.lower(Goal::Row, &mut |op| match op {
+            Op::Restart | Op::WriteRow => {}
+            Op::ResolveInfinities { .. } => emit(Op::ResolveInfinities { needs_token: false }),
+            _ => emit(op),
+        });
+    }
+
     /// The first primitive of the job's program for which `supports` is false, if there is one.
     pub(crate) fn first_unsupported(
         &self,

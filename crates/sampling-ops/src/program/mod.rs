@@ -3,15 +3,18 @@
 //! The engine describes each token to draw as a [`Job`]. [`stages`] says which primitive [`Op`] each
 //! stage is, [`effect`] has the primitives of the other settings, and [`flow`] strings them all into the job's
 //! whole program. The CPU, GPU and sharded back ends run primitives, and know no setting by name.
+//!
+//! The public filters run the same primitives, and [`filter`] has what their calls add to those.
 
 mod effect;
+pub(crate) mod filter;
 mod flow;
 mod job;
 pub(crate) mod op;
 mod outcome;
 pub(crate) mod record;
 mod split;
-mod stages;
+pub(crate) mod stages;
 pub(crate) mod survey;
 
 use crate::{Error, Logits};

@@ -7,14 +7,17 @@
 //! A *survivor* is a token whose logit is above −∞. *Ranks* order the survivors by logit, from the
 //! largest, with ties going to the lower id. A token's *depth* is its logit less the row's maximum,
 //! and its *weight* is the exponential of its depth. A row's *mass* is the sum of its weights.
+//!
+//! A step resolves its infinities before any stage, but a [filter](super::filter) does not. So each
+//! primitive that changes a row also accepts +∞, whose depth is 0.
 
 use candle_core::Tensor;
 use sampling_params::plan::{Dry, Penalties};
 
 use super::effect::{Effect, Phase, Primitive};
 use super::job::{CustomStage, Listing, TokenCount};
-use crate::filters::{adaptive_p::WIDTH, smoothing::DEEPEST};
 use crate::noise::DrawKey;
+use crate::plain::{adaptive_p::WIDTH, smoothing::DEEPEST};
 use crate::simd::saturate;
 
 /// One primitive of a program.
@@ -36,7 +39,7 @@ pub(crate) enum Op<'a> {
     /// Gives the whole row to its +∞ tokens, if it has any. With `needs_token`, a row that has no
     /// survivor fails the job.
     ResolveInfinities { needs_token: bool },
-    /// Divides by a temperature. A row is divided once at most between two restarts.
+    /// Divides by a temperature.
     Divide(f32),
     /// Divides by the temperature min + (max − min) · (entropy / ln survivors)^exponent. If that is
     /// near 0, it keeps only the first rank instead.
@@ -315,12 +318,13 @@ impl Edits<'_> {
 }
 
 /// Returns a logit after smoothing, which is the row's maximum less `factor` times a mix of the
-/// square and the cube of the token's depth. A `curve` of 1 gives the square alone.
+/// square and the cube of the token's depth. A `curve` of 1 gives the square alone. +∞ stays.
 #[inline(always)]
 pub(crate) fn cubic(logit: f32, max: f32, factor: f32, curve: f32) -> f32 {
     let depth = (logit - max).max(DEEPEST);
     let shape = depth * depth * (depth * ((curve - 1.0) * 0.5) + (curve - 3.0) * 0.5);
-    saturate(shape * factor + max)
+    let smoothed = saturate(shape * factor + saturate(max));
+    if logit == f32::INFINITY { logit } else { smoothed }
 }
 
 /// Returns adaptive-p's logit for a token with this probability. The logit is highest at `target`,

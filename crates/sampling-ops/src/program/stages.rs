@@ -1,5 +1,5 @@
-//! Lowering each stage and selector to its primitive. The [`filters`](crate::filters) define what
-//! the stages do, and the primitives here must give the same rows.
+//! Lowering each stage and selector to its primitive. The [`plain`](crate::plain) forms
+//! define what the stages do, and the primitives here must give the same rows.
 
 use std::f64::consts::LN_2;
 
@@ -49,7 +49,14 @@ impl<'a> Job<'a> {
 
     /// Returns the cut or the reshaping of the job's selector, if it has a selector.
     pub(crate) fn selector_op(&self) -> Option<Op<'a>> {
-        match self.choice {
+        self.choice.op()
+    }
+}
+
+impl Choice {
+    /// Returns the selector's cut or reshaping, or `None` for a plain draw.
+    pub(crate) fn op(self) -> Option<Op<'static>> {
+        match self {
             Choice::Plain => None,
             Choice::Mirostat { version: 1, mu, .. } => Some(Op::Keep(Cut::Zipf(mu), 1)),
             // Mirostat 2 keeps the tokens with p ≥ 2^−μ. That power can underflow, so its logarithm is
@@ -69,7 +76,7 @@ fn inverse(factor: f32) -> f32 {
 }
 
 /// Returns the cut of a truncation stage whose parameter is `value`.
-fn cut_of(rule: Rule, value: f32) -> Cut {
+pub(crate) fn cut_of(rule: Rule, value: f32) -> Cut {
     let scale = f64::from(value);
     match rule {
         Rule::TopP => Cut::Mass(value),

@@ -38,18 +38,42 @@ pub(super) const ROUNDER: f32 = 12_582_912.0 + 127.0;
 #[inline]
 pub(crate) fn weights(level: Level, logits: &[f32], max: f32, weights: &mut Vec<f32>) {
     weights.resize(logits.len(), 0.0);
+    if max == f32::INFINITY {
+        return weigh_beside_infinity(logits, weights);
+    }
     dispatch!(level, simd => weigh(simd, logits, max, weights));
 }
 
 /// Returns the sum of a block's weights. No logit may be above `max`.
 #[inline]
 pub(crate) fn mass(level: Level, block: &Block, max: f32) -> f32 {
+    if max == f32::INFINITY {
+        return mass_beside_infinity(block);
+    }
     dispatch!(level, simd => sum_weights::<_, false>(simd, block, max).0)
 }
 
 /// Returns the sum of a block's weights, and the sum of each weight times its depth.
 pub(crate) fn mass_and_moment(level: Level, block: &Block, max: f32) -> (f32, f32) {
+    if max == f32::INFINITY {
+        return (mass_beside_infinity(block), 0.0);
+    }
     dispatch!(level, simd => sum_weights::<_, true>(simd, block, max))
+}
+
+/// Weighs the logits of a row whose maximum is +∞, from which the vector loops cannot subtract it.
+/// The tokens at +∞ weigh 1, and the others 0.
+#[cold]
+fn weigh_beside_infinity(logits: &[f32], weights: &mut [f32]) {
+    for (weight, &logit) in weights.iter_mut().zip(logits) {
+        *weight = f32::from(logit == f32::INFINITY);
+    }
+}
+
+/// Returns a block's mass in a row whose maximum is +∞.
+#[cold]
+fn mass_beside_infinity(block: &Block) -> f32 {
+    block.iter().filter(|&&logit| logit == f32::INFINITY).count() as f32
 }
 
 /// The vector loop of [`weights`]. The last few logits are padded to a whole vector, so that a

@@ -10,6 +10,7 @@ pub(crate) mod compact;
 pub(crate) mod element;
 pub(crate) mod exp;
 pub(crate) mod level;
+pub(crate) mod nonzero;
 mod scale;
 mod scan;
 pub(crate) mod search;

@@ -18,15 +18,16 @@ impl Scale {
     /// Makes the scale for a row whose largest logit is `row_max`.
     pub(crate) fn new(temperature: f32, row_max: f32) -> Self {
         // Saturating the largest logits would make them equal; shifting keeps their distances.
-        let shift = if (row_max / temperature).is_finite() { 0.0 } else { row_max };
+        let overflows = row_max.is_finite() && (row_max / temperature).is_infinite();
+        let shift = if overflows { row_max } else { 0.0 };
         Self { shift, temperature }
     }
 
-    /// Scales one logit. A removed token stays at −∞, and every other logit comes out finite.
+    /// Scales one logit. An infinite logit stays as it is, and every other comes out finite.
     #[inline(always)]
     pub(crate) fn apply(self, logit: f32) -> f32 {
         let scaled = saturate((logit - self.shift) / self.temperature);
-        if logit == f32::NEG_INFINITY { logit } else { scaled }
+        if logit.abs() == f32::INFINITY { logit } else { scaled }
     }
 
     /// Returns the temperature if the scale is a plain division, and `None` if it also shifts.

@@ -3,7 +3,7 @@
 use fearless_simd::prelude::*;
 use fearless_simd::{Level, dispatch};
 
-use super::Block;
+use super::{Block, saturate};
 
 /// The largest share of a sum of squares that a subtraction may cancel, which loses about 3 bits.
 const MOST_CANCELLED: f64 = 0.9;
@@ -73,9 +73,10 @@ fn sums<S: Simd>(simd: S, block: &Block, centre: f32) -> [f32; 3] {
 }
 
 /// Measures a block slowly, in f64. This is for logits whose sums or squares overflow f32, or that
-/// lie closer together than its rounding.
+/// lie closer together than its rounding. +∞ counts as the largest finite number.
 fn in_f64(block: &Block) -> Spread {
-    let logits = || block.iter().filter(|logit| logit.is_finite()).map(|&logit| f64::from(logit));
+    let survivors = || block.iter().filter(|&&logit| logit > f32::NEG_INFINITY);
+    let logits = || survivors().map(|&logit| f64::from(saturate(logit)));
     let count = logits().count() as f64;
     let mean = logits().sum::<f64>() / count;
     Spread { count, mean, squares: logits().map(|logit| (logit - mean).powi(2)).sum() }

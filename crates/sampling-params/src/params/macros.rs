@@ -75,6 +75,16 @@ macro_rules! parameters {
             $($($($rule,)?)?)*
         }
 
+        impl Rule {
+            /// Returns whether `value` is the default of the rule's parameter.
+            pub(super) fn is_default(self, value: f32) -> bool {
+                let defaults = SamplingParams::default().filled();
+                match self {
+                    $($($(Self::$rule => value == defaults.$name,)?)?)*
+                }
+            }
+        }
+
         impl SamplingParams {
             /// The name of every parameter, in the order of declaration.
             pub(crate) const NAMES: &'static [&'static str] = &[$(stringify!($name)),*];
@@ -146,16 +156,19 @@ macro_rules! parameters {
             }
 
             /// Returns the rule and the number of a stage that truncates by one number. Returns
-            /// `None` for any other stage, and for one whose number is unset or at its default.
+            /// `None` for any other stage, and for one whose number is unset.
             pub(super) fn cut(&self, stage: Stage) -> Option<(Rule, f32)> {
-                let off = Self::default().filled();
                 match stage {
-                    $($($(Stage::$rule => {
-                        let value = self.$name.filter(|&value| value != off.$name)?;
-                        Some((Rule::$rule, value))
-                    })?)?)*
+                    $($($(Stage::$rule => Some((Rule::$rule, self.$name?)),)?)?)*
                     _ => None,
                 }
+            }
+
+            /// Unsets every number that is at its default.
+            pub(super) fn unset_defaults(&mut self) {
+                $($($(if self.$name == Some($default) {
+                    self.$name = None;
+                })?)?)*
             }
 
             /// Unsets every parameter that turns `stage` on.

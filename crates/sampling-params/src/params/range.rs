@@ -11,6 +11,9 @@ pub const MAX_VOCAB_SIZE: usize = 1 << 24;
 /// A temperature below this means greedy decoding.
 pub const GREEDY_BELOW: f32 = 1e-5;
 
+/// XTC needs two tokens that reach its threshold, which cannot happen above this one.
+pub const HIGHEST_XTC_THRESHOLD: f32 = 0.5;
+
 /// The most texts in `dry_sequence_breakers`. Each one costs a search of the vocabulary.
 pub const MAX_TEXT_BREAKERS: usize = 256;
 

@@ -3,11 +3,17 @@
 //! A *stage* is a place in a request's order. Its *step* is what runs there, with the request's values filled in.
 
 use super::plan::{Dry, Filled, Penalties, Rule, Selector, Step};
-use super::range::GREEDY_BELOW;
+use super::range::{GREEDY_BELOW, HIGHEST_XTC_THRESHOLD};
+use crate::document::value::Value;
 use crate::{KeyedGumbel, SamplingParams, Stage};
 
-/// XTC needs two tokens that reach its threshold, which cannot happen above this one.
-const HIGHEST_XTC_THRESHOLD: f32 = 0.5;
+impl Rule {
+    /// Returns whether the truncation leaves every row as it is at `value`.
+    pub fn is_off(self, value: f32) -> bool {
+        // Top-h is the only rule that is off at both ends of its range.
+        self.is_default(value) || (self == Self::TopH && value == 1.0)
+    }
+}
 
 impl SamplingParams {
     /// Returns the step that `stage` runs, or `None` if the stage is off.
@@ -69,8 +75,7 @@ impl SamplingParams {
     /// Returns the step of a stage that truncates by one number, or `None` if the stage is off.
     fn cut_step(&self, stage: Stage) -> Option<Step> {
         let (rule, value) = self.cut(stage)?;
-        // Top-h is the only rule that is off at both ends of its range.
-        if rule == Rule::TopH && value == 1.0 {
+        if rule.is_off(value) {
             return None;
         }
         let min_keep = self.filled().min_keep;
@@ -105,6 +110,22 @@ impl SamplingParams {
     #[doc(hidden)]
     pub fn keyed_gumbel(&self) -> Option<&KeyedGumbel> {
         self.watermark_config.as_ref().filter(|_| self.watermarking != Some(false))
+    }
+
+    /// Returns the name and the value of the first parameter that is on, and is not among `names`. A
+    /// parameter is off if it is unset, false, an empty list or a number at its default. The text of a
+    /// list or a map does not show its contents, which can be a watermark's keys.
+    #[doc(hidden)]
+    pub fn first_on_outside(&self, names: &[&str]) -> Option<(String, String)> {
+        let mut others = self.clone().keep_only(names);
+        others.unset_defaults();
+        let Value::Map(entries) = others.to_value() else { return None };
+        entries.into_iter().find_map(|entry| match entry {
+            (_, Value::Bool(false)) => None,
+            (_, Value::List(items)) if items.is_empty() => None,
+            (Value::Text(name), value) => Some((name, value.to_string())),
+            _ => None,
+        })
     }
 
     /// Returns whether samples carry logprobs.

@@ -39,7 +39,7 @@ std::vector<Stream *> Card::streams() {
 }
 
 void Card::queue(Stream &stream, Work work) {
-    if (stream.is_capturing) fault("work was queued on a stream that is capturing a graph");
+    if (stream.is_capturing) return stream.captured.push_back(std::move(work));
     auto follow = [&](Stream &other) {
         Mark end = Mark::at_end_of(other);
         if (&other != &stream && other.is_blocking && !end.is_reached()) stream.push([end] { end.wait(); });

@@ -60,7 +60,7 @@ CUresult cuMemAlloc(CUdeviceptr *result, size_t bytes) {
         if (CUresult error = check_allocation(bytes)) return error;
         count(ALLOCATIONS);
         CUdeviceptr address = card.memory.reserve(bytes);
-        card.memory.commit(address);
+        card.memory.commit(address, bytes);
         return answer(result, address);
     });
 }
@@ -71,7 +71,7 @@ CUresult cuMemAllocAsync(CUdeviceptr *result, size_t bytes, CUstream handle) {
         count(ALLOCATIONS);
         Card &card = stream.card;
         CUdeviceptr address = card.memory.reserve(bytes);
-        card.queue(stream, [&card, address] { card.memory.commit(address); });
+        card.queue(stream, [&card, address, bytes] { card.memory.commit(address, bytes); });
         return answer(result, address);
     });
 }
@@ -139,10 +139,11 @@ CUresult cuMemcpyPeerAsync(CUdeviceptr to, CUcontext target, CUdeviceptr from, C
 // Pinned memory is read when the copy runs. Pageable memory is staged before the call returns.
 CUresult cuMemcpyHtoDAsync(CUdeviceptr to, const void *from, size_t bytes, CUstream handle) {
     return on_stream(handle, [=](Stream &stream) {
-        count(UPLOADS);
+        count_upload(bytes);
         const unsigned char *source = static_cast<const unsigned char *>(from);
         PinnedMemory::Hold held = pinned.hold(source);
         if (held == nullptr) {
+            if (stream.is_capturing) fault("a graph captured an upload from pageable memory, which a replay would read again");
             held = std::make_shared<Bytes>(source, source + bytes);
             source = held->data();
         }

@@ -43,9 +43,11 @@ public:
         return address;
     }
 
-    void commit(CUdeviceptr address) {
+    // Each replay of a graph commits the same address again.
+    void commit(CUdeviceptr address, size_t bytes) {
         std::lock_guard<std::mutex> lock(mutex);
-        Block &block = blocks.at(address);
+        Block &block = blocks[address];
+        block.bytes = bytes;
         block.guarded.assign(block.bytes + 2 * GUARD_BYTES, POISON);
     }
 

@@ -1,4 +1,4 @@
-// The sampler's two kernels, which run on the emulator, and the benchmark's reading kernel.
+// The sampler's kernels, which run on the emulator, and the benchmark's reading kernel.
 
 #include "kernels.h"
 #include "platform/emulator.cpp"
@@ -34,21 +34,22 @@ const u8 *find_row(u64 address) {
     return zeros;
 }
 
-// The buffers of either kernel. Those that it does not have are 0.
+// The buffers of any of the sampler's three launches. Those that it does not have are 0.
 struct Buffers {
-    CUdeviceptr words, scratch, views, records, kept;
+    CUdeviceptr words, scratch, places, floats, kept;
 };
 
-void emulate(Card &card, Buffers buffers, grid::Dim groups) {
+void emulate(Card &card, Entry entry, Buffers buffers, grid::Dim groups) {
     // This variable breaks the kernel on purpose, so that CI can show that the tests would notice.
     static const char *const skipped_barrier = std::getenv("STAND_IN_SKIPS_BARRIER");
     // A step is two launches, which get the same seed for the order of their threads.
     static std::atomic<u64> launches{0};
 
-    Arguments arguments = {on_host<u32>(card, buffers.words),
+    Arguments arguments = {entry,
+                           on_host<u32>(card, buffers.words),
                            on_host<float>(card, buffers.scratch),
-                           on_host<u32>(card, buffers.views),
-                           on_host<float>(card, buffers.records),
+                           on_host<u32>(card, buffers.places),
+                           on_host<float>(card, buffers.floats),
                            on_host<u32>(card, buffers.kept),
                            groups.x,
                            groups.y,
@@ -73,14 +74,33 @@ Work summarise_rows(Card &card, const Launch &launch) {
     auto buffer = [&](int place) { return argument<CUdeviceptr>(launch, place); };
     Buffers buffers = {buffer(0), buffer(1), buffer(2), 0, 0};
     count(FIRST_GROUPS, u64(launch.groups.x) * launch.groups.y);
-    return [&card, buffers, groups = launch.groups] { emulate(card, buffers, groups); };
+    return [&card, buffers, groups = launch.groups] { emulate(card, SUMMARISE_ROWS, buffers, groups); };
 }
 
 Work finish_rows(Card &card, const Launch &launch) {
     if (!has_groups_of(launch, THREADS) || launch.groups.y != 1) return {};
     auto buffer = [&](int place) { return argument<CUdeviceptr>(launch, place); };
     Buffers buffers = {buffer(0), buffer(1), 0, buffer(2), buffer(3)};
-    return [&card, buffers, groups = launch.groups] { emulate(card, buffers, groups); };
+    return [&card, buffers, groups = launch.groups] { emulate(card, FINISH_ROWS, buffers, groups); };
+}
+
+Work write_rows(Card &card, const Launch &launch) {
+    if (!has_groups_of(launch, THREADS)) return {};
+    auto buffer = [&](int place) { return argument<CUdeviceptr>(launch, place); };
+    Buffers buffers = {buffer(0), buffer(1), buffer(2), buffer(3), 0};
+    return [&card, buffers, groups = launch.groups] { emulate(card, WRITE_ROWS, buffers, groups); };
+}
+
+Work put_words(Card &card, const Launch &launch) {
+    // The layout is that of `Parcel` in the kernel's cuda_entry.h.
+    struct Parcel {
+        u32 count;
+        u32 words[1000];
+    };
+    if (!has_groups_of(launch, THREADS) || launch.groups.x * launch.groups.y != 1) return {};
+    return [&card, parcel = argument<Parcel>(launch, 0), target = argument<CUdeviceptr>(launch, 1)] {
+        if (u32 *words = on_host<u32>(card, target, parcel.count * sizeof(u32))) std::copy_n(parcel.words, parcel.count, words);
+    };
 }
 
 Work read_chunks(Card &card, const Launch &launch) {
@@ -103,6 +123,8 @@ Work read_chunks(Card &card, const Launch &launch) {
 Kernel our_kernel(const std::string &name) {
     if (name == "summarise_rows") return summarise_rows;
     if (name == "finish_rows") return finish_rows;
+    if (name == "write_rows") return write_rows;
+    if (name == "put_words") return put_words;
     if (name == "read_chunks") return read_chunks;
     return {};
 }

@@ -36,6 +36,12 @@ void count(Count what, uint64_t amount) {
     totals[what] += amount;
 }
 
+void count_upload(uint64_t bytes) {
+    count(UPLOADS);
+    count(UPLOADED_BYTES, bytes);
+    own_counts[LARGEST_UPLOAD] = std::max(own_counts[LARGEST_UPLOAD], bytes);
+}
+
 // For the tests: writes the calling thread's counts, and starts them again from 0.
 extern "C" void stand_in_take_counts(uint64_t *counts) {
     std::copy_n(own_counts, COUNTS, counts);

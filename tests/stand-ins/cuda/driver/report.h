@@ -22,6 +22,8 @@ enum Count {
     PINNED_ALLOCATIONS,
     WAITS,
     MODULES,
+    UPLOADED_BYTES,
+    LARGEST_UPLOAD,
     DOWNLOADED_BYTES,
     FIRST_GROUPS,
     LOADS,
@@ -30,5 +32,8 @@ enum Count {
 
 // Adds to the calling thread's count, and to the total that is printed at exit.
 void count(Count what, uint64_t amount = 1);
+
+// Counts an upload and its size.
+void count_upload(uint64_t bytes);
 
 }  // namespace stand_in

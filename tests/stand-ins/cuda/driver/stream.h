@@ -7,6 +7,7 @@
 #include <functional>
 #include <mutex>
 #include <thread>
+#include <vector>
 
 namespace stand_in {
 
@@ -22,6 +23,8 @@ public:
     // Whether this stream and its card's null stream wait for each other's earlier work.
     const bool is_blocking;
     std::atomic<bool> is_capturing{false};
+    // The work that has been queued since the capture began. Only the capturing thread touches it.
+    std::vector<Work> captured;
 
     // Adds work with no regard to other streams. The driver's calls go through `Card::queue`.
     void push(Work work) {

@@ -1,13 +1,16 @@
-// The driver's calls about streams and events.
+// The driver's calls about streams, graphs and events.
 
 #include <cmath>
 #include <cstdlib>
+#include <utility>
 
 #include "card.h"
 
 namespace stand_in {
 
 namespace {
+
+using Graph = std::vector<Work>;
 
 class Event {
 public:
@@ -48,6 +51,7 @@ CUresult cuStreamDestroy(CUstream) { return CUDA_SUCCESS; }
 
 CUresult cuStreamSynchronize(CUstream handle) {
     return on_stream(handle, [](Stream &stream) {
+        if (stream.is_capturing) fault("the host waited for a stream that is capturing a graph");
         count(WAITS);
         // The empty work brings in what the null stream's order makes this stream wait for.
         stream.card.queue(stream, [] {});
@@ -64,7 +68,7 @@ CUresult cuStreamWaitEvent(CUstream handle, CUevent event, unsigned) {
     });
 }
 
-// A capture records nothing here. Any work that is queued during one ends the program.
+// A graph is the work that was queued during its capture, and a launch queues that work again.
 CUresult cuStreamBeginCapture(CUstream handle, CUstreamCaptureMode) {
     return on_stream(handle, [](Stream &stream) {
         if (&stream == &stream.card.null_stream) return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
@@ -76,8 +80,29 @@ CUresult cuStreamBeginCapture(CUstream handle, CUstreamCaptureMode) {
 CUresult cuStreamEndCapture(CUstream handle, CUgraph *graph) {
     return on_stream(handle, [=](Stream &stream) {
         stream.is_capturing = false;
-        return answer<CUgraph>(graph, nullptr);
+        return answer(graph, reinterpret_cast<CUgraph>(new Graph(std::exchange(stream.captured, {}))));
     });
+}
+
+CUresult cuGraphInstantiateWithFlags(CUgraphExec *executable, CUgraph graph, unsigned long long) {
+    return answer(executable, reinterpret_cast<CUgraphExec>(new Graph(*reinterpret_cast<Graph *>(graph))));
+}
+
+CUresult cuGraphLaunch(CUgraphExec executable, CUstream handle) {
+    return on_stream(handle, [=](Stream &stream) {
+        for (const Work &work : *reinterpret_cast<Graph *>(executable)) stream.card.queue(stream, work);
+        return CUDA_SUCCESS;
+    });
+}
+
+CUresult cuGraphDestroy(CUgraph graph) {
+    delete reinterpret_cast<Graph *>(graph);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuGraphExecDestroy(CUgraphExec executable) {
+    delete reinterpret_cast<Graph *>(executable);
+    return CUDA_SUCCESS;
 }
 
 CUresult cuStreamIsCapturing(CUstream handle, CUstreamCaptureStatus *status) {

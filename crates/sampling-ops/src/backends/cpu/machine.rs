@@ -14,21 +14,21 @@ use crate::simd::{self, Source};
 thread_local! {
     /// Each thread has its own buffers, so that memory grows with the threads and not with the batch. They are taken
     /// out while in use, so that a stage of the caller's can sample too.
-    static SCRATCH: Cell<Option<Box<Scratch>>> = const { Cell::new(None) };
+    pub(super) static SCRATCH: Cell<Option<Box<Scratch>>> = const { Cell::new(None) };
     /// The buffers for a job's second row.
-    static SECOND_SCRATCH: Cell<Option<Box<Scratch>>> = const { Cell::new(None) };
+    pub(super) static SECOND_SCRATCH: Cell<Option<Box<Scratch>>> = const { Cell::new(None) };
 }
 
 /// The state on which the primitives act.
-struct Machine<'a> {
-    row: Row<'a>,
+pub(super) struct Machine<'a> {
+    pub(super) row: Row<'a>,
     /// The logits of the job's second row, if it has one.
     second_row: Option<Source<'a>>,
     /// The first token whose logit is NaN in the model's own row.
     scanned_nan: Option<u32>,
     /// A token whose logit is NaN in the row as it now stands. It fails the job unless a repair comes next.
     unrepaired_nan: Option<u32>,
-    normalizer: Normalizer,
+    pub(super) normalizer: Normalizer,
     /// The answers so far.
     drawn: Drawn,
     /// The row's mass, if the last primitive found it.
@@ -48,17 +48,7 @@ pub(super) fn run(
 ) -> Outcome {
     let mut scratch = SCRATCH.take().unwrap_or_default();
     let (row, scanned_nan) = Row::scan(simd::level::current(), source, &mut scratch);
-    let mut machine = Machine {
-        row,
-        second_row,
-        scanned_nan,
-        unrepaired_nan: None,
-        normalizer: Normalizer::default(),
-        drawn: Drawn::default(),
-        known_mass: None,
-        is_empty: false,
-        fault: None,
-    };
+    let mut machine = Machine { second_row, scanned_nan, ..Machine::new(row) };
     job.lower(goal, &mut |op| machine.run(op));
     let outcome = machine.fault.map_or(Ok(machine.drawn), Err);
     SCRATCH.set(Some(scratch));
@@ -66,8 +56,30 @@ pub(super) fn run(
 }
 
 impl<'a> Machine<'a> {
+    /// Returns a machine for a row that has no NaN and no second row.
+    #[inline(always)]
+    pub(super) fn new(row: Row<'a>) -> Self {
+        Self {
+            row,
+            second_row: None,
+            scanned_nan: None,
+            unrepaired_nan: None,
+            normalizer: Normalizer::default(),
+            drawn: Drawn::default(),
+            known_mass: None,
+            is_empty: false,
+            fault: None,
+        }
+    }
+
+    /// Lends the row for a change that is no [`Op`], and forgets the mass that the change outdates.
+    pub(super) fn row_to_change(&mut self) -> &mut Row<'a> {
+        self.known_mass = None;
+        &mut self.row
+    }
+
     #[inline(never)]
-    fn run(&mut self, op: Op<'a>) {
+    pub(super) fn run(&mut self, op: Op<'a>) {
         if let Some(token) = self.unrepaired_nan
             && !op.accepts_nan()
         {
@@ -114,7 +126,7 @@ impl<'a> Machine<'a> {
             }
             Op::Keep(cut, min_keep) => row.keep(cut, min_keep, known_mass),
             Op::RemoveLeaders { probability, min_keep, spared } => {
-                row.remove_leaders(probability, min_keep, spared)
+                row.remove_leaders(probability, min_keep, &|id| spared.binary_search(&id).is_ok());
             }
             Op::Custom(stage) => self.fault = row.hand_to(&stage.change).err(),
             Op::Measure(Precision::None) => self.normalizer = Normalizer::default(),

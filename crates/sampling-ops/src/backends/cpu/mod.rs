@@ -4,11 +4,14 @@
 //! its maximum, and weighs at most 256 times what that does, so later work can rule out most blocks
 //! without reading them again. A truncation leaves a short list ([`candidates`]), on which the
 //! remaining stages run. [`row`] hides which of the two forms a row has, [`race`] draws from either,
-//! and [`machine`] runs a job's program on it. [`bounded`] makes that row from hidden states.
+//! and [`machine`] runs a job's program on it. [`bounded`] makes that row from hidden states, and
+//! [`filtering`] runs a filter's program on it.
 
 mod blocks;
 mod bounded;
 mod candidates;
+mod entries;
+mod filtering;
 mod machine;
 mod nucleus;
 mod race;

@@ -22,8 +22,9 @@ impl Key {
         match self {
             Self::Logit => logit,
             Self::Closeness { max, mean_depth } => {
+                let depth = if logit == max { 0.0 } else { logit - max };
                 // The key stays finite even if the distance overflows, as −∞ means removed.
-                (-(logit - max - mean_depth).abs()).max(f32::MIN)
+                (-(depth - mean_depth).abs()).max(f32::MIN)
             }
         }
     }

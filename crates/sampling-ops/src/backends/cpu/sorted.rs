@@ -1,6 +1,6 @@
 //! The rules that read the leading logits in order to decide how many ranks to keep.
 //!
-//! In every function here, `logits` must be in descending order, finite and not empty.
+//! In every function here, `logits` must be in descending order, above −∞ and not empty.
 
 use std::f64::consts::LN_2;
 
@@ -8,7 +8,16 @@ use smallvec::SmallVec;
 
 /// Returns the logit of `rank` less the largest logit, which is 0 or negative.
 fn depth(logits: &[f32], rank: usize) -> f64 {
-    f64::from(logits[rank]) - f64::from(logits[0])
+    -gap(logits[0], logits[rank])
+}
+
+/// Returns how far `lower` is below `upper`. Two logits of +∞ tie, and every other logit is equally
+/// far below them.
+fn gap(upper: f32, lower: f32) -> f64 {
+    if upper == f32::INFINITY {
+        return if lower == upper { 0.0 } else { f32::MAX.into() };
+    }
+    f64::from(upper) - f64::from(lower)
 }
 
 /// Counts the running sums of `terms` that are at most `limit`, up to the first that is not.
@@ -38,7 +47,7 @@ pub(super) fn by_entropy(logits: &[f32], share: f64) -> usize {
     // Each term starts as the rank's weight, in units of the second rank's weight.
     let second = depth(logits, 1);
     let mut terms: SmallVec<[f64; 128]> =
-        (0..logits.len()).map(|rank| (depth(logits, rank) - second).exp()).collect();
+        (0..logits.len()).map(|rank| (-gap(logits[1], logits[rank])).exp()).collect();
     let rivals: f64 = terms[1..].iter().sum();
     // In units of the first rank's weight, the total is 1 + excess.
     let excess = rivals * second.exp();
@@ -106,7 +115,7 @@ pub(super) fn by_zipf(logits: &[f32], mu: f64, vocab_size: usize) -> usize {
     let mut squares = 0.0;
     for (pair, rank) in logits.windows(2).zip(1u32..) {
         let step = f64::from(rank).recip().ln_1p();
-        products += step * (f64::from(pair[0]) - f64::from(pair[1]));
+        products += step * gap(pair[0], pair[1]);
         squares += step * step;
     }
     if products == 0.0 {

@@ -14,22 +14,27 @@ use super::{Failure, Kernel, lock};
 use crate::program::Backend;
 
 /// How far a card has got towards a kernel that can be used.
-#[derive(Default)]
-enum Card {
+enum Card<K: ?Sized> {
     /// No kernel has been compiled yet.
-    #[default]
     Untried,
     /// The kernel has been compiled, but has not yet passed the probe.
-    Compiled(Arc<dyn Kernel>),
+    Compiled(Arc<K>),
     /// The kernel has passed the probe.
-    Trusted(Arc<dyn Kernel>),
+    Trusted(Arc<K>),
     /// Compiling or probing failed for this reason, and would fail again.
     Refused(String),
 }
 
 /// The state of every card that has been used. The outer lock is held only to look a card up.
-#[derive(Default)]
-struct Cards(Mutex<HashMap<DeviceLocation, Arc<Mutex<Card>>>>);
+///
+/// `K` is the kernel's type. Each of its two builds has a `Cards` of its own.
+pub(super) struct Cards<K: ?Sized>(Mutex<HashMap<DeviceLocation, Arc<Mutex<Card<K>>>>>);
+
+impl<K: ?Sized> Default for Cards<K> {
+    fn default() -> Self {
+        Self(Mutex::default())
+    }
+}
 
 /// Returns the kernel of the device's card, or the reason why it has none. The first call for a
 /// card compiles the kernel, and probes it against `reference`.
@@ -37,7 +42,7 @@ pub(super) fn kernel_of(
     device: &Device,
     reference: &dyn Backend,
 ) -> Result<Arc<dyn Kernel>, String> {
-    static CARDS: LazyLock<Cards> = LazyLock::new(Cards::default);
+    static CARDS: LazyLock<Cards<dyn Kernel>> = LazyLock::new(Cards::default);
     CARDS.kernel(device.location(), || compile(device), |kernel| probe(kernel, device, reference))
 }
 
@@ -50,23 +55,38 @@ fn compile(device: &Device) -> Result<Arc<dyn Kernel>, Failure> {
         DeviceLocation::Metal { .. } => {
             Ok(Arc::new(super::metal::Metal::compile(device.as_metal_device()?)?))
         }
-        _ => Err(Failure::Lasting(
-            "sampling-engine was built without this device's feature, cuda or metal".to_owned(),
-        )),
+        _ => Err(missing_feature()),
     }
 }
 
-impl Cards {
+/// The failure of a device whose platform is not in this build of the crate.
+pub(super) fn missing_feature() -> Failure {
+    Failure::Lasting(
+        "sampling-engine was built without this device's feature, cuda or metal".to_owned(),
+    )
+}
+
+impl<K: ?Sized> Cards<K> {
+    fn card(&self, location: DeviceLocation) -> Arc<Mutex<Card<K>>> {
+        let untried = || Arc::new(Mutex::new(Card::Untried));
+        lock(&self.0).entry(location).or_insert_with(untried).clone()
+    }
+
+    /// Whether the card's kernel has been trusted or refused, so that nothing is left to compile or probe.
+    pub(super) fn is_settled(&self, location: DeviceLocation) -> bool {
+        matches!(*lock(&self.card(location)), Card::Trusted(_) | Card::Refused(_))
+    }
+
     /// Takes the card at `location` through whichever of `compile` and `probe` it has yet to pass,
     /// and returns its kernel. A lasting failure is remembered. A passing failure leaves the card
     /// as it was, so that the next call tries that step again.
-    fn kernel(
+    pub(super) fn kernel(
         &self,
         location: DeviceLocation,
-        compile: impl Fn() -> Result<Arc<dyn Kernel>, Failure>,
-        probe: impl Fn(&Arc<dyn Kernel>) -> Result<(), Failure>,
-    ) -> Result<Arc<dyn Kernel>, String> {
-        let card = lock(&self.0).entry(location).or_default().clone();
+        compile: impl Fn() -> Result<Arc<K>, Failure>,
+        probe: impl Fn(&Arc<K>) -> Result<(), Failure>,
+    ) -> Result<Arc<K>, String> {
+        let card = self.card(location);
         let mut card = lock(&card);
         loop {
             let advanced = match &*card {
@@ -88,7 +108,7 @@ impl Cards {
 
 /// Runs `step`, and turns a panic into a lasting failure, because the device libraries panic on
 /// some failures.
-fn contained(step: impl FnOnce() -> Result<Card, Failure>) -> Result<Card, Failure> {
+fn contained<T>(step: impl FnOnce() -> Result<T, Failure>) -> Result<T, Failure> {
     catch_unwind(AssertUnwindSafe(step))
         .unwrap_or_else(|_| Err(Failure::Lasting("the device's library panicked".to_owned())))
 }

@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use candle_core::cuda::cudarc::driver::sys::CUresult::CUDA_ERROR_OUT_OF_MEMORY;
 use candle_core::cuda::cudarc::driver::{
-    CudaContext, CudaFunction, DevicePtrMut, DeviceRepr, DriverError, LaunchConfig, PushKernelArg,
+    CudaContext, CudaFunction, CudaModule, CudaSlice, DevicePtrMut, DeviceRepr, DriverError,
+    LaunchConfig, PushKernelArg,
 };
 use candle_core::cuda::{CudaDType, WrapErr};
 use candle_core::op::BackpropOp;
@@ -12,6 +13,7 @@ use candle_core::{CudaDevice, CudaStorage, DType, Result, Storage, Tensor};
 
 use super::cuda_workspace::{Buffers, CudaPool, QueuedStep};
 use super::launch::LANES;
+use super::source::Build;
 use super::{Failure, Kernel, Launch, Queued, nvrtc, source};
 use crate::BLOCK;
 use crate::device::cuda_address;
@@ -26,19 +28,28 @@ pub(super) struct Cuda {
 }
 
 impl Cuda {
-    /// Compiles the kernel and loads it on the card with this ordinal.
-    ///
-    /// candle's devices all use their card's primary context. This function takes a handle of its
-    /// own on that context, so the module serves every one of those devices and keeps none alive.
+    /// Compiles the steps' build and loads it on the card with this ordinal.
     pub(super) fn load(ordinal: usize) -> std::result::Result<Self, Failure> {
-        let context = CudaContext::new(ordinal)?;
-        let source = source::read(source::CUDA).map_err(Failure::Lasting)?;
-        let code = nvrtc::compile(&context, &source).map_err(Failure::Lasting)?;
-        let module = context.load_module(code)?;
+        let (context, module) = load_module(ordinal, Build::Steps)?;
         let summarise = module.load_function("summarise_rows")?;
         let finish = module.load_function("finish_rows")?;
         Ok(Self { summarise, finish, pool: Arc::new(CudaPool::new(context)) })
     }
+}
+
+/// Compiles one build of the kernel, and loads it on the card with this ordinal.
+///
+/// candle's devices all use their card's primary context. This function takes a handle of its own
+/// on that context, so the module serves every one of those devices and keeps none alive.
+pub(super) fn load_module(
+    ordinal: usize,
+    build: Build,
+) -> std::result::Result<(Arc<CudaContext>, Arc<CudaModule>), Failure> {
+    let context = CudaContext::new(ordinal)?;
+    let source = source::read(source::CUDA, build).map_err(Failure::Lasting)?;
+    let code = nvrtc::compile(&context, &source).map_err(Failure::Lasting)?;
+    let module = context.load_module(code)?;
+    Ok((context, module))
 }
 
 impl From<DriverError> for Failure {
@@ -63,12 +74,7 @@ impl Kernel for Cuda {
             Some((DType::U32, length)) => self.queue_keeping::<u32>(&launch, device, length)?,
             Some((_, length)) => self.queue_keeping::<f32>(&launch, device, length)?,
         };
-        if device.cuda_stream().context().is_managing_stream_synchronization() {
-            // Taking a tensor's address again tells cudarc that the work just queued reads it.
-            for tensor in &launch.tensors {
-                cuda_address(tensor)?;
-            }
-        }
+        mark_reads(&launch)?;
         let mut pending = PendingOutput { step, kept: kept.clone() };
         Ok(Queued { kept, records: Box::new(move || pending.wait()) })
     }
@@ -91,8 +97,7 @@ impl Cuda {
         let step = self.queue(launch, device, address)?;
         // cudarc notes the write when this guard is dropped, so the guard must outlive the queueing.
         drop(marks_write);
-        let storage = Storage::Cuda(CudaStorage::wrap_cuda_slice(kept, device.clone()));
-        Ok((step, Some(Tensor::from_storage(storage, length, BackpropOp::none(), false))))
+        Ok((step, Some(into_tensor(kept, device))))
     }
 
     /// Queues the upload, both launches and the download on the device's stream. `kept` is the
@@ -102,11 +107,6 @@ impl Cuda {
         let stream = device.cuda_stream();
         let launch_both = |Buffers { words, records, scratch }: Buffers| {
             let views = words + (launch.views.start * size_of::<u32>()) as u64;
-            let first_grid = LaunchConfig {
-                grid_dim: (launch.views.len() as u32, launch.chunks as u32, 1),
-                block_dim: (LANES as u32, 1, 1),
-                shared_mem_bytes: 0,
-            };
             let mut first = stream.launch_builder(&self.summarise);
             first.arg(&words).arg(&scratch).arg(&views);
             let mut second = stream.launch_builder(&self.finish);
@@ -115,7 +115,7 @@ impl Cuda {
             // keeps its offsets inside them. Its tensors are freed in the stream's order, and so
             // after the kernels have run.
             unsafe {
-                first.launch(first_grid)?;
+                first.launch(first_grid(launch))?;
                 second.launch(grid_of(launch.groups))?;
             }
             Ok(())
@@ -148,6 +148,34 @@ impl Drop for PendingOutput {
         {
             let _ = self.step.precede(&device.cuda_stream());
         }
+    }
+}
+
+/// Tells cudarc that the work just queued reads the launch's tensors, if it is managing the order
+/// between streams. Taking a tensor's address again does that.
+pub(super) fn mark_reads(launch: &Launch) -> Result<()> {
+    let stream = launch.device.as_cuda_device()?.cuda_stream();
+    if stream.context().is_managing_stream_synchronization() {
+        for tensor in &launch.tensors {
+            cuda_address(tensor)?;
+        }
+    }
+    Ok(())
+}
+
+/// Makes a vector of memory that a kernel has been queued to fill.
+pub(super) fn into_tensor<T: CudaDType>(values: CudaSlice<T>, device: &CudaDevice) -> Tensor {
+    let length = values.len();
+    let storage = Storage::Cuda(CudaStorage::wrap_cuda_slice(values, device.clone()));
+    Tensor::from_storage(storage, length, BackpropOp::none(), false)
+}
+
+/// Returns the grid of the first launch, which has a warp for each chunk of each view.
+pub(super) fn first_grid(launch: &Launch) -> LaunchConfig {
+    LaunchConfig {
+        grid_dim: (launch.views.len() as u32, launch.chunks as u32, 1),
+        block_dim: (LANES as u32, 1, 1),
+        shared_mem_bytes: 0,
     }
 }
 

@@ -2,12 +2,15 @@
 //! fiber.
 
 use std::cell::Cell;
-use std::ptr::{null, null_mut};
+use std::ops::Range;
+use std::ptr::null;
 use std::sync::LazyLock;
 
 use candle_core::{CpuStorage, DType, Device, Result, Storage, Tensor};
 
+use super::filtering::{FilterLaunch, FilterLauncher};
 use super::{Kernel, Launch, Queued};
+use crate::program::filter::Outputs;
 
 /// What the emulator's buffers hold before the kernel writes them. A GPU's buffers start with
 /// whatever was there, so a read of an unwritten value must spoil the result.
@@ -15,18 +18,29 @@ const GARBAGE: f32 = 1e30;
 /// The value of `skipped_barrier` that leaves no barrier out.
 const NO_BARRIER: i32 = -1;
 
+/// Which launch to run, numbered as in `platform/emulator.cpp`.
+#[derive(Clone, Copy)]
+#[repr(u32)]
+enum Entry {
+    Summarise,
+    Finish,
+    Write,
+}
+
 /// The arguments of one launch. The layout must match `Arguments` in `platform/emulator.cpp`.
 #[repr(C)]
 struct Arguments {
+    entry: Entry,
     words: *const u32,
     scratch: *mut f32,
-    /// The places of the views to summarise. Null selects the second launch.
-    views: *const u32,
-    records: *mut f32,
+    /// The places among the words of the first launch's views, or of the third launch's handovers.
+    places: *const u32,
+    /// A step's records, or a filter's output of floats.
+    floats: *mut f32,
     kept: *mut f32,
-    /// The width of the grid: the number of views in the first launch, and of groups in the second.
+    /// The width of the grid: the number of `places`, or in the second launch of groups.
     columns: u32,
-    /// The height of the grid: the number of chunks in the first launch, and 1 in the second.
+    /// The height of the grid: the first launch's chunks, 1 in the second, and the third's tiles.
     rows: u32,
     /// The seed for the order in which the threads run.
     seed: u64,
@@ -91,42 +105,56 @@ impl Emulator {
     }
 }
 
-impl Kernel for Emulator {
+/// The two outputs of an emulated step or filter. The second holds u32 words as the bits of floats.
+struct Emulated {
+    floats: Vec<f32>,
+    kept: Vec<f32>,
+}
+
+impl Emulator {
+    /// Runs the first two launches, and the third if there are `handovers`, which are among the words.
     #[allow(unsafe_code)]
-    fn launch(&self, mut launch: Launch) -> Result<Queued> {
+    fn run(
+        &self,
+        mut launch: Launch,
+        (floats_len, kept_len): (usize, usize),
+        (handovers, tiles): (Range<usize>, usize),
+    ) -> Result<Emulated> {
         launch.locate(start_of)?;
         // These guards keep each tensor's storage from being written while the kernel reads it.
         let _read_locks: Vec<_> = launch.tensors.iter().map(Tensor::storage_and_layout).collect();
         let mut scratch = vec![GARBAGE; launch.scratch_len];
-        let mut records = vec![GARBAGE; launch.records_len];
-        let mut kept = vec![GARBAGE; launch.kept.map_or(0, |(_, length)| length)];
+        let mut floats = vec![GARBAGE; floats_len];
+        let mut kept = vec![GARBAGE; kept_len];
         let seed = STEPS.replace(STEPS.get() + 1);
         // No result may depend on how a row is cut into chunks, so each step divides a GPU's number
         // of chunks by another number from 1 to 5.
         let chunks = (launch.chunks as u32).div_ceil(1 + (seed % 5) as u32);
         let first = Arguments {
+            entry: Entry::Summarise,
             words: launch.words.as_ptr(),
             scratch: scratch.as_mut_ptr(),
-            views: launch.words[launch.views.clone()].as_ptr(),
-            records: null_mut(),
-            kept: null_mut(),
+            places: launch.words[launch.views.clone()].as_ptr(),
+            floats: floats.as_mut_ptr(),
+            kept: kept.as_mut_ptr(),
             columns: launch.views.len() as u32,
             rows: chunks,
             seed,
             skipped_barrier: self.skipped_barrier,
             translate: null(),
         };
-        let second = Arguments {
-            views: null(),
-            records: records.as_mut_ptr(),
-            kept: kept.as_mut_ptr(),
-            columns: launch.groups as u32,
-            rows: 1,
+        let second =
+            Arguments { entry: Entry::Finish, columns: launch.groups as u32, rows: 1, ..first };
+        let third = Arguments {
+            entry: Entry::Write,
+            places: launch.words[handovers.clone()].as_ptr(),
+            columns: handovers.len() as u32,
+            rows: tiles as u32,
             ..first
         };
 
         let mut work = WORK.get();
-        for arguments in [first, second] {
+        for arguments in [first, second, third] {
             // SAFETY: a `Launch` keeps its offsets inside these buffers and its tensors, which outlive the call.
             let Ok(loads) = u64::try_from(unsafe { sampling_emulate(&arguments) }) else {
                 candle_core::bail!("the emulated kernel's threads fell out of step");
@@ -137,12 +165,37 @@ impl Kernel for Emulator {
         work.first_groups = launch.views.len() * launch.chunks;
         work.scratch_bytes = size_of_val(&scratch[..]);
         WORK.set(work);
+        Ok(Emulated { floats, kept })
+    }
+}
 
-        let kept = launch.kept.map(|(dtype, _)| match dtype {
-            DType::U32 => Tensor::from_iter(kept.into_iter().map(f32::to_bits), &Device::Cpu),
-            _ => Tensor::new(kept, &Device::Cpu),
-        });
+impl Kernel for Emulator {
+    fn launch(&self, launch: Launch) -> Result<Queued> {
+        let wanted = launch.kept;
+        let lengths = (launch.records_len, wanted.map_or(0, |(_, length)| length));
+        let Emulated { floats: records, kept } = self.run(launch, lengths, (0..0, 0))?;
+        let kept = wanted.map(|(dtype, _)| as_tensor(kept, dtype));
         Ok(Queued { kept: kept.transpose()?, records: Box::new(|| Ok(records)) })
+    }
+}
+
+impl FilterLauncher for Emulator {
+    fn launch_filter(&self, filter: FilterLaunch) -> Result<Outputs> {
+        let FilterLaunch { launch, floats_len, ids_len, handovers, tiles } = filter;
+        let Emulated { floats, kept } =
+            self.run(launch, (floats_len, ids_len), (handovers, tiles))?;
+        Ok(Outputs {
+            floats: (floats_len > 0).then(|| as_tensor(floats, DType::F32)).transpose()?,
+            ids: (ids_len > 0).then(|| as_tensor(kept, DType::U32)).transpose()?,
+        })
+    }
+}
+
+/// Makes a tensor of an output, whose `dtype` is f32 or u32.
+fn as_tensor(values: Vec<f32>, dtype: DType) -> Result<Tensor> {
+    match dtype {
+        DType::U32 => Tensor::from_iter(values.into_iter().map(f32::to_bits), &Device::Cpu),
+        _ => Tensor::new(values, &Device::Cpu),
     }
 }
 
@@ -152,7 +205,10 @@ fn start_of(tensor: &Tensor) -> Result<u64> {
         Storage::Cpu(CpuStorage::F32(values)) => values.as_ptr().expose_provenance(),
         Storage::Cpu(CpuStorage::BF16(values)) => values.as_ptr().expose_provenance(),
         Storage::Cpu(CpuStorage::F16(values)) => values.as_ptr().expose_provenance(),
-        _ => candle_core::bail!("the emulated kernel reads only f32, bf16 and f16, on the CPU"),
+        Storage::Cpu(CpuStorage::U8(values)) => values.as_ptr().expose_provenance(),
+        Storage::Cpu(CpuStorage::U32(values)) => values.as_ptr().expose_provenance(),
+        Storage::Cpu(CpuStorage::I64(values)) => values.as_ptr().expose_provenance(),
+        _ => candle_core::bail!("the emulated kernel cannot read this dtype or device"),
     };
     Ok(address as u64)
 }
@@ -173,7 +229,7 @@ mod tests {
 
     #[test]
     fn removing_a_barrier_fails_the_probe() {
-        let source = source::read(source::METAL).unwrap();
+        let source = source::read(source::METAL, source::Build::Filters).unwrap();
         let barriers = |source: &str| source.matches(" BARRIER();").count();
         // The two barriers of `guess_by_weight` guard only the guess at which a cut starts, and any
         // guess gives the same cut.

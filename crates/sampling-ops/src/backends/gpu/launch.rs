@@ -42,9 +42,9 @@ const MOST_GROUPS: usize = 1024;
 const RECENT_VIEWS: usize = 4;
 /// The word for a token that the host does not know, and for the place of a token that is not kept.
 const NONE: u32 = u32::MAX;
-/// How many of the latest tensors a row's tensor is compared with, before it is listed anew. A job
-/// reads at most two: its logits and its draft.
-const RECENT_TENSORS: usize = 2;
+/// The most tensors that a launch can read on a kernel that does not read anywhere. A step reads two,
+/// its logits and its drafts, and a filter reads its logits and its tables.
+pub(super) const MOST_BOUND_TENSORS: usize = 10;
 /// The place in the words of the number of jobs.
 const JOB_COUNT: usize = 0;
 /// The place in the words of the table that says where each job starts.
@@ -70,10 +70,9 @@ pub(super) enum Kept<'a> {
 #[cfg_attr(not(any(feature = "cuda", feature = "metal")), allow(dead_code))]
 pub(super) struct Launch {
     pub(super) device: Device,
-    /// The tensors that the views read. For a kernel that cannot read anywhere, the first holds the
-    /// logits, and the last holds the drafts if there are any.
+    /// The tensors that the views and the tables are in.
     pub(super) tensors: Few<Tensor>,
-    /// The views whose addresses are still offsets into a tensor's storage.
+    /// The addresses that are still offsets into a tensor's storage.
     addresses: Vec<RelativeAddress>,
     pub(super) words: Vec<u32>,
     /// The part of `words` that lists the views to summarise.
@@ -91,23 +90,24 @@ pub(super) struct Launch {
     pub(super) kept: Option<(DType, usize)>,
 }
 
-/// A view whose address counts from the start of a tensor's storage.
-#[cfg_attr(not(any(feature = "cuda", feature = "emulator")), allow(dead_code))]
+/// The address of a view or a table, which counts from the start of a tensor's storage.
+#[cfg_attr(not(any(feature = "cuda", feature = "metal", feature = "emulator")), allow(dead_code))]
 struct RelativeAddress {
-    /// The view's place in [`Launch::words`].
-    view: usize,
+    /// The address's place in [`Launch::words`].
+    place: usize,
     /// The tensor's index in [`Launch::tensors`].
     tensor: usize,
 }
 
 impl Launch {
-    /// Turns the views' offsets into absolute addresses, for a kernel that reads by address.
-    /// `start_of` gives the address of a tensor's storage. Call it only once for a launch.
-    #[cfg(any(feature = "cuda", feature = "emulator"))]
-    pub(super) fn locate(&mut self, start_of: impl Fn(&Tensor) -> Result<u64>) -> Result<()> {
+    /// Turns the offsets of the views and the tables into the platform's addresses. `start_of` is
+    /// called for each tensor in turn, and gives the address of its storage. Call this method only
+    /// once for a launch.
+    #[cfg(any(feature = "cuda", feature = "metal", feature = "emulator"))]
+    pub(super) fn locate(&mut self, start_of: impl FnMut(&Tensor) -> Result<u64>) -> Result<()> {
         let starts: Few<u64> = self.tensors.iter().map(start_of).collect::<Result<_>>()?;
         for relative in &self.addresses {
-            let view = &mut self.words[relative.view..];
+            let view = &mut self.words[relative.place..];
             let offset = view::address(view);
             view::set_address(view, starts[relative.tensor] + offset);
         }
@@ -192,12 +192,8 @@ impl Builder {
         record_len: usize,
         encode: impl FnOnce(&mut Vec<u32>),
     ) {
-        let Launch { words, records_len, .. } = &mut self.launch;
-        let number = words[JOB_COUNT] as usize - self.places.len();
-        words[JOB_STARTS + number] = words.len() as u32;
-        let token_place = self.places.pop().unwrap_or(NONE);
-        words.extend([*records_len as u32, record_len as u32, token_place]);
-        *records_len += record_len;
+        self.start_job(record_len);
+        let words = &mut self.launch.words;
         let start = words.len();
         encode(words);
 
@@ -216,8 +212,20 @@ impl Builder {
             self.view_logits(view, site);
         }
         if has_draft && let Some((site, length)) = draft {
-            self.view_draft(own[0], site, length);
+            self.view_apart(own[0], site, length);
         }
+    }
+
+    /// Starts the next job, and returns the words, to which the caller must append its program. A
+    /// `record_len` of 0 marks the job as a filter's.
+    pub(super) fn start_job(&mut self, record_len: usize) -> &mut Vec<u32> {
+        let Launch { words, records_len, .. } = &mut self.launch;
+        let number = words[JOB_COUNT] as usize - self.places.len();
+        words[JOB_STARTS + number] = words.len() as u32;
+        let token_place = self.places.pop().unwrap_or(NONE);
+        words.extend([*records_len as u32, record_len as u32, token_place]);
+        *records_len += record_len;
+        words
     }
 
     /// Points the view at `words[view]` to a row of logits. The view shares a recent summary of that
@@ -236,33 +244,46 @@ impl Builder {
         }
     }
 
-    /// Points the view at `words[view]` to a draft's probabilities, and gives it a summary.
-    fn view_draft(&mut self, view: usize, site: &Site, length: usize) {
+    /// Points the view at `words[view]` to a row of this length, and gives it a summary that it shares
+    /// with no other view.
+    pub(super) fn view_apart(&mut self, view: usize, site: &Site, length: usize) {
         self.point(view, site, 0..length);
         self.summarise(view);
-        // The last summary is now the draft's, which no view of the logits may share.
+        // The last summary is now this view's, so no earlier one counts as recent.
         self.summaries_of_latest_row = 0;
         self.widest = self.widest.max(length);
     }
 
     /// Writes the address, the dtype and the token ids of a row into the view at `words[place]`.
     fn point(&mut self, place: usize, site: &Site, tokens: Range<usize>) {
+        self.address(place, site);
+        let view = &mut self.launch.words[place..];
+        view[FIRST_ID] = tokens.start as u32;
+        view[END_ID] = tokens.end as u32;
+    }
+
+    /// Writes the address and the dtype of `site` into the view or the table at `words[place]`.
+    pub(super) fn address(&mut self, place: usize, site: &Site) {
         if let Some(tensor) = &site.tensor {
             let tensor = self.index_of(tensor);
-            self.launch.addresses.push(RelativeAddress { view: place, tensor });
+            self.launch.addresses.push(RelativeAddress { place, tensor });
         }
         let view = &mut self.launch.words[place..];
         view::set_address(view, site.bytes);
         view[DTYPE] = view::dtype_code(site.dtype);
-        view[FIRST_ID] = tokens.start as u32;
-        view[END_ID] = tokens.end as u32;
+    }
+
+    /// Reserves `length` words of the scratch, and writes where they start into `words[place]`.
+    pub(super) fn reserve_scratch(&mut self, place: usize, length: usize) {
+        self.launch.words[place] = self.launch.scratch_len as u32;
+        self.launch.scratch_len += length;
     }
 
     /// Returns the index of `tensor` in the launch's tensors, and adds it unless it is among the
     /// latest few. Listing a tensor twice does no harm, and searching them all would take quadratic time.
     fn index_of(&mut self, tensor: &Tensor) -> usize {
         let tensors = &mut self.launch.tensors;
-        for (index, other) in tensors.iter().enumerate().rev().take(RECENT_TENSORS) {
+        for (index, other) in tensors.iter().enumerate().rev().take(MOST_BOUND_TENSORS) {
             if other.id() == tensor.id() {
                 return index;
             }
@@ -274,10 +295,9 @@ impl Builder {
     /// Reserves scratch for the summary of the view at `words[place]`, and lists the view for the
     /// first launch.
     fn summarise(&mut self, place: usize) {
-        let Launch { words, scratch_len, .. } = &mut self.launch;
-        let view = &mut words[place..];
-        view[SUMMARY] = *scratch_len as u32;
-        *scratch_len += view::notes_per_block(view) * (view[END_ID] as usize).div_ceil(BLOCK);
+        let view = &self.launch.words[place..];
+        let length = view::notes_per_block(view) * (view[END_ID] as usize).div_ceil(BLOCK);
+        self.reserve_scratch(place + SUMMARY, length);
         self.summarised.push(place as u32);
     }
 

@@ -6,12 +6,13 @@
 use std::sync::{Arc, LazyLock};
 
 use candle_core::op::BackpropOp;
-use candle_core::{Device, MetalDevice, MetalStorage, Result, Storage, Tensor};
+use candle_core::{DType, Device, MetalDevice, MetalStorage, Result, Storage, Tensor};
 use candle_metal_kernels::metal::{Buffer, ComputeCommandEncoder, ComputePipeline};
 use objc2_metal::{MTLCompileOptions, MTLComputePipelineState, MTLSize};
 
-use super::launch::LANES;
-use super::metal_workspace::{MetalPool, MetalWorkspace};
+use super::launch::{LANES, MOST_BOUND_TENSORS};
+use super::metal_workspace::MetalPool;
+use super::source::Build;
 use super::{Failure, Kernel, Launch, Queued, source};
 use crate::BLOCK;
 
@@ -26,74 +27,122 @@ static USES_PER_COMMAND_BUFFER: LazyLock<usize> = LazyLock::new(|| {
 /// buffer. Whoever sets a larger one wants candle to commit only at a wait.
 const MOST_USES_TO_FILL: usize = 10_000;
 
-/// The kernel, compiled for one card.
-pub(super) struct Metal {
+// The indices of a launch's buffers, as in `platform/metal_entry.h`. Each launch has two buffers of
+// its own, and the tensors take the indices from `FIRST_TENSOR` on.
+const WORDS: usize = 0;
+const SCRATCH: usize = 1;
+pub(super) const OWN: [usize; 2] = [2, 3];
+const FIRST_TENSOR: usize = 4;
+
+/// The pipelines of the first two launches, from one build of the kernel.
+pub(super) struct Pipelines {
     /// The first launch's pipeline, which summarises the blocks of each view.
     summarise: ComputePipeline,
     /// The second launch's pipeline, which runs the jobs.
     finish: ComputePipeline,
+}
+
+/// The buffers that every launch of a step or of a filter has.
+pub(super) struct Bindings<'a> {
+    words: &'a Buffer,
+    scratch: &'a Buffer,
+    tensors: Vec<Buffer>,
+}
+
+/// Turns each offset in the launch's words into an address, which has its tensor's index in its highest
+/// byte. It fails if the launch reads more tensors than the kernel has buffers for.
+pub(super) fn locate(launch: &mut Launch) -> Result<()> {
+    let mut indices = 0..MOST_BOUND_TENSORS as u64;
+    launch.locate(|_| match indices.next() {
+        Some(index) => Ok(index << 56),
+        None => {
+            candle_core::bail!("a launch on Metal can read {MOST_BOUND_TENSORS} tensors at most")
+        }
+    })
+}
+
+impl<'a> Bindings<'a> {
+    pub(super) fn new(launch: &Launch, words: &'a Buffer, scratch: &'a Buffer) -> Result<Self> {
+        let tensors = launch.tensors.iter().map(buffer_of).collect::<Result<_>>()?;
+        Ok(Self { words, scratch, tensors })
+    }
+
+    /// Chooses the pipeline of the next dispatch, and binds the buffers.
+    pub(super) fn bind(&self, encoder: &ComputeCommandEncoder, pipeline: &ComputePipeline) {
+        encoder.set_compute_pipeline_state(pipeline);
+        encoder.set_input_buffer(WORDS, Some(self.words), 0);
+        // candle places its barriers by which buffers are outputs, so this puts one between the launches.
+        encoder.set_output_buffer(SCRATCH, Some(self.scratch), 0);
+        // Metal wants a buffer for every argument, so the tensors repeat in the places that are not read.
+        for (index, buffer) in self.tensors.iter().cycle().take(MOST_BOUND_TENSORS).enumerate() {
+            encoder.set_input_buffer(FIRST_TENSOR + index, Some(buffer), 0);
+        }
+    }
+
+    /// Binds the words from `place` on as the launch's first own buffer.
+    pub(super) fn bind_words_from(&self, encoder: &ComputeCommandEncoder, place: usize) {
+        encoder.set_input_buffer(OWN[0], Some(self.words), place * size_of::<u32>());
+    }
+}
+
+impl Pipelines {
+    /// Compiles both launches for the device's card. Every failure counts as lasting, so it is not tried again.
+    pub(super) fn compile(
+        device: &MetalDevice,
+        source: &str,
+    ) -> std::result::Result<Self, Failure> {
+        let pipeline = |entry: &str| compile(device, source, entry).map_err(Failure::Lasting);
+        Ok(Self { summarise: pipeline("summarise_rows")?, finish: pipeline("finish_rows")? })
+    }
+
+    /// Encodes both launches. `outputs` are the records and what is kept on the device.
+    pub(super) fn encode(
+        &self,
+        encoder: &ComputeCommandEncoder,
+        launch: &Launch,
+        bindings: &Bindings<'_>,
+        outputs: [&Buffer; 2],
+    ) {
+        bindings.bind(encoder, &self.summarise);
+        bindings.bind_words_from(encoder, launch.views.start);
+        encoder.dispatch_thread_groups(size(launch.views.len(), launch.chunks), size(LANES, 1));
+
+        bindings.bind(encoder, &self.finish);
+        for (index, output) in OWN.into_iter().zip(outputs) {
+            encoder.set_output_buffer(index, Some(output), 0);
+        }
+        dispatch(encoder, launch.groups);
+    }
+}
+
+/// The steps' build of the kernel, compiled for one card.
+pub(super) struct Metal {
+    pipelines: Pipelines,
     pool: Arc<MetalPool>,
 }
 
 impl Metal {
-    /// Compiles both launches for the device's card. Every failure counts as lasting, so it is not tried again.
     pub(super) fn compile(device: &MetalDevice) -> std::result::Result<Self, Failure> {
-        let source = source::read(source::METAL).map_err(Failure::Lasting)?;
-        let pipeline = |entry: &str| compile(device, &source, entry).map_err(Failure::Lasting);
-        Ok(Self {
-            summarise: pipeline("summarise_rows")?,
-            finish: pipeline("finish_rows")?,
-            pool: Arc::default(),
-        })
-    }
-
-    /// Encodes both launches. The buffers' indices are those in `platform/metal_entry.h`.
-    fn encode(&self, launch: &Launch, workspace: &MetalWorkspace, kept: &Buffer) -> Result<()> {
-        let logits = buffer_of(&launch.tensors[0])?;
-        // If no job has a draft, this binds the logits again, and the kernel does not read the
-        // binding.
-        let drafts = buffer_of(&launch.tensors[launch.tensors.len() - 1])?;
-        let commands = launch.device.as_metal_device()?.command_encoder()?;
-        let encoder: &ComputeCommandEncoder = commands.as_ref();
-        let start = |pipeline: &ComputePipeline| {
-            encoder.set_compute_pipeline_state(pipeline);
-            encoder.set_input_buffer(0, Some(&logits), 0);
-            encoder.set_input_buffer(1, Some(&drafts), 0);
-            encoder.set_input_buffer(2, Some(&workspace.words), 0);
-            // candle places its barriers by which buffers are outputs, so this puts one between the launches.
-            encoder.set_output_buffer(3, Some(&workspace.scratch), 0);
-        };
-
-        start(&self.summarise);
-        encoder.set_input_buffer(4, Some(&workspace.words), launch.views.start * size_of::<u32>());
-        encoder.dispatch_thread_groups(size(launch.views.len(), launch.chunks), size(LANES, 1));
-
-        start(&self.finish);
-        encoder.set_output_buffer(4, Some(&workspace.records), 0);
-        encoder.set_output_buffer(5, Some(kept), 0);
-        dispatch(encoder, launch.groups);
-        Ok(())
+        let source = source::read(source::METAL, Build::Steps).map_err(Failure::Lasting)?;
+        Ok(Self { pipelines: Pipelines::compile(device, &source)?, pool: Arc::default() })
     }
 }
 
 impl Kernel for Metal {
-    fn launch(&self, launch: Launch) -> Result<Queued> {
+    fn launch(&self, mut launch: Launch) -> Result<Queued> {
+        locate(&mut launch)?;
         let device = launch.device.as_metal_device()?.clone();
         let workspace = self.pool.take(&device, &launch)?;
-        let kept = match launch.kept {
-            Some((dtype, length)) => {
-                let buffer = device.new_buffer(length, dtype, "sampling output")?;
-                self.encode(&launch, &workspace, &buffer)?;
-                let storage = MetalStorage::new(buffer, device.clone(), length, dtype);
-                let storage = Storage::Metal(storage);
-                Some(Tensor::from_storage(storage, length, BackpropOp::none(), false))
-            }
-            None => {
-                // Metal wants a buffer for every argument. With nothing to keep, the kernel leaves this one alone.
-                self.encode(&launch, &workspace, &workspace.records)?;
-                None
-            }
-        };
+        let kept =
+            launch.kept.map(|(dtype, length)| new_output(&device, dtype, length)).transpose()?;
+        // Metal wants a buffer for every argument. With nothing to keep, the kernel leaves this one alone.
+        let kept_buffer = kept.as_ref().map_or(Ok(workspace.records.clone()), buffer_of)?;
+        {
+            let bindings = Bindings::new(&launch, &workspace.words, &workspace.scratch)?;
+            let commands = device.command_encoder()?;
+            let outputs = [&workspace.records, &kept_buffer];
+            self.pipelines.encode(commands.as_ref(), &launch, &bindings, outputs);
+        }
         let pool = self.pool.clone();
         Ok(Queued { kept, records: Box::new(move || pool.finish(&device, workspace)) })
     }
@@ -111,8 +160,15 @@ impl Kernel for Metal {
     }
 }
 
+/// Makes a vector from candle's pool, which is uninitialised until a kernel has filled it.
+pub(super) fn new_output(device: &MetalDevice, dtype: DType, length: usize) -> Result<Tensor> {
+    let buffer = device.new_buffer(length, dtype, "sampling output")?;
+    let storage = Storage::Metal(MetalStorage::new(buffer, device.clone(), length, dtype));
+    Ok(Tensor::from_storage(storage, length, BackpropOp::none(), false))
+}
+
 /// Returns a handle on the buffer that holds a tensor's whole storage.
-fn buffer_of(tensor: &Tensor) -> Result<Buffer> {
+pub(super) fn buffer_of(tensor: &Tensor) -> Result<Buffer> {
     match &*tensor.storage_and_layout().0 {
         Storage::Metal(storage) => Ok(storage.buffer().clone()),
         _ => candle_core::bail!("the Metal kernel needs tensors on Metal"),
@@ -159,6 +215,6 @@ pub fn dispatch(encoder: &ComputeCommandEncoder, groups: usize) {
     encoder.dispatch_thread_groups(size(groups, 1), size(BLOCK, 1));
 }
 
-fn size(width: usize, height: usize) -> MTLSize {
+pub(super) fn size(width: usize, height: usize) -> MTLSize {
     MTLSize { width, height, depth: 1 }
 }

@@ -3,6 +3,8 @@
 //! Each job's program is [encoded](encode) as words. The first launch reads each [view] of a row
 //! once, on the whole card, and the second runs each job on a group of threads. The logic is
 //! written once, in `kernel/`, over the few definitions that each file in `platform/` supplies.
+//!
+//! [`filtering`] runs the public filters on the same kernel.
 
 mod cache;
 #[cfg(feature = "cuda")]
@@ -12,6 +14,7 @@ mod cuda_workspace;
 #[cfg(feature = "emulator")]
 pub(crate) mod emulator;
 pub(crate) mod encode;
+pub(crate) mod filtering;
 mod launch;
 #[cfg(feature = "metal")]
 pub mod metal;

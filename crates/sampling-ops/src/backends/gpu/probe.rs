@@ -19,9 +19,9 @@ use crate::{Error, Generator, Logits};
 
 /// The length of a trial row. In f32 every row starts at a multiple of 16 bytes, and in the 16-bit
 /// dtypes every other row does not, so both the wide and the narrow loads are tried.
-const WIDTH: usize = 3004;
+pub(super) const WIDTH: usize = 3004;
 /// The number of trial rows. Each plan runs on every row.
-const ROWS: usize = 4;
+pub(super) const ROWS: usize = 4;
 /// The token that the trial draft proposes. The trial bitmask always allows it.
 const DRAFTED: u32 = 23;
 /// The jobs that also run with the goal of a row, which are those of the second and third plans.
@@ -70,7 +70,7 @@ fn checked(logits: &Tensor) -> Result<Logits<'_>, Error> {
 
 /// Makes the trial rows. The first has a −∞, the second a NaN and the third a +∞, among random
 /// logits. In the fourth, all the logits tie.
-fn trial_logits(noise: &Generator) -> candle_core::Result<Tensor> {
+pub(super) fn trial_logits(noise: &Generator) -> candle_core::Result<Tensor> {
     let random_logit = |at: usize| 1.5 * noise.exponential(at as u32) as f32 - 3.0;
     let mut values: Vec<f32> = (0..ROWS * WIDTH).map(random_logit).collect();
     values[7] = f32::NEG_INFINITY;
@@ -208,7 +208,7 @@ fn numbers_of(drawn: &Drawn) -> Vec<(u32, f32)> {
     numbers
 }
 
-fn is_close((id, value): (u32, f32), (wanted_id, wanted_value): (u32, f32)) -> bool {
+pub(super) fn is_close((id, value): (u32, f32), (wanted_id, wanted_value): (u32, f32)) -> bool {
     // Equal infinities need a test of their own, because their difference is NaN.
     id == wanted_id && (value == wanted_value || (value - wanted_value).abs() < TOLERANCE)
 }

@@ -21,6 +21,7 @@ macro_rules! files {
             "kernel/numbers.h",
             "kernel/source.h",
             "kernel/edits.h",
+            "kernel/tables.h",
             "kernel/group.h",
             "kernel/summary.h",
             "kernel/changes.h",
@@ -30,11 +31,14 @@ macro_rules! files {
             "kernel/search.h",
             "kernel/prefix.h",
             "kernel/sorted.h",
+            "kernel/long_list.h",
             "kernel/cuts.h",
             "kernel/revise.h",
             "kernel/draw.h",
             "kernel/records.h",
+            "kernel/filters.h",
             "kernel/program.h",
+            "kernel/write.h",
             concat!("platform/", $platform, "_entry.h"),
         ]
     };
@@ -56,17 +60,29 @@ pub(super) const CUDA_OPTIONS: [&str; 2] = ["--std=c++14", "--fmad=false"];
 #[cfg(any(feature = "metal", test))]
 pub(super) const METAL: &[File] = files!("metal");
 
-/// Joins the files into one text.
+/// Which of the kernel's two builds to make. `kernel/numbers.h` says why there are two.
+#[derive(Clone, Copy)]
+pub(super) enum Build {
+    Steps,
+    #[cfg_attr(not(any(feature = "cuda", feature = "metal")), allow(dead_code))]
+    Filters,
+}
+
+/// Joins the files into the text of one build.
 ///
 /// With the `tuning` feature, `SAMPLING_KERNEL_SOURCE` can name a folder to read them from, so that
 /// the kernel can be changed on a machine that has no Rust.
-pub(super) fn read(files: &[File]) -> Result<String, String> {
+pub(super) fn read(files: &[File], build: Build) -> Result<String, String> {
+    let macros = match build {
+        Build::Steps => "#define FOR_STEPS 1\n#define FOR_FILTERS 0\n",
+        Build::Filters => "#define FOR_STEPS 0\n#define FOR_FILTERS 1\n",
+    };
     if cfg!(feature = "tuning")
         && let Some(folder) = std::env::var_os("SAMPLING_KERNEL_SOURCE")
     {
-        return read_from(folder.as_ref(), files);
+        return Ok(macros.to_owned() + &read_from(folder.as_ref(), files)?);
     }
-    Ok(files.iter().map(|&(_, text)| text).collect())
+    Ok([macros].into_iter().chain(files.iter().map(|&(_, text)| text)).collect())
 }
 
 /// Joins the files as they are under `folder`, and ignores their built-in text.
@@ -93,8 +109,10 @@ mod tests {
 
     #[test]
     fn the_shader_forbids_fused_products_before_any_code() {
-        let source = read(METAL).unwrap();
-        let first = source.lines().find(|line| !line.is_empty() && !line.starts_with("//"));
+        let source = read(METAL, Build::Steps).unwrap();
+        let is_code =
+            |line: &&str| !["", "//", "#define"].contains(&line.split(' ').next().unwrap());
+        let first = source.lines().find(is_code);
         assert_eq!(first, Some("#pragma METAL fp contract(off)"));
     }
 }

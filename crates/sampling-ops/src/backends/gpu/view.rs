@@ -56,13 +56,19 @@ pub(super) fn dtype_code(dtype: DType) -> u32 {
     match dtype {
         DType::F32 => 0,
         DType::BF16 => 1,
-        // Rows have been checked or converted by now, so the only other dtype is f16.
-        _ => 2,
+        DType::F16 => 2,
+        DType::U8 => 3,
+        DType::U32 => 4,
+        // Rows and tables have been checked or converted by now, so the only other dtype is i64.
+        _ => 5,
     }
 }
 
+/// The dtype code of a table that is a bitmask in the scratch.
+pub(super) const BITS: u32 = 6;
+
 /// Returns the address of the row of the view that starts at `view[0]`.
-#[cfg(any(feature = "cuda", feature = "emulator"))]
+#[cfg(any(feature = "cuda", feature = "metal", feature = "emulator"))]
 pub(super) fn address(view: &[u32]) -> u64 {
     u64::from(view[ADDRESS + 1]) << 32 | u64::from(view[ADDRESS])
 }

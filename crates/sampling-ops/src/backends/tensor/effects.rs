@@ -4,8 +4,8 @@ use candle_core::Tensor;
 
 use crate::Error;
 use crate::device::upload;
-use crate::filters::rows::below_max;
-use crate::filters::{self, GreenTokens, PerRow, SynthIdBits, timestamps};
+use crate::plain::rows::below_max;
+use crate::plain::{self, GreenTokens, PerRow, SynthIdBits, timestamps};
 use crate::program::{Effect, Job, Phase};
 
 /// Applies the jobs' effects of one phase. `second_rows` has each job's second row, if the jobs have those.
@@ -50,7 +50,7 @@ fn apply(
                 unreachable!("the engine refuses guidance without a second row");
             };
             let scales = of_each_row!(Effect::Guide { scale } => *scale);
-            filters::guidance(logits, unconditional, &PerRow::new(&scales, device)?)
+            plain::guidance(logits, unconditional, &PerRow::new(&scales, device)?)
         }
         Effect::KeepRanges(_) => {
             let ranges = of_each_row!(Effect::KeepRanges(ranges) => ranges.clone());
@@ -62,13 +62,13 @@ fn apply(
         }
         Effect::Favour { .. } => {
             let lists = of_each_row!(Effect::Favour { green, bias } => Some((*green, *bias)));
-            filters::green_list(logits, &GreenTokens::of_lists(&lists, vocab_size, device)?)
+            plain::green_list(logits, &GreenTokens::of_lists(&lists, vocab_size, device)?)
         }
         Effect::Tournament { .. } => {
             let contexts = of_each_row!(
                 Effect::Tournament { tournament, context_hash } => Some((&**tournament, *context_hash))
             );
-            filters::synth_id(logits, &SynthIdBits::of_contexts(&contexts, vocab_size, device)?)
+            plain::synth_id(logits, &SynthIdBits::of_contexts(&contexts, vocab_size, device)?)
         }
         Effect::DrawKeyed(_) => {
             let noises = of_each_row!(Effect::DrawKeyed(noise) => noise);

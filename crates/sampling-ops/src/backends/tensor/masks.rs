@@ -3,8 +3,8 @@
 use candle_core::Tensor;
 
 use crate::Error;
-use crate::filters::softmax::log_softmax;
-use crate::filters::{self, TokenBias};
+use crate::plain::softmax::log_softmax;
+use crate::plain::{self, TokenBias};
 use crate::program::{Job, Masks, is_allowed};
 
 /// Applies each job's masks and biases to its row, and then resolves the infinities. The jobs share
@@ -26,15 +26,15 @@ pub(super) fn apply(logits: &Tensor, jobs: &[Job<'_>]) -> Result<Tensor, Error> 
     if !jobs.iter().all(allows_all) {
         let allowed: Vec<Vec<u32>> =
             jobs.iter().map(|job| allowed_tokens(job, vocab_size)).collect();
-        let mask = filters::token_mask(&allowed, vocab_size, device)?;
-        logits = filters::allow_tokens(&logits, &mask)?;
+        let mask = plain::token_mask(&allowed, vocab_size, device)?;
+        logits = plain::allow_tokens(&logits, &mask)?;
     }
 
     let biases: Vec<&[(u32, f32)]> = jobs.iter().map(Job::bias).collect();
     if biases.iter().any(|bias| !bias.is_empty()) {
-        logits = filters::logit_bias(&logits, &TokenBias::new(&biases, vocab_size, device)?)?;
+        logits = plain::logit_bias(&logits, &TokenBias::new(&biases, vocab_size, device)?)?;
     }
-    filters::resolve_infinities(&logits)
+    plain::resolve_infinities(&logits)
 }
 
 /// Returns the ids that pass a job's masks, in ascending order.

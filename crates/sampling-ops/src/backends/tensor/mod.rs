@@ -1,4 +1,4 @@
-//! Jobs run through the [`filters`], on the logits' own device. This is the definition of each stage,
+//! Jobs run through the [`plain`] forms of the filters, on the logits' own device. This is the definition of each stage,
 //! so unlike the kernels it reads a job's steps and not its program.
 
 mod draw;
@@ -12,12 +12,12 @@ use std::mem::{Discriminant, discriminant};
 use candle_core::Tensor;
 use sampling_params::plan::{Rule, Step};
 
-use crate::filters::rows::{constant, first_set, is_nan, survivors, where_or};
+use crate::plain::rows::{constant, first_set, is_nan, survivors, where_or};
 use crate::program::{
     Backend, Choice, Few, Goal, Job, Masks, Outcome, Phase, Primitive, SecondRow, View, record,
     split,
 };
-use crate::{Error, Logits, filters};
+use crate::{Error, Logits, plain};
 use report::Views;
 
 /// Plain tensor ops, with one read-back for each group of like jobs.
@@ -102,12 +102,12 @@ fn records(logits: &Logits<'_>, jobs: &[Job<'_>], goal: Goal) -> Result<Tensor, 
     let (mut raw, second_rows) = gather(logits, jobs)?;
     let mut started = effects::run(&raw, second_rows.as_ref(), jobs, Phase::Start)?;
     if jobs[0].repairs {
-        raw = filters::remove_invalid_values(&raw)?;
-        started = filters::remove_invalid_values(&started)?;
+        raw = plain::remove_invalid_values(&raw)?;
+        started = plain::remove_invalid_values(&started)?;
     }
     let masked = masks::apply(&started, jobs)?;
     let sampled = run_stages(&masked, jobs)?;
-    let staged = if jobs[0].is_greedy() { filters::greedy(&sampled)? } else { sampled.clone() };
+    let staged = if jobs[0].is_greedy() { plain::greedy(&sampled)? } else { sampled.clone() };
     let last = steps::select(&staged, jobs)?;
 
     // A row with no NaN has the vocabulary's size in place of a token.
@@ -133,6 +133,14 @@ fn records(logits: &Logits<'_>, jobs: &[Job<'_>], goal: Goal) -> Result<Tensor, 
     let views = Views { raw, masked, sampled, staged, last, is_good };
     columns.extend(views.report(&tokens, jobs)?);
     Ok(Tensor::cat(&columns, 1)?)
+}
+
+/// Runs a job's repair, masks and stages on a `[1, vocab]` row, and reads nothing back.
+pub(crate) fn filter_row(row: &Tensor, job: &Job<'_>) -> Result<Tensor, Error> {
+    let jobs = std::slice::from_ref(job);
+    let started = if job.repairs { plain::remove_invalid_values(row)? } else { row.clone() };
+    let sampled = run_stages(&masks::apply(&started, jobs)?, jobs)?;
+    if job.is_greedy() { plain::greedy(&sampled) } else { Ok(sampled) }
 }
 
 /// The jobs' own rows, and their second rows if they have those, as f32 matrices on the logits' device.

@@ -4,11 +4,11 @@
 use candle_core::{DType, Result, Tensor};
 
 use super::steps;
-use crate::filters::entropy::entropy;
-use crate::filters::prefix::first_ranks;
-use crate::filters::rows::{column_indices, constant, count, running_sums, survivors, where_or};
-use crate::filters::softmax::{Softmax, log_softmax};
-use crate::filters::{self, PerRow};
+use crate::plain::entropy::entropy;
+use crate::plain::ranks::leaders;
+use crate::plain::rows::{column_indices, count, survivors, where_or};
+use crate::plain::softmax::{Softmax, log_softmax};
+use crate::plain::{self, PerRow};
 use crate::program::op::Slot;
 use crate::program::record::HEADER;
 use crate::program::{Choice, Job, Listing, View};
@@ -106,7 +106,7 @@ impl Views {
 
 /// Returns each raw row at the temperature of its view, and cut to the view's nucleus.
 fn rescaled(raw: &Tensor, views: &[View]) -> Result<Tensor> {
-    let logits = filters::resolve_infinities(raw)?;
+    let logits = plain::resolve_infinities(raw)?;
     if views.iter().all(|&view| view == View::RAW) {
         return Ok(logits);
     }
@@ -115,8 +115,8 @@ fn rescaled(raw: &Tensor, views: &[View]) -> Result<Tensor> {
         View::Processed => None,
     });
     let (temperatures, masses): (Vec<f32>, Vec<f32>) = values.unzip();
-    let logits = filters::temperature(&logits, &PerRow::new(&temperatures, raw.device())?)?;
-    Ok(filters::top_p(&logits, &PerRow::new(&masses, raw.device())?, None)?)
+    let logits = plain::temperature(&logits, &PerRow::new(&temperatures, raw.device())?)?;
+    Ok(plain::top_p(&logits, &PerRow::new(&masses, raw.device())?, None)?)
 }
 
 /// Returns the parts of the records that hold the listings. `tokens` is a u32 column. The listings
@@ -139,31 +139,4 @@ fn list(logits: &Tensor, tokens: &Tensor, listings: &[Listing<'_>]) -> Result<Ve
         parts.extend(leaders(logits, top)?);
     }
     Ok(parts)
-}
-
-/// Returns the ids and the logits of each row's first `top` ranks, by ascending id. A place that is
-/// not used has a logit of −∞.
-///
-/// It marks the tokens to list, and takes a running count of the marks. Place j then goes to the
-/// first token at which the count is above j. All the places bisect for their tokens at once, one
-/// bit of the id at a time, because a scatter would walk the whole row on one GPU thread.
-fn leaders(logits: &Tensor, top: usize) -> Result<[Tensor; 2]> {
-    let (rows, columns) = logits.dims2()?;
-    let wanted = constant(top as f32, &logits.narrow(1, 0, 1)?)?;
-    let is_listed =
-        first_ranks(&logits.minimum(f32::MAX)?, &wanted)?.minimum(&survivors(logits)?)?;
-    let listed_so_far = running_sums(&is_listed.to_dtype(DType::F32)?)?.contiguous()?;
-
-    let at = |values: &Tensor, ids: &Tensor| values.gather(&ids.to_dtype(DType::U32)?, 1);
-    let mut ids = Tensor::zeros((rows, top), DType::F32, logits.device())?;
-    let places = column_indices(&ids)?;
-    for bit in (0..columns.next_power_of_two().ilog2()).rev() {
-        let trial = ids.affine(1.0, (1u32 << bit).into())?.minimum((columns - 1) as f32)?;
-        let listed_before = at(&listed_so_far, &(&trial - 1.0)?)?;
-        ids = listed_before.broadcast_le(&places)?.where_cond(&trial, &ids)?;
-    }
-    // A row with fewer than `top` survivors leaves its last places unused.
-    let is_used = at(&listed_so_far, &ids)?.broadcast_gt(&places)?;
-    let listed = where_or(&is_used, &at(logits, &ids)?, f32::NEG_INFINITY)?;
-    Ok([ids, listed])
 }

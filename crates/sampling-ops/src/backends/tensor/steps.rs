@@ -8,7 +8,7 @@ use candle_core::{Device, Tensor};
 use sampling_params::plan::Step;
 
 use crate::Error;
-use crate::filters::{self, PerRow, kind};
+use crate::plain::{self, PerRow, kind};
 use crate::program::{Choice, Job, TokenCount};
 
 /// Runs the steps at these places among the jobs' steps.
@@ -36,10 +36,10 @@ pub(super) fn select(logits: &Tensor, jobs: &[Job<'_>]) -> Result<Tensor, Error>
     match jobs[0].choice {
         Choice::Plain => Ok(logits.clone()),
         Choice::Mirostat { version: 1, .. } => {
-            filters::mirostat_v1(logits, &PerRow::new(&states, device)?)
+            plain::mirostat_v1(logits, &PerRow::new(&states, device)?)
         }
-        Choice::Mirostat { .. } => filters::mirostat_v2(logits, &PerRow::new(&states, device)?),
-        Choice::Adaptive(_) => filters::adaptive_p(logits, &PerRow::new(&states, device)?),
+        Choice::Mirostat { .. } => plain::mirostat_v2(logits, &PerRow::new(&states, device)?),
+        Choice::Adaptive(_) => plain::adaptive_p(logits, &PerRow::new(&states, device)?),
     }
 }
 
@@ -68,48 +68,45 @@ fn run_step(logits: &Tensor, jobs: &[Job<'_>], place: usize) -> Result<Tensor, E
             let counted =
                 table(jobs, logits, |job| penalised(job, place).map(|it| (it.id, it.counted)))?;
             let repetition = per_row!(Step::Penalties(it) => it.repetition);
-            let scaled = filters::repetition_penalty(logits, &seen, repetition)?;
-            filters::frequency_presence_penalty(
+            let scaled = plain::repetition_penalty(logits, &seen, repetition)?;
+            plain::frequency_presence_penalty(
                 &scaled,
                 &counted,
                 per_row!(Step::Penalties(it) => it.frequency),
                 per_row!(Step::Penalties(it) => it.presence),
             )
         }
-        Step::Dry(_) => filters::dry(
+        Step::Dry(_) => plain::dry(
             logits,
             &table(jobs, logits, |job| job.repeats.iter().copied())?,
             per_row!(Step::Dry(dry) => dry.multiplier),
             per_row!(Step::Dry(dry) => dry.base),
             per_row!(Step::Dry(dry) => dry.allowed_length),
         ),
-        Step::SourcePenalty(_) => filters::encoder_repetition_penalty(
+        Step::SourcePenalty(_) => plain::encoder_repetition_penalty(
             logits,
             &table(jobs, logits, |job| job.sets.source.iter().map(|&id| (id, 1)))?,
             per_row!(Step::SourcePenalty(factor) => factor),
         ),
         Step::LengthDecay => length_decay(logits, jobs),
-        Step::SurvivorTailFree { .. } => filters::survivor_tail_free(
+        Step::SurvivorTailFree { .. } => plain::survivor_tail_free(
             logits,
             per_row!(Step::SurvivorTailFree { value, .. } => value),
             min_keep.as_ref(),
         ),
-        Step::Temperature(_) => filters::temperature(logits, per_row!(Step::Temperature(t) => t)),
-        Step::DynamicTemperature { .. } => filters::dynamic_temperature(
+        Step::Temperature(_) => plain::temperature(logits, per_row!(Step::Temperature(t) => t)),
+        Step::DynamicTemperature { .. } => plain::dynamic_temperature(
             logits,
             per_row!(Step::DynamicTemperature { min, .. } => min),
             per_row!(Step::DynamicTemperature { max, .. } => max),
             per_row!(Step::DynamicTemperature { exponent, .. } => exponent),
         ),
-        Step::Greedy => filters::greedy(logits),
-        Step::TopK(_) => filters::top_k(logits, per_row!(Step::TopK(k) => k)),
-        Step::Cut { rule, .. } => filters::cut(
-            rule,
-            logits,
-            &values!(Step::Cut { value, .. } => value),
-            min_keep.as_ref(),
-        ),
-        Step::Smoothing { .. } => filters::smoothing(
+        Step::Greedy => plain::greedy(logits),
+        Step::TopK(_) => plain::top_k(logits, per_row!(Step::TopK(k) => k)),
+        Step::Cut { rule, .. } => {
+            plain::cut(rule, logits, &values!(Step::Cut { value, .. } => value), min_keep.as_ref())
+        }
+        Step::Smoothing { .. } => plain::smoothing(
             logits,
             per_row!(Step::Smoothing { factor, .. } => factor),
             per_row!(Step::Smoothing { curve, .. } => curve),
@@ -140,9 +137,9 @@ fn min_keep(
 
 fn length_decay(logits: &Tensor, jobs: &[Job<'_>]) -> Result<Tensor, Error> {
     let stops: Vec<&[u32]> = jobs.iter().map(|job| &job.sets.stops[..]).collect();
-    let stop_mask = filters::token_mask(&stops, logits.dim(1)?, logits.device())?;
+    let stop_mask = plain::token_mask(&stops, logits.dim(1)?, logits.device())?;
     let growths: Vec<f32> = jobs.iter().map(|job| job.growth).collect();
-    filters::length_decay(logits, &stop_mask, &PerRow::new(&growths, logits.device())?)
+    plain::length_decay(logits, &stop_mask, &PerRow::new(&growths, logits.device())?)
 }
 
 /// Runs the XTC step at `place`, on the rows whose noise says that it runs in this draw.
@@ -164,10 +161,10 @@ fn xtc(
 
     let spared: Vec<&[u32]> = jobs.iter().map(|job| &job.sets.spared[..]).collect();
     if spared.iter().all(|ids| ids.is_empty()) {
-        return filters::xtc(logits, &thresholds, min_keep);
+        return plain::xtc(logits, &thresholds, min_keep);
     }
-    let spared = filters::token_mask(&spared, logits.dim(1)?, logits.device())?;
-    filters::xtc_sparing(logits, &thresholds, min_keep, &spared)
+    let spared = plain::token_mask(&spared, logits.dim(1)?, logits.device())?;
+    plain::xtc_sparing(logits, &thresholds, min_keep, &spared)
 }
 
 /// Returns the counts of the tokens that the penalties at `place` among a job's steps apply to.

@@ -149,22 +149,34 @@ impl<'a> Blocks<'a> {
     }
 
     /// Applies `edits`, and stores the results as patches.
+    pub(crate) fn edit(&mut self, edits: Edits<'_>) {
+        let list = |ids: &mut Vec<u32>, amounts: &mut Vec<f32>| {
+            edits.for_each(|id, amount| {
+                ids.push(id);
+                amounts.push(amount);
+            });
+        };
+        self.edit_listed(list, edits.change());
+    }
+
+    /// Edits the tokens whose ids `list` appends in ascending order, each with an amount. `change`
+    /// takes a token's logit and its amount to its new logit.
     ///
     /// A logit that reaches its block's maximum becomes the new maximum. A block is scanned again
     /// only if the token that held its maximum has been lowered.
-    pub(crate) fn edit(&mut self, edits: Edits<'_>) {
+    #[inline(always)]
+    pub(crate) fn edit_listed(
+        &mut self,
+        list: impl FnOnce(&mut Vec<u32>, &mut Vec<f32>),
+        change: impl Fn(f32, f32) -> f32,
+    ) {
         self.save_for_restart();
         // The work is split into several short loops, which run much faster than one long one.
         let EditScratch { mut before, mut after } = take(&mut self.scratch.edit);
         after.clear();
-        before.fill(self.level, self.source(), |ids| {
-            edits.for_each(|id, amount| {
-                ids.push(id);
-                after.push(amount);
-            });
-        });
+        before.fill(self.level, self.source(), |ids| list(ids, &mut after));
         self.bring_up_to_date(&mut before);
-        simd::combine(self.level, &before.logits, &mut after, edits.change());
+        simd::combine(self.level, &before.logits, &mut after, change);
 
         let BlockScratch { maxima, patches, stale_blocks, .. } = &mut *self.scratch;
         for ((&id, &before), &after) in before.ids.iter().zip(&before.logits).zip(&after) {
@@ -204,9 +216,12 @@ impl<'a> Blocks<'a> {
     }
 
     /// Applies a temperature. The maxima and the patches are scaled now, and the source's logits
-    /// when they are read. A plan has one temperature at most, so one pending scale is enough.
+    /// when they are read.
     pub(crate) fn scale(&mut self, scale: Scale) {
-        debug_assert!(self.scale.is_none());
+        if self.scale.is_some() {
+            // Only one scale can be pending, and only a chain of filters has a second.
+            self.flatten();
+        }
         self.save_for_restart();
         self.scale = Some(scale);
         simd::scale(self.level, &mut self.scratch.maxima, scale);

@@ -115,7 +115,7 @@ impl Blocks<'_> {
 
         let sample = self.sample::<1024>();
         for margin in MARGINS {
-            let rank = (margin * (k / sample.stride + SPARE_RANKS) as f32) as usize;
+            let rank = (margin * (k / sample.stride).saturating_add(SPARE_RANKS) as f32) as usize;
             let floor = select::by_count(self.level, &sample.logits, max, rank).key;
             self.collect_at_most(floor, listing_limit(k, floor, max), list);
             if list.len() >= k || floor == f32::NEG_INFINITY {

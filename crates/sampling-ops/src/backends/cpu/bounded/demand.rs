@@ -12,9 +12,9 @@
 
 use super::known::{BoundsChange, Known, MassBounds, TooMany};
 use crate::BLOCK;
-use crate::filters::LEADING_RANKS;
 use crate::head::Bounds;
 use crate::noise::DrawKey;
+use crate::plain::LEADING_RANKS;
 use crate::program::op::{Cut, Op, Precision, Threshold};
 use crate::program::{Goal, Job, Listing};
 use crate::simd::{self, search, select};

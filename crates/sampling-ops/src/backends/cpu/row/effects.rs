@@ -58,7 +58,7 @@ impl Row<'_> {
 
     /// Sets the row to u + `scale` · (c − u), where c and u are the logprobs of the two rows. Where either is −∞,
     /// the token keeps c.
-    fn guide(&mut self, unconditional: &mut Row<'_>, scale: f32) {
+    pub(crate) fn guide(&mut self, unconditional: &mut Row<'_>, scale: f32) {
         let own_normalizer = self.normalizer();
         let other_normalizer = unconditional.normalizer();
         let (Some(own), Some(other)) = (&mut self.blocks, &unconditional.blocks) else {
@@ -89,7 +89,10 @@ impl Row<'_> {
         let mut weight = 0.0;
         self.visit_split_at(first, |_, from_first| {
             for &logit in from_first {
-                weight += (f64::from(logit) - f64::from(best_below)).exp();
+                // Two logits of +∞ tie, though their difference is NaN.
+                let is_tie = logit == best_below;
+                weight +=
+                    if is_tie { 1.0 } else { (f64::from(logit) - f64::from(best_below)).exp() };
             }
         });
         if weight > 1.0 {

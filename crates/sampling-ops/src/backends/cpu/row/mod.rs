@@ -4,12 +4,15 @@
 //! or a primitive needs them all side by side, it becomes a list of [`Candidates`].
 //!
 //! This file has the primitives that read or change logits. [`truncate`] has those that remove
-//! tokens, [`statistics`] has those that sum over them, and [`effects`] has those of the settings
-//! that are no stage.
+//! tokens, [`statistics`] has those that sum over them, [`effects`] has those of the settings that
+//! are no stage, and [`tables`] has those that read a filter's table.
 
 mod effects;
 mod statistics;
+mod tables;
 mod truncate;
+
+use std::mem::MaybeUninit;
 
 use fearless_simd::Level;
 use sampling_params::range::GREEDY_BELOW;
@@ -31,14 +34,13 @@ pub(super) struct Scratch {
     blocks: BlockScratch,
     list: Candidates,
     race: RaceScratch,
-    bans: Vec<(u32, f32)>,
+    edited: Vec<(u32, f32)>,
     floats: Vec<f32>,
 }
 
 /// One job's row, as its program has left it so far.
 ///
-/// Once the masks have run and the infinities have been resolved, every survivor is finite. A row
-/// that is to be drawn from then also has at least one survivor.
+/// A row that is to be drawn from has had its infinities resolved, and has at least one survivor.
 pub(super) struct Row<'a> {
     level: Level,
     /// The row in the form of blocks. It is `None` while `list` is the row.
@@ -49,8 +51,8 @@ pub(super) struct Row<'a> {
     /// The survivors by ascending id, while `blocks` is `None`. At other times it is only a buffer.
     list: &'a mut Candidates,
     race: &'a mut RaceScratch,
-    /// A buffer for the tokens that XTC removes.
-    bans: &'a mut Vec<(u32, f32)>,
+    /// A buffer for the tokens that an edit changes, each with its amount or its table's entry.
+    edited: &'a mut Vec<(u32, f32)>,
     /// A buffer that any primitive may overwrite. From [`reshape`](Self::reshape) until
     /// [`undo_reshape`](Self::undo_reshape), it holds the former logits.
     floats: &'a mut Vec<f32>,
@@ -66,7 +68,7 @@ impl<'a> Row<'a> {
         source: Source<'a>,
         scratch: &'a mut Scratch,
     ) -> (Self, Option<u32>) {
-        let Scratch { blocks, list, race, bans, floats } = scratch;
+        let Scratch { blocks, list, race, edited, floats } = scratch;
         let (blocks, first_nan) = Blocks::scan(level, source, blocks);
         let row = Self {
             level,
@@ -75,7 +77,7 @@ impl<'a> Row<'a> {
             vocab_size: source.len(),
             list,
             race,
-            bans,
+            edited,
             floats,
             former_mass: 0.0,
         };
@@ -165,6 +167,30 @@ impl<'a> Row<'a> {
         }
         self.become_list();
         self.list
+    }
+
+    /// Writes every token's logit to `output`, with −∞ for the removed tokens, and returns it
+    /// initialised.
+    #[allow(unsafe_code)]
+    pub(super) fn write_to<'o>(&self, output: &'o mut [MaybeUninit<f32>]) -> &'o mut [f32] {
+        const REMOVED: MaybeUninit<f32> = MaybeUninit::new(f32::NEG_INFINITY);
+        if let Some(blocks) = &self.blocks {
+            let mut buffer = [0.0; BLOCK];
+            for (block, output) in output.chunks_mut(BLOCK).enumerate() {
+                if blocks.maxima()[block] == f32::NEG_INFINITY {
+                    output.fill(REMOVED);
+                } else {
+                    output.write_copy_of_slice(&blocks.open(block, &mut buffer)[..output.len()]);
+                }
+            }
+        } else {
+            output.fill(REMOVED);
+            for (&id, &logit) in self.list.ids.iter().zip(&self.list.logits) {
+                output[id as usize].write(logit);
+            }
+        }
+        // SAFETY: both branches have written every element.
+        unsafe { output.assume_init_mut() }
     }
 
     /// Makes `token` the only survivor, with a logit of 0. With `None`, no token survives.
@@ -263,7 +289,7 @@ impl<'a> Row<'a> {
         }
     }
 
-    /// Replaces each survivor's logit with `change` of it, which must be finite.
+    /// Replaces each survivor's logit with `change` of it, which must be above −∞.
     pub(super) fn map(&mut self, change: impl Fn(f32) -> f32 + Copy) {
         match &mut self.blocks {
             Some(blocks) => blocks.rewrite(f32::MIN, change),
@@ -274,16 +300,22 @@ impl<'a> Row<'a> {
         }
     }
 
-    /// Replaces each survivor's logit with `logit_of` its probability.
+    /// Replaces each survivor's logit with `logit_of` its probability. +∞ stays.
     pub(super) fn reshape(&mut self, logit_of: impl Fn(f32) -> f32 + Copy) {
         self.list_all();
-        let mass = self.list.weigh(self.level, self.max());
+        let max = self.max();
+        let mass = self.list.weigh(self.level, max);
         self.floats.resize(self.list.len(), 0.0);
         let logit_of_weight = move |weight: f32| logit_of(weight / mass as f32);
         simd::map_survivors(self.level, &self.list.weights, self.floats, logit_of_weight);
         // The swap leaves the former logits in `floats`, where `undo_reshape` finds them.
         std::mem::swap(self.floats, &mut self.list.logits);
         self.former_mass = mass;
+        if max == f32::INFINITY {
+            simd::combine(self.level, self.floats, &mut self.list.logits, |former, reshaped| {
+                if former == max { former } else { reshaped }
+            });
+        }
     }
 
     /// Brings back the logits from before [`reshape`](Self::reshape), and returns their mass.

@@ -82,12 +82,13 @@ impl Row<'_> {
         self.rank_of(f32::MIN)
     }
 
-    /// Returns the population standard deviation of the survivors' logits.
+    /// Returns the population standard deviation of the survivors' logits, in which +∞ counts as
+    /// the largest finite number.
     ///
     /// Each block is measured about its own mean. The blocks are then combined as sums of depths, z
     /// − max, and of their squares.
     pub(crate) fn deviation(&self) -> f64 {
-        let mut centre = self.max();
+        let mut centre = simd::saturate(self.max());
         let max = f64::from(centre);
         let mut count = 0.0;
         let mut sum = 0.0;

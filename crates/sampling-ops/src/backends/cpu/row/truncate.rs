@@ -7,9 +7,10 @@ use super::super::rank::{Key, Rank};
 use super::super::{nucleus, sorted};
 use super::Row;
 use super::statistics::RowMoments;
-use crate::filters::LEADING_RANKS;
+use crate::plain::LEADING_RANKS;
 use crate::program::op::{Cut, Edits, Threshold, depth_of, target_weight};
 use crate::simd::exp::NEGLIGIBLE_GAP;
+use crate::simd::saturate;
 
 /// If a cut leaves more survivors than this for each block on average, rewriting the blocks is
 /// quicker than listing the survivors.
@@ -37,7 +38,8 @@ impl Row<'_> {
                 self.keep_near_max(depth, min_keep);
             }
             Cut::Deviations(count) => {
-                self.keep_near_max(-f64::from(count) * self.deviation(), min_keep)
+                let depth = -f64::from(count) * self.deviation();
+                self.keep_from(at_least(saturate(self.max()), depth), min_keep);
             }
             Cut::Entropy(share) => {
                 let count = sorted::by_entropy(self.leading_ranks(), share.into());
@@ -240,9 +242,14 @@ impl Row<'_> {
     /// Runs XTC. The *leaders* are the tokens with at least `probability`, and all of them but the
     /// last-ranked are removed.
     ///
-    /// Nothing is removed if fewer than `min_keep` tokens would remain, or if a token of `spared`
-    /// would go. The ids in `spared` must ascend.
-    pub(crate) fn remove_leaders(&mut self, probability: f32, min_keep: usize, spared: &[u32]) {
+    /// Nothing is removed if fewer than `min_keep` tokens would remain, or if a token for which
+    /// `is_spared` holds would go.
+    pub(crate) fn remove_leaders(
+        &mut self,
+        probability: f32,
+        min_keep: usize,
+        is_spared: &dyn Fn(u32) -> bool,
+    ) {
         let depth = depth_of(f64::from(probability) * self.mass());
         if depth > 0.0 {
             return;
@@ -254,24 +261,27 @@ impl Row<'_> {
         let leaders = || self.list.ranks(Key::Logit).filter(|&rank| rank >= Rank::last_with(floor));
         let last = leaders().min();
         // The buffer is taken out of the row, because `edit` borrows the whole row.
-        let mut removed = std::mem::take(self.bans);
+        let mut removed = std::mem::take(self.edited);
         removed.clear();
         let others = leaders().filter(|&rank| Some(rank) != last);
         removed.extend(others.map(|rank| (rank.id(), f32::NEG_INFINITY)));
-        let is_spared = removed.iter().any(|(id, _)| spared.binary_search(id).is_ok());
         if !removed.is_empty()
-            && !is_spared
+            && !removed.iter().any(|&(id, _)| is_spared(id))
             && (min_keep == 1 || self.survivors() - removed.len() >= min_keep)
         {
             self.edit(Edits::Biases(&removed));
         }
-        *self.bans = removed;
+        *self.edited = removed;
     }
 }
 
 /// Returns the lowest f32 that is at least `max + depth`. Comparing a logit with it in f32 gives
 /// the same answer as comparing with the sum in f64.
 fn at_least(max: f32, depth: f64) -> f32 {
+    if depth == f64::NEG_INFINITY {
+        // The sum would be NaN for a maximum of +∞.
+        return f32::NEG_INFINITY;
+    }
     let exact = f64::from(max) + depth;
     let rounded = exact as f32;
     if f64::from(rounded) < exact { rounded.next_up() } else { rounded }

@@ -1,17 +1,26 @@
 // Changes, which are what an op does to each logit by itself. A wide row is never rewritten. It keeps its changes
 // as a chain, and applies them to each octet that it loads.
 
-// The kinds of change. ONLY_INFINITE gives the whole row to its tokens at +infinity. The last two kinds are cuts,
-// which keep a range of ranks by logit or by how typical a token is.
-enum { NO_CHANGE, MASK, EDITS, ONLY_INFINITE, AFFINE, CUBIC, PEAK, KEEP_RANKS, KEEP_TYPICAL_RANKS };
+// The kinds of change.
+enum {
+    NO_CHANGE, MASK, EDITS, AFFINE, CUBIC, PEAK, GUIDE,
+    // WITHOUT_NAN removes the tokens that are NaN, and REPAIR makes every logit finite. Each can turn any block's
+    // maximum into a number.
+    WITHOUT_NAN, REPAIR,
+    // From here on, a change can remove tokens from a list. ONLY_INFINITE gives the whole row to its tokens at
+    // +infinity.
+    ONLY_INFINITE, TABLE, KEEP_IDS,
+    // The cuts keep a range of ranks, by logit or by how typical a token is.
+    KEEP_RANKS, KEEP_TYPICAL_RANKS
+};
 
 struct Change {
     u32 kind;
-    // A cut keeps the ranks from `low` to `high`. A mask or an edit has in `low` the place of its arguments among
-    // the launch's words.
+    // A cut keeps the ranks from `low` to `high`. A mask, an edit or a table has in `low` the place of its
+    // arguments among the launch's words.
     u64 low;
     u64 high;
-    // The meanings of `a`, `b` and `c` depend on the kind. See `affine`, `cubic`, `peak` and `keep_ranks`.
+    // The meanings of `a`, `b` and `c` depend on the kind. The function that makes each kind explains them.
     float a;
     float b;
     float c;
@@ -35,7 +44,7 @@ struct Order {
 FN u64 rank_in(Order order, Item item) {
     if (item.logit == GONE) return 0;
     if (!order.is_typical) return rank_of(item.logit, item.id);
-    return rank_of(larger(-magnitude(item.logit - order.top - order.mean_depth), -LARGEST), item.id);
+    return rank_of(larger(-magnitude(depth_of(item.logit, order.top) - order.mean_depth), -LARGEST), item.id);
 }
 
 // Returns a logit below which no token reaches `rank`, so that blocks below it can stay closed. In the typical
@@ -57,7 +66,7 @@ FN Change no_change() { return change_of(NO_CHANGE, 0.0f, 0.0f, 0.0f); }
 // blocks' maxima without opening the blocks.
 FN Change affine(float shift, float divisor, float offset) { return change_of(AFFINE, shift, divisor, offset); }
 FN float by_affine(Change change, float logit) {
-    return logit == GONE ? logit : kept_finite((logit - change.a) / change.b - change.c);
+    return magnitude(logit) == INFINITE ? logit : kept_finite((logit - change.a) / change.b - change.c);
 }
 
 // Makes the change of smoothing, which is `cubic` in `program/op.rs`.
@@ -65,7 +74,7 @@ FN Change cubic(float top, float factor, float curve) { return change_of(CUBIC, 
 FN float by_cubic(Change change, float logit) {
     float top = change.a, factor = change.b, curve = change.c, depth = larger(logit - top, -1e12f);
     float shape = depth * depth * (depth * ((curve - 1.0f) * 0.5f) + (curve - 3.0f) * 0.5f);
-    return kept_finite(shape * factor + top);
+    return kept_finite(shape * factor + kept_finite(top));
 }
 
 // Makes the change of adaptive-p, which is `peak` in `program/op.rs`. The new logit is highest for a token whose
@@ -75,6 +84,39 @@ FN float by_peak(Change change, float logit) {
     float distance = magnitude(weight_of(logit, change.a) / change.b - change.c) / 0.3f;
     return 5.0f - 10.0f * distance * distance / (1.0f + distance);
 }
+
+// Makes the change of guidance, for a row of logprobs. `view` is the place of the second row's view, and `top` and
+// `log_mass` are that row's.
+FN Change guide(u32 view, float top, float log_mass, float scale) {
+    Change change = {GUIDE, view, 0, top, log_mass, scale};
+    return change;
+}
+FN float by_guide(Change change, Item item, Memory memory) {
+    float second = entry_of(memory, memory.words + change.low, item.id);
+    // The second row gives no logprob to a token that it has removed, or that is finite beside a +infinity.
+    if (second == GONE || (change.a == INFINITE && second != INFINITE)) return item.logit;
+    float unconditional = kept_finite(depth_of(second, change.a) - change.b);
+    return kept_finite(unconditional + change.c * (item.logit - unconditional));
+}
+
+// Makes the change that turns NaN into 0, and an infinity into the nearest finite number. With `is_all_nan`, every
+// logit counts as NaN.
+FN Change repair(u32 vocab_size, bool is_all_nan) {
+    Change change = {REPAIR, vocab_size, is_all_nan, 0.0f, 0.0f, 0.0f};
+    return change;
+}
+FN float by_repair(Change change, Item item) {
+    if (item.id >= change.low) return GONE;
+    return change.high != 0 || is_nan_bits(item.logit) ? 0.0f : kept_finite(item.logit);
+}
+
+// Makes the change that keeps the tokens whose ids are in either of two ranges. A range includes its start, and not
+// its end.
+FN Change keep_ids(u32 start, u32 end, u32 other_start, u32 other_end) {
+    Change change = {KEEP_IDS, (u64)end << 32 | start, (u64)other_end << 32 | other_start, 0.0f, 0.0f, 0.0f};
+    return change;
+}
+FN bool is_in_range(u64 range, u32 id) { return id >= (u32)range && id < (u32)(range >> 32); }
 
 // Makes a cut that keeps the tokens whose ranks in `order` are from `low` to `high`, both included.
 FN Change keep_ranks(Order order, u64 low, u64 high) {
@@ -90,8 +132,15 @@ FN Order order_of(Change change) {
     return order;
 }
 
-// Returns a token's logit after a change that is not a mask, an edit or affine.
-FN float mapped(Change change, Item item) {
+// Returns a token's logit after a change that is not a mask, an edit, a table or affine.
+FN float mapped(Change change, Item item, Memory memory) {
+#if FOR_FILTERS
+    if (change.kind == REPAIR) return by_repair(change, item);
+    if (change.kind == WITHOUT_NAN) return is_nan_bits(item.logit) ? GONE : item.logit;
+    if (change.kind == KEEP_IDS) return is_in_range(change.low, item.id) || is_in_range(change.high, item.id) ? item.logit : GONE;
+    if (change.kind == GUIDE && item.logit != GONE) return by_guide(change, item, memory);
+    if (item.logit == INFINITE && (change.kind == CUBIC || change.kind == PEAK)) return INFINITE;
+#endif
     if (item.logit == GONE) return GONE;
     if (change.kind == ONLY_INFINITE) return item.logit == INFINITE ? 0.0f : GONE;
     if (change.kind == CUBIC) return by_cubic(change, item.logit);
@@ -120,19 +169,21 @@ FN Change stored_change(SHARED const u32 *words) {
 
 // Returns the octet after the links of the chain from `from` up to `to`. `first` is the octet's first token, and
 // must be in the vocabulary.
-OUTLINED Octet changed(Octet octet, u32 first, SHARED const Shared *shared, GLOBAL const u32 *words, u32 from, u32 to) {
+OUTLINED Octet changed(Octet octet, u32 first, SHARED const u32 *chain, Memory memory, u32 from, u32 to) {
     ROLLED for (u32 link = from; link < to; link++) {
-        Change change = stored_change(shared->changes[link]);
+        Change change = stored_change(chain + link * CHANGE_WORDS);
         if (change.kind == MASK) {
-            mask_octet(octet, first, words + change.low);
+            mask_octet(octet, first, memory.words + change.low);
         } else if (change.kind == EDITS) {
-            edit_octet(octet, first, words + change.low);
+            edit_octet(octet, first, memory.words + change.low);
         } else if (change.kind == AFFINE) {
             FOR_EIGHT octet.logits[place] = by_affine(change, octet.logits[place]);
+        } else if (FOR_FILTERS && change.kind == TABLE) {
+            edit_octet_by_table(octet, first, memory, memory.words + change.low);
         } else {
             ROLLED for (u32 id = first; id < first + OCTET; id++) {
                 Item item = {id, octet.logits[0]};
-                rotate(octet, mapped(change, item));
+                rotate(octet, mapped(change, item, memory));
             }
         }
     }

@@ -25,8 +25,9 @@ FN u64 end_by_threshold(THREAD const Row &row, GLOBAL const float *values) {
 //
 // Each kind of cut is first turned into a Need, and one call then finds that prefix. If the prefix is found in the
 // list, the row becomes that list. Otherwise `change` is set to the cut, which the caller must apply. The result is
-// false if the kernel cannot make the cut, which is when a cut by curvature has more survivors than the list holds.
-FN bool cut(THREAD Row &row, u32 op, GLOBAL const float *values, u32 min_keep, THREAD Change &change) {
+// false if the kernel cannot make the cut, which is when a cut by curvature has more survivors than the list holds,
+// and `spare`, a buffer as long as the row, is null.
+FN bool cut(THREAD Row &row, u32 op, GLOBAL const float *values, u32 min_keep, GLOBAL float *spare, THREAD Change &change) {
     Order order = by_logit(row);
     Need need = {min_keep, 0.0f, NO_RANK};
     Moments moments = {1.0f, 0.0f};
@@ -35,9 +36,9 @@ FN bool cut(THREAD Row &row, u32 op, GLOBAL const float *values, u32 min_keep, T
         Need leaders = {LEADING_RANKS, 0.0f, is_by_curvature(op) ? last_rank_with(-LARGEST) : NO_RANK};
         if (is_by_curvature(op)) leaders.count = 1u;
         u32 listed = find_prefix(row, order, leaders, 0.0f).listed;
-        if (listed == 0u) return false;
+        if (listed == 0u && spare == nullptr) return false;
         row.is_sorted = true;
-        u32 count = count_from_sorted(row, op, listed, values[0]);
+        u32 count = listed != 0u ? count_from_sorted(row, op, listed, values[0]) : count_long_list_by_curvature(row, op, values[0], spare);
         need.count = count > min_keep ? count : min_keep;
         if (need.count <= listed) {
             become_list(row, need.count);
@@ -62,8 +63,8 @@ FN bool cut(THREAD Row &row, u32 op, GLOBAL const float *values, u32 min_keep, T
 }
 
 // Returns the change of XTC. Of the tokens whose probabilities reach `threshold`, it removes all but the last. It
-// removes nothing if fewer than `min_keep` tokens would remain, or if a spared token would go. `spared` is a count,
-// and then that many tokens.
+// removes nothing if fewer than `min_keep` tokens would remain, or if a spared token would go. `spared` is a count
+// and then that many tokens, or NONE and then a table whose entries are not 0 for the spared tokens.
 FN Change remove_leaders(THREAD const Row &row, float threshold, u32 min_keep, GLOBAL const u32 *spared) {
     float depth = log_of(threshold * mass_of(row));
     if (depth > 0.0f) return no_change();
@@ -71,13 +72,31 @@ FN Change remove_leaders(THREAD const Row &row, float threshold, u32 min_keep, G
     if (removed == 0.0f || (min_keep > 1u && count_from(row, -LARGEST) - removed < (float)min_keep)) return no_change();
 
     // Reductions find only maxima, so the lowest rank is found as the greatest of the inverted ranks.
-    u64 inverted = 0;
-    FOR_SURVIVORS(row, least) inverted = better(inverted, ~rank_of(walk.item.logit, walk.item.id));
-    u64 last = ~best_rank(row.group, inverted), best_spared = 0;
-    FOR_SHARE(row.group, spared[0]) {
+    u64 inverted = 0, best_spared = 0;
+    bool has_table = FOR_FILTERS && spared[0] == NONE;
+    FOR_SURVIVORS(row, least) {
+        u64 rank = rank_of(walk.item.logit, walk.item.id);
+        inverted = better(inverted, ~rank);
+        if (has_table && entry_of(row.memory, spared + 1, walk.item.id) != 0.0f) best_spared = better(best_spared, rank);
+    }
+    u64 last = ~best_rank(row.group, inverted);
+    FOR_SHARE(row.group, has_table ? 0u : spared[0]) {
         Item item = {spared[at + 1u], logit_of(row, spared[at + 1u])};
         best_spared = better(best_spared, rank_in(by_logit(row), item));
     }
     if (spared[0] != 0u && best_rank(row.group, best_spared) > last) return no_change();
     return keep_ranks(by_logit(row), last_rank_with(-LARGEST), last);
+}
+
+// Returns the change that removes the tokens below the id `first`, if the others together are likelier than each one
+// of them.
+FN Change prefer_from(THREAD const Row &row, u32 first) {
+    float best_other = GONE;
+    Sum preferred = {0.0f, 0.0f};
+    FOR_SURVIVORS(row, -LARGEST) {
+        if (walk.item.id < first) best_other = larger(best_other, walk.item.logit);
+        else add_to(preferred, weight_of(walk.item.logit, row.top));
+    }
+    best_other = group_max(row.group, best_other);
+    return group_sum(row.group, preferred.total) > weight_of(best_other, row.top) ? keep_ids(first, NONE, 0u, 0u) : no_change();
 }

@@ -2,9 +2,9 @@
 // order and atomics add only integers, so no result depends on the order in which threads run.
 
 enum {
-    // The longest chain of changes that a row can have. Each op adds at most one change, and no program has this
-    // many ops that do. A job whose chain did fill up would be handed back to the host.
-    MOST_CHANGES = 32,
+    // The longest chain of changes that a row can have. Each op adds at most one change. No step has this many ops
+    // that do, and `filtering/mod.rs` keeps a filter's program shorter.
+    MOST_CHANGES = 64,
     // The size of a Change, as `store_change` packs it.
     CHANGE_WORDS = 8,
     // A search sums its bins in runs of this many.
@@ -35,7 +35,13 @@ struct Shared {
     u64 by_run[RUN];
 
     // The row's chain of changes, oldest first.
-    u32 changes[MOST_CHANGES][CHANGE_WORDS];
+    u32 changes[MOST_CHANGES * CHANGE_WORDS];
+
+    // The mass that the latest Measure op found.
+    float measured_mass;
+    // The normalizer of guidance's second row, as the Remember op left it.
+    float second_top;
+    float second_log_mass;
 };
 
 // One thread's handle on its group. `index` is the thread's number, from 0 to THREADS - 1.

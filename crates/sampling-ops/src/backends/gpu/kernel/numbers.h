@@ -6,7 +6,10 @@
 //
 // A step is two launches. `summary.h` reads every logit once, on the whole card, and notes each block's maximum and
 // mass. `program.h` then runs each job on one group of threads, which opens only the blocks that those notes cannot
-// rule out.
+// rule out. A filter that returns whole rows has a third launch, `write.h`, in which the whole card writes them.
+//
+// The source is built twice, with one of the macros FOR_STEPS and FOR_FILTERS set to 1 and the other to 0. Neither
+// build then spends registers or compile time on the other's ops. The emulator sets both.
 //
 // These words have one meaning throughout:
 // - A block is 256 consecutive tokens, and an octet is 8. To open a block is to load its logits.
@@ -90,9 +93,12 @@ FN float exp_minus_one(float x) {
     return magnitude(x) > 1.0f ? power - 1.0f : (power - 1.0f) * (x / log_of(power));
 }
 
-// Returns logit - top, but no less than -200, where a weight has long been 0. The depth of a removed token is
+// Returns the depth of a logit that is at most `top`. A filter's row can have +infinity, whose depth is 0.
+FN float depth_of(float logit, float top) { return FOR_FILTERS && logit == INFINITE ? 0.0f : logit - top; }
+
+// Returns a logit's depth, but no less than -200, where a weight has long been 0. The depth of a removed token is
 // therefore finite, and its product with a weight of 0 is not NaN.
-FN float depth_below(float logit, float top) { return larger(logit - top, -200.0f); }
+FN float depth_below(float logit, float top) { return larger(depth_of(logit, top), -200.0f); }
 FN float weight_of(float logit, float top) { return exp_of(depth_below(logit, top)); }
 
 // A compensated (Kahan) sum. `lost` carries what the last addition rounded away into the next one.

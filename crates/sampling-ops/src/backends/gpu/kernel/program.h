@@ -1,8 +1,9 @@
-// The second launch: running the programs that `encode.rs` writes. `program/op.rs` says what each op does.
+// The second launch: running the programs that `encode/mod.rs` writes. `program/op.rs` says what each op does.
 
 // The first words of a launch, as `launch.rs` lays them out.
 enum { JOB_COUNT, TOKEN_COUNT, ROW_BLOCKS, JOB_STARTS };
-// The first words of a job: its record's place and length, and its token's place in `kept`. Its program follows.
+// The first words of a job: its record's place and length, and its token's place in `kept`. Its program follows. A
+// filter's job has no record, and its output of floats takes the place of the records.
 enum { RECORD, RECORD_LENGTH, KEPT_PLACE, PROGRAM };
 
 // How a job ended. With the status HAS_NAN, `token` is the first token that is NaN.
@@ -23,6 +24,12 @@ struct Job {
 // Returns the place among the launch's words where a job starts.
 FN u32 head_of(Memory memory, Job job) { return memory.words[JOB_STARTS + job.number]; }
 FN GLOBAL float *record_of(Memory memory, Job job) { return job.records + memory.words[head_of(memory, job) + RECORD]; }
+FN bool is_filter(Memory memory, Job job) {
+    return FOR_FILTERS && (!FOR_STEPS || memory.words[head_of(memory, job) + RECORD_LENGTH] == 0u);
+}
+
+// Returns a filter's output for this job, where each job has `length` floats.
+FN GLOBAL float *floats_of(Job job, u32 length) { return job.records + (u64)job.number * length; }
 
 FN Outcome outcome_of(u32 status, u32 token) {
     Outcome outcome = {status, token};
@@ -48,7 +55,7 @@ FN float draft_sum(THREAD const Row &row, GLOBAL const u32 *view) {
 FN Outcome choose_token(THREAD const Row &row, u32 start, u32 end, Job job) {
     GLOBAL const u32 *word = row.memory.words + start;
     Rival rival = no_rival();
-    if (end > start + DRAFTED) {
+    if (FOR_STEPS && end > start + DRAFTED) {
         if (end > start + DRAFT_VIEW) rival.view = start + DRAFT_VIEW;
         float sum = rival.view != NONE ? draft_sum(row, word + DRAFT_VIEW) : 1.0f;
         if (is_nan_bits(sum) || magnitude(sum - 1.0f) > float_from_bits(word[SUM_TOLERANCE])) {
@@ -78,6 +85,7 @@ FN Outcome run_program(Group group, Memory memory, Job job) {
     u32 next = head_of(memory, job) + PROGRAM, foreseen = 0, token = 0;
     // `is_shifted` records that a division had to shift the row by its top.
     bool is_shifted = false;
+    u32 nans = NO_NANS;
 
     ROLLED for (;;) {
         // This barrier finishes the last op's reads and writes of shared memory, so that no op has to allow for
@@ -96,13 +104,16 @@ FN Outcome run_program(Group group, Memory memory, Job job) {
         Change change = no_change();
         switch (op) {
         case End: return outcome_of(DRAWN, token);
-        case Restart: {
+        case Restart: case RestartBesideNan: {
             foreseen = next + word[FORESEEN];
             u32 first_nan = restart(row, start);
-            if (first_nan != NONE) return outcome_of(HAS_NAN, first_nan);
-            continue;
+            if (first_nan == NONE) continue;
+            if (!FOR_FILTERS || op == Restart) return outcome_of(HAS_NAN, first_nan);
+            nans = NANS_AS_IN_SOURCE;
+            change.kind = WITHOUT_NAN;
+            foreseen = 0;
+            break;
         }
-        case Force: force(row, word[0]); continue;
         case Bitmask: case Edit:
             change.kind = op == Edit ? EDITS : MASK;
             change.low = start;
@@ -128,12 +139,15 @@ FN Outcome run_program(Group group, Memory memory, Job job) {
         case MapPeak: change = peak(row.top, mass_of(row), real[0]); break;
         case Normalize: change = affine(normalizer.top, 1.0f, normalizer.log_mass); break;
         case RemoveLeaders: change = remove_leaders(row, real[1], word[0], word + 2); break;
-        case Measure:
+        case Measure: {
             normalizer.top = normalizer.log_mass = 0.0f;
             if (word[0] == 0u || row.top == GONE) continue;
+            float mass = mass_of(row);
             normalizer.top = row.top;
-            normalizer.log_mass = log_of(mass_of(row));
+            normalizer.log_mass = log_of(mass);
+            if (FOR_FILTERS && group.index == 0u) group.shared->measured_mass = mass;
             continue;
+        }
         case Draw: case Reject: {
             Outcome outcome = choose_token(row, start, next, job);
             if (outcome.status != DRAWN) return outcome;
@@ -141,6 +155,8 @@ FN Outcome run_program(Group group, Memory memory, Job job) {
             row.is_sorted = false;
             continue;
         }
+#if FOR_STEPS
+        case Force: force(row, word[0]); continue;
         case TakeFirst: token = id_of_rank(first_rank(row)); continue;
         case Take: token = word[0]; continue;
         case Stand: write_standing(row, token, record_of(memory, job)); continue;
@@ -157,20 +173,49 @@ FN Outcome run_program(Group group, Memory memory, Job job) {
         }
         case WriteMasses: write_masses(row, record_of(memory, job) + word[0]); continue;
         case WriteRow: write_row(row, (GLOBAL float *)job.kept + (u64)job.number * row.vocab_size); continue;
+#endif
+#if FOR_FILTERS
+        case Repair:
+            // The row's only change so far can be WITHOUT_NAN, which would hide the NaNs from the repair.
+            if (nans == NANS_AS_IN_SOURCE) row.changes = 0;
+            change = repair(row.vocab_size, nans == NANS_EVERYWHERE);
+            nans = NO_NANS;
+            break;
+        case Remember:
+            if (group.index == 0u) group.shared->second_top = normalizer.top;
+            if (group.index == 0u) group.shared->second_log_mass = normalizer.log_mass;
+            continue;
+        case Guide:
+            if (nans != NO_NANS) nans = NANS_EVERYWHERE;
+            change = guide(word[0], group.shared->second_top, group.shared->second_log_mass, real[1]);
+            break;
+        case EditByTable: case PenalizeIds:
+            if (op == PenalizeIds) mark_ids(row, word);
+            change.kind = TABLE;
+            change.low = start;
+            break;
+        case KeepRanges: change = keep_ids(word[0], word[1], word[2], word[3]); break;
+        case PreferFrom: change = prefer_from(row, word[0]); break;
+        case HandOver: hand_over(row, nans, word); continue;
+        case WriteRanks: write_ranks(row, word[0], floats_of(job, word[0]), job.kept + (u64)job.number * word[0]); continue;
+        case WriteLogprobs: write_logprobs(row, normalizer, word + 1, word[0], floats_of(job, word[0])); continue;
+#endif
         default: return outcome_of(NEEDS_HOST, 0u);
         }
 
-        // A forced token's own row, or a shard, may have no survivor to cut or divide.
+        // A forced token's own row, a shard or a filter's row may have no survivor to cut or divide.
         if (row.top == GONE && change.kind == NO_CHANGE) continue;
         u32 detail = MAXIMA;
         if (min_keep != 0u) {
-            if (!cut(row, op, real + 1, min_keep, change)) return outcome_of(NEEDS_HOST, 0u);
+            // Only a filter that writes whole rows has a cut by curvature, so its output has room for the row.
+            GLOBAL float *spare = is_by_curvature(op) && is_filter(memory, job) ? floats_of(job, row.vocab_size) : nullptr;
+            if (!cut(row, op, real + 1, min_keep, spare, change)) return outcome_of(NEEDS_HOST, 0u);
         } else if (temperature != 1.0f) {
             is_shifted = needs_shift(row, temperature);
             detail = detail_after_dividing(row, temperature);
             change = affine(is_shifted ? row.top : 0.0f, temperature, 0.0f);
         }
-        if (change.kind != NO_CHANGE) apply(row, change, job.own_maxima, next <= foreseen);
+        if (change.kind != NO_CHANGE) apply(row, change, job.own_maxima, next <= foreseen || (FOR_FILTERS && memory.words[next] == HandOver));
         if (detail != MAXIMA) row.detail = detail;
     }
 }
@@ -179,7 +224,7 @@ FN Outcome run_program(Group group, Memory memory, Job job) {
 // scratch for the groups' own maxima grows with the groups and not with the batch.
 //
 // `kept` is the output that stays on the device. It holds the batch's tokens, or with the goal of a row each job's
-// row.
+// row, or a filter's ids.
 FN void finish(Memory memory, GLOBAL float *records, GLOBAL u32 *kept, Group group, u32 group_index, u32 groups) {
     GLOBAL const u32 *words = memory.words, *known_tokens = words + JOB_STARTS + words[JOB_COUNT];
     group.shared->turns[group.index] = 0u;
@@ -191,10 +236,12 @@ FN void finish(Memory memory, GLOBAL float *records, GLOBAL u32 *kept, Group gro
         FOR_SHARE(group, words[head_of(memory, job) + RECORD_LENGTH]) record_of(memory, job)[at] = GONE;
         Outcome outcome = run_program(group, memory, job);
         if (group.index != 0u) continue;
+        // In a step, token 0 holds the place of a failed row, so that the next forward pass can run. A filter has no
+        // record that could tell of the failure, so it gives NONE.
+        u32 place = words[head_of(memory, job) + KEPT_PLACE], if_failed = is_filter(memory, job) ? NONE : 0u;
+        if (place != NONE) kept[place] = outcome.status == DRAWN ? outcome.token : if_failed;
+        if (is_filter(memory, job)) continue;
         record_of(memory, job)[STATUS] = (float)outcome.status;
         record_of(memory, job)[TOKEN] = (float)outcome.token;
-        // Token 0 holds the place of a failed row, so that the next forward pass can run.
-        u32 place = words[head_of(memory, job) + KEPT_PLACE];
-        if (place != NONE) kept[place] = outcome.status == DRAWN ? outcome.token : 0u;
     }
 }

@@ -17,6 +17,8 @@ FN u32 restart(THREAD Row &row, u32 place) {
     FOR_OWN_BLOCKS(row) best = better(best, rank_of(maximum_of(row, block), block));
     best = best_rank(row.group, best);
     row.top = key_of_rank(best);
+    // The summary has no masses for a block with +infinity.
+    if (row.top == INFINITE) row.detail = MAXIMA;
     if (!is_nan_bits(row.top)) return NONE;
     // Each thread tests one token of that block. The greatest inverted id is the lowest id.
     u32 id = id_of_rank(best) * BLOCK + row.group.index;
@@ -41,25 +43,26 @@ FN void change_list(THREAD Row &row, u32 kind) {
         u32 id = id_of_rank(list[at]);
         Octet octet;
         FOR_EIGHT octet.logits[place] = place == id % OCTET ? key_of_rank(list[at]) : GONE;
-        float logit = highest_of(changed(octet, id / OCTET * OCTET, row.group.shared, row.memory.words, row.changes, row.changes + 1u));
+        float logit = highest_of(changed(octet, id / OCTET * OCTET, row.group.shared->changes, row.memory, row.changes, row.changes + 1u));
         list[at] = rank_of(logit, id);
         top = larger(top, logit);
         kept += logit != GONE ? 1.0f : 0.0f;
     }
     row.top = group_max(row.group, top);
-    // Any change but a cut can disturb the order: even a division can make two logits equal, and then their ids
-    // order them. Only a cut removes tokens here, because bans come before any list. The sort moves those to the
-    // end.
-    row.is_sorted = is_cut(kind);
+    // Most changes can disturb the order: even a division can make two logits equal, and then their ids order them.
+    // The list is sorted at once only if the change can remove tokens, which the sort moves to the end. A step's
+    // masks and bans come before any list.
+    row.is_sorted = kind >= ONLY_INFINITE;
     if (!row.is_sorted) return;
     sort_list(row.group, row.listed, BY_RANK);
     row.listed = (u32)group_sum(row.group, kept);
 }
 
 // Opens the blocks of a wide row to find their maxima after a change, and writes those to `maxima`. The change is
-// known to have emptied every block whose old maximum was below `least`, so those stay closed.
+// known to have emptied every block whose old maximum was below `least`, so those stay closed. With GONE, every
+// block is opened, even one whose old maximum was GONE or NaN.
 FN void rescan(THREAD Row &row, GLOBAL float *maxima, float least) {
-    FOR_OWN_BLOCKS(row) maxima[block] = maximum_of(row, block) >= least ? maximum_of(row, block) : GONE;
+    FOR_OWN_BLOCKS(row) maxima[block] = maximum_of(row, block) < least ? GONE : 0.0f;
     float top = GONE;
     FOR_CHOSEN_BLOCKS(row, maxima[block] != GONE) {
         float highest = warp_max(row.group, highest_of(octet_at(row, first_of(row, block))));
@@ -72,19 +75,19 @@ FN void rescan(THREAD Row &row, GLOBAL float *maxima, float least) {
 // Applies a change to a row of either form. A list is rewritten at once. A wide row adds the change to its chain,
 // and brings its maxima up to date.
 //
-// `own_maxima` is the place of the group's own maxima in the scratch. `is_foreseen` says that the first launch
-// applied the change too, so that the summary and its maxima still hold.
-FN void apply(THREAD Row &row, Change change, u32 own_maxima, bool is_foreseen) {
-    if (row.group.index == 0u) store_change(row.group.shared->changes[row.changes], change);
+// `own_maxima` is the place of the group's own maxima in the scratch. `keeps_maxima` says that they need no
+// update, because the first launch applied the change too, or because no later op reads them.
+FN void apply(THREAD Row &row, Change change, u32 own_maxima, bool keeps_maxima) {
+    if (row.group.index == 0u) store_change(row.group.shared->changes + row.changes * CHANGE_WORDS, change);
     // The barrier is needed only if this call goes on to read the chain. Otherwise the one before the next op
     // serves.
-    if (row.is_list || !(is_foreseen || change.kind == AFFINE)) BARRIER();
+    if (row.is_list || !(keeps_maxima || change.kind == AFFINE)) BARRIER();
     if (row.is_list) {
         change_list(row, change.kind);
         return;
     }
     row.changes++;
-    if (is_foreseen) return;
+    if (keeps_maxima) return;
 
     row.detail = MAXIMA;
     GLOBAL float *maxima = row.memory.scratch + own_maxima;
@@ -92,7 +95,8 @@ FN void apply(THREAD Row &row, Change change, u32 own_maxima, bool is_foreseen) 
         FOR_OWN_BLOCKS(row) maxima[block] = by_affine(change, maximum_of(row, block));
         row.top = by_affine(change, row.top);
     } else {
-        float least = change.kind == ONLY_INFINITE ? INFINITE : -LARGEST;
+        bool opens_all = change.kind == WITHOUT_NAN || change.kind == REPAIR;
+        float least = opens_all ? GONE : change.kind == ONLY_INFINITE ? INFINITE : -LARGEST;
         rescan(row, maxima, is_cut(change.kind) ? lowest_logit(order_of(change), change.low) : least);
     }
     row.maxima = own_maxima;
@@ -100,7 +104,9 @@ FN void apply(THREAD Row &row, Change change, u32 own_maxima, bool is_foreseen) 
 
 // Whether dividing the top would overflow. Saturating would make the largest logits equal, so the row is then
 // shifted by its top before it is divided, which keeps their distances.
-FN bool needs_shift(THREAD const Row &row, float temperature) { return magnitude(row.top / temperature) > LARGEST; }
+FN bool needs_shift(THREAD const Row &row, float temperature) {
+    return row.top != INFINITE && magnitude(row.top / temperature) > LARGEST;
+}
 
 // Returns how much of the view's summary describes the row once it is divided by `temperature`.
 //

@@ -92,7 +92,7 @@ FN u32 first_of(THREAD const Row &row, u32 block) { return block * BLOCK + lane_
 FN Octet octet_at(THREAD const Row &row, u32 first) {
     Octet octet = load_octet(row.memory, row.view, first);
     if (row.changes == 0u || first >= row.vocab_size) return octet;
-    return changed(octet, first, row.group.shared, row.memory.words, 0u, row.changes);
+    return changed(octet, first, row.group.shared->changes, row.memory, 0u, row.changes);
 }
 
 // Returns a token's logit, or GONE. It has no barrier, so one thread can call it alone.

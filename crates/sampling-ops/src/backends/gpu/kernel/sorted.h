@@ -13,7 +13,7 @@ FN u32 count_by_entropy(SHARED const u64 *ranks, u32 count, float share) {
     if (count == 1u) return 1u;
     // Weights are in units of the second token's, so that they keep their proportions however far the first token
     // leads. `second` is that token's depth, and `first` is the first token's term of the entropy.
-    float second = larger(key_of_rank(ranks[1]) - key_of_rank(ranks[0]), -1e30f);
+    float second = larger(depth_of(key_of_rank(ranks[1]), key_of_rank(ranks[0])), -1e30f);
     Sum rivals = {0.0f, 0.0f};
     ROLLED for (u32 at = 1; at < count; at++) add_to(rivals, weight_of(key_of_rank(ranks[at]), key_of_rank(ranks[1])));
     float excess = rivals.total * exp_of(second), log_total = log_one_plus(excess);
@@ -22,7 +22,7 @@ FN u32 count_by_entropy(SHARED const u64 *ranks, u32 count, float share) {
     ROLLED for (u32 pass = 0;; pass++) {
         Sum sum = {first, 0.0f};
         ROLLED for (u32 at = 1; at < count; at++) {
-            float surprise = log_total - larger(key_of_rank(ranks[at]) - key_of_rank(ranks[0]), -1e30f);
+            float surprise = log_total - larger(depth_of(key_of_rank(ranks[at]), key_of_rank(ranks[0])), -1e30f);
             add_to(sum, weight_of(key_of_rank(ranks[at]), key_of_rank(ranks[1])) * surprise);
             if (pass == 1u && sum.total / entropy > share) return at;
         }
@@ -58,7 +58,7 @@ FN u32 count_by_zipf(SHARED const u64 *ranks, u32 count, u32 vocab_size, float m
     Sum products = {0.0f, 0.0f}, squares = {0.0f, 0.0f};
     ROLLED for (u32 at = 1; at < count; at++) {
         float step = log_one_plus(1.0f / (float)at);
-        add_to(products, step * smaller(key_of_rank(ranks[at - 1u]) - key_of_rank(ranks[at]), 1e30f));
+        add_to(products, step * smaller(-depth_of(key_of_rank(ranks[at]), key_of_rank(ranks[at - 1u])), 1e30f));
         add_to(squares, step * step);
     }
     if (products.total == 0.0f) return vocab_size;
@@ -70,6 +70,13 @@ FN u32 count_by_zipf(SHARED const u64 *ranks, u32 count, u32 vocab_size, float m
 
 FN bool is_by_curvature(u32 op) { return op == KeepCurvature || op == KeepSurvivorCurvature; }
 
+// Turns the count of a cut by curvature into that of its form over the survivors alone. That form ends one rank
+// earlier, and keeps every survivor if it would remove fewer than three.
+FN u32 one_rank_earlier(u32 count, u32 survivors) {
+    count = count > 1u ? count - 1u : 1u;
+    return count + 3u > survivors ? survivors : count;
+}
+
 // Returns to every thread the number of tokens that `op` keeps, from the first `listed` entries of the sorted list.
 // `value` is the op's parameter.
 FN u32 count_from_sorted(THREAD const Row &row, u32 op, u32 listed, float value) {
@@ -79,12 +86,7 @@ FN u32 count_from_sorted(THREAD const Row &row, u32 op, u32 listed, float value)
         if (is_by_curvature(op)) count = count_by_curvature(ranks, listed, op == KeepCurvature ? row.vocab_size : listed, value);
         else if (op == KeepEntropy) count = count_by_entropy(ranks, listed, value);
         else count = count_by_zipf(ranks, listed, row.vocab_size, value);
-        // This form of tail-free ends one rank earlier, and keeps every survivor if it would remove fewer than
-        // three.
-        if (op == KeepSurvivorCurvature) {
-            count = count > 1u ? count - 1u : 1u;
-            if (count + 3u > listed) count = listed;
-        }
+        if (op == KeepSurvivorCurvature) count = one_rank_earlier(count, listed);
     }
     return from_first(row.group, count);
 }

@@ -1,7 +1,8 @@
 // Reading the caller's memory, eight logits at a time.
 
-// The dtypes of a row, numbered as in `dtype_code` of `view.rs`.
-enum { F32, BF16, F16 };
+// The dtypes of a row, and then those that only a table can have, numbered as in `dtype_code` of `view.rs`. BITS is a
+// bitmask in the scratch.
+enum { F32, BF16, F16, U8, U32, I64, BITS };
 
 // What the first launch notes about each block, as in `Detail` of `view.rs`. MASSES includes MAXIMA, and MOMENTS
 // includes both. SUMS is for a row of a draft's probabilities.
@@ -12,14 +13,17 @@ enum { ADDRESS_LOW, ADDRESS_HIGH, DTYPE, FIRST_ID, END_ID, SUMMARY, DETAIL, TEMP
 
 enum { OCTET = 8 };
 
-// The buffers of a launch. Only Metal sets `logits` and `drafts`, because a view's address there is an offset into
-// one of them. On the other platforms the address is absolute.
+// The buffers of a launch. `tensors` is whatever the platform needs to turn an address into a pointer.
 struct Memory {
-    GLOBAL const u8 *logits;
-    GLOBAL const u8 *drafts;
     GLOBAL const u32 *words;
     GLOBAL float *scratch;
+    Tensors tensors;
 };
+
+// Returns a pointer to the address that is in the first two of `words`.
+FN GLOBAL const u8 *pointer_in(Memory memory, GLOBAL const u32 *words) {
+    return locate(memory.tensors, (u64)words[ADDRESS_HIGH] << 32 | words[ADDRESS_LOW]);
+}
 
 // A row in the caller's memory. It holds the tokens from `first` up to `end`, and `start` is the address of token
 // `first`. That token is 0, except in a shard that starts in the middle of a block.
@@ -53,7 +57,7 @@ FN Source source_of(Memory memory, GLOBAL const u32 *view) {
     source.dtype = view[DTYPE];
     source.first = view[FIRST_ID];
     source.end = view[END_ID];
-    source.start = locate(view[DETAIL] == SUMS ? memory.drafts : memory.logits, (u64)view[ADDRESS_HIGH] << 32 | view[ADDRESS_LOW]);
+    source.start = pointer_in(memory, view);
     source.is_aligned = (view[ADDRESS_LOW] - source.first * bytes_of(source.dtype)) % 16u == 0u;
     return source;
 }

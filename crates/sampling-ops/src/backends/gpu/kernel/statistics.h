@@ -27,7 +27,7 @@ FN Moments moments_of(THREAD const Row &row, u32 detail) {
         // rounding.
         float least = larger(row.top - 36.0f, -LARGEST);
         FOR_SURVIVORS(row, least) {
-            float depth = walk.item.logit - row.top, weight = exp_of(depth);
+            float depth = depth_of(walk.item.logit, row.top), weight = exp_of(depth);
             add_to(mass, weight);
             add_to(moment, weight * depth);
         }
@@ -74,11 +74,11 @@ FN u64 first_rank(THREAD const Row &row) {
 // Returns the lowest logit that is within `sigmas` standard deviations of the top, for top-n-sigma.
 //
 // It makes three passes over the survivors: for their range and count, for their mean, and for their variance.
-// Logits are halved, and measured against their range, so that nothing overflows.
+// Logits are halved, and measured against their range, so that nothing overflows. +infinity counts as LARGEST.
 FN float sigma_floor(THREAD const Row &row, float sigmas) {
-    float half_top = row.top * 0.5f, range = 0.0f, count = 0.0f;
+    float top = smaller(row.top, LARGEST), half_top = top * 0.5f, range = 0.0f, count = 0.0f;
     FOR_SURVIVORS(row, -LARGEST) {
-        range = larger(range, half_top - walk.item.logit * 0.5f);
+        range = larger(range, half_top - smaller(walk.item.logit, top) * 0.5f);
         count += 1.0f;
     }
     range = group_max(row.group, range);
@@ -90,7 +90,7 @@ FN float sigma_floor(THREAD const Row &row, float sigmas) {
     ROLLED for (u32 pass = 0; pass < 2u; pass++) {
         Sum sum = {0.0f, 0.0f};
         FOR_SURVIVORS(row, -LARGEST) {
-            float offset = (half_top - walk.item.logit * 0.5f) / range - mean;
+            float offset = (half_top - smaller(walk.item.logit, top) * 0.5f) / range - mean;
             add_to(sum, pass == 0u ? offset : offset * offset);
         }
         variance = group_sum(row.group, sum.total) / count;
@@ -98,7 +98,7 @@ FN float sigma_floor(THREAD const Row &row, float sigmas) {
     }
     float half_depth = sigmas * root_of(variance) * range;
     if (half_depth > 1e37f) return larger(2.0f * (half_top - half_depth), -LARGEST);
-    return at_least(row.top, -2.0f * half_depth);
+    return at_least(top, -2.0f * half_depth);
 }
 
 // Returns the dynamic temperature, which goes from `lowest` to `highest` as the row's entropy goes from 0 to that

@@ -56,6 +56,7 @@ FN void summarise(Memory memory, GLOBAL const u32 *view, u32 chunk, u32 chunks, 
                 u32 id = first + turn * STRIDE;
                 if (op[0] == Bitmask && id < source.end) mask_octet(octets[turn], id, op + 2);
                 if (op[0] == Edit && id < source.end) edit_octet(octets[turn], id, op + 2);
+                if (FOR_FILTERS && op[0] == EditByTable) edit_octet_by_table(octets[turn], id, memory, op + 2);
             }
         }
         float top = GONE;

@@ -44,8 +44,10 @@ FN float log_of(float x) { return logf(x); }
 FN float root_of(float x) { return sqrtf(x); }
 FN float power_of(float x, float y) { return powf(x, y); }
 
-// Turns a view's address into a pointer. The address is the card's own, so a launch can read any number of tensors.
-FN const u8 *locate(const u8 *, u64 address) { return (const u8 *)address; }
+// Turns an address into a pointer. The address is the card's own, so a launch can read any number of tensors, and needs
+// to know nothing of them.
+struct Tensors {};
+FN const u8 *locate(Tensors, u64 address) { return (const u8 *)address; }
 // Loads 16 bytes, from an address that must be a multiple of 16.
 FN uint4 load_chunk(const u8 *address) { return __ldg((const uint4 *)address); }
 FN void prefetch(const u8 *address) { asm volatile("prefetch.global.L1 [%0];" : : "l"(address)); }
@@ -60,3 +62,5 @@ FN u32 lowest_bit(u32 bits) { return (u32)__ffs((int)bits) - 1u; }
 FN u32 add_to_counter(Counter *counter, u32 amount) { return atomicAdd(counter, amount); }
 FN u32 read_counter(Counter *counter) { return *(volatile Counter *)counter; }
 FN void write_counter(Counter *counter, u32 value) { *(volatile Counter *)counter = value; }
+// Sets bits of a word in the card's memory, atomically.
+FN void set_bits(u32 *word, u32 bits) { atomicOr(word, bits); }

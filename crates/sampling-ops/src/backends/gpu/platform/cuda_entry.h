@@ -1,4 +1,4 @@
-// The entry points of the two launches on CUDA. `cuda.rs` passes their arguments in this order.
+// The entry points of the launches on CUDA. `cuda.rs` passes their arguments in this order.
 
 // RESIDENT_GROUPS is how many groups of the first launch a multiprocessor should hold at once. Up to sm_90 it is the
 // most that the card can hold, and the compiler would ignore a bound that asked for more. Later cards can hold more
@@ -15,14 +15,40 @@
 // RESIDENT_GROUPS groups.
 extern "C" __global__ void __launch_bounds__(LANES, RESIDENT_GROUPS)
 summarise_rows(const u32 *words, float *scratch, const u32 *views) {
-    Memory memory = {nullptr, nullptr, words, scratch};
+    Memory memory = {words, scratch, {}};
     summarise(memory, words + views[blockIdx.x], blockIdx.y, gridDim.y, threadIdx.x);
 }
 
 // The second launch runs the jobs. Its bound makes the compiler leave registers for two groups on a multiprocessor.
-extern "C" __global__ void __launch_bounds__(THREADS, 2) finish_rows(const u32 *words, float *scratch, float *records, u32 *kept) {
+// The filters' ops do not fit in so few, so their build gets one group.
+extern "C" __global__ void __launch_bounds__(THREADS, FOR_FILTERS ? 1 : 2)
+finish_rows(const u32 *words, float *scratch, float *records, u32 *kept) {
     __shared__ Shared shared;
-    Memory memory = {nullptr, nullptr, words, scratch};
+    Memory memory = {words, scratch, {}};
     Group group = {&shared, threadIdx.x};
     finish(memory, records, kept, group, blockIdx.x, gridDim.x);
 }
+
+#if FOR_FILTERS
+
+// The third launch has a group for each tile of each row of a filter. `handovers` has the place of each job's HandOver
+// arguments among the words.
+extern "C" __global__ void __launch_bounds__(THREADS) write_rows(const u32 *words, float *scratch, const u32 *handovers, float *rows) {
+    __shared__ SharedTile shared;
+    Memory memory = {words, scratch, {}};
+    write_tile(memory, words + handovers[blockIdx.x], rows, blockIdx.x, blockIdx.y, &shared, threadIdx.x);
+}
+
+// As many words as fit among a kernel's arguments, which can have 4,096 bytes. `filtering/cuda.rs` has the same struct.
+struct Parcel {
+    u32 count;
+    u32 words[1000];
+};
+
+// Takes the place of an upload while a graph is being captured. A graph keeps a copy of a kernel's arguments, whereas it
+// would repeat an upload from host memory that has long been freed.
+extern "C" __global__ void __launch_bounds__(THREADS) put_words(const Parcel parcel, u32 *words) {
+    for (u32 at = threadIdx.x; at < parcel.count; at += THREADS) words[at] = parcel.words[at];
+}
+
+#endif

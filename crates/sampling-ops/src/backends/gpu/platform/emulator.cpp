@@ -23,14 +23,19 @@ struct alignas(16) uint4 {
 };
 
 struct Shared;
+struct SharedTile;
+
+// The three launches, numbered as in `Entry` of `emulator.rs`.
+enum Entry : u32 { SUMMARISE_ROWS, FINISH_ROWS, WRITE_ROWS };
 
 // The arguments of one launch. The layout must match `Arguments` in `emulator.rs`, which explains each field.
 struct Arguments {
+    Entry entry;
     const u32 *words;
     float *scratch;
-    // Only the first launch has `views`, and only the second has `records` and `kept`.
-    const u32 *views;
-    float *records;
+    // The first launch has only `places`, the second `floats` and `kept`, and the third `places` and `floats`.
+    const u32 *places;
+    float *floats;
     u32 *kept;
     u32 columns;
     u32 rows;
@@ -45,6 +50,7 @@ struct Arguments {
 struct Launch {
     Arguments arguments;
     Shared *shared;
+    SharedTile *tile;
     Fibers *fibers;
     u32 column;
     u32 row;
@@ -60,6 +66,8 @@ void barrier_at(int site) {
 
 UNWATCHED void count_loads(u32 count) { launch.loads += count; }
 
+#define FOR_STEPS 1
+#define FOR_FILTERS 1
 #define FN inline
 #define OUTLINED inline
 #define ROLLED
@@ -99,7 +107,8 @@ FN float log_of(float x) { return std::log(x); }
 FN float root_of(float x) { return std::sqrt(x); }
 FN float power_of(float x, float y) { return std::pow(x, y); }
 
-FN const u8 *locate(const u8 *, u64 address) {
+struct Tensors {};
+FN const u8 *locate(Tensors, u64 address) {
     return launch.arguments.translate != nullptr ? launch.arguments.translate(address) : reinterpret_cast<const u8 *>(address);
 }
 
@@ -123,6 +132,7 @@ FN u32 lowest_bit(u32 bits) { return u32(__builtin_ctz(bits)); }
 FN u32 add_to_counter(Counter *counter, u32 amount) { return __atomic_fetch_add(counter, amount, __ATOMIC_RELAXED); }
 FN u32 read_counter(Counter *counter) { return __atomic_load_n(counter, __ATOMIC_RELAXED); }
 FN void write_counter(Counter *counter, u32 value) { __atomic_store_n(counter, value, __ATOMIC_RELAXED); }
+FN void set_bits(u32 *word, u32 bits) { __atomic_fetch_or(word, bits, __ATOMIC_RELAXED); }
 
 // This namespace holds the fold that the GPUs use, so that some launches can test it.
 namespace by_shuffles {
@@ -150,6 +160,7 @@ template <typename Join, u32 WIDTH, typename Word> FN Word fold_lanes(Word value
 #include "../kernel/numbers.h"
 #include "../kernel/source.h"
 #include "../kernel/edits.h"
+#include "../kernel/tables.h"
 #include "../kernel/group.h"
 #include "../kernel/summary.h"
 #include "../kernel/changes.h"
@@ -159,11 +170,14 @@ template <typename Join, u32 WIDTH, typename Word> FN Word fold_lanes(Word value
 #include "../kernel/search.h"
 #include "../kernel/prefix.h"
 #include "../kernel/sorted.h"
+#include "../kernel/long_list.h"
 #include "../kernel/cuts.h"
 #include "../kernel/revise.h"
 #include "../kernel/draw.h"
 #include "../kernel/records.h"
+#include "../kernel/filters.h"
 #include "../kernel/program.h"
+#include "../kernel/write.h"
 
 static_assert(int(THREADS) == int(Fibers::COUNT) && int(LANES) == int(Fibers::WARP), "the group's shape");
 static_assert(sizeof(Shared) <= 32 * 1024, "Metal has no more threadgroup memory");
@@ -171,24 +185,28 @@ static_assert(sizeof(Shared) <= 32 * 1024, "Metal has no more threadgroup memory
 // The body of each fiber, which plays one thread of the current group.
 void run_thread() {
     const Arguments &given = launch.arguments;
-    Memory memory = {nullptr, nullptr, given.words, given.scratch};
+    Memory memory = {given.words, given.scratch, {}};
     u32 index = u32(launch.fibers->index());
-    if (given.views != nullptr) summarise(memory, given.words + given.views[launch.column], launch.row, given.rows, index);
-    else finish(memory, given.records, given.kept, Group{launch.shared, index}, launch.column, given.columns);
+    if (given.entry == FINISH_ROWS) return finish(memory, given.floats, given.kept, Group{launch.shared, index}, launch.column, given.columns);
+    const u32 *own_words = given.words + given.places[launch.column];
+    if (given.entry == SUMMARISE_ROWS) summarise(memory, own_words, launch.row, given.rows, index);
+    else write_tile(memory, own_words, given.floats, launch.column, launch.row, launch.tile, index);
 }
 
 }  // namespace
 
 // Runs each group of one launch in turn. Returns how many logits were loaded, or -1 if the threads fell out of step.
 extern "C" int64_t sampling_emulate(const Arguments *arguments) {
-    bool is_first = arguments->views != nullptr;
-    std::unique_ptr<Shared> shared(is_first ? nullptr : new Shared);
-    launch = {*arguments, shared.get(), &Fibers::of_this_thread(), 0, 0, 0};
+    bool is_first = arguments->entry == SUMMARISE_ROWS;
+    std::unique_ptr<Shared> shared(arguments->entry == FINISH_ROWS ? new Shared : nullptr);
+    std::unique_ptr<SharedTile> tile(arguments->entry == WRITE_ROWS ? new SharedTile : nullptr);
+    launch = {*arguments, shared.get(), tile.get(), &Fibers::of_this_thread(), 0, 0, 0};
     u64 seed = arguments->seed;
     for (launch.column = 0; launch.column < arguments->columns; launch.column++) {
         for (launch.row = 0; launch.row < arguments->rows; launch.row++, seed++) {
             // A GPU's shared memory starts with whatever was there.
             if (shared) std::memset(shared.get(), int(seed * 37), sizeof(Shared));
+            if (tile) std::memset(tile.get(), int(seed * 37), sizeof(SharedTile));
             if (!launch.fibers->run(run_thread, is_first ? int(LANES) : int(THREADS), seed)) return -1;
         }
     }

@@ -38,8 +38,15 @@ FN float log_of(float x) { return metal::precise::log(x); }
 FN float root_of(float x) { return metal::precise::sqrt(x); }
 FN float power_of(float x, float y) { return metal::precise::pow(x, y); }
 
-// Turns a view's address into a pointer. On Metal the address is an offset into the logits' or the drafts' buffer.
-FN GLOBAL const u8 *locate(GLOBAL const u8 *buffer, u64 offset) { return buffer + offset; }
+// The buffers of the tensors that a launch reads. `launch.rs` has their number as MOST_BOUND_TENSORS.
+struct BoundTensors {
+    GLOBAL const u8 *buffers[10];
+};
+typedef THREAD const BoundTensors *Tensors;
+
+// Turns an address into a pointer. On Metal its highest byte is a tensor's index, and the rest is an offset into that
+// tensor's buffer.
+FN GLOBAL const u8 *locate(Tensors tensors, u64 address) { return tensors->buffers[address >> 56] + (address << 8 >> 8); }
 FN uint4 load_chunk(GLOBAL const u8 *address) { return *(GLOBAL const uint4 *)address; }
 FN void prefetch(GLOBAL const u8 *) {}
 
@@ -52,4 +59,7 @@ FN u32 add_to_counter(SHARED Counter *counter, u32 amount) {
 FN u32 read_counter(SHARED Counter *counter) { return metal::atomic_load_explicit(counter, metal::memory_order_relaxed); }
 FN void write_counter(SHARED Counter *counter, u32 value) {
     metal::atomic_store_explicit(counter, value, metal::memory_order_relaxed);
+}
+FN void set_bits(GLOBAL u32 *word, u32 bits) {
+    metal::atomic_fetch_or_explicit((GLOBAL metal::atomic_uint *)word, bits, metal::memory_order_relaxed);
 }

@@ -25,7 +25,7 @@ pub(crate) const THREADGROUP_BYTES: usize = 32 << 10;
 const SIMD_WIDTH: usize = 32;
 
 /// The functions of the sampler and of its benchmark. Any other counts as candle's.
-const OUR_FUNCTIONS: [&str; 3] = ["summarise_rows", "finish_rows", "read_chunks"];
+const OUR_FUNCTIONS: [&str; 4] = ["summarise_rows", "finish_rows", "write_rows", "read_chunks"];
 
 /// As `Dim` in common/grid.h.
 #[derive(Clone, Copy)]

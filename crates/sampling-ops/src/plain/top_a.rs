@@ -1,0 +1,42 @@
+//! Top-a, by BlinkDL, from the RWKV project.
+
+use candle_core::Tensor;
+
+use super::rows::{filter_rows, log_from_zero};
+use super::softmax::Softmax;
+use super::top_k::keep_down_to;
+use super::{PerRow, kind};
+use crate::Error;
+
+/// Keeps the tokens with p ≥ `a` · p_max². It always keeps one token, or `min_keep` if that is
+/// given.
+///
+/// # Errors
+///
+/// Fails if `logits` is not a `[vocab]` or `[rows, vocab]` tensor of f32, bf16 or f16 with 1 to 2²⁴
+/// columns. It also fails if `a` or `min_keep` is on another device, or has neither one value nor
+/// one for each row.
+pub fn top_a(
+    logits: &Tensor,
+    a: &PerRow<kind::TopA>,
+    min_keep: Option<&PerRow<kind::MinKeep>>,
+) -> Result<Tensor, Error> {
+    filter_rows(logits, |logits| {
+        // A token's weight is p / p_max, and the total is 1 / p_max. So the rule is weight ≥ a /
+        // total.
+        let least_weight = (a.column(logits)? / Softmax::of(logits)?.total)?;
+        keep_down_to(logits, &log_from_zero(&least_weight)?, min_keep)
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::worked::*;
+    use super::*;
+
+    #[test]
+    fn the_threshold_follows_the_square_of_the_likeliest() {
+        let kept = kept(top_a(&four_tokens(3), &per_row(&[1.0, 9.0, 0.0]), None));
+        assert_eq!(kept, [vec![0, 1, 3], vec![1], vec![0, 1, 2, 3]]);
+    }
+}
