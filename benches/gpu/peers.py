@@ -1,4 +1,5 @@
-"""Times PyTorch and FlashInfer on the GPU benchmark's workloads, softmax included.
+"""Times PyTorch and FlashInfer on the GPU benchmark's workloads, softmax included,
+and PyTorch on the filters.
 
 Usage: peers.py LOGITS.safetensors
 
@@ -18,9 +19,11 @@ from pathlib import Path
 
 import torch
 from torch import Tensor
+from torch_filters import filters
 
 WIDTH = 131_072
 BATCHES = (1, 32, 256)
+FILTER_BATCHES = (1, 32)
 ROUNDS = 21
 FLUSH_BYTES = 256 << 20
 FLUSHES = 8
@@ -143,15 +146,23 @@ def main() -> None:
         peers["FlashInfer"] = flashinfer
     print(f"timing {' and '.join(peers)}, on torch", torch.__version__, file=sys.stderr)
 
+    def report(
+        workload: str, batch: int, peer: str, work: Callable[[], Tensor]
+    ) -> None:
+        times = [microseconds(work, flush) for _ in range(1 + ROUNDS)]
+        print(workload, batch, peer, statistics.median(times[1:]), sep="\t")
+
+    for batch in FILTER_BATCHES:
+        logits, history = inputs(real, batch, device)
+        for name, function in filters(history).items():
+            report(name, batch, "PyTorch filter", partial(function, logits))
+
     for name, peer in peers.items():
         for batch in BATCHES:
             logits, history = inputs(real, batch, device)
             for workload in WORKLOADS:
                 work = partial(peer, workload, logits, history)
-                times = [microseconds(work, flush) for _ in range(1 + ROUNDS)]
-                print(
-                    workload.name, batch, name, statistics.median(times[1:]), sep="\t"
-                )
+                report(workload.name, batch, name, work)
 
 
 if __name__ == "__main__":

@@ -17,6 +17,7 @@ use crate::workloads;
 const COLD_ROUNDS: usize = 5;
 /// The number of rows in the batch that is shared between threads.
 const BATCH: usize = 16;
+const AFFINE: &str = "candle's affine";
 
 /// One filter's microseconds, each as a mean over the rows.
 #[derive(Clone, Copy, Default)]
@@ -48,6 +49,11 @@ pub fn print_tables(logits: &Tensor) -> Result<()> {
     print_threads(logits, &workloads::history(&rows[0]))
 }
 
+/// One read of the logits and one write, into a new tensor.
+fn affine() -> Form {
+    Box::new(|logits| Ok(logits.affine(1.25, 0.0)?))
+}
+
 fn contestant<'a>(form: &'a Form, logits: &'a Tensor) -> Contestant<'a> {
     Box::new(move || Ok(form(logits).map(black_box).map(drop)?))
 }
@@ -57,7 +63,7 @@ fn as_batch(row: &[f32]) -> Result<Tensor> {
 }
 
 fn print_each_filter(rows: &[Vec<f32>]) -> Result<()> {
-    let affine: Form = Box::new(|logits| Ok(logits.affine(1.25, 0.0)?));
+    let affine = affine();
     let weights = model_weights();
     let mut lines: Vec<(&str, Times)> = Vec::new();
     for row in rows {
@@ -204,10 +210,14 @@ fn print_threads(logits: &Tensor, history: &[u32]) -> Result<()> {
     let title = format!("A batch of {BATCH} rows, in microseconds per row");
     let table =
         Table::start(&title, "filter", &["1 thread", &format!("{threads} threads"), "speed-up"]);
-    for name in ["temperature 0.8", "top_p 0.95", CHAT] {
-        let listed = find(filter_list::all(&batch, history)?, name)?;
+    for name in [AFFINE, "temperature 0.8", "top_p 0.95", CHAT] {
+        let form = if name == AFFINE {
+            affine()
+        } else {
+            find(filter_list::all(&batch, history)?, name)?.fast
+        };
         let [alone, shared] =
-            race_on([&one, &all].map(|pool| (Some(pool), contestant(&listed.fast, &batch))))?;
+            race_on([&one, &all].map(|pool| (Some(pool), contestant(&form, &batch))))?;
         let per_row = |time: f64| number(time / BATCH as f64, 1);
         table.line(name, &[per_row(alone), per_row(shared), times(alone / shared)]);
     }

@@ -18,6 +18,7 @@ pub mod serving;
 #[doc = include_str!("../../README.md")]
 #[doc = include_str!("../../crates/sampling-engine/README.md")]
 #[doc = include_str!("../../docs/embedding.md")]
+#[doc = include_str!("../../docs/filters.md")]
 #[doc = include_str!("../../docs/logits-processor.md")]
 #[doc = include_str!("../../docs/gpu.md")]
 #[doc = include_str!("../../docs/guided.md")]

@@ -66,7 +66,7 @@ impl Call<'_, '_> {
                 if let Ok(drawn) = &drawn
                     && let Some(filtered) = &drawn.row
                 {
-                    probabilities = Some(filters::probabilities(filtered)?);
+                    probabilities = Some(filters::plain::probabilities(filtered)?);
                 }
                 Ok(DraftingRow { row, drafter, probabilities, error: drawn.err() })
             },

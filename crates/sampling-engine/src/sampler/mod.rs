@@ -45,7 +45,7 @@ pub enum SamplingPath {
     /// sampler takes the [`Host`](Self::Host) path, and [`Sampler::last_fallback`] says why.
     #[default]
     Fused,
-    /// The [`filters`](crate::filters) run on the logits' own device. They are far slower, and are the readable
+    /// The filters' [plain forms](crate::filters::plain) run on the logits' own device. They are far slower, and are the readable
     /// definition of each stage. A row that the filters cannot run goes to the CPU kernel.
     Tensor,
     /// The CPU kernel runs every row. If the logits are on another device, the rows that are needed are copied.

@@ -228,7 +228,7 @@ impl Distribution {
             Tensor::stack(&on_device, 0)?
         };
         let errors = rows.into_iter().map(Result::err).collect();
-        Ok(Self { probabilities: filters::probabilities(&logits)?, logits, errors })
+        Ok(Self { probabilities: filters::plain::probabilities(&logits)?, logits, errors })
     }
 }
 

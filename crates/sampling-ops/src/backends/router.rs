@@ -72,7 +72,7 @@ pub enum Route {
     Device,
     /// The CPU kernel.
     Host,
-    /// The filters.
+    /// The filters' plain forms.
     Tensor,
     /// The GPU kernel, run on the CPU.
     #[cfg(feature = "emulator")]

@@ -19,6 +19,8 @@ mod source;
 pub(crate) mod spread;
 pub(crate) mod tail;
 
+use std::mem::MaybeUninit;
+
 use fearless_simd::prelude::*;
 use fearless_simd::{Level, dispatch};
 
@@ -99,6 +101,14 @@ pub(crate) fn scale(level: Level, logits: &mut [f32], scale: Scale) {
 pub(crate) fn map(level: Level, logits: &mut [f32], change: impl Fn(f32) -> f32) {
     dispatch!(level, _ => for logit in logits {
         *logit = change(*logit);
+    });
+}
+
+/// Writes −∞ to all of `output`, with the widest stores that the level has.
+#[inline]
+pub(crate) fn fill_removed(level: Level, output: &mut [MaybeUninit<f32>]) {
+    dispatch!(level, _ => for logit in output {
+        logit.write(f32::NEG_INFINITY);
     });
 }
 

@@ -1,6 +1,5 @@
 //! Dividing logits by a temperature.
 
-use super::saturate;
 use super::select::midpoint;
 
 /// The map from a logit z to (z − shift) / temperature.
@@ -26,8 +25,14 @@ impl Scale {
     /// Scales one logit. An infinite logit stays as it is, and every other comes out finite.
     #[inline(always)]
     pub(crate) fn apply(self, logit: f32) -> f32 {
-        let scaled = saturate((logit - self.shift) / self.temperature);
-        if logit.abs() == f32::INFINITY { logit } else { scaled }
+        let scaled = (logit - self.shift) / self.temperature;
+        // The bounds are the finite range, widened to an infinite logit. Each of these comparisons is
+        // one vector instruction, whereas keeping an infinite logit by a test would be a masked store,
+        // which is slow on AMD.
+        let lowest = if logit < f32::MIN { logit } else { f32::MIN };
+        let highest = if logit > f32::MAX { logit } else { f32::MAX };
+        let raised = if scaled > lowest { scaled } else { lowest };
+        if raised < highest { raised } else { highest }
     }
 
     /// Returns the temperature if the scale is a plain division, and `None` if it also shifts.

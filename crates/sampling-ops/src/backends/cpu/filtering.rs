@@ -2,7 +2,7 @@
 
 use std::mem::MaybeUninit;
 
-use candle_core::{Device, Result, Tensor};
+use candle_core::{Device, Result, Tensor, WithDType};
 
 use super::entries::Entries;
 use super::machine::{Machine, SCRATCH, SECOND_SCRATCH};
@@ -49,11 +49,14 @@ impl FilterKernel for Cpu {
         // SAFETY: each row's task has run, and `RowFilter::write` writes all of the task's floats.
         unsafe { floats.set_len(rows * floats_per_row) };
 
-        Ok(Outputs {
-            floats: (floats_per_row > 0).then(|| Tensor::new(floats, &Device::Cpu)).transpose()?,
-            ids: (ids_per_row > 0).then(|| Tensor::new(ids, &Device::Cpu)).transpose()?,
-        })
+        Ok(Outputs { floats: into_output(floats)?, ids: into_output(ids)? })
     }
+}
+
+/// Moves an output into a tensor, or returns `None` if it is empty. `Tensor::new` would copy it.
+fn into_output<T: WithDType>(values: Vec<T>) -> Result<Option<Tensor>> {
+    let length = values.len();
+    (length > 0).then(|| Tensor::from_vec(values, length, &Device::Cpu)).transpose()
 }
 
 /// One row's share of a call's outputs.

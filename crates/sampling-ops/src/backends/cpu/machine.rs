@@ -208,6 +208,6 @@ impl<'a> Machine<'a> {
             logits[id as usize] = logit;
         }
         // Making a tensor of a vector on the CPU cannot fail.
-        self.drawn.row = Tensor::new(logits, &Device::Cpu).ok();
+        self.drawn.row = Tensor::from_vec(logits, self.row.vocab_size, &Device::Cpu).ok();
     }
 }

@@ -173,18 +173,17 @@ impl<'a> Row<'a> {
     /// initialised.
     #[allow(unsafe_code)]
     pub(super) fn write_to<'o>(&self, output: &'o mut [MaybeUninit<f32>]) -> &'o mut [f32] {
-        const REMOVED: MaybeUninit<f32> = MaybeUninit::new(f32::NEG_INFINITY);
         if let Some(blocks) = &self.blocks {
             let mut buffer = [0.0; BLOCK];
             for (block, output) in output.chunks_mut(BLOCK).enumerate() {
                 if blocks.maxima()[block] == f32::NEG_INFINITY {
-                    output.fill(REMOVED);
+                    simd::fill_removed(self.level, output);
                 } else {
                     output.write_copy_of_slice(&blocks.open(block, &mut buffer)[..output.len()]);
                 }
             }
         } else {
-            output.fill(REMOVED);
+            simd::fill_removed(self.level, output);
             for (&id, &logit) in self.list.ids.iter().zip(&self.list.logits) {
                 output[id as usize].write(logit);
             }

@@ -1,4 +1,4 @@
-// The cuts that look at the shape of the leading ranks: top-h, tail-free and mirostat 1. The files in `filters/`
+// The cuts that look at the shape of the leading ranks: top-h, tail-free and mirostat 1. The files in `plain/`
 // define them.
 //
 // Each `count_by_` function runs on one thread. It reads the first `count` of `ranks`, which are sorted by logit,
