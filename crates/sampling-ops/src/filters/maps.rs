@@ -7,7 +7,7 @@ use crate::Error;
 use crate::plain::{PerRow, SynthIdBits, kind};
 
 /// Divides each logit z by the temperature T. A row with T below 0.00001 keeps only its first rank,
-/// as with [`greedy`].
+/// as with [`greedy`](super::greedy).
 ///
 /// If dividing a row's maximum would overflow, the row becomes (z − max) / T, which is the same
 /// distribution.
