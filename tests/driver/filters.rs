@@ -61,6 +61,34 @@ fn a_filter_is_one_small_upload_and_at_most_three_launches_and_a_plain_form_uplo
 
 #[test]
 #[ignore = "needs the stand-in driver"]
+fn a_chain_is_split_only_past_its_limits_and_synth_id_grows_with_its_keys() {
+    let device = Device::new_cuda(0).unwrap();
+    let logits = two_rows(&device);
+    filters::greedy(&logits).unwrap();
+    let launches = |chain: Chain| {
+        take_counts();
+        chain.apply(&logits).unwrap();
+        let calls = take_counts().calls;
+        calls.launches + calls.candles_launches
+    };
+    let ban =
+        |chain: Chain, id| chain.ban_tokens(&filters::token_mask(&[[id]], WIDTH, &device).unwrap());
+    let with_tables = |count: u32| (0..count).fold(Chain::new(), ban).greedy();
+    assert_eq!([9, 10].map(with_tables).map(launches), [3, 6]);
+
+    let heat = PerRow::scalar(1.5, &device).unwrap();
+    let with_filters = |count| (0..count).fold(Chain::new(), |chain, _| chain.temperature(&heat));
+    assert_eq!([59, 60].map(with_filters).map(launches), [3, 6]);
+
+    let with_keys = |count: i64| {
+        let mark = SynthId::new(3, 0..count);
+        Chain::new().synth_id(&SynthIdBits::new(&mark, &[[4, 9]], WIDTH, &device).unwrap())
+    };
+    assert_eq!([1, 9].map(with_keys).map(launches), [63 + 29, 63 + 9 * 29]);
+}
+
+#[test]
+#[ignore = "needs the stand-in driver"]
 fn a_replay_reads_the_logits_and_the_tables_as_they_then_are() {
     let device = Device::new_cuda(0).unwrap();
     let logits = two_rows(&device);

@@ -120,7 +120,8 @@ fn requests_and_histories_can_change_between_calls_in_both_forms() {
     assert_gives(&chain, [[GONE, 8.0, 3.0], [4.0, GONE, 3.0]]);
     chain.set_params(&[params("temperature: 0"), params("presence_penalty: 1")]).unwrap();
     assert_gives(&chain, [[GONE, 8.0, GONE], [4.0, 7.0, GONE]]);
-    assert!(chain.set_params(&[params(""), params("mirostat: 2")]).is_err());
+    let refusal = message(chain.set_params(&[params(""), params("mirostat: 2")]));
+    assert!(refusal.starts_with("params[1].mirostat is 2"), "{refusal}");
     assert_gives(&chain, [[GONE, 8.0, GONE], [4.0, 7.0, GONE]]);
 }
 
@@ -158,6 +159,16 @@ fn a_chain_can_be_of_any_length() {
 }
 
 #[test]
+fn a_chain_with_nothing_to_do_still_gives_logits_of_its_own() {
+    for chain in [Chain::new(), Chain::from_params(&[params("")], 2).unwrap()] {
+        let logits = tensor(&[[1f32, 2.0]]);
+        let results = [chain.apply(&logits), chain.apply_plain(&logits)];
+        logits.slice_set(&tensor(&[[7f32, 7.0]]), 0, 0).unwrap();
+        assert_eq!(results.map(rows_of), [[[1.0, 2.0]]; 2]);
+    }
+}
+
+#[test]
 fn a_large_batch_gives_each_row_what_it_would_get_alone() {
     let device = test_device();
     let (rows, width) = (1030, 260);
@@ -183,7 +194,7 @@ fn a_setting_that_takes_a_sampler_is_refused_by_name_unless_it_is_off() {
         ("beam_width: 2", "beam_width is 2, but"),
         ("bad_words_ids: [[1, 2]]", "bad_words_ids is a list of 1, but"),
         ("watermarking_config: {hashing_key: 123456}", "watermarking_config is a map of"),
-        ("dry_multiplier: 0.8", "dry_sequence_breakers is its default texts, but"),
+        ("dry_multiplier: 0.8", "dry_sequence_breakers is unset, which means the default"),
         ("xtc_probability: 0.5", "xtc_probability is 0.5, but must be 0 or 1"),
         ("xtc_probability: 1\nxtc_spares_ends: true", "xtc_spares_ends is true, but"),
         ("banned_token_ids: [8]", "banned_token_ids has token id 8, but"),

@@ -258,8 +258,8 @@ impl Chain {
         self.then(Link::new(Filter::Guidance(unconditional.clone())).with(scale))
     }
 
-    /// Appends [`synth_id`](super::synth_id). On a GPU it runs as plain ops, between the
-    /// two parts of the chain.
+    /// Appends [`synth_id`](super::synth_id). On a GPU it runs as plain ops, so the filters
+    /// before it and those after it are two calls of the kernel.
     pub fn synth_id(self, bits: &SynthIdBits) -> Self {
         self.then(Link::new(Filter::SynthId(bits.clone())))
     }

@@ -101,6 +101,8 @@ impl Chain {
     /// captured the chain.
     pub fn set<K: Kind>(&mut self, values: &PerRow<K>) -> Result<(), Error> {
         self.check_not_captured()?;
+        let advice =
+            if self.settings.is_some() { "; use set_params for a request's values" } else { "" };
         let mut names = Vec::new();
         for argument in self.links.iter_mut().flat_map(Link::arguments_mut) {
             if argument.name == K::NAME {
@@ -112,14 +114,15 @@ impl Chain {
             names.contains(&K::NAME),
             "the parameter to set",
             K::NAME,
-            "one that the chain's appended filters were given: [{}]",
+            "one that the chain's appended filters were given: [{}]{advice}",
             names.join(", ")
         );
         Ok(())
     }
 
     /// Replaces the requests of a chain that was built [from them](Self::from_params). There can be another
-    /// number of them.
+    /// number of them. The histories stay as they are, so [set](Self::set_histories) those too when a row
+    /// gets a new request.
     ///
     /// # Errors
     ///
@@ -184,15 +187,21 @@ impl Chain {
                 call = FilterCall::new(&link.apply_plain(&run(&*kernel, &call)?)?)?;
                 continue;
             }
-            if !kernel.has_room(&call) {
+            if !kernel.has_room(&call, link.has_table()) {
                 call = FilterCall::new(&run(&*kernel, &call)?)?;
             }
             link.lower(&mut call)?;
         }
+        self.finish(&run(&*kernel, &call)?, logits)
+    }
+
+    /// Gives the `filtered` matrix the shape of `logits`. If a CUDA graph has captured the ops that made
+    /// it, the chain's values are frozen from now on.
+    fn finish(&self, filtered: &Tensor, logits: &Tensor) -> Result<Tensor, Error> {
         if is_capturing(logits.device())? {
             self.is_captured.store(true, Relaxed);
         }
-        Ok(run(&*kernel, &call)?.reshape(logits.shape())?)
+        Ok(filtered.reshape(logits.shape())?)
     }
 
     /// Runs the [plain form](super::plain) of each of the chain's filters in turn.
@@ -207,8 +216,9 @@ impl Chain {
         if matrix.dim(0)? == 0 {
             return Ok(empty(logits.shape(), DType::F32, logits.device())?);
         }
-        if is_capturing(logits.device())? {
-            self.is_captured.store(true, Relaxed);
+        // Converting f32 logits would share their storage, so a chain that may have nothing to do copies them.
+        if self.links.is_empty() {
+            matrix = matrix.force_contiguous()?;
         }
         if let Some(settings) = &self.settings {
             matrix = settings.apply_plain(&matrix)?;
@@ -216,13 +226,13 @@ impl Chain {
         for link in &self.links {
             matrix = link.apply_plain(&matrix)?;
         }
-        Ok(matrix.to_dtype(DType::F32)?.reshape(logits.shape())?)
+        self.finish(&matrix.to_dtype(DType::F32)?, &logits)
     }
 
     /// Checks the order of the links, and returns the logits without their padding.
     ///
-    /// Guidance and the repair both work on the model's own logits. A kernel could not run either after
-    /// a truncation, which forgets the tokens that it removes.
+    /// Guidance and `remove_invalid_values` both work on the model's own logits. A kernel could not run either
+    /// after a truncation, which forgets the tokens that it removes.
     fn checked_input(&self, logits: &Tensor) -> Result<Tensor, Error> {
         for (place, link) in self.links.iter().enumerate() {
             let earlier = &self.links[..place];

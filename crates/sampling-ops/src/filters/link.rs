@@ -124,6 +124,20 @@ impl Link {
         self.values.iter_mut().chain(&mut self.min_keep)
     }
 
+    /// Whether lowering the link can add a table to a call.
+    pub(super) fn has_table(&self) -> bool {
+        matches!(
+            self.filter,
+            Filter::Guidance(_)
+                | Filter::ByTable(..)
+                | Filter::LogitBias(_)
+                | Filter::GreenList(_)
+                | Filter::RepetitionFromIds(_)
+                | Filter::Xtc { spared: Some(_) }
+                | Filter::SynthId(_)
+        )
+    }
+
     /// Returns one row's values, in the order of the filter's signature, with 0 after the last.
     fn values_of(&self, row: usize) -> [f32; 3] {
         std::array::from_fn(|at| self.values.get(at).map_or(0.0, |values| values.of_row(row)))

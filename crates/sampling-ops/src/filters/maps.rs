@@ -96,7 +96,7 @@ pub fn smoothing(
 /// Gives the highest logits to the tokens whose probability is nearest to `target`.
 ///
 /// With d = |p − `target`| / 0.3, each survivor's new logit is 5 − 10d² / (1 + d). This filter is
-/// only the reshaping. It is the sequence that moves the target from step to step.
+/// only the reshaping, for a fixed target. A sampler also moves the target after each draw.
 ///
 /// ```
 /// # use candle_core::{Device::Cpu, Tensor};
@@ -117,7 +117,8 @@ pub fn adaptive_p(logits: &Tensor, target: &PerRow<kind::AdaptiveTarget>) -> Res
 }
 
 /// Gives u + `scale` · (c − u), where c is the log-softmax of `logits` and u that of `unconditional`, the model's
-/// logits after a negative prompt. Where c or u is −∞, a token gets c.
+/// logits after a negative prompt. Where c or u is −∞, a token gets c. A scale of 1 turns guidance off, and
+/// leaves the row's logits as they are.
 ///
 /// `unconditional` has one row for all or one for each. A NaN in either row leaves no logprob defined, and so makes
 /// the whole row NaN.
@@ -194,8 +195,8 @@ pub fn remove_invalid_values(logits: &Tensor) -> Result<Tensor, Error> {
     Chain::new().remove_invalid_values().apply(logits)
 }
 
-/// Gives each row that has a logit of +∞ to the tokens that have one. Their logits become 0, and
-/// the row's other tokens are removed. Rows without +∞ are unchanged.
+/// Keeps only the tokens at +∞ in each row that has any, and gives them a logit of 0, so that they
+/// are equally likely. Rows without +∞ are unchanged.
 ///
 /// The sampler runs this filter after the masks and the bias, and before any other stage.
 ///

@@ -36,8 +36,9 @@
 //! # CUDA graphs
 //!
 //! A filter or a chain can be captured in a CUDA graph, once any filter has run on that card outside
-//! a capture. A replay reads the logits and the tables as they then are, so keep those tensors alive
-//! and update them in place. A `PerRow` never changes, so the graph holds its values. [`draw`] and
+//! a capture. A replay reads the logits and the tables as they then are, so update those tensors in
+//! place. Keep them alive for as long as the graph, and so too a [`TokenBias`] or [`GreenTokens`], which
+//! holds a table. A `PerRow` never changes, so the graph holds its values. [`draw`] and
 //! [`synth_id`] cannot be captured.
 //!
 //! # Errors

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use candle_core::Tensor;
 use sampling_params::plan::{Penalties, Plan, Step};
-use sampling_params::{SamplingParams, range, refuse, require};
+use sampling_params::{ParamsError, SamplingParams, range, refuse, require};
 
 use crate::Error;
 use crate::backends::tensor::filter_row;
@@ -28,8 +28,9 @@ const RUN: &[&str] = &[
     "min_keep", "order", "temperature_last",
 ];
 
-/// The parameters that change no logit. The first three lines only adjust a setting that a chain refuses
-/// when it is on. A parameter that is in neither list is refused, so that a new one cannot be ignored.
+/// The parameters that change no logit by themselves. Some, such as `mirostat_tau`, only adjust a setting
+/// that a chain runs or refuses. A parameter that is in neither list is refused, so that a new one cannot
+/// be ignored.
 #[rustfmt::skip]
 const WITHOUT_EFFECT: &[&str] = &[
     "negative_prompt", "negative_prompt_ids", "bad_words_in_output_only", "encoder_input_ids", "parallel_tool_calls",
@@ -87,8 +88,17 @@ impl Settings {
     }
 
     pub(super) fn set_params(&mut self, params: &[SamplingParams]) -> Result<(), Error> {
-        let requests = params.iter().map(|params| Request::new(params, self.vocab_size));
-        self.requests = requests.collect::<Result<_, _>>()?;
+        let mut requests = Vec::with_capacity(params.len());
+        for (index, own) in params.iter().enumerate() {
+            let mut request = Request::new(own, self.vocab_size);
+            if params.len() > 1
+                && let Err(Error::Params(ParamsError::Invalid { field, .. })) = &mut request
+            {
+                *field = format!("params[{index}].{field}");
+            }
+            requests.push(request?);
+        }
+        self.requests = requests.into();
         Ok(())
     }
 
@@ -166,7 +176,8 @@ impl Request {
 /// Refuses a request that changes its logits in a way that only a sampler can.
 fn check_runs_in_chain(params: &SamplingParams, plan: &Plan) -> Result<(), Error> {
     let mut params = params.clone();
-    // These three parameters can be off without being at a default.
+    // The search below takes any value but the default for on. These three parameters can be off at
+    // other values too, so they are unset where they are off.
     params.beam_width = params.beams();
     params.watermark_config = params.keyed_gumbel().cloned();
     if params.tools.is_none() {
@@ -179,7 +190,9 @@ fn check_runs_in_chain(params: &SamplingParams, plan: &Plan) -> Result<(), Error
     if plan.dry().is_some() {
         let texts = match &params.dry_sequence_breakers {
             Some(texts) if !texts.is_empty() => Some(format!("a list of {}", texts.len())),
-            None if params.dry_breaker_ids.is_none() => Some("its default texts".to_owned()),
+            None if params.dry_breaker_ids.is_none() => {
+                Some("unset, which means the default texts".to_owned())
+            }
             _ => None,
         };
         if let Some(texts) = texts {

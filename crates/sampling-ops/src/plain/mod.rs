@@ -108,7 +108,7 @@ pub mod kind {
         MinP(min_p): f32;
         /// At least 0, which is off.
         DryMultiplier(dry_multiplier): f32;
-        /// At least 1.
+        /// At least 0.
         DryBase(dry_base): f32;
         /// At least 0.
         DynatempMin(dynatemp_min): f32;

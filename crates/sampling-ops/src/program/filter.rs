@@ -5,7 +5,8 @@
 //! - Its result stays on the device, so nothing can fail. A NaN counts as a removed token, and is put
 //!   back in the result. A row with no survivor goes through unchanged.
 //! - +∞ need not be resolved first. The tokens that have it then weigh 1 each, and the others 0.
-//! - Its ops can come in any order, and any number of times.
+//! - Its ops can come in any order and any number of times, but for the few that [`FilterOp`] says
+//!   must come first.
 //! - What it knows of a history is in *tables*, which are tensors on the device with an *entry* for
 //!   each token. The host never sees their contents, so their edits are primitives of their own.
 
@@ -55,7 +56,7 @@ pub(crate) enum TableRule {
     Counts { frequency: f32, presence: f32 },
     /// The entry is the length of a repeat, which DRY penalises.
     Repeats { multiplier: f32, base: f32, allowed: f32 },
-    /// The logit rises by its size times this growth less 1.
+    /// With this growth g, the logit z becomes z + |z| · (g − 1).
     Grow(f32),
 }
 
@@ -229,8 +230,8 @@ pub(crate) trait FilterKernel {
         true
     }
 
-    /// Whether `call` can take one more filter, of up to two ops and one table.
-    fn has_room(&self, _call: &FilterCall<'_>) -> bool {
+    /// Whether `call` can take one more filter, of up to two ops, and with a table if `adds_table`.
+    fn has_room(&self, _call: &FilterCall<'_>, _adds_table: bool) -> bool {
         true
     }
 

@@ -8,7 +8,7 @@ use crate::program::Effect;
 use crate::program::filter::{FilterOp, Output, Table, TableRule};
 use crate::program::op::{Cut, Op, Precision};
 
-/// The most changes that a row's chain can hold. `kernel/group.h` has the same number.
+/// The most changes that the kernel can keep for one row. `kernel/group.h` has the same number.
 pub(crate) const MOST_CHANGES: usize = 64;
 /// The size of a change, in words.
 const CHANGE_WORDS: usize = 8;
@@ -61,8 +61,8 @@ pub(crate) fn encode_filter(
 struct FilterEncoder<'w> {
     encoder: Encoder<'w>,
     encoded: EncodedFilter,
-    /// Whether the program has resolved its infinities. That op asks for the row's maximum, so the first
-    /// launch may not foresee a later edit that could remove a token at +∞.
+    /// Whether the program has resolved its infinities. That op needs the maximum of the row as it is then,
+    /// so the first launch must not [apply early](view) a later edit that could remove a token at +∞.
     has_resolved: bool,
 }
 
@@ -77,6 +77,8 @@ impl FilterEncoder<'_> {
             self.encoded.blanks.push(Blank::OwnView(own_view));
             return ops;
         };
+        // Guidance needs the logprobs of both rows. The kernel holds one row at a time, so it first opens
+        // the unconditional row only to measure it, and remembers that row's maximum and mass.
         let second_view = self.restart(Code::RestartBesideNan);
         self.encoder.add(Op::Measure(Precision::Quick));
         self.write(Code::Remember, &[]);

@@ -30,21 +30,26 @@ use crate::program::filter::{FilterCall, FilterKernel, Output, Outputs, Table};
 /// The number of tokens that a group of the third launch writes. `kernel/write.h` has the same number.
 const WRITTEN_TILE: usize = 2048;
 
-/// The most ops that a row's program may have. Each op adds at most one change to the row's chain,
-/// except that guidance adds three and a NaN one more, and the chain must never be full.
+/// The most ops that a row's program may have. The kernel keeps a list of the changes to a row, which
+/// must never be full, and an op adds at most one. Four places are set aside: two for the further changes
+/// that guidance makes, one for removing the row's NaNs, and one that stays empty.
 const MOST_OPS: usize = MOST_CHANGES - 4;
+
+/// The most ops that one filter adds to a program. Whisper's rules are the filter that has two.
+const MOST_OPS_OF_A_FILTER: usize = 2;
 
 /// All that a platform needs to run one call of the filters.
 #[cfg_attr(not(any(feature = "cuda", feature = "metal", feature = "emulator")), allow(dead_code))]
 pub(super) struct FilterLaunch {
-    /// The first two launches. Their jobs have no records, and their `kept` is not used.
+    /// The first two launches, as a step describes them. A step's two outputs are its records for the host
+    /// and the tokens that it keeps on the device. A filter binds its own two outputs in their places.
     pub(super) launch: Launch,
-    /// The length of the output of floats, which takes the place of the records.
+    /// The length of the output of floats: logits, probabilities or logprobs.
     pub(super) floats_len: usize,
-    /// The length of the output of ids, which takes the place of a step's kept tokens.
+    /// The length of the output of ids: drawn tokens, or the tokens of the first ranks.
     pub(super) ids_len: usize,
-    /// The part of the words that has the place of each job's HandOver arguments. If it is empty, there
-    /// is no third launch.
+    /// A range of `launch.words` with one word for each row. That word is the index of the arguments of the
+    /// row's HandOver op, which tell the third launch what to write. An empty range means no third launch.
     pub(super) handovers: Range<usize>,
     /// The number of tiles in a row. The third launch's grid is `handovers.len()` × `tiles`.
     pub(super) tiles: usize,
@@ -103,10 +108,11 @@ impl FilterKernel for GpuFilters {
         false
     }
 
-    fn has_room(&self, call: &FilterCall<'_>) -> bool {
+    fn has_room(&self, call: &FilterCall<'_>, adds_table: bool) -> bool {
         // The logits take one of the bound tensors.
-        call.tables.len() + 2 <= MOST_BOUND_TENSORS
-            && call.programs.iter().all(|program| program.len() + 2 <= MOST_OPS)
+        let tensors = 1 + call.tables.len() + usize::from(adds_table);
+        tensors <= MOST_BOUND_TENSORS
+            && call.programs.iter().all(|program| program.len() + MOST_OPS_OF_A_FILTER <= MOST_OPS)
     }
 
     fn filter(&self, call: &FilterCall<'_>, output: Output<'_>) -> Result<Outputs> {

@@ -8,7 +8,7 @@ enum { NO_NANS, NANS_AS_IN_SOURCE, NANS_EVERYWHERE };
 // The arguments of a HandOver op: the place of the handover in the scratch, and whether the output is the softmax.
 enum { HANDOVER, WANTS_SOFTMAX };
 // The words of a handover, which is what the third launch needs to know of a row. After them come the entries of a
-// list, as two words each, or else a wide row's chain of changes. HANDED_COUNT is the number of those.
+// list, as two words each, or else the changes to a wide row. HANDED_COUNT is the number of those.
 enum { HANDED_VIEW, HANDED_NANS, HANDED_IS_LIST, HANDED_COUNT, HANDED_TOP, HANDED_MASS, HANDED_WORDS };
 
 // Writes a row's handover. The row must have just been measured if its softmax is wanted.
@@ -48,6 +48,7 @@ FN void mark_ids(THREAD const Row &row, GLOBAL const u32 *arguments) {
 }
 
 // Writes the ranks of a row that has just been cut to at most `count` tokens, and fills the places that are left.
+// That cut has left a list in order of rank, so only a row that is too long for the list needs sorting.
 FN void write_ranks(THREAD const Row &row, u32 count, GLOBAL float *logits, GLOBAL u32 *ids) {
     u32 survivors = row.is_list ? row.listed : sort_long_list(row, -LARGEST, logits, ids);
     FOR_SHARE(row.group, count) {

@@ -43,7 +43,9 @@ FN u32 sort_long_list(THREAD const Row &row, float least, GLOBAL float *logits, 
 // rounding.
 FN float drop_after(GLOBAL const float *sorted, u32 count, u32 at) {
     if (at >= count) return 0.0f;
-    float gap = at + 1u < count ? depth_below(sorted[at + 1u], sorted[at]) : -200.0f;
+    // The exponential of this gap is 0 in f32, so the last rank drops by all its weight.
+    const float gap_after_last = -200.0f;
+    float gap = at + 1u < count ? depth_below(sorted[at + 1u], sorted[at]) : gap_after_last;
     return -weight_of(sorted[at], sorted[0]) * exp_minus_one(gap);
 }
 
@@ -54,15 +56,17 @@ FN float drop_after(GLOBAL const float *sorted, u32 count, u32 at) {
 // remaining ones are too light to move the cut.
 FN u32 count_long_list_by_curvature(THREAD const Row &row, u32 op, float share, GLOBAL float *spare) {
     u32 ranks = op == KeepCurvature ? row.vocab_size : (u32)count_from(row, -LARGEST);
+    // The depths are about 9, 13, 19 and 27 below the top, as on the CPU. The round after those takes every survivor.
     ROLLED for (float depth = 9.0f;; depth *= 1.45f) {
         bool is_all = depth > 30.0f;
         u32 listed = sort_long_list(row, is_all ? -LARGEST : at_least(row.top, -depth), spare, nullptr);
         u32 bends = (listed + 2u < ranks ? listed + 2u : ranks) - 2u;
-        // The unlisted weights descend, so they move any sum of second differences by at most the slack.
+        // The unlisted weights descend from at most e^-depth. A weight is in three second differences, with factors
+        // whose sizes add up to 4. So the slack is the most by which they move any sum of second differences.
         float slack = is_all ? 0.0f : 4.0f * exp_of(-depth);
 
         // Each thread takes a consecutive run of second differences. The first pass adds them up. The second counts
-        // the running sums that are within the limit, with the slack against them and with it for them.
+        // the running sums that are surely within the limit, whatever the slack does, and those that may be.
         u32 each = (bends + THREADS - 1u) / THREADS, start = row.group.index * each;
         Pair sums = {0.0f, 0.0f}, within = {0.0f, 0.0f};
         ROLLED for (u32 pass = 0; pass < 2u; pass++) {

@@ -85,7 +85,9 @@ FN Outcome run_program(Group group, Memory memory, Job job) {
     u32 next = head_of(memory, job) + PROGRAM, foreseen = 0, token = 0;
     // `is_shifted` records that a division had to shift the row by its top.
     bool is_shifted = false;
+#if FOR_FILTERS
     u32 nans = NO_NANS;
+#endif
 
     ROLLED for (;;) {
         // This barrier finishes the last op's reads and writes of shared memory, so that no op has to allow for
@@ -109,7 +111,9 @@ FN Outcome run_program(Group group, Memory memory, Job job) {
             u32 first_nan = restart(row, start);
             if (first_nan == NONE) continue;
             if (!FOR_FILTERS || op == Restart) return outcome_of(HAS_NAN, first_nan);
+#if FOR_FILTERS
             nans = NANS_AS_IN_SOURCE;
+#endif
             change.kind = WITHOUT_NAN;
             foreseen = 0;
             break;

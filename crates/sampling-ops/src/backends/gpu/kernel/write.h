@@ -1,7 +1,7 @@
 // The third launch, in which the whole card writes a filter's rows. Each group writes one tile of one row, from the
 // handover that `filters.h` describes.
 //
-// A wide row is read again, and goes through its chain of changes. A list's row is read only if it has NaNs to put
+// A wide row is read again, and has its changes applied. A list's row is read only if it has NaNs to put
 // back. The tile is put together in shared memory, so that neighbouring threads store neighbouring floats wherever
 // the row starts.
 
