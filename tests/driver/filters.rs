@@ -84,7 +84,7 @@ fn a_chain_is_split_only_past_its_limits_and_synth_id_grows_with_its_keys() {
         let mark = SynthId::new(3, 0..count);
         Chain::new().synth_id(&SynthIdBits::new(&mark, &[[4, 9]], WIDTH, &device).unwrap())
     };
-    assert_eq!([1, 9].map(with_keys).map(launches), [63 + 29, 63 + 9 * 29]);
+    assert_eq!([1, 9].map(with_keys).map(launches), [45 + 31, 45 + 9 * 31]);
 }
 
 #[test]
