@@ -37,10 +37,10 @@ kernel void finish_rows(COMMON_BUFFERS, device float *records [[buffer(2)]], dev
 // arguments among the words.
 kernel void write_rows(COMMON_BUFFERS, device const u32 *handovers [[buffer(2)]], device float *rows [[buffer(3)]],
                        uint2 position [[threadgroup_position_in_grid]], u32 thread_index [[thread_index_in_threadgroup]]) {
-    threadgroup SharedTile shared;
+    threadgroup SharedTile tile;
     BoundTensors tensors = BOUND_TENSORS;
     Memory memory = {words, scratch, &tensors};
-    write_tile(memory, words + handovers[position.x], rows, position.x, position.y, &shared, thread_index);
+    write_tile(memory, words + handovers[position.x], rows, position.x, position.y, &tile, thread_index);
 }
 
 #endif
