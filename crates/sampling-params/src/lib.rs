@@ -26,6 +26,7 @@ pub use dialect::Dialect;
 pub use dialect::layer::{Layer, Parsed};
 pub use document::Format;
 pub use error::ParamsError;
+pub use params::answer::AnswerSettings;
 pub use params::declared::{ParamsBuilder, SamplingParams, Stage};
 pub use params::json::{JsonSchema, JsonText};
 pub use params::modes::{EarlyStopping, LogprobsMode, Seed, TopCount};

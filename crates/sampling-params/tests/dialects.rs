@@ -1,32 +1,13 @@
 //! Each engine's own spellings, defaults and order.
 
+mod common;
+
+use common::{check, layered};
 use sampling_params::Dialect::{
     self, Aphrodite, Aphrodite06, Hf, Kobold, LlamaCpp, LmStudio, Native, Ollama, OpenAi, Textgen,
 };
-use sampling_params::{Layer, Parsed, SamplingParams};
-use serde_json::{Value, json};
-
-fn layered(layers: &[(Dialect, &str)]) -> Parsed {
-    let layers = layers.iter().map(|&(dialect, text)| Layer::parse(text, dialect).unwrap());
-    layers.reduce(|upper, lower| upper.over(&lower)).unwrap().resolve().unwrap()
-}
-
-/// Checks native fields, of which `null` ones must be unset, and that each warning holds its word.
-#[track_caller]
-fn check(layers: &[(Dialect, &str)], fields: Value, warnings: &[&str]) {
-    let parsed = layered(layers);
-    let native = serde_json::to_value(&parsed.params).unwrap();
-    for (name, value) in fields.as_object().unwrap() {
-        assert_eq!(&native[name], value, "{name}");
-    }
-    let said: Vec<String> = parsed.warnings.iter().map(ToString::to_string).collect();
-    assert!(
-        said.len() == warnings.len()
-            && said.iter().zip(warnings).all(|(text, word)| text.contains(word)),
-        "{said:?}"
-    );
-    assert_eq!(SamplingParams::parse(&native.to_string(), Native).unwrap().params, parsed.params);
-}
+use sampling_params::SamplingParams;
+use serde_json::json;
 
 fn stages(dialect: Dialect, text: &str) -> String {
     let stages = layered(&[(dialect, text)]).params.stages();
@@ -395,11 +376,7 @@ fn grammars_in_each_dialect() {
         &[],
     );
     check(&[(LlamaCpp, "grammar: 'root ::= x'")], json!({"grammar": "root ::= x"}), &[]);
-    check(
-        &[(OpenAi, "thinking_token_budget: 3")],
-        json!({"thinking_budget": 3}),
-        &["thinking_budget has no effect"],
-    );
+    check(&[(OpenAi, "thinking_token_budget: 3")], json!({"thinking_budget": 3}), &[]);
 
     for (text, message) in [
         ("regex: a\nchoice: [b]", "choice"),

@@ -202,6 +202,11 @@ impl Deferred {
                 if is_stated(stage) {
                     warnings.push(Warning::no_effect(stage, reason));
                 }
+                if let Some(answer) = &mut params.answer_settings
+                    && let Some(key) = answer.turn_off(stage)
+                {
+                    warnings.push(Warning::no_effect(key, reason));
+                }
             }
             // A single stage needs no order.
             params.order = if order.len() > 1 { Some(order.to_vec()) } else { None };
@@ -373,20 +378,27 @@ fn drop_unlimited(params: &mut SamplingParams) {
     }
 }
 
-/// Removes a dialect's defaults for the options of features that are off, as they have no effect.
-/// What a layer stated itself stays.
+/// Removes a dialect's defaults for the options of features that are off, in the thinking and in the
+/// answer, as they have no effect. What a layer stated itself stays.
 fn drop_idle_defaults(params: &mut SamplingParams, stated: &SamplingParams) {
-    if params.step(Stage::Dry).is_none() && params.dry_last_n != Some(0) {
+    let answer = params.for_answer();
+    let [dry_is_off, xtc_is_off, tfs_is_off] = [Stage::Dry, Stage::Xtc, Stage::Tfs].map(|stage| {
+        params.step(stage).is_none() && answer.iter().all(|answer| answer.step(stage).is_none())
+    });
+    if dry_is_off && params.dry_last_n != Some(0) {
         params.dry_last_n = stated.dry_last_n;
         params.dry_sequence_breakers = stated.dry_sequence_breakers.clone();
     }
-    if params.step(Stage::Xtc).is_none() {
+    if xtc_is_off {
         params.xtc_spares_ends = stated.xtc_spares_ends;
     }
-    if params.step(Stage::Tfs).is_none() {
+    if tfs_is_off {
         params.tfs_over_survivors = stated.tfs_over_survivors;
     }
     if params.bad_words.is_none() {
         params.bad_words_in_output_only = stated.bad_words_in_output_only;
+    }
+    if params.json_schema.is_none() && params.tools.is_none() && params.structural_tag.is_none() {
+        params.closed_objects = stated.closed_objects;
     }
 }

@@ -37,9 +37,18 @@ impl PriorityEntry {
 
 /// Rearranges `order` by `priority`. The stages that are named and on trade places among
 /// themselves, and the others stay where they are.
+///
+/// The thinking and the answer share one order, so a stage that only the answer runs is placed by the
+/// answer's values.
 pub(super) fn reorder(order: &mut [Stage], priority: &[PriorityEntry], params: &SamplingParams) {
     let mut named: Vec<Stage> = Vec::new();
-    for stage in priority.iter().filter_map(|sampler| sampler.stage_if_on(params)) {
+    let answer = params.for_answer();
+    let stage_of = |sampler: &PriorityEntry| {
+        sampler.stage_if_on(params).or_else(|| {
+            sampler.stage_if_on(answer.as_ref()?).filter(|&stage| params.step(stage).is_none())
+        })
+    };
+    for stage in priority.iter().filter_map(stage_of) {
         if !named.contains(&stage) {
             named.push(stage);
         }

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::convert::identity;
 
+use super::answer::AnswerSettings;
 use super::field::{Field, read_nullable};
 use super::json::{JsonSchema, JsonText};
 use super::macros::{claims, parameters, stages};
@@ -108,6 +109,9 @@ parameters! {
     /// The output is JSON that fits this schema, and `{}` allows any JSON. This setting and the
     /// other grammars need a vocabulary and the engine's `guided` feature.
     json_schema: JsonSchema = impl Into<JsonSchema> => Into::into,
+    /// In the JSON Schema of `json_schema` or of a tool, an object with `properties` has no others
+    /// unless its `additionalProperties` allows them.
+    closed_objects: bool,
     /// The whole output matches this regular expression.
     regex: String = impl Into<String> => Into::into,
     /// The output is one of these texts.
@@ -124,7 +128,8 @@ parameters! {
     /// The functions that the model can call, as the list in OpenAI's requests. The sampler needs
     /// the model's call format.
     tools: JsonText = impl Into<JsonText> => Into::into,
-    /// Says whether the model must, may or must not call one of the `tools`. By default it may.
+    /// Says whether the model must, may or must not call one of the `tools`, and which of them. By
+    /// default it may call any.
     tool_choice: ToolChoice,
     /// Says whether the model can call several tools in one output. By default it can.
     parallel_tool_calls: bool,
@@ -138,8 +143,14 @@ parameters! {
     /// The text that ends the model's thinking, whichever tokens spell it. It takes the place of
     /// `reasoning_end_token_ids`, and needs a vocabulary.
     reasoning_end: String = impl Into<String> => Into::into,
-    /// After this many tokens of thinking, the end of the thinking is forced.
+    /// The end of the thinking is forced once the output has this many tokens of thinking. All of its
+    /// thinking counts, in however many blocks.
     thinking_budget: usize { COUNT, default usize::MAX },
+    /// This text is forced before the end marker when `thinking_budget` or `repetition_detection`
+    /// cuts the thinking short. An empty text means none, and any other needs a vocabulary.
+    thinking_budget_message: String = impl Into<String> => Into::into,
+    /// The stages' numbers that are different in the answer than in the thinking.
+    answer_settings: AnswerSettings = impl Into<AnswerSettings> => Into::into,
 
     /// Divides the positive logits and multiplies the negative logits of tokens in the prompt or
     /// output. It must be above 0, and 1 is off.
@@ -302,7 +313,8 @@ parameters! {
     include_stop_str_in_output: bool,
     /// Special tokens have no text, unless they are part of a marker of thinking or of a tool call.
     skip_special_tokens: bool,
-    /// The sequence ends when its output ends with copies of one pattern.
+    /// The sequence ends when its output ends with copies of one pattern. While the model thinks,
+    /// the copies end only the thinking: its end marker is forced, and the answer follows.
     repetition_detection: RepetitionDetection,
     /// The sequence ends as a loop after this many near-certain tokens in a row. 0 is off.
     early_stop_window: usize { COUNT, default 0 },
@@ -375,6 +387,8 @@ claims! {
     watermark_config: [Watermark, ChoosesToken], when |params| params.keyed_gumbel().is_some();
     banned_strings: [NoBeams("beams cannot go back")],
         when |params| params.banned_strings.as_ref().is_some_and(|texts| !texts.is_empty());
+    answer_settings: [NoBeams("all beams are scored by the same settings")],
+        when |params| params.answer_values().is_some();
     return_entropy: [NoBeams(NO_DISTRIBUTION)], when |params| params.return_entropy == Some(true);
     return_sampling_mask: [NoBeams(NO_DISTRIBUTION)],
         when |params| params.return_sampling_mask == Some(true);

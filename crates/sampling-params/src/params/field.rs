@@ -108,8 +108,14 @@ impl Field for u8 {
 }
 
 /// The parameters that are a single text. Under any other name, a text is an entry in a list.
-const SINGLE_TEXTS: [&str; 5] =
-    ["grammar", "negative_prompt", "reasoning_end", "reasoning_start", "regex"];
+const SINGLE_TEXTS: [&str; 6] = [
+    "grammar",
+    "negative_prompt",
+    "reasoning_end",
+    "reasoning_start",
+    "regex",
+    "thinking_budget_message",
+];
 
 impl Field for String {
     fn read(name: &str, value: &Value) -> Result<Self, ParamsError> {

@@ -21,8 +21,6 @@ pub enum Grammar {
     Rules(String),
     /// The JSON in `structural_tag`.
     Tags(String),
-    /// A structural tag that was made from `tools`.
-    Tools(String),
 }
 
 impl Grammar {
@@ -34,7 +32,6 @@ impl Grammar {
             Self::Choice(_) => "choice",
             Self::Rules(_) => "grammar",
             Self::Tags(_) => "structural_tag",
-            Self::Tools(_) => "tools",
         }
     }
 
@@ -42,9 +39,7 @@ impl Grammar {
     pub fn bytes(&self) -> usize {
         match self {
             Self::Json(schema) => schema.as_str().len(),
-            Self::Regex(text) | Self::Rules(text) | Self::Tags(text) | Self::Tools(text) => {
-                text.len()
-            }
+            Self::Regex(text) | Self::Rules(text) | Self::Tags(text) => text.len(),
             Self::Choice(texts) => texts.iter().map(String::len).sum(),
         }
     }

@@ -5,7 +5,8 @@ use super::records::{Record, map};
 use crate::document::value::Value;
 use crate::{ParamsError, require};
 
-/// Ends an output whose last tokens are `min_count` copies of one pattern.
+/// Ends an output whose last tokens are `min_count` copies of one pattern. While the model thinks,
+/// it ends only the thinking, by forcing the end marker.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct RepetitionDetection {
@@ -13,7 +14,7 @@ pub struct RepetitionDetection {
     pub max_pattern_size: usize,
     /// The fewest tokens in a pattern. 0 means 1.
     pub min_pattern_size: usize,
-    /// The number of copies of a pattern that ends the output. It must be at least 2.
+    /// The number of copies of a pattern that counts as a repetition. It must be at least 2.
     pub min_count: usize,
 }
 

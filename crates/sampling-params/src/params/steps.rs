@@ -140,7 +140,8 @@ impl SamplingParams {
         self.wants_logprobs() && self.logprobs_mode.is_some_and(|mode| !mode.is_raw())
     }
 
-    /// Changes the parameters so that only the masks and penalties run before a greedy choice.
+    /// Changes the parameters so that only the masks and penalties run before a greedy choice, in
+    /// the thinking and in the answer.
     ///
     /// Returns the names of the settings that lose their effect. A stage other than the dynamic
     /// temperature is named only if `is_stated` is true of it, so that the caller can keep quiet
@@ -170,6 +171,9 @@ impl SamplingParams {
         if self.adaptive_target.is_some() {
             self.adaptive_target = None;
             unused.push("adaptive_target".to_owned());
+        }
+        if let Some(answer) = &mut self.answer_settings {
+            unused.extend(answer.keep_only_penalties());
         }
         self.temperature = Some(0.0);
         unused

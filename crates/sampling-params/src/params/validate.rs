@@ -23,7 +23,8 @@ impl SamplingParams {
         self.validate_dynamic_temperature()?;
         self.validate_sole_claim(Claim::ChoosesToken, "only one of them can choose the token")?;
         self.validate_timestamps()?;
-        self.validate_group()
+        self.validate_group()?;
+        self.validate_answer()
     }
 
     /// Runs the checks that a single layer must pass, whatever the other layers set.

@@ -55,12 +55,41 @@ impl Warning {
     }
 }
 
+/// Joins the warnings about the thinking and about the answer, and gives each once. A setting that
+/// has no effect in only one of the two parts gets a reason that names the part.
+fn of_both_parts(thinking: &[Warning], answer: &[Warning]) -> Vec<Warning> {
+    let only_in = |part: &str, warning: &Warning| match warning {
+        Warning::NoEffect { key, reason } => {
+            Warning::no_effect(key, format!("in the {part}, {reason}"))
+        }
+        other => other.clone(),
+    };
+    let mut warnings = Vec::new();
+    for warning in thinking {
+        let is_in_both = answer.contains(warning);
+        warnings.push(if is_in_both { warning.clone() } else { only_in("thinking", warning) });
+    }
+    for warning in answer.iter().filter(|warning| !thinking.contains(warning)) {
+        warnings.push(only_in("answer", warning));
+    }
+    warnings
+}
+
 impl SamplingParams {
     /// Returns a warning for each setting that the others keep from working, such as a stage that
     /// `order` leaves out.
     ///
     /// Parsing includes these in [`Parsed::warnings`](crate::Parsed::warnings).
     pub fn warnings(&self) -> Vec<Warning> {
+        let warnings = self.warnings_apart_from_answer();
+        match self.for_answer() {
+            Some(answer) => of_both_parts(&warnings, &answer.warnings_apart_from_answer()),
+            None => warnings,
+        }
+    }
+
+    /// Returns the warnings that these parameters would have without their `answer_settings`.
+    fn warnings_apart_from_answer(&self) -> Vec<Warning> {
         let mut warnings: Vec<Warning> = self.left_out().map(Warning::LeftOutOfOrder).collect();
         if self.dynamic_temperature().is_some() && self.fixed_temperature().is_some() {
             warnings.push(Warning::no_effect("temperature", "dynatemp_max replaces it"));
@@ -93,14 +122,10 @@ impl SamplingParams {
     /// Adds a warning for each setting that works only together with another one that is missing.
     fn warn_of_missing_companions(&self, warnings: &mut Vec<Warning>) {
         let mut warn = |key: &str, reason: &str| warnings.push(Warning::no_effect(key, reason));
-        if !self.has_reasoning_end() {
-            let reason = "neither reasoning_end nor reasoning_end_token_ids is set";
-            if self.thinking_budget.is_some() {
-                warn("thinking_budget", reason);
-            }
-            if self.reasoning_start.is_some() {
-                warn("reasoning_start", reason);
-            }
+        // The other settings of the thinking get no warning here, because a sampler's tool format can
+        // supply their markers.
+        if self.reasoning_start.is_some() && !self.has_reasoning_end() {
+            warn("reasoning_start", "neither reasoning_end nor reasoning_end_token_ids is set");
         }
         if self.filled().guidance_scale == 1.0 {
             let reason = "guidance_scale is 1";
