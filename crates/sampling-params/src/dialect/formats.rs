@@ -1,4 +1,4 @@
-//! The keys with which servers' requests ask for a grammar or for tool calls.
+//! The keys with which servers' requests ask for a grammar.
 
 use super::reader::{KeyReader, KeyedValue};
 use crate::document::json::read_json;
@@ -177,27 +177,6 @@ fn add_json_options(
     // The old schema is unset first, because `state` keeps a value that is already there.
     reader.layer.stated.json_schema = None;
     reader.state("json_schema", &KeyedValue { key: "json_schema", value: Value::Map(entries) })
-}
-
-/// Reads OpenAI's `tools` and `tool_choice`, or else their older names. Clients often send the
-/// older names beside the newer ones, so that gives no warning.
-pub(super) fn tools(reader: &mut KeyReader) -> Result<(), ParamsError> {
-    let tools = reader.take("tools").or(reader.take("functions"));
-    if let Some(tools) = tools
-        && !tools.value.is_empty()
-    {
-        reader.state("tools", &tools)?;
-    }
-    if let Some(choice) = reader.take("tool_choice").or(reader.take("function_call")) {
-        if let Some(kind) = choice.value.get("type")
-            && *kind != Value::Text("function".into())
-        {
-            reader.warn(Warning::Unsupported(format!("a tool_choice of type {kind}")));
-        } else {
-            reader.state("tool_choice", &choice)?;
-        }
-    }
-    reader.copy(&["parallel_tool_calls"])
 }
 
 /// Reads Ollama's `format`, which is `"json"` or a schema.

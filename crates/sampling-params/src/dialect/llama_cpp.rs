@@ -2,7 +2,7 @@
 
 use super::deferred::{Adaptive, Dynatemp, MirostatStages, UNLIMITED};
 use super::reader::{KeyReader, KeyedValue, OffValues, check_sampler_count, sampler_names};
-use super::{bias, formats, outputs};
+use super::{bias, formats, outputs, tools};
 use crate::Stage::{self, *};
 use crate::document::value::{NamedValues, Value};
 use crate::{Layer, LogprobsMode, ParamsError, Seed, Warning, range, refuse};
@@ -188,7 +188,7 @@ fn read_grammars(reader: &mut KeyReader) -> Result<(), ParamsError> {
     }
     formats::grammar_key(reader, "json_schema", "json_schema")?;
     formats::response_format(reader)?;
-    formats::tools(reader)?;
+    tools::read(reader)?;
     let is_lazy = reader.read(&["grammar_lazy"])?;
     let triggers = reader.take("grammar_triggers");
     if is_lazy == Some(true) && reader.layer.stated.grammars().next().is_some() {

@@ -18,6 +18,7 @@ mod parse;
 mod priority;
 mod reader;
 mod textgen;
+mod tools;
 
 use std::fmt;
 use std::str::FromStr;

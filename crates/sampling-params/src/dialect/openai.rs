@@ -2,7 +2,7 @@
 
 use super::deferred::UNLIMITED;
 use super::reader::{KeyReader, OffValues};
-use super::{formats, outputs};
+use super::{formats, outputs, tools};
 use crate::Stage::{self, *};
 use crate::document::value::{NamedValues, Value};
 use crate::{Layer, ParamsError, SamplingParams, Warning};
@@ -54,7 +54,7 @@ pub(super) fn read_shared_keys(reader: &mut KeyReader) -> Result<(), ParamsError
     let unlimited = Value::Integer(UNLIMITED as i128);
     reader.replace("thinking_token_budget", |budget| budget == -1.0, &unlimited);
     reader.rename("thinking_budget", &["thinking_token_budget", "thinking_budget"])?;
-    formats::tools(reader)?;
+    tools::read(reader)?;
     // Every native name works too. The keys that mean something else here have been taken by now.
     reader.copy(SamplingParams::NAMES)?;
     formats::response_format(reader)?;
