@@ -152,8 +152,8 @@ fn textgen() {
             "banned_tokens": "[3, 4]\n\"no way\"\nword", "custom_token_bans": "5, 6", "grammar_string": "", "ban_eos_token": true}"#,
         )],
         json!({"temperature": 2.0, "penalty_last_n": null, "dry_last_n": 9, "presence_penalty": 0.5, "dynatemp_max": null,
-            "logit_bias": {"1": -1.0, "2": -1.0}, "banned_token_ids": [5, 6, 3, 4], "bad_words": ["no way", "word"],
-            "ban_eos": true, "penalize_prompt": true}),
+            "logit_bias": {"1": -1.0, "2": -1.0}, "banned_token_ids": [5, 6, 3, 4], "bad_words": ["word"],
+            "banned_strings": ["no way"],            "ban_eos": true, "penalize_prompt": true}),
         &[],
     );
     for breakers in [r#"'["\n", ":"]'"#, r#"'"\n", ":"'"#, r#"["\n", ":"]"#] {
@@ -446,4 +446,132 @@ fn ollama_ignores_a_setting_beside_its_options() {
         json!({"top_k": 2}),
         &["only inside options"],
     );
+}
+
+#[test]
+fn vllm_and_aphrodite_skip_special_tokens_by_default() {
+    for dialect in [OpenAi, Aphrodite, Aphrodite06] {
+        check(&[(dialect, "{}")], json!({"skip_special_tokens": true}), &[]);
+        let keeps = "skip_special_tokens: false";
+        check(&[(dialect, keeps)], json!({"skip_special_tokens": false}), &[]);
+        check(&[(dialect, "{}"), (Native, keeps)], json!({"skip_special_tokens": false}), &[]);
+    }
+    check(&[(LlamaCpp, "{}")], json!({"skip_special_tokens": null}), &[]);
+}
+
+#[test]
+fn an_openai_seed_can_be_negative() {
+    for (seed, native) in [
+        (json!(-1), json!(-1)),
+        (json!(-2), json!(u64::MAX - 1)),
+        (json!(i64::MIN), json!(1u64 << 63)),
+        (json!(7), json!(7)),
+        (json!(u64::MAX), json!(u64::MAX)),
+    ] {
+        check(&[(OpenAi, &json!({"seed": seed}).to_string())], json!({"seed": native}), &[]);
+    }
+    for seed in ["-9223372036854775809", "18446744073709551616", "0.5"] {
+        let error = SamplingParams::parse(&format!(r#"{{"seed": {seed}}}"#), OpenAi).unwrap_err();
+        assert!(error.to_string().contains("from -9223372036854775808"), "{error}");
+    }
+    assert!(SamplingParams::parse("seed: -2", Native).is_err());
+}
+
+#[test]
+fn llama_cpp_reads_the_limit_of_a_responses_request() {
+    let body = json!({"input": "hi", "instructions": "Be brief.", "max_output_tokens": 4});
+    let parsed = SamplingParams::from_body(&body, LlamaCpp).unwrap();
+    assert_eq!((parsed.params.max_tokens, parsed.warnings), (Some(4), vec![]));
+    for (text, limit, warning) in [
+        ("max_output_tokens: 4\nmax_tokens: 9", 4, "max_tokens has no effect"),
+        ("max_output_tokens: 4\nn_predict: 9", 9, "max_output_tokens has no effect"),
+    ] {
+        check(&[(LlamaCpp, text)], json!({"max_tokens": limit}), &[warning]);
+    }
+    check(&[(Ollama, "max_output_tokens: 4")], json!({"max_tokens": null}), &["Ollama ignores"]);
+}
+
+#[test]
+fn llama_cpps_budget_has_tags_and_a_message() {
+    let body = json!({"reasoning_budget_tokens": 4, "reasoning_budget_start_tag": "<t>",
+        "reasoning_budget_end_tags": ["</t>"], "reasoning_budget_message": "Enough."});
+    let parsed = SamplingParams::from_body(&body, LlamaCpp).unwrap();
+    assert_eq!(parsed, layered(&[(LlamaCpp, &body.to_string())]));
+    check(
+        &[(LlamaCpp, &body.to_string())],
+        json!({"thinking_budget": 4, "reasoning_start": "<t>", "reasoning_end": "</t>", "thinking_budget_message": "Enough."}),
+        &[],
+    );
+    for (text, end, warnings) in [
+        ("reasoning_budget_end_tag: a", json!("a"), &[][..]),
+        ("reasoning_budget_end_tags: ['', a, a]", json!("a"), &[]),
+        ("reasoning_budget_end_tags: [a, b, c]", json!("a"), &["each tag but the first"]),
+        ("reasoning_budget_end_tags: [a]\nreasoning_budget_end_tag: a", json!("a"), &[]),
+        (
+            "reasoning_budget_end_tags: [a]\nreasoning_budget_end_tag: b",
+            json!("a"),
+            &["replaces it"],
+        ),
+        ("reasoning_budget_end_tags: []\nreasoning_budget_start_tag: ''", json!(null), &[]),
+    ] {
+        check(
+            &[(LlamaCpp, text)],
+            json!({"reasoning_end": end, "reasoning_start": null}),
+            warnings,
+        );
+    }
+    for key in
+        ["reasoning_budget_start_tag", "reasoning_budget_end_tags", "reasoning_budget_message"]
+    {
+        let error = SamplingParams::parse(&format!("{key}: 3"), LlamaCpp).unwrap_err();
+        assert!(error.to_string().starts_with(&format!("{key} is 3")), "{error}");
+    }
+}
+
+#[test]
+fn llama_cpps_response_format_wins_over_its_grammar() {
+    let grammar =
+        "grammar: 'root ::= x'\ngrammar_lazy: true\ngrammar_triggers: [{type: 1, value: x}]";
+    for format in
+        ["{type: json_schema, json_schema: {schema: {}}}", "{type: json_object, schema: {}}"]
+    {
+        check(
+            &[(LlamaCpp, &format!("{grammar}\nresponse_format: {format}"))],
+            json!({"json_schema": "{}", "grammar": null, "grammar_triggers": null}),
+            &["grammar has no effect"],
+        );
+    }
+    check(
+        &[(
+            LlamaCpp,
+            &format!("{grammar}\nresponse_format: {{type: text}}\njson_schema: {{a: 1}}"),
+        )],
+        json!({"json_schema": null, "grammar": "root ::= x", "grammar_triggers": ["x"]}),
+        &["json_schema has no effect"],
+    );
+}
+
+#[test]
+fn llama_cpp_and_the_programs_that_run_it_close_objects() {
+    let schema = (Native, "json_schema: {type: object}");
+    for dialect in [LlamaCpp, Ollama, LmStudio] {
+        check(&[schema, (dialect, "{}")], json!({"closed_objects": true}), &[]);
+        check(&[(dialect, "{}")], json!({"closed_objects": null}), &[]);
+    }
+    let tools = (LlamaCpp, "tools: [{type: function, function: {name: lamp}}]");
+    check(&[tools], json!({"closed_objects": true}), &[]);
+    check(&[tools, (Native, "closed_objects: false")], json!({"closed_objects": false}), &[]);
+    check(&[schema, (OpenAi, "{}")], json!({"closed_objects": null}), &[]);
+}
+
+#[test]
+fn sillytavern_has_two_lists_of_bans_and_a_switch() {
+    let mut preset = json!({"banned_tokens": "[5]\r\n\" old oak\"\r\n\"\"\r\n\"[7]\"", "custom_token_bans": "1",
+        "global_banned_tokens": "[9]\n\" old oak\"\nelm"});
+    let all = json!({"banned_token_ids": [1, 5, 9], "banned_strings": [" old oak", "[7]"], "bad_words": ["elm"]});
+    let none = json!({"banned_token_ids": [1], "banned_strings": null, "bad_words": null});
+    for (sends, fields) in [(json!(null), all.clone()), (json!(true), all), (json!(false), none)] {
+        preset["send_banned_tokens"] = sends;
+        check(&[(Textgen, &preset.to_string())], fields, &[]);
+    }
 }

@@ -30,7 +30,7 @@ const VLLM_GRAMMARS: [VllmGrammar; 5] = [
 
 /// Stores a grammar from `key` as the native parameter `name`. It is an error if another key has
 /// already given a grammar.
-fn state_grammar(
+pub(super) fn state_grammar(
     reader: &mut KeyReader,
     name: &str,
     key: &'static str,

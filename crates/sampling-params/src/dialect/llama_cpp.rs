@@ -38,7 +38,7 @@ const LETTERS: &str = "edskypmxta";
 #[rustfmt::skip]
 pub(super) const UNRELATED: &[&str] = &[
     "backend_sampling", "chat_format", "chat_template_kwargs", "generation_prompt",
-    "id_slot", "image_data", "input_extra", "input_prefix", "input_suffix",
+    "id_slot", "image_data", "input", "input_extra", "input_prefix", "input_suffix", "instructions",
     "lora", "n_cache_reuse", "n_ctx", "n_discard", "n_keep",
     "parse_tool_calls", "preserved_tokens", "reasoning_format",
     "reasoning_in_content", "response_fields", "return_progress", "return_tokens", "slot_id",
@@ -66,6 +66,7 @@ pub(super) fn read_keys(settings: NamedValues) -> Result<KeyReader, ParamsError>
     read_outputs(&mut reader)?;
     read_newline_switch(&mut reader)?;
     read_limits(&mut reader)?;
+    read_budget_texts(&mut reader)?;
     read_dynatemp_range(&mut reader)?;
     read_adaptive_target(&mut reader)?;
     if let Some(setting) = reader.take("samplers") {
@@ -85,6 +86,7 @@ fn set_defaults(layer: &mut Layer) {
     implied.penalize_prompt = Some(true);
     implied.dry_last_n = Some(64);
     implied.mirostat_renormalize = Some(true);
+    implied.closed_objects = Some(true);
     deferred.samples_by_default = Some(true);
     deferred.greedy_needs_place = true;
     deferred.with_mirostat = Some(MirostatStages {
@@ -140,13 +142,44 @@ fn read_newline_switch(reader: &mut KeyReader) -> Result<(), ParamsError> {
 
 /// Reads the limits on the length of the output and of the thinking.
 fn read_limits(reader: &mut KeyReader) -> Result<(), ParamsError> {
-    if let Some(limit) = reader.take_first(&["n_predict", "max_completion_tokens", "max_tokens"]) {
+    // The server copies a Responses request's `max_output_tokens` over its `max_tokens`.
+    let spellings = ["n_predict", "max_completion_tokens", "max_output_tokens", "max_tokens"];
+    if let Some(limit) = reader.take_first(&spellings) {
         reader.layer.stated.max_tokens = Some(token_limit(&limit)?.max(1));
     }
     if let Some(budget) = reader.take_first(&["reasoning_budget_tokens", "thinking_budget_tokens"])
     {
         reader.layer.stated.thinking_budget = Some(token_limit(&budget)?);
     }
+    Ok(())
+}
+
+/// Reads the texts that go with the thinking's budget: its markers, and the message that precedes a
+/// forced end. An empty marker is skipped, as llama.cpp skips it.
+fn read_budget_texts(reader: &mut KeyReader) -> Result<(), ParamsError> {
+    reader.rename("thinking_budget_message", &["reasoning_budget_message"])?;
+    if let Some(start) = reader.take("reasoning_budget_start_tag")
+        && !start.value.is_empty()
+    {
+        reader.state("reasoning_start", &start)?;
+    }
+    let ends = reader.take("reasoning_budget_end_tags");
+    let lone_end = reader.take("reasoning_budget_end_tag");
+    let Some(setting) = ends.as_ref().or(lone_end.as_ref()) else {
+        return Ok(());
+    };
+    // llama.cpp forces the first tag, so that one is the native marker.
+    let mut tags = setting.nonempty_texts()?.into_iter();
+    let first = tags.next();
+    if tags.any(|tag| Some(tag) != first) {
+        reader.warn(Warning::Unsupported(format!("each tag but the first in {}", setting.key)));
+    }
+    if let Some(lone_end) = &lone_end
+        && lone_end.nonempty_texts()?.first().is_some_and(|tag| Some(tag) != first.as_ref())
+    {
+        reader.warn(Warning::no_effect(lone_end.key, format!("{} replaces it", setting.key)));
+    }
+    reader.layer.stated.reasoning_end = first;
     Ok(())
 }
 
@@ -174,23 +207,28 @@ pub(super) fn read_dynatemp_range(reader: &mut KeyReader) -> Result<(), ParamsEr
     Ok(())
 }
 
-/// Reads the keys for grammars and tools. The triggers count only if `grammar_lazy` is true and
-/// there is a grammar.
+/// Reads the keys for grammars. A `grammar` wins over a `json_schema`, but loses to the schema of a
+/// `response_format`. The triggers count only if `grammar_lazy` is true and there is a grammar.
 fn read_grammars(reader: &mut KeyReader) -> Result<(), ParamsError> {
-    if let Some(grammar) = reader.take("grammar") {
+    let grammar = reader.take("grammar");
+    if grammar.is_some() {
         reader.ignore(
             &[("json_schema", &[])],
             "llama.cpp ignores it beside a grammar, even an empty one",
         );
-        if !grammar.value.is_empty() {
-            reader.state("grammar", &grammar)?;
-        }
     }
     formats::grammar_key(reader, "json_schema", "json_schema")?;
     formats::response_format(reader)?;
-    tools::read(reader)?;
     let is_lazy = reader.read(&["grammar_lazy"])?;
     let triggers = reader.take("grammar_triggers");
+    if let Some(grammar) = grammar.filter(|grammar| !grammar.value.is_empty()) {
+        if reader.layer.stated.json_schema.is_some() {
+            // The triggers were written for the grammar, so they are dropped with it.
+            reader.warn(Warning::no_effect("grammar", "the schema of response_format replaces it"));
+            return Ok(());
+        }
+        formats::state_grammar(reader, "grammar", grammar.key, grammar.value)?;
+    }
     if is_lazy == Some(true) && reader.layer.stated.grammars().next().is_some() {
         let triggers = match triggers.map(|setting| setting.value) {
             Some(Value::List(triggers)) if !triggers.is_empty() => triggers,
@@ -226,8 +264,8 @@ fn trigger(trigger: &Value) -> Result<String, ParamsError> {
     }
 }
 
-/// Reads the keys that shape the response: its number of completions, stop strings, logprobs and
-/// grammar.
+/// Reads the keys that shape the response: its number of completions, stop strings, logprobs,
+/// grammar and tools.
 fn read_outputs(reader: &mut KeyReader) -> Result<(), ParamsError> {
     reader.rename("n", &["n_cmpl", "n"])?;
     outputs::stop_strings(reader, "stop")?;
@@ -236,6 +274,7 @@ fn read_outputs(reader: &mut KeyReader) -> Result<(), ParamsError> {
         reader.layer.implied.logprobs = Some(DEFAULT_TOP_LOGPROBS.into());
     }
     read_grammars(reader)?;
+    tools::read(reader)?;
     read_probabilities(reader)
 }
 

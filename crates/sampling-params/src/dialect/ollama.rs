@@ -34,6 +34,8 @@ const IGNORED: &OffValues = &[
     ("dry_sequence_breakers", &[]), ("dynatemp_exponent", &[1.0]), ("dynatemp_range", &[0.0]),
     ("grammar", &[]), ("grammar_lazy", &[]), ("grammar_triggers", &[]), ("ignore_eos", &[]),
     ("json_schema", &[]), ("logit_bias", &[]), ("max_completion_tokens", &[]), ("max_tokens", &[-1.0]),
+    ("max_output_tokens", &[-1.0]), ("reasoning_budget_end_tag", &[]), ("reasoning_budget_end_tags", &[]),
+    ("reasoning_budget_message", &[]), ("reasoning_budget_start_tag", &[]),
     ("min_keep", &[0.0, 1.0]), ("mirostat", &[0.0]), ("n", &[1.0]), ("n_cmpl", &[1.0]),
     ("n_predict", &[-1.0]), ("n_probs", &[0.0]), ("parallel_tool_calls", &[]), ("post_sampling_probs", &[]),
     ("reasoning_budget_tokens", &[-1.0]), ("response_format", &[]), ("samplers", &[]), ("tfs_z", &[1.0]),

@@ -5,7 +5,7 @@ use super::reader::{KeyReader, OffValues};
 use super::{formats, outputs, tools};
 use crate::Stage::{self, *};
 use crate::document::value::{NamedValues, Value};
-use crate::{Layer, ParamsError, SamplingParams, Warning};
+use crate::{Layer, ParamsError, SamplingParams, Seed, Warning};
 
 /// The order of vLLM, which is the native order with min-p before top-k.
 #[rustfmt::skip]
@@ -45,8 +45,10 @@ pub(super) fn read(settings: NamedValues) -> Result<Layer, ParamsError> {
 /// own keys.
 pub(super) fn read_shared_keys(reader: &mut KeyReader) -> Result<(), ParamsError> {
     reader.layer.implied.bad_words_in_output_only = Some(true);
+    reader.layer.implied.skip_special_tokens = Some(true);
     reader.layer.deferred.echoes = reader.read(&["echo"])? == Some(true);
     read_token_limit(reader)?;
+    read_seed(reader)?;
     reader.layer.deferred.added_stop_tokens = reader.read(&["stop_token_ids"])?;
     reader.layer.deferred.use_beam_search = reader.read(&["use_beam_search"])?;
     outputs::stop_strings(reader, "stop")?;
@@ -77,6 +79,22 @@ fn read_token_limit(reader: &mut KeyReader) -> Result<(), ParamsError> {
         limit.value = Value::Integer(1);
     }
     reader.state("max_tokens", &limit)
+}
+
+/// Reads `seed`, which is a signed 64-bit integer in vLLM. A negative seed keeps its bits, except that
+/// -1 is random. The larger seeds of the native range work too.
+fn read_seed(reader: &mut KeyReader) -> Result<(), ParamsError> {
+    const LOWEST: i128 = i64::MIN as i128;
+    const HIGHEST: i128 = u64::MAX as i128;
+    let Some(setting) = reader.take("seed") else {
+        return Ok(());
+    };
+    reader.layer.stated.seed = Some(match setting.value.as_integer() {
+        Some(-1) => Seed::Random,
+        Some(whole @ LOWEST..=HIGHEST) => Seed::Fixed(whole as u64),
+        _ => return Err(setting.invalid(&format!("a whole number from {LOWEST} to {HIGHEST}"))),
+    });
+    Ok(())
 }
 
 /// Limits the biases to the API's range, which goes from −100, described as a ban, to 100.

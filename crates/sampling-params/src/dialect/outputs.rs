@@ -10,12 +10,7 @@ pub(super) fn stop_strings(reader: &mut KeyReader, key: &'static str) -> Result<
     let Some(setting) = reader.take(key) else {
         return Ok(());
     };
-    let mut texts: Vec<String> = match setting.value {
-        Value::Text(text) => vec![text],
-        _ => setting.read()?,
-    };
-    texts.retain(|text| !text.is_empty());
-    reader.layer.stated.stop.get_or_insert_default().extend(texts);
+    reader.layer.stated.stop.get_or_insert_default().extend(setting.nonempty_texts()?);
     Ok(())
 }
 

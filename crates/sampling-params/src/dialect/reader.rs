@@ -30,6 +30,16 @@ impl KeyedValue {
         T::read(self.key, &self.value)
     }
 
+    /// Reads one text or a list of texts, and leaves out the empty ones.
+    pub(super) fn nonempty_texts(&self) -> Result<Vec<String>, ParamsError> {
+        let mut texts: Vec<String> = match &self.value {
+            Value::Text(text) => vec![text.clone()],
+            _ => self.read()?,
+        };
+        texts.retain(|text| !text.is_empty());
+        Ok(texts)
+    }
+
     /// Returns a setting with another value under the same key.
     pub(super) fn with(&self, value: Value) -> Self {
         Self { key: self.key, value }

@@ -1,5 +1,7 @@
 //! The presets of text-generation-webui and SillyTavern.
 
+use std::collections::HashSet;
+
 use super::bias::{self, ids_in_text};
 use super::deferred::{Adaptive, Dynatemp, Reordering};
 use super::outputs;
@@ -197,14 +199,31 @@ fn read_masks(reader: &mut KeyReader) -> Result<(), ParamsError> {
         let ids = Value::List(list_items(&setting, &[','])?);
         reader.state("banned_token_ids", &setting.with(ids))?;
     }
-    // SillyTavern has one entry on each line: a list of ids, or a text that may be in quotes.
-    let entries: String = reader.read(&["banned_tokens"])?.unwrap_or_default();
+    read_ban_lists(reader)
+}
+
+/// Reads SillyTavern's two lists of bans, unless `send_banned_tokens` switches them off. Each line of
+/// a list is a list of ids, a banned string in double quotes, or a bad word.
+fn read_ban_lists(reader: &mut KeyReader) -> Result<(), ParamsError> {
+    let own: String = reader.read(&["banned_tokens"])?.unwrap_or_default();
+    let global: String = reader.read(&["global_banned_tokens"])?.unwrap_or_default();
+    if reader.read(&["send_banned_tokens"])? == Some(false) {
+        return Ok(());
+    }
     let stated = &mut reader.layer.stated;
-    for line in entries.lines().filter(|line| !line.trim().is_empty()) {
-        let quoted = line.trim().strip_prefix('"').and_then(|rest| rest.strip_suffix('"'));
-        match ids_in_text(line) {
-            Some(ids) => stated.banned_token_ids.get_or_insert_default().extend(ids),
-            None => stated.bad_words.get_or_insert_default().push(quoted.unwrap_or(line).into()),
+    let mut seen = HashSet::new();
+    for line in own.lines().chain(global.lines()) {
+        if line.trim().is_empty() || !seen.insert(line) {
+            continue;
+        }
+        if let Some(text) = line.trim().strip_prefix('"').and_then(|rest| rest.strip_suffix('"')) {
+            if !text.is_empty() {
+                stated.banned_strings.get_or_insert_default().push(text.into());
+            }
+        } else if let Some(ids) = ids_in_text(line) {
+            stated.banned_token_ids.get_or_insert_default().extend(ids);
+        } else {
+            stated.bad_words.get_or_insert_default().push(line.into());
         }
     }
     Ok(())
