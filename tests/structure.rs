@@ -131,7 +131,10 @@ fn the_engine_imports_only_downwards() {
         "batch sequence",
         "request watermark",
         "rules",
-        "grammar text",
+        "grammar message",
+        "reading text",
+        "tools",
+        "schema",
         "history vocabulary callbacks chunked",
     ];
     let layer = |module: &str| {

@@ -55,14 +55,18 @@ pub mod compat;
 mod grammar;
 mod group;
 mod history;
+mod message;
 pub mod openai;
+mod reading;
 mod request;
 mod rules;
 mod sampler;
+mod schema;
 mod sequence;
 pub mod speculation;
 pub mod stateless;
 mod text;
+mod tools;
 mod vocabulary;
 pub mod watermark;
 
@@ -87,6 +91,8 @@ pub use candle_core;
 pub use grammar::Constraint;
 pub use group::{Completion, Group, GroupStep};
 pub use half;
+pub use message::reader::MessageReader;
+pub use message::{Message, MessagePart, ToolCall};
 pub use rules::edits::RowEdits;
 pub use rules::stops::FinishReason;
 pub use sampler::{
@@ -97,16 +103,16 @@ pub use sampler::{
 pub use sampling_ops::CudaLogits;
 pub use sampling_ops::{Error, Fallback, Generator, Head, HeadCounts, Logits, filters};
 pub use sampling_params::{
-    Dialect, EarlyStopping, Format, JsonSchema, JsonText, Layer, LogprobsMode, ParamsBuilder,
-    ParamsError, Parsed, RepetitionDetection, SamplingParams, Seed, Stage, ToolChoice, TopCount,
-    Warning,
+    AnswerSettings, Dialect, EarlyStopping, Format, JsonSchema, JsonText, Layer, LogprobsMode,
+    ParamsBuilder, ParamsError, Parsed, RepetitionDetection, SamplingParams, Seed, Stage,
+    ToolChoice, TopCount, Warning,
 };
 pub use sequence::hooks::{Place, Survivors};
 pub use sequence::logprobs::{LogprobTensors, Logprobs};
 pub use sequence::stopper::{Progress, Stopper};
 pub use sequence::{RowError, Sample, Sequence, Snapshot, SnapshotError};
-pub use text::message::{Message, MessagePart, MessageReader, ToolCall};
-pub use text::tools::ToolFormat;
+pub use tools::format::ToolFormat;
+pub use tools::notation::ArgumentSyntax;
 pub use vocabulary::Vocabulary;
 #[cfg(feature = "tokenizers")]
 pub use vocabulary::tokenizer::{TokenizerError, TokenizerVocabulary};

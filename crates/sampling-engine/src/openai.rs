@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use crate::sequence::logprobs::finite;
-use crate::{FinishReason, Logprobs, Message, Vocabulary};
+use crate::{FinishReason, Logprobs, Message, ToolCall, Vocabulary};
 
 /// One token of a chat completion's `logprobs.content`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -124,7 +124,11 @@ impl CompletionLogprobs {
     }
 }
 
-/// Returns a chat completion's `finish_reason`: `"stop"`, `"length"` or `"tool_calls"`.
+/// Returns a chat completion's `finish_reason`: `"stop"`, `"length"` or `"tool_calls"`. It is the last of those only if
+/// the message has calls, every one of them is whole, and `tool_choice` did not name the function.
 pub fn finish_reason(reason: &FinishReason, message: &Message) -> &'static str {
-    if reason.is_length() || message.tool_calls.is_empty() { reason.as_str() } else { "tool_calls" }
+    let calls = &message.tool_calls;
+    let has_calls =
+        !calls.is_empty() && calls.iter().all(ToolCall::is_whole) && !message.is_call_named;
+    if has_calls && !reason.is_length() { "tool_calls" } else { reason.as_str() }
 }

@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use sampling_params::{Grammar, ParamsError};
+use sampling_params::ParamsError;
 
-use super::{Budget, CacheLimits, Origin};
+use super::{Budget, CacheLimits, Origin, Source};
 use crate::vocabulary::TokenTable;
 
 #[derive(Debug)]
@@ -17,13 +17,13 @@ impl Compiler {
 
     pub(crate) fn origin(
         &self,
-        grammar: Grammar,
+        source: Source,
         _triggers: Option<&[String]>,
         _stop_tokens: &[u32],
         _: Budget,
         _: CacheLimits,
     ) -> Result<Arc<dyn Origin>, ParamsError> {
         let expected = "unset, as sampling-engine was built without its guided feature";
-        Err(ParamsError::invalid(grammar.field(), "set", expected))
+        Err(ParamsError::invalid(source.field(), "set", expected))
     }
 }

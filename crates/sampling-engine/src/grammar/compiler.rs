@@ -5,7 +5,7 @@ use std::sync::{Arc, LazyLock, Mutex, OnceLock};
 
 use lru::LruCache;
 use rayon::{ThreadPool, ThreadPoolBuilder};
-use sampling_params::{Grammar, ParamsError};
+use sampling_params::ParamsError;
 
 use super::index::Index;
 use super::lexer::LexerSupply;
@@ -13,7 +13,7 @@ use super::matcher::{GrammarMatcher, MatcherContext};
 use super::parser::{self, CompiledGrammar};
 use super::text_start::AtTextStart;
 use super::triggered::{Triggered, Triggers};
-use super::{Budget, CacheLimits, Constraint, Lead, Origin, locked};
+use super::{Beginnings, Budget, CacheLimits, Constraint, Lead, Origin, Source, locked};
 use crate::BoxError;
 use crate::callbacks::contained;
 use crate::vocabulary::TokenTable;
@@ -60,7 +60,7 @@ struct CompilerState {
 
 #[derive(Clone, PartialEq, Eq, Hash)]
 struct CacheKey {
-    grammar: Grammar,
+    source: Source,
     /// The budget is part of the key because samplers from one builder share a compiler, and can
     /// have different budgets.
     budget: Budget,
@@ -88,11 +88,11 @@ impl Compiler {
         }))
     }
 
-    /// Starts compiling `grammar` unless it is cached, and returns without waiting for it. Only
+    /// Starts compiling `source` unless it is cached, and returns without waiting for it. Only
     /// invalid `triggers` are an error here. An invalid grammar fails when the origin is started.
     pub(crate) fn origin(
         &self,
-        grammar: Grammar,
+        source: Source,
         triggers: Option<&[String]>,
         stop_tokens: &[u32],
         budget: Budget,
@@ -102,7 +102,7 @@ impl Compiler {
             Some(patterns) => Some(Arc::new(Triggers::new(patterns)?)),
             None => None,
         };
-        let key = CacheKey { grammar, budget };
+        let key = CacheKey { source, budget };
         let mut is_new = false;
         let new_compilation = || {
             is_new = true;
@@ -126,7 +126,7 @@ impl Compiler {
     /// Queues the work that sets `compilation`. If the pool could not be started, the work runs on
     /// the calling thread.
     fn spawn(&self, key: CacheKey, compilation: &Arc<Compilation>, limits: CacheLimits) {
-        let pool = if key.grammar.bytes() <= SMALL_BYTES { &SMALL_POOL } else { &LARGE_POOL };
+        let pool = if key.source.bytes() <= SMALL_BYTES { &SMALL_POOL } else { &LARGE_POOL };
         let state = self.0.clone();
         let compilation = Arc::downgrade(compilation);
         let work = move || {
@@ -151,8 +151,8 @@ impl CompilerState {
     }
 
     fn compile(&self, key: &CacheKey) -> Result<CompiledGrammar, String> {
-        parser::compile(self.index()?, &key.grammar, &key.budget)
-            .map_err(|error| format!("{} is invalid: {error}", key.grammar.field()))
+        parser::compile(self.index()?, &key.source, &key.budget)
+            .map_err(|error| format!("{} is invalid: {error}", key.source.field()))
     }
 
     /// Evicts the grammars that were used longest ago, until the rest fit `limits`.
@@ -180,7 +180,7 @@ fn cached_bytes(key: &CacheKey, compilation: &Compilation) -> usize {
         Some(Ok(compiled)) => compiled.bytes,
         Some(Err(_)) | None => 0,
     };
-    key.grammar.bytes() + parser_bytes
+    key.source.bytes() + parser_bytes
 }
 
 impl GrammarOrigin {
@@ -224,6 +224,16 @@ impl Origin for GrammarOrigin {
         }
     }
 
+    fn beginnings(&self) -> Beginnings<'_> {
+        // One matcher can try any number of texts, which is much quicker than starting one for each.
+        match self.matcher() {
+            Ok(mut matcher) if self.triggers.is_none() => {
+                Box::new(move |bytes| matcher.allows_bytes(bytes) == Ok(true))
+            }
+            _ => Box::new(|bytes| self.start(Lead::Bytes(bytes)).is_ok()),
+        }
+    }
+
     fn survives_errors(&self) -> bool {
         true
     }
@@ -237,8 +247,18 @@ impl fmt::Debug for Compiler {
 
 #[cfg(test)]
 mod tests {
+    use sampling_params::Grammar;
+
     use super::*;
     use crate::Vocabulary;
+    use crate::grammar::SourceKind;
+
+    fn source(grammar: Grammar) -> Source {
+        Source {
+            kind: SourceKind::Answer { grammar, takes_leading_space: false },
+            closes_objects: false,
+        }
+    }
 
     struct Letters;
 
@@ -265,7 +285,8 @@ mod tests {
         let compiler = Compiler::new(Arc::new(TokenTable::new(Box::new(Letters), 3)), 3);
         let limits = CacheLimits { grammars: 2, bytes: 1 << 20 };
         for grammar in [small, large] {
-            let origin = compiler.origin(grammar, None, &[], Budget::DEFAULT, limits).unwrap();
+            let origin =
+                compiler.origin(source(grammar), None, &[], Budget::DEFAULT, limits).unwrap();
             origin.start(Lead::Plain).unwrap();
         }
     }
@@ -273,9 +294,9 @@ mod tests {
     #[test]
     fn the_cache_keeps_the_grammars_that_were_used_last() {
         let compiler = Compiler::new(Arc::new(TokenTable::new(Box::new(Letters), 3)), 3);
-        let grammar = |text: &str| Grammar::Regex(text.to_owned());
+        let grammar = |text: &str| source(Grammar::Regex(text.to_owned()));
         let cached = |text: &str| {
-            let key = CacheKey { grammar: grammar(text), budget: Budget::DEFAULT };
+            let key = CacheKey { source: grammar(text), budget: Budget::DEFAULT };
             locked(&compiler.0.cache).peek(&key).cloned()
         };
         let limits = CacheLimits { grammars: 2, bytes: 1 << 20 };

@@ -49,6 +49,12 @@ pub(super) fn check_lark(text: &str) -> Result<(), String> {
     check(&outline.uses)
 }
 
+/// As [`check_lark`], for a text that this crate has written. No line of that nests its names in more than one pair of
+/// brackets, so a text with few lines need not be read.
+pub(super) fn check_written_lark(text: &str) -> Result<(), String> {
+    if 2 * text.lines().count() <= DEEPEST { Ok(()) } else { check_lark(text) }
+}
+
 /// Matches the tokens of Lark that say which rule uses which: names, colons and brackets. It also
 /// matches comments and literals, so that their contents are not mistaken for those. llguidance's
 /// own parser of Lark cannot be used here, because it is private.

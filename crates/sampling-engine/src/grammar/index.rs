@@ -11,7 +11,8 @@
 use std::sync::{Arc, OnceLock};
 
 use llguidance::ParserFactory;
-use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
+use llguidance::earley::SlicedBiasComputer;
+use llguidance::toktrie::{ApproximateTokEnv, InferenceCapabilities, TokEnv, TokRxInfo, TokTrie};
 
 use crate::vocabulary::TokenTable;
 
@@ -21,6 +22,10 @@ const LONGEST_TOKEN: usize = 1024;
 /// The byte that starts each special token in llguidance's trie.
 const SPECIAL_MARKER: u8 = TokTrie::SPECIAL_TOKEN_MARKER;
 
+/// llguidance allows a whole *slice* of the vocabulary at once where a terminal takes all its tokens. Its own slices suit
+/// JSON's strings. This one also suits Python's, and text that runs up to a tag.
+const UNQUOTED_TEXT_SLICE: &str = r#"[^"'<\\\x00-\x1F\x7F]+"#;
+
 /// A model's vocabulary with the extra tokens, ready for llguidance to make parsers on.
 pub(super) struct Index {
     pub(super) factory: ParserFactory,
@@ -29,16 +34,8 @@ pub(super) struct Index {
     pub(super) vocab_size: u32,
     /// The model's tokens that have twins, in ascending order.
     pub(super) twinned: Vec<u32>,
-    /// The model's special tokens whose bytes are a text that is not empty.
-    pub(super) special: Vec<SpecialToken>,
     /// The result of [`text_start_trie`](Self::text_start_trie), which few samplers need.
     text_start_trie: OnceLock<TokTrie>,
-}
-
-/// A control token, such as `[TOOL_CALLS]`, with its text.
-pub(super) struct SpecialToken {
-    pub(super) text: String,
-    pub(super) id: u32,
 }
 
 impl Index {
@@ -53,11 +50,15 @@ impl Index {
         let trie = TokTrie::from(&TokRxInfo::new(entries.len() as u32, end_token), &entries);
         // This environment forces no tokenisation, so a mask allows every way to spell the output.
         let tokens: TokEnv = Arc::new(ApproximateTokEnv::new(trie));
-        let mut factory = ParserFactory::new_simple(&tokens).map_err(|error| error.to_string())?;
+        let mut slices = SlicedBiasComputer::general_slices();
+        slices.push(UNQUOTED_TEXT_SLICE.into());
+        let mut factory = ParserFactory::new(&tokens, InferenceCapabilities::default(), &slices)
+            .map_err(|error| error.to_string())?;
         factory.quiet();
 
-        let special = special_tokens(&table, vocab_size);
-        Ok(Self { factory, table, vocab_size, twinned, special, text_start_trie: OnceLock::new() })
+        // The masks around a marker need this order. Sorting here keeps that work off the thread that decodes.
+        table.walk(|_, _| false);
+        Ok(Self { factory, table, vocab_size, twinned, text_start_trie: OnceLock::new() })
     }
 
     /// The id of the extra token whose text is just `byte`.
@@ -125,17 +126,4 @@ fn fits_trie(bytes: &[u8]) -> bool {
 /// Whether a token has the form `<name>`, by which a grammar refers to a special token.
 fn looks_like_a_name(bytes: &[u8]) -> bool {
     matches!(bytes, [b'<', _, .., b'>']) && fits_trie(bytes)
-}
-
-fn special_tokens(table: &TokenTable, vocab_size: u32) -> Vec<SpecialToken> {
-    let mut special = Vec::new();
-    for id in 0..vocab_size {
-        if table.is_special(id)
-            && let Ok(text) = str::from_utf8(table.bytes_of(id))
-            && !text.is_empty()
-        {
-            special.push(SpecialToken { text: text.into(), id });
-        }
-    }
-    special
 }

@@ -285,6 +285,10 @@ fn consume(
         if !parser.validate_token(id).map_err(short_message)? {
             continue;
         }
+        // An open range of ids covers a twin without naming it, even if the range leaves out the token itself.
+        if id != token && parser.validate_token(index.unnamed_token()).map_err(short_message)? {
+            continue;
+        }
         let items_before = parser.parser_stats().all_items;
         parser.consume_token(id).map_err(short_message)?;
         let items = parser.parser_stats().all_items - items_before;

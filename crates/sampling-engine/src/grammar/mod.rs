@@ -6,8 +6,9 @@
 //! snapshots and a grammar that compiles late therefore need no code of their own.
 //!
 //! - `cursor` moves a constraint from one output to another.
-//! - `compiler` compiles grammars on other threads and caches them. `parser` and `rules` translate
-//!   a grammar for llguidance, and `index` translates the vocabulary.
+//! - `compiler` compiles grammars on other threads and caches them. `parser` translates a `source` for
+//!   llguidance, with `rules` for GBNF and structural tags, and `values` for schemas. `index`
+//!   translates the vocabulary.
 //! - `matcher` is the constraint that runs a compiled grammar, on a lexer from `lexer`.
 //!   `triggered` and `text_start` wrap a matcher whose text begins in a special way.
 //! - `budget` says what a grammar may cost. `depth` and `weight` refuse a costly one early.
@@ -26,15 +27,20 @@ mod index;
 #[cfg(feature = "guided")]
 mod lexer;
 #[cfg(feature = "guided")]
+mod literals;
+#[cfg(feature = "guided")]
 mod matcher;
 #[cfg(feature = "guided")]
 mod parser;
 #[cfg(feature = "guided")]
 mod rules;
+mod source;
 #[cfg(feature = "guided")]
 mod text_start;
 #[cfg(feature = "guided")]
 mod triggered;
+#[cfg(feature = "guided")]
+mod values;
 #[cfg(feature = "guided")]
 mod weight;
 
@@ -47,6 +53,7 @@ pub(crate) use budget::{Budget, CacheLimits};
 pub(crate) use compiler::Compiler;
 use cursor::Cursor;
 pub(crate) use cursor::Output;
+pub(crate) use source::{Source, SourceKind, selector};
 
 /// A rule for which tokens may come next, such as a grammar. Give it to
 /// [`Sequence::attach_constraint`](crate::Sequence::attach_constraint).
@@ -91,13 +98,16 @@ pub(crate) enum Lead<'a> {
     /// The text begins with all the bytes of its first token.
     #[default]
     Plain,
-    /// The text begins with these bytes, which follow the end marker inside the token that ended
-    /// the thinking.
+    /// The text begins with these bytes, which come before its first whole token. They can be the
+    /// rest of a token that ended a marker.
     Bytes(&'a [u8]),
     /// The first token also starts the whole decoded text, so the decoder may drop its leading
     /// space.
     OpensText,
 }
+
+/// Says whether a constrained text could begin with the bytes that it is given.
+pub(crate) type Beginnings<'a> = Box<dyn FnMut(&[u8]) -> bool + 'a>;
 
 /// A source of constraints that have accepted no token yet: a compiled grammar, or the constraint
 /// that the caller attached.
@@ -108,6 +118,11 @@ pub(crate) trait Origin: Send + Sync {
     /// Makes a constraint for a text that begins as `lead` says. The call fails if the grammar is
     /// invalid, or if it refuses the lead's bytes.
     fn start(&self, lead: Lead<'_>) -> Result<Box<dyn Constraint>, BoxError>;
+
+    /// Returns a test of whether the constrained text could begin with some bytes.
+    fn beginnings(&self) -> Beginnings<'_> {
+        Box::new(|bytes| self.start(Lead::Bytes(bytes)).is_ok())
+    }
 
     /// Whether this origin's constraints are unchanged by a call that fails, and can always roll
     /// back. Such a constraint is kept after an error, which saves replaying the output.
@@ -183,9 +198,11 @@ impl Enforcer {
         self.with_cursor(|_| Ok(()))
     }
 
-    /// Whether the constrained text could begin with `bytes`.
-    pub(crate) fn can_begin_with(&self, bytes: &[u8]) -> bool {
-        contained(|| self.origin.start(Lead::Bytes(bytes))).is_ok()
+    /// Waits until the grammar has compiled, and returns a test of how the constrained text could begin.
+    pub(crate) fn beginnings(&self) -> Result<Beginnings<'_>, String> {
+        self.check()?;
+        let mut test = self.origin.beginnings();
+        Ok(Box::new(move |bytes| contained(|| Ok(test(bytes))).unwrap_or(false)))
     }
 
     /// Returns the bitmask of the tokens that may follow `output`. Once the constraint has

@@ -8,8 +8,11 @@ use llguidance::{Logger, TokenParser};
 use sampling_params::Grammar;
 
 use super::index::Index;
-use super::rules::{self, gbnf, tags};
-use super::{Budget, depth, weight};
+use super::literals::quoted;
+use super::rules::{gbnf, tags};
+use super::{Budget, Source, SourceKind, depth, values, weight};
+use crate::tools::offer::read_tools;
+use crate::vocabulary::TokenTable;
 
 /// The most characters kept of one of llguidance's messages. A message quotes the grammar, which
 /// can be huge.
@@ -30,19 +33,22 @@ pub(super) struct CompiledGrammar {
     pub(super) bytes: usize,
 }
 
-/// Compiles `grammar`, or says why it is invalid or past `budget`.
+/// Compiles `source`, or says why it is invalid or past `budget`.
 pub(super) fn compile(
     index: &Index,
-    grammar: &Grammar,
+    source: &Source,
     budget: &Budget,
 ) -> Result<CompiledGrammar, String> {
-    let translated = GrammarInit::Serialized(translate(grammar, index)?);
+    let translated = GrammarInit::Serialized(translate(source, &index.table)?);
     let limits = parser_limits(budget);
 
     // Making a parser already builds a row, so the rules are weighed before that. A regular
     // expression or a list of choices is a single terminal, and has no rules to weigh.
     let mut symbols = 0;
-    if !matches!(grammar, Grammar::Regex(_) | Grammar::Choice(_)) {
+    if !matches!(
+        source.kind,
+        SourceKind::Answer { grammar: Grammar::Regex(_) | Grammar::Choice(_), .. }
+    ) {
         let tokens = Some(index.factory.tok_env().clone());
         let rules = translated
             .clone()
@@ -59,35 +65,51 @@ pub(super) fn compile(
 
     // The lexer holds its expressions twice: as they were written, and as they are run.
     let lexer_bytes = 2 * parser.parser.lexer_stats().num_bytes;
-    let bytes = lexer_bytes + BYTES_PER_SYMBOL * symbols + BYTES_PER_TEXT_BYTE * grammar.bytes();
+    let bytes = lexer_bytes + BYTES_PER_SYMBOL * symbols + BYTES_PER_TEXT_BYTE * source.bytes();
     Ok(CompiledGrammar { parser: Arc::new(Mutex::new(parser)), bytes })
 }
 
 /// Puts a grammar of any kind into a form that llguidance reads.
-fn translate(grammar: &Grammar, index: &Index) -> Result<TopLevelGrammar, String> {
-    match grammar {
-        Grammar::Json(schema) => {
-            let schema = serde_json::from_str(schema.as_str()).map_err(short_message)?;
-            Ok(TopLevelGrammar::from_json_schema(schema))
+fn translate(source: &Source, table: &TokenTable) -> Result<TopLevelGrammar, String> {
+    let (grammar, takes_leading_space) = match &source.kind {
+        SourceKind::Answer { grammar, takes_leading_space } => (grammar, *takes_leading_space),
+        SourceKind::Arguments { tools, notation } => {
+            let tools = read_tools(tools.as_str(), source.closes_objects, &mut Vec::new())
+                .map_err(short_message)?;
+            return checked_for_depth(values::arguments_to_lark(&tools, notation, table));
         }
+    };
+    match grammar {
+        Grammar::Json(schema) => checked_for_depth(values::json_to_lark(
+            schema.as_str(),
+            source.closes_objects,
+            takes_leading_space,
+            table,
+        )?),
         Grammar::Regex(regex) => Ok(TopLevelGrammar::from_regex(regex)),
         Grammar::Choice(texts) => {
-            let quoted: Vec<String> = texts.iter().map(|text| rules::quoted(text)).collect();
+            let quoted: Vec<String> = texts.iter().map(|text| quoted(text)).collect();
             // As one terminal, a long list is one automaton and not a rule for each text.
             let lark = format!("start: CHOICE\nCHOICE: {}", quoted.join(" | "));
             Ok(TopLevelGrammar::from_lark(lark))
         }
-        Grammar::Rules(text) => translate_rules(text),
-        Grammar::Tags(json) | Grammar::Tools(json) => {
-            Ok(TopLevelGrammar::from_lark(tags::to_lark(json, &index.special)?))
+        Grammar::Rules(text) => translate_rules(text, table),
+        Grammar::Tags(json) => {
+            checked_for_depth(tags::to_lark(json, source.closes_objects, table)?)
         }
     }
 }
 
+/// Wraps the Lark that has been written for some schemas, unless it is too deep.
+fn checked_for_depth(lark: String) -> Result<TopLevelGrammar, String> {
+    depth::check_written_lark(&lark)?;
+    Ok(TopLevelGrammar::from_lark(lark))
+}
+
 /// Translates the `grammar` parameter, which is GBNF, Lark, or llguidance's JSON list of grammars.
-fn translate_rules(text: &str) -> Result<TopLevelGrammar, String> {
+fn translate_rules(text: &str, table: &TokenTable) -> Result<TopLevelGrammar, String> {
     if gbnf::is_gbnf(text) {
-        return Ok(TopLevelGrammar::from_lark(gbnf::to_lark(text)?));
+        return Ok(TopLevelGrammar::from_lark(gbnf::to_lark(text, table)?));
     }
     let list = TopLevelGrammar::from_lark_or_grammar_list(text).map_err(short_message)?;
     for grammar in &list.grammars {

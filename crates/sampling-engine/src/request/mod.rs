@@ -1,5 +1,6 @@
 //! A request's settings, compiled once and shared by its sequences.
 
+mod parts;
 pub(crate) mod policy;
 mod wants;
 
@@ -7,9 +8,9 @@ use std::sync::Arc;
 
 use sampling_ops::backend::TokenSets;
 use sampling_params::plan::Plan;
-use sampling_params::{Grammar, ParamsError, SamplingParams, Warning};
+use sampling_params::{ParamsError, SamplingParams, Warning};
 
-use crate::grammar::{CacheLimits, Compiler, Origin};
+use crate::grammar::Compiler;
 use crate::rules::SettingsInForce;
 use crate::rules::banned_strings::BannedStrings;
 use crate::rules::dry::Breakers;
@@ -21,8 +22,9 @@ use crate::rules::reasoning::Reasoning;
 use crate::rules::stops::StopRules;
 use crate::text::speller::Speller;
 use crate::text::stop_strings::StopStrings;
-use crate::text::tools::{self, ToolFormat};
+use crate::tools::format::Declaration;
 use crate::vocabulary::TokenTable;
+use parts::Parts;
 use policy::Policy;
 
 /// What a sampler compiles requests against.
@@ -32,7 +34,9 @@ pub(crate) struct Setup {
     pub(crate) table: Option<Arc<TokenTable>>,
     /// The compiler of grammars. A sampler has one exactly if it has a `table`.
     pub(crate) compiler: Option<Arc<Compiler>>,
-    pub(crate) tool_format: Option<Arc<ToolFormat>>,
+    pub(crate) tool_format: Option<Arc<Declaration>>,
+    /// The markers that open and end the thinking of a request that has no end marker of its own.
+    pub(crate) thinking_markers: Option<Arc<(String, String)>>,
     /// The width of the model's logits with their padding, for callers whose logits do not show it.
     pub(crate) padded_size: Option<usize>,
     pub(crate) policy: Policy,
@@ -45,6 +49,8 @@ pub(crate) struct Request {
     /// The parameters, with the sampler's own defaults and overrides applied.
     pub(crate) params: SamplingParams,
     pub(crate) plan: Plan,
+    /// The settings outside the thinking, if the request has `answer_settings`.
+    answer: Option<Box<AnswerPlan>>,
     /// The settings that have needs or effects.
     pub(crate) settings: SettingsInForce,
     pub(crate) masks: MaskRules,
@@ -53,9 +59,7 @@ pub(crate) struct Request {
     pub(crate) banned_strings: BannedStrings,
     /// The prompt of the second row, if a setting needs such a row.
     pub(crate) negative_prompt: Option<NegativePrompt>,
-    pub(crate) grammar: Option<Arc<dyn Origin>>,
-    /// Whether `grammar` was made from the request's tools.
-    pub(crate) has_tools: bool,
+    pub(crate) parts: Parts,
     pub(crate) reasoning: Reasoning,
     pub(crate) speller: Speller,
     pub(crate) stops: StopRules,
@@ -63,6 +67,14 @@ pub(crate) struct Request {
     pub(crate) warnings: Vec<Warning>,
     /// Whether its jobs find out nothing besides the token. It is kept so that a plain step need not work it out.
     pub(crate) wants_only_tokens: bool,
+}
+
+/// A request's parameters with its `answer_settings` in place, and their plan. Only the plan's stages are used, as the
+/// masks are those of the whole request.
+#[derive(Debug)]
+struct AnswerPlan {
+    params: SamplingParams,
+    plan: Plan,
 }
 
 impl Request {
@@ -78,22 +90,32 @@ impl Request {
         let mut plan = Plan::compile(&params, setup.vocab_size)?;
         let stops = StopRules::new(&params, setup.policy.context_length);
         stops.check_prompt(prompt_len)?;
-        let reasoning = Reasoning::new(&params, setup.table.as_ref(), setup.vocab_size)?;
-
-        let tool_grammar = tools::grammar(&params, setup.tool_format.as_deref(), &mut warnings)?;
-        let has_tools = tool_grammar.is_some();
-        let grammar = if let Some(grammar) = tool_grammar {
-            Some(setup.compile(grammar, None, &stops)?)
-        } else if let Some(grammar) = params.grammars().next() {
-            Some(setup.compile(grammar, params.grammar_triggers.as_deref(), &stops)?)
-        } else {
-            None
+        let format_markers = setup.tool_format.as_ref().and_then(|format| format.thinking.as_ref());
+        let default_markers = setup.thinking_markers.as_deref().or(format_markers);
+        let reasoning = Reasoning::new(
+            &params,
+            default_markers,
+            setup.table.as_ref(),
+            setup.vocab_size,
+            &mut warnings,
+        )?;
+        let parts = Parts::new(setup, &params, &reasoning, &stops, &mut warnings)?;
+        let answer = match params.for_answer() {
+            Some(params) => Some(Box::new(AnswerPlan {
+                plan: Plan::compile(&params, setup.vocab_size)?,
+                params,
+            })),
+            None => None,
         };
 
-        let masks = MaskRules::new(&params, table, reasoning.marker(), &mut plan)?;
-        let has_longer_words = masks.has_longer_words();
-        let settings =
-            SettingsInForce::of(&Compiled { params: &params, plan: &plan, has_longer_words });
+        let masks = MaskRules::new(&params, table, reasoning.closing(), &mut plan)?;
+        let compiled = Compiled {
+            params: &params,
+            plan: &plan,
+            answer_plan: answer.as_ref().map(|answer| &answer.plan),
+            has_longer_words: masks.has_longer_words(),
+        };
+        let settings = SettingsInForce::of(&compiled);
         let mut negative_prompt = None;
         if settings.iter().any(|setting| setting.has(Need::SecondRow)) {
             negative_prompt = Some(NegativePrompt::new(&params, table, prompt_len)?);
@@ -101,32 +123,44 @@ impl Request {
 
         let mut speller = Speller::new(setup.table.clone());
         if params.skip_special_tokens == Some(true) {
-            let format = setup.tool_format.as_deref().filter(|_| has_tools);
-            let call_markers = format.into_iter().flat_map(ToolFormat::texts);
-            speller.skip_special_tokens(call_markers.chain([&reasoning.start[..], &reasoning.end]));
+            let marker_tokens = parts.layout.iter().flat_map(|layout| layout.marker_tokens());
+            speller.skip_special_tokens(marker_tokens, params.stop.as_deref().unwrap_or_default());
         }
 
         let mut request = Self {
             setup: setup.clone(),
-            window_shapes: WindowShapes::new(&params, &plan),
-            breakers: Breakers::new(&params, &plan, table, &mut warnings),
+            window_shapes: WindowShapes::new(&compiled),
+            breakers: Breakers::new(&compiled, table, &mut warnings),
             banned_strings: BannedStrings::new(&params, table.is_some())?,
             stop_strings: StopStrings::new(&params, table.is_some())?,
             params,
             plan,
+            answer,
             settings,
             masks,
             negative_prompt,
-            grammar,
-            has_tools,
+            parts,
             reasoning,
             speller,
             stops,
             warnings,
             wants_only_tokens: false,
         };
-        request.wants_only_tokens = !request.wants().is_any() && !request.is_beam();
+        request.wants_only_tokens = !request.wants(false).is_any() && !request.is_beam();
         Ok(Arc::new(request))
+    }
+
+    pub(crate) fn has_answer_settings(&self) -> bool {
+        self.answer.is_some()
+    }
+
+    /// The parameters and the plan whose stages run in the answer, or else in the thinking.
+    #[inline]
+    pub(crate) fn stages(&self, is_answer: bool) -> (&SamplingParams, &Plan) {
+        match &self.answer {
+            Some(answer) if is_answer => (&answer.params, &answer.plan),
+            _ => (&self.params, &self.plan),
+        }
     }
 
     #[inline]
@@ -136,7 +170,12 @@ impl Request {
 
     /// The tokens that its steps single out in a sequence with this prompt, or `None` if there are none.
     pub(crate) fn token_sets(&self, prompt: &[u32]) -> Option<Arc<TokenSets>> {
-        token_sets(&self.params, &self.plan, self.setup.table.as_deref(), self.masks.source(prompt))
+        token_sets(
+            &self.params,
+            &[&self.plan, self.stages(true).1],
+            self.setup.table.as_deref(),
+            self.masks.source(prompt),
+        )
     }
 
     /// Whether the two requests hold their sequences to the same grammar.
@@ -146,10 +185,20 @@ impl Request {
         let has_same_tools = own.tools == others.tools
             && own.tool_choice == others.tool_choice
             && own.parallel_tool_calls == others.parallel_tool_calls;
-        let tools_matter = self.has_tools || other.has_tools;
+        let tools_matter = self.parts.has_calls() || other.parts.has_calls();
         own.grammars().eq(others.grammars())
             && own.grammar_triggers == others.grammar_triggers
             && (has_same_tools || !tools_matter)
+            && (own.closed_objects == others.closed_objects
+                || (own.json_schema.is_none() && own.structural_tag.is_none() && !tools_matter))
+    }
+
+    /// Whether the two requests take every output apart in the same way.
+    pub(crate) fn has_layout_of(&self, other: &Self) -> bool {
+        self.reasoning.markers == other.reasoning.markers
+            && self.has_grammar_of(other)
+            && self.stops.ending_tokens().is_empty() == other.stops.ending_tokens().is_empty()
+            && self.params.repetition_detection == other.params.repetition_detection
     }
 
     #[inline]
@@ -172,22 +221,5 @@ impl Request {
     /// Whether its samples are chosen among by their logprobs.
     pub(crate) fn is_ranked(&self) -> bool {
         self.params.best_of.is_some_and(|best_of| best_of > self.params.filled().n)
-    }
-}
-
-impl Setup {
-    /// Starts compiling a grammar, or finds it in the cache. With `triggers`, the output is free until one matches.
-    fn compile(
-        &self,
-        grammar: Grammar,
-        triggers: Option<&[String]>,
-        stops: &StopRules,
-    ) -> Result<Arc<dyn Origin>, ParamsError> {
-        let compiler = self.compiler.as_ref().ok_or(ParamsError::no_vocabulary(grammar.field()))?;
-        let cache = CacheLimits {
-            grammars: self.policy.grammar_cache,
-            bytes: self.policy.grammar_cache_bytes,
-        };
-        compiler.origin(grammar, triggers, stops.ending_tokens(), self.policy.grammar_budget, cache)
     }
 }

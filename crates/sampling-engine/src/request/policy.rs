@@ -121,6 +121,9 @@ impl Policy {
         check("best_of", params.best_of.unwrap_or(0), self.max_best_of)?;
         check("beam_width", params.beam_width.unwrap_or(0), self.max_beam_width)?;
         check("top_k", params.top_k.unwrap_or(0), self.max_top_k)?;
+        if let Some(answer) = &params.answer_settings {
+            check("answer_settings.top_k", answer.values().top_k.unwrap_or(0), self.max_top_k)?;
+        }
         self.check_top_count("logprobs", params.logprobs, vocab_size)?;
         self.check_top_count("prompt_logprobs", params.prompt_logprobs, vocab_size)?;
         let named_count = list_len(&params.logprob_token_ids);
@@ -192,6 +195,10 @@ impl Policy {
         for (field, size) in [
             ("the number of bytes in reasoning_start", text_len(&params.reasoning_start)),
             ("the number of bytes in reasoning_end", text_len(&params.reasoning_end)),
+            (
+                "the number of bytes in thinking_budget_message",
+                text_len(&params.thinking_budget_message),
+            ),
             ("the number of bytes in stop", total_bytes(&params.stop)),
         ] {
             check(field, size, self.max_stop_bytes)?;

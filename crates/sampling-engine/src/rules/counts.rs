@@ -42,6 +42,10 @@ impl Window {
         })
     }
 
+    pub(crate) fn has_newer_half(self) -> bool {
+        self.recent_length > 0
+    }
+
     /// Returns a window that holds the whole history, however long that grows.
     pub(crate) fn whole(vocab_size: usize) -> Self {
         Self { length: usize::MAX, recent_length: 0, counts_prompt: true, vocab_size }

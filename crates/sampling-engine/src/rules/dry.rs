@@ -6,17 +6,17 @@
 use std::collections::BTreeSet;
 
 use sampling_ops::backend::{Repeats, unbroken_continuations};
-use sampling_params::plan::{Dry, Plan};
+use sampling_params::plan::Dry;
 use sampling_params::{SamplingParams, Warning};
 
-use super::needs::{Need, Setting, Switch};
+use super::needs::{Compiled, Need, Setting, Switch};
 use crate::history::History;
 use crate::vocabulary::TokenTable;
 
 pub(super) const SETTING: Setting = Setting {
     name: "DRY",
     needs: &[Need::LastToken],
-    switch: Switch::When(|request| request.plan.dry().is_some()),
+    switch: Switch::When(|request| request.plans().any(|plan| plan.dry().is_some())),
 };
 
 /// The default of `dry_sequence_breakers`.
@@ -30,14 +30,14 @@ impl Breakers {
     /// Collects the tokens of `dry_breaker_ids`, and every token that contains one of the breaker texts. Without a
     /// vocabulary the texts cannot be used, which adds a warning.
     pub(crate) fn new(
-        params: &SamplingParams,
-        plan: &Plan,
+        request: &Compiled<'_>,
         table: Option<&TokenTable>,
         warnings: &mut Vec<Warning>,
     ) -> Self {
-        if plan.dry().is_none() {
+        let Some(plan) = request.plans().find(|plan| plan.dry().is_some()) else {
             return Self::default();
-        }
+        };
+        let params = request.params;
         let mut ids = params.dry_breaker_ids.clone().unwrap_or_default();
         let texts = breaker_texts(params, table.is_some());
         if let Some(table) = table {

@@ -55,8 +55,8 @@ pub(crate) struct MaskRules {
     forced_first: Option<Forced>,
     /// The token that must take the last place that the length limits leave.
     forced_last: Option<Forced>,
-    /// The tokens that end the thinking, which are forced one by one when its budget is spent.
-    marker: Vec<Forced>,
+    /// The tokens that are forced one by one to cut the thinking short.
+    closing: Vec<Forced>,
 }
 
 /// A token that some step will force.
@@ -86,8 +86,8 @@ pub(crate) struct Extras<'a> {
     pub(crate) seen: &'a [TokenCount],
     /// The tokens that were taken back from this position because they led to a banned string.
     pub(crate) vetoed: &'a [u32],
-    /// If the thinking budget forces a token of the end marker, that token's place in the marker.
-    pub(crate) marker_place: Option<usize>,
+    /// If the thinking is being cut short, the place of the next token among those that do it.
+    pub(crate) closing_place: Option<usize>,
     /// Whether a grammar is waiting for the thinking to end, so that stopping now would skip it.
     pub(crate) awaits_grammar: bool,
     /// How many tokens precede this step that are not in the history yet. A sequence runs ahead only if none of its
@@ -108,13 +108,13 @@ pub(crate) enum StepMasks {
 }
 
 impl MaskRules {
-    /// Compiles the masks of `params`. `marker` is the tokens that end the thinking.
+    /// Compiles the masks of `params`. `closing` is the tokens that cut the thinking short.
     ///
     /// A word of one token is biased at every step, so it is added to the biases of `plan` and is not kept here.
     pub(crate) fn new(
         params: &SamplingParams,
         table: Option<&TokenTable>,
-        marker: &[u32],
+        closing: &[u32],
         plan: &mut Plan,
     ) -> Result<Self, ParamsError> {
         let (words, mut single_tokens) = BiasedWords::compile(params, table)?;
@@ -131,7 +131,7 @@ impl MaskRules {
             begin_banned: params.begin_banned_token_ids.clone().unwrap_or_default(),
             forced_first: params.forced_first_token_id.map(forced),
             forced_last: params.forced_last_token_id.map(forced),
-            marker: marker.iter().copied().map(forced).collect(),
+            closing: closing.iter().copied().map(forced).collect(),
         })
     }
 
@@ -166,7 +166,7 @@ impl MaskRules {
     ) -> bool {
         let has_extras = !extras.bias.is_empty()
             || !extras.vetoed.is_empty()
-            || extras.marker_place.is_some()
+            || extras.closing_place.is_some()
             || extras.awaits_grammar;
         if has_extras {
             return false;
@@ -189,13 +189,13 @@ impl MaskRules {
         history: &History,
         extras: Extras<'_>,
     ) -> StepMasks {
-        let Extras { bitmask, bias, seen, vetoed, marker_place, awaits_grammar, ahead } = extras;
+        let Extras { bitmask, bias, seen, vetoed, closing_place, awaits_grammar, ahead } = extras;
         let output_len = history.output.len() + ahead;
         let total_len = history.len() + ahead;
         let begin_banned =
             if output_len == self.first_free_place() { self.begin_banned.as_slice() } else { &[] };
 
-        if let Some(forced) = self.forced_token(stops, output_len, total_len, marker_place) {
+        if let Some(forced) = self.forced_token(stops, output_len, total_len, closing_place) {
             let is_masked = forced.is_forbidden
                 || begin_banned.contains(&forced.token)
                 || vetoed.contains(&forced.token)
@@ -240,13 +240,13 @@ impl MaskRules {
         stops: &StopRules,
         output_len: usize,
         total_len: usize,
-        marker_place: Option<usize>,
+        closing_place: Option<usize>,
     ) -> Option<Forced> {
         let is_last = stops.limit_reached(output_len + 1, total_len + 1).is_some();
         if is_last && self.forced_last.is_some() {
             self.forced_last
-        } else if let Some(place) = marker_place {
-            Some(self.marker[place])
+        } else if let Some(place) = closing_place {
+            Some(self.closing[place])
         } else if output_len == 0 {
             self.forced_first
         } else {

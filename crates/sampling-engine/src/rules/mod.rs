@@ -15,7 +15,6 @@ pub(crate) mod penalties;
 pub(crate) mod reasoning;
 pub(crate) mod selector;
 pub(crate) mod stops;
-pub(crate) mod thinking;
 mod timestamps;
 mod watermarks;
 mod words;
@@ -46,7 +45,8 @@ pub const SETTINGS: &[&Setting] = &[
     &others::SAMPLING_MASK,
     &others::BEAMS,
     &others::GRAMMAR,
-    &thinking::BUDGET,
+    &reasoning::CUT,
+    &reasoning::ANSWER_SETTINGS,
     &others::CALLERS_CODE,
     &others::BATCH_PROCESSOR,
 ];

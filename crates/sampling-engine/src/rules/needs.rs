@@ -61,8 +61,17 @@ pub(super) enum Switch {
 pub(crate) struct Compiled<'a> {
     pub(crate) params: &'a SamplingParams,
     pub(crate) plan: &'a Plan,
+    /// The plan for the answer, if that has other settings than the thinking.
+    pub(crate) answer_plan: Option<&'a Plan>,
     /// Whether a bad word or a biased sequence has several tokens. For a text, only the vocabulary can tell.
     pub(crate) has_longer_words: bool,
+}
+
+impl Compiled<'_> {
+    /// Each plan that the request's draws can have.
+    pub(crate) fn plans(&self) -> impl Iterator<Item = &Plan> {
+        [self.plan].into_iter().chain(self.answer_plan)
+    }
 }
 
 /// The compiled form of a setting that has [effects](Effect).

@@ -16,7 +16,7 @@ pub(super) const XTC_COINS: Setting = Setting {
     needs: &[Need::Coins],
     switch: Switch::When(|request| {
         let has_coin = |step: &Step| matches!(step, Step::Xtc { probability: ..1.0, .. });
-        request.plan.steps.iter().any(has_coin)
+        request.plans().flat_map(|plan| &plan.steps).any(has_coin)
     }),
 };
 

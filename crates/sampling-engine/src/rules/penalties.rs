@@ -7,14 +7,14 @@ use sampling_params::SamplingParams;
 use sampling_params::plan::{Plan, Step};
 
 use super::counts::{Window, WindowCounts};
-use super::needs::{Need, Setting, Switch};
+use super::needs::{Compiled, Need, Setting, Switch};
 use crate::history::History;
 use crate::vocabulary::TokenTable;
 
 pub(super) const SETTING: Setting = Setting {
     name: "a repetition, frequency or presence penalty",
     needs: &[Need::LastToken],
-    switch: Switch::When(|request| request.plan.penalties().is_some()),
+    switch: Switch::When(|request| request.plans().any(|plan| plan.penalties().is_some())),
 };
 
 /// The stretches of the history whose tokens a request counts.
@@ -26,11 +26,13 @@ pub(crate) struct WindowShapes {
 }
 
 impl WindowShapes {
-    pub(crate) fn new(params: &SamplingParams, plan: &Plan) -> Self {
-        let forbids_repeats = params.no_repeat_ngram_size == Some(1);
+    pub(crate) fn new(request: &Compiled<'_>) -> Self {
+        let forbids_repeats = request.params.no_repeat_ngram_size == Some(1);
+        // The plans' windows differ at most in whether they tell their newer half apart, and one that does suits both.
+        let windows = request.plans().filter_map(Window::of_penalties);
         Self {
-            penalties: Window::of_penalties(plan),
-            unique: forbids_repeats.then(|| Window::whole(plan.vocab_size)),
+            penalties: windows.max_by_key(|window| window.has_newer_half()),
+            unique: forbids_repeats.then(|| Window::whole(request.plan.vocab_size)),
         }
     }
 }
@@ -78,17 +80,17 @@ impl Windows {
     }
 }
 
-/// The tokens that a plan's steps single out, or `None` if there are none. `source` is the text that the `encoder_`
+/// The tokens that a request's steps single out, or `None` if there are none. `source` is the text that the `encoder_`
 /// settings read.
 pub(crate) fn token_sets(
     params: &SamplingParams,
-    plan: &Plan,
+    plans: &[&Plan],
     table: Option<&TokenTable>,
     source: &[u32],
 ) -> Option<Arc<TokenSets>> {
     let stop_tokens = params.stop_token_ids.as_deref().unwrap_or_default();
     let mut sets = TokenSets::default();
-    for step in &plan.steps {
+    for step in plans.iter().flat_map(|plan| &plan.steps) {
         match step {
             Step::SourcePenalty(_) => sets.source = source.to_vec(),
             Step::LengthDecay => sets.stops = stop_tokens.to_vec(),
@@ -104,7 +106,7 @@ pub(crate) fn token_sets(
     }
     let mut has_any = false;
     for ids in [&mut sets.source, &mut sets.stops, &mut sets.spared] {
-        ids.retain(|&id| (id as usize) < plan.vocab_size);
+        ids.retain(|&id| (id as usize) < plans[0].vocab_size);
         ids.sort_unstable();
         ids.dedup();
         has_any |= !ids.is_empty();

@@ -26,7 +26,8 @@ pub enum FinishReason {
     /// The prompt and output together filled the sampler's
     /// [context](crate::SamplerBuilder::context_length).
     ContextLength,
-    /// The output ended with copies of one pattern, as `repetition_detection` describes.
+    /// The output ended with copies of one pattern, as `repetition_detection` describes. A repetition in the
+    /// thinking ends only the thinking.
     Repetition,
 }
 
@@ -123,6 +124,10 @@ impl StopRules {
         let threshold = self.limits.early_stop_threshold;
         let is_sure = |probability: &Option<f32>| probability.is_some_and(|p| p > threshold);
         probabilities.take(window).take_while(is_sure).count() == window
+    }
+
+    pub(crate) fn watches_for_repetition(&self) -> bool {
+        self.repetition.is_some_and(|rule| rule.max_pattern_size > 0)
     }
 
     /// Whether `output` and then `token` end with as many copies of one pattern as `repetition_detection` asks for. An

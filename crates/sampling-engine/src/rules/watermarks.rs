@@ -65,7 +65,9 @@ pub(super) const KEYED_DRAW: Setting = Setting {
 
 fn compile_keyed_draw(params: &SamplingParams) -> Option<Box<dyn EffectRule>> {
     // A greedy request makes no draw that could carry the mark.
-    let config = params.keyed_gumbel().filter(|_| !params.is_greedy())?;
+    let is_greedy =
+        || params.is_greedy() && params.for_answer().is_none_or(|answer| answer.is_greedy());
+    let config = params.keyed_gumbel().filter(|_| !is_greedy())?;
     Some(Box::new(config.clone()))
 }
 

@@ -7,6 +7,7 @@ use sampling_ops::backend::{Route, Router};
 
 use crate::callbacks::Callback;
 use crate::grammar::Compiler;
+use crate::tools::chat_template::thinking_markers_of;
 use crate::vocabulary::TokenTable;
 use crate::{LogprobsMode, Sampler, SamplingPath, Sequence, ToolFormat, Vocabulary};
 
@@ -64,11 +65,30 @@ impl SamplerBuilder {
         self
     }
 
-    /// Tells the sampler how the model writes tool calls, so that a request's `tools` become a grammar. That needs a
-    /// vocabulary and the `guided` feature.
+    /// Tells the sampler how the model writes tool calls, so that it allows only valid calls of a request's `tools`, and
+    /// finds them in the output. That needs a vocabulary, and the masks need the `guided` feature.
     pub fn tool_format(mut self, format: ToolFormat) -> Self {
-        self.0.setup.tool_format = Some(Arc::new(format));
+        self.0.setup.tool_format = Some(Arc::new(format.into_declaration()));
         self
+    }
+
+    /// Tells the sampler the markers that open and end the model's thinking. They are the `reasoning_start` and the
+    /// `reasoning_end` of each request that has no end marker of its own, and need a vocabulary.
+    pub fn thinking_markers(mut self, start: impl Into<String>, end: impl Into<String>) -> Self {
+        self.0.setup.thinking_markers = Some(Arc::new((start.into(), end.into())));
+        self
+    }
+
+    /// Sets the [tool format](Self::tool_format) and the [thinking markers](Self::thinking_markers) that the source of
+    /// the model's Jinja chat template shows. What it does not show stays as it is.
+    pub fn chat_template(mut self, source: &str) -> Self {
+        if let Some(format) = ToolFormat::from_chat_template(source) {
+            self = self.tool_format(format);
+        }
+        match thinking_markers_of(source) {
+            Some((start, end)) => self.thinking_markers(start, end),
+            None => self,
+        }
     }
 
     /// Sets the width of the model's logits with their padding, on which a green list depends. By default the width is

@@ -88,6 +88,7 @@ impl Sampler {
             table: None,
             compiler: None,
             tool_format: None,
+            thinking_markers: None,
             padded_size: None,
             policy: Policy::default(),
         };

@@ -6,6 +6,7 @@ use super::job::wants_of;
 use super::journal::Evidence;
 use super::sample::Receipt;
 use super::{Role, Sequence};
+use crate::reading::{Piece, Reading};
 use crate::text::transcript::OpenText;
 use crate::text::whole_characters;
 use crate::{FinishReason, Logprobs, Progress, RowError, Sample};
@@ -25,8 +26,8 @@ impl Sequence {
     /// Appends a token chosen elsewhere, counting it and checking the stops as a step does.
     ///
     /// An id past the vocabulary takes its place in the history, and is never penalised.
-    /// Mirostat and adaptive-p learn nothing from it. This never waits for a grammar: one that is
-    /// still compiling judges the token at the next step.
+    /// Mirostat and adaptive-p learn nothing from it. A grammar that is still compiling judges the
+    /// token at the next step, so only a token that ends the arguments of a tool call can wait for one.
     ///
     /// # Errors
     ///
@@ -97,7 +98,11 @@ impl Sequence {
         if let Some(count) = sample.rewind {
             return self.rewind(count, token);
         }
-        self.thinking.push(&self.request.reasoning, &self.history.output, token);
+        if let Some(outline) = &mut self.outline {
+            let length = extent.byte_len - self.transcript.latest().byte_len;
+            let bytes = self.request.speller.spelling_of_length(token, length).unwrap_or_default();
+            outline.push(&self.request, &self.history.output, Piece { token: Some(token), bytes });
+        }
         self.history.output.push(token);
         self.journal.push(token, evidence);
         self.transcript.push(extent);
@@ -137,16 +142,19 @@ impl Sequence {
         is_drawn: bool,
     ) -> Result<Sample, RowError> {
         self.check_unfinished()?;
-        let completes_grammar =
-            self.is_constrained() && self.grammars.are_completed_by(self.so_far(), token)?;
         let is_stop_token = self.request.stops.ends_with(token);
         let spelt_token = if is_stop_token { None } else { Some(token) };
         let open_text =
             self.transcript.open_text(&self.request.speller, self.output(), spelt_token);
+        let piece = Piece { token: Some(token), bytes: open_text.new_bytes() };
+        let next_reading = self.outline.as_ref().map(|outline| outline.reading_after(piece));
+        let next_reading = next_reading.as_ref();
+        let completes_grammar = self.is_constrained()
+            && self.grammars.are_completed_by(self.so_far(), token, piece, next_reading)?;
         let found = if open_text.bytes().is_empty() {
             Findings::default()
         } else {
-            self.search(&open_text, token, is_drawn)
+            self.search(&open_text, next_reading, is_drawn)
         };
 
         // A sequence that ends sends all its text, unless a stop string cuts it.
@@ -162,8 +170,8 @@ impl Sequence {
         } else if completes_grammar {
             Some(FinishReason::Grammar)
         } else {
-            let reason =
-                self.judge(Progress { sequence: self, token, probability: evidence.probability })?;
+            let progress = Progress { sequence: self, token, probability: evidence.probability };
+            let reason = self.judge(progress, next_reading.is_some_and(Reading::is_thinking))?;
             if reason.is_none() {
                 closed_len = found.safe_len;
             }
@@ -184,8 +192,14 @@ impl Sequence {
         })
     }
 
-    /// Looks for banned strings and stop strings in the open text, which ends with the bytes of `token`.
-    fn search(&self, open_text: &OpenText, token: u32, is_drawn: bool) -> Findings<'_> {
+    /// Looks for banned strings and stop strings in the open text, which ends with the bytes of a new token.
+    /// `next_reading` is the reading after that token.
+    fn search(
+        &self,
+        open_text: &OpenText,
+        next_reading: Option<&Reading>,
+        is_drawn: bool,
+    ) -> Findings<'_> {
         let request = &*self.request;
         let bytes = open_text.bytes();
         let mut found = Findings { safe_len: bytes.len(), ..Findings::default() };
@@ -205,13 +219,17 @@ impl Sequence {
         // Stop strings are looked for in the answer alone.
         let mut answer_from = 0;
         let mut unsearched_len = open_text.new_len();
-        if self.thinking.answer_start() != Some(0) && !request.stop_strings.is_empty() {
-            let Some(thinking_len) = self.thinking_bytes(token, open_text.end()) else {
-                // All the text may yet turn out to be the answer, so it is held until that is known.
-                return Findings { safe_len: 0, ..found };
-            };
-            answer_from = thinking_len.saturating_sub(open_text.start());
-            if self.thinking.answer_start().is_none() {
+        if let Some((outline, next)) = self.outline.as_ref().zip(next_reading)
+            && !request.stop_strings.is_empty()
+        {
+            let answer_start =
+                if next.is_thinking() { open_text.end() } else { next.answer_start().byte };
+            answer_from = answer_start.saturating_sub(open_text.start());
+            if next.is_undecided() {
+                // The text may yet turn out to be the answer, so it is held until that is known.
+                return Findings { safe_len: found.safe_len.min(answer_from), ..found };
+            }
+            if outline.reading().is_undecided() {
                 unsearched_len = bytes.len();
             }
         }
@@ -231,30 +249,14 @@ impl Sequence {
         found
     }
 
-    /// How many bytes are thinking, once `token` has brought the output to `byte_len` bytes. `None` if it is still
-    /// undecided whether the output opens with thinking.
-    #[inline(never)]
-    fn thinking_bytes(&self, token: u32, byte_len: usize) -> Option<usize> {
-        let reasoning = &self.request.reasoning;
-        let output = self.output();
-        match self.thinking.answer_start_after(reasoning, output, token) {
-            Some(0) => Some(0),
-            // This very token ends the thinking.
-            Some(start) if start > output.len() => {
-                let answer_bytes = reasoning.bytes_after_end(output, token).unwrap_or_default();
-                Some(byte_len.saturating_sub(answer_bytes.len()))
-            }
-            Some(start) => {
-                let answer_bytes = reasoning.answer_bytes_in_last(&output[..start]);
-                Some(self.transcript.after(start).byte_len.saturating_sub(answer_bytes.len()))
-            }
-            None if self.thinking.could_open(reasoning, output, Some(token)) => None,
-            None => Some(byte_len),
-        }
-    }
-
     /// Applies the stops that look at the output as a whole, in the order of their [reasons](FinishReason).
-    fn judge(&self, progress: Progress<'_>) -> Result<Option<FinishReason>, RowError> {
+    ///
+    /// If the output `is_thinking` after the new token, a repetition only cuts the thinking short.
+    fn judge(
+        &self,
+        progress: Progress<'_>,
+        is_thinking: bool,
+    ) -> Result<Option<FinishReason>, RowError> {
         let stops = &self.request.stops;
         if stops.is_loop(progress.probabilities()) {
             return Ok(Some(FinishReason::Loop));
@@ -265,6 +267,7 @@ impl Sequence {
         if let Some(reason) = stops.limit_reached(self.output().len() + 1, self.position() + 1) {
             return Ok(Some(reason));
         }
-        Ok(stops.is_repetition(self.output(), progress.token).then_some(FinishReason::Repetition))
+        let is_repetition = !is_thinking && stops.is_repetition(self.output(), progress.token);
+        Ok(is_repetition.then_some(FinishReason::Repetition))
     }
 }

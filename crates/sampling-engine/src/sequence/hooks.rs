@@ -137,7 +137,7 @@ impl Hooks {
     /// The stages, placed among the steps that `sequence` has on now, and ready to be shown that sequence.
     #[inline(never)]
     pub(super) fn placed_stages<'a>(&'a self, sequence: &'a Sequence) -> Vec<CustomStage<'a>> {
-        let plan = &sequence.request.plan;
+        let plan = sequence.stages();
         // A place is the index in the order that it precedes, and then its turn among the other places there.
         let slot = |place: Place| match place {
             Place::First => (0, 0),

@@ -121,7 +121,9 @@ impl<'a> Task<'a> {
             Pick::ScorePrompt(id) => {
                 return self.scoring_job(id, request.prompt_wants().unwrap_or_default());
             }
-            Pick::ScoreOutput(id) => return self.scoring_job(id, request.wants()),
+            Pick::ScoreOutput(id) => {
+                return self.scoring_job(id, request.wants(sequence.is_answering()));
+            }
         };
         let allowed = request.plan.allowed.as_deref();
         let bitmask = shaping.bitmask();
@@ -137,7 +139,7 @@ impl<'a> Task<'a> {
                 StepMasks::Biases(bias) => Masks::Edits { allowed, bitmask, bias },
                 StepMasks::Forced(token) => Masks::Forced(*token),
             },
-            steps: &request.plan.steps,
+            steps: &request.stages(shaping.is_answer).1.steps,
             custom: &prepared.custom,
             counts,
             repeats: &shaping.repeats,
@@ -184,7 +186,7 @@ fn further_wants_of(sequence: &Sequence) -> Wants<'_> {
             ..Wants::default()
         };
     }
-    let mut wants = request.wants();
+    let mut wants = request.wants(sequence.is_answering());
     if let Role::Draft { logprobs } = sequence.role {
         // A draft ends where the sequence would, so it needs only what the stops read, and its own listing.
         wants = Wants {

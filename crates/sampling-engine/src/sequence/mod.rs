@@ -4,15 +4,17 @@
 //! take a new token, go back to an earlier one, and be made from the history. The parts that are here:
 //!
 //! - [`journal`] has what only the logits could tell about each token;
-//! - [`grammars`] holds the answer to a grammar and a constraint;
+//! - [`outline`] knows whether the output is thinking, answer or a call;
+//! - [`grammars`] holds it to a grammar, a format of calls and a constraint, with [`verdicts`] on its markup;
 //! - [`retries`] has the bans and attempts of places that are drawn again;
 //! - [`hooks`] has the caller's own code.
 //!
-//! The windows and the thinking are among the [`rules`](crate::rules), and the transcript is in [`text`](crate::text).
+//! The windows are among the [`rules`](crate::rules), and the transcript is in [`text`](crate::text).
 //! The other files put the parts to work: [`shaping`] and [`job`] describe a draw to a back end, [`advance`] adds a
 //! token, [`revise`] changes what is already there, [`output`] reads it, and [`snapshot`] stores it.
 
 mod advance;
+mod bitmask;
 mod error;
 mod grammars;
 pub(crate) mod hooks;
@@ -20,6 +22,7 @@ mod job;
 mod journal;
 pub(crate) mod logprobs;
 mod needs;
+mod outline;
 mod output;
 mod retries;
 mod revise;
@@ -27,25 +30,28 @@ mod sample;
 mod shaping;
 mod snapshot;
 pub(crate) mod stopper;
+mod verdicts;
 
 use std::borrow::Cow;
 use std::sync::Arc;
 
 use sampling_ops::backend::{Choice, DrawKey, TokenSets};
+use sampling_params::plan::Plan;
 use sampling_params::{ParamsError, SamplingParams, Seed, Warning};
 
 use crate::history::History;
 use crate::request::{Request, Setup};
 use crate::rules::penalties::Windows;
 use crate::rules::selector::Memory;
-use crate::rules::thinking::Thinking;
 use crate::text::transcript::Transcript;
 use crate::{FinishReason, Generator};
+use bitmask::Bitmask;
 pub use error::RowError;
-use grammars::{Bitmask, Grammars, SoFar};
+use grammars::{Grammars, SoFar};
 use hooks::Hooks;
 pub(crate) use job::{Draws, Moment, Pick, Prepared, Task};
 use journal::Journal;
+use outline::Outline;
 use retries::Retries;
 pub(crate) use revise::Checkpoint;
 pub use sample::Sample;
@@ -68,7 +74,8 @@ pub struct Sequence {
     /// The tokens that the request's steps single out. They can depend on the prompt, so they are not in the request.
     token_sets: Option<Arc<TokenSets>>,
     transcript: Transcript,
-    thinking: Thinking,
+    /// `None` if all of any output of the request is the answer.
+    outline: Option<Box<Outline>>,
     grammars: Grammars,
     retries: Retries,
     hooks: Hooks,
@@ -103,7 +110,7 @@ struct Past {
 #[derive(Default)]
 struct StillValid {
     windows: Option<Windows>,
-    thinking: Option<Thinking>,
+    outline: Option<Box<Outline>>,
 }
 
 impl Past {
@@ -157,12 +164,13 @@ impl Sequence {
         } = past;
         let windows =
             still_valid.windows.unwrap_or_else(|| Windows::new(request.window_shapes, &history));
-        let thinking =
-            still_valid.thinking.unwrap_or_else(|| Thinking::new(&request.reasoning, &history));
         grammars.truncate(history.output.len());
+        let outline = still_valid
+            .outline
+            .or_else(|| Outline::new(&request, &history, &transcript, grammars.start()));
         let mut sequence = Self {
             token_sets: request.token_sets(&history.prompt),
-            thinking,
+            outline,
             request,
             history,
             journal,
@@ -311,7 +319,7 @@ impl Sequence {
         self.grammars.wait()
     }
 
-    /// Whether it has a grammar in its settings, or a constraint of the caller's.
+    /// Whether it has a grammar or masked tools in its settings, or a constraint of the caller's.
     #[inline]
     pub(crate) fn is_constrained(&self) -> bool {
         !self.grammars.is_empty()
@@ -328,9 +336,24 @@ impl Sequence {
             request: &self.request,
             output: self.output(),
             journal: &self.journal,
-            thinking: self.thinking,
-            opens_text: self.transcript.opens_text(),
+            transcript: &self.transcript,
+            outline: self.outline.as_deref(),
         }
+    }
+
+    /// Whether the next token is drawn with the request's `answer_settings`, as it is sure to be no thinking.
+    #[inline]
+    fn is_answering(&self) -> bool {
+        self.request.has_answer_settings()
+            && self.outline.as_ref().is_none_or(|outline| {
+                !outline.reading().is_thinking() && !outline.reading().is_undecided()
+            })
+    }
+
+    /// The plan whose stages the next draw runs.
+    #[inline]
+    fn stages(&self) -> &Plan {
+        self.request.stages(self.is_answering()).1
     }
 
     #[inline]

@@ -5,7 +5,7 @@ use sampling_ops::backend::RowFault;
 use super::{Role, RowError, Sequence};
 use crate::rules::guidance::{NegativePrompt, last_token};
 use crate::rules::needs::{Need, Setting};
-use crate::rules::{others, thinking};
+use crate::rules::{others, reasoning};
 
 impl Sequence {
     /// With a `guidance_scale`, the model must also read the negative prompt and then the output, with a cache of
@@ -58,11 +58,18 @@ impl Sequence {
             .settings
             .iter()
             .filter(move |setting| has_second_row || !setting.has(Need::SecondRow));
-        let spends_budget =
-            self.thinking.answer_start().is_none() && self.request.reasoning.has_budget();
+        let request = &*self.request;
+        let can_think = || {
+            self.outline
+                .as_ref()
+                .is_some_and(|outline| outline.reading().can_think(&outline.layout))
+        };
+        let can_cut =
+            request.reasoning.budget < usize::MAX || request.stops.watches_for_repetition();
         let of_state = [
             self.is_constrained().then_some(&others::GRAMMAR),
-            spends_budget.then_some(&thinking::BUDGET),
+            (can_cut && can_think()).then_some(&reasoning::CUT),
+            (request.has_answer_settings() && can_think()).then_some(&reasoning::ANSWER_SETTINGS),
             (self.hooks.has_processors() || self.hooks.has_stages())
                 .then_some(&others::CALLERS_CODE),
         ];

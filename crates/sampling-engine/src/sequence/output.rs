@@ -3,7 +3,8 @@
 use std::borrow::Cow;
 
 use super::Sequence;
-use crate::{FinishReason, Message, MessageReader, ToolChoice};
+use crate::reading::{Piece, Reading};
+use crate::{FinishReason, Message, MessagePart, MessageReader};
 
 impl Sequence {
     /// The output's text as far as it is safe to send; empty if the sampler has no vocabulary.
@@ -12,45 +13,76 @@ impl Sequence {
     /// held back. The stop token is left out, and so is the stop string unless the request includes
     /// it. Bytes that are not UTF-8 become U+FFFD.
     pub fn text(&self) -> Cow<'_, str> {
+        let bytes = self.transcript.bytes_from(&self.request.speller, self.output(), 0);
+        Cow::Owned(String::from_utf8_lossy(&bytes[..self.text_len()]).into_owned())
+    }
+
+    /// How many of the output's bytes are in its [`text`](Self::text).
+    fn text_len(&self) -> usize {
         let extent = self.transcript.latest();
         // New settings can end a sequence at a length limit while it holds text back. That text then counts too.
         let is_cut_off = self.finish_reason.as_ref().is_some_and(FinishReason::is_length);
-        let end = if is_cut_off { extent.byte_len } else { extent.released };
-        let bytes = self.transcript.bytes_from(&self.request.speller, self.output(), 0);
-        Cow::Owned(String::from_utf8_lossy(&bytes[..end]).into_owned())
+        if is_cut_off { extent.byte_len } else { extent.released }
     }
 
-    /// How many of the output's tokens are thinking, with its markers. The rest are the answer.
+    /// How many of the output's tokens are thinking, with its markers, in all its blocks.
     pub fn thinking_tokens(&self) -> usize {
-        match self.thinking.answer_start() {
-            Some(start) => start,
-            None if self.thinking.is_undecided(&self.request.reasoning, self.output()) => 0,
-            None => self.output().len(),
-        }
+        self.outline.as_ref().map_or(0, |outline| outline.reading().thinking_tokens())
     }
 
-    /// A reader that takes the output's text apart as it comes. Give it each sample's text, from the first on.
+    /// A reader that takes the output apart as it comes, from its start. Give it to [`new_parts`](Self::new_parts) after
+    /// each step, or give it each sample's text.
     ///
-    /// After a [`truncate`](Self::truncate) or a restore, make a new reader and give it the [`text`](Self::text) so far.
+    /// After a [`truncate`](Self::truncate), a restore or new tools, make a new reader. One that reads text has to be
+    /// given the [`text`](Self::text) so far first.
     pub fn reader(&self) -> MessageReader {
-        let request = &*self.request;
-        let can_call = request.has_tools && request.params.tool_choice != Some(ToolChoice::None);
-        let format = request.setup.tool_format.as_deref().filter(|_| can_call).cloned();
-        // With no opening marker to look for, the reader starts in the thinking.
-        let opening_marker =
-            if self.thinking.is_optional() { &request.reasoning.start } else { "" };
-        MessageReader::new(opening_marker, &request.reasoning.end, format)
+        let source = self.outline.as_ref().map(|outline| {
+            (outline.layout.clone(), Reading::new(&outline.layout, outline.starts_as_thinking))
+        });
+        MessageReader::new(source, self.transcript.after(self.grammars.start()).byte_len)
+    }
+
+    /// Returns the parts of the [`message`](Self::message) that have become certain since this was last called with
+    /// `reader`. Once the sequence has ended, that is all the rest.
+    pub fn new_parts(&self, reader: &mut MessageReader) -> Vec<MessagePart> {
+        self.read_into(reader, self.finish_reason.is_some());
+        reader.take_parts()
     }
 
     /// The output's [`text`](Self::text) as thinking, answer and tool calls.
     pub fn message(&self) -> Message {
         let mut reader = self.reader();
-        let mut message = Message::default();
-        message.extend(reader.read(&self.text()));
-        if self.finish_reason.is_some() {
-            message.extend(reader.finish());
-        }
+        self.read_into(&mut reader, true);
+        let calls = self.outline.as_ref().and_then(|outline| outline.layout.calls.as_ref());
+        let mut message = Message {
+            is_call_named: calls.is_some_and(|calls| calls.offer.is_named),
+            ..Message::default()
+        };
+        message.extend(reader.take_parts());
         message
+    }
+
+    /// Gives `reader` each token that it has not had, and whose bytes are all in the text. With `takes_part_of_token`, it
+    /// also gets the start of the token that the text ends in, after which it can take no more.
+    fn read_into(&self, reader: &mut MessageReader, takes_part_of_token: bool) {
+        let text_len = self.text_len();
+        for (place, &token) in self.output().iter().enumerate().skip(reader.token_count) {
+            let bytes = self.transcript.bytes_of(&self.request.speller, place, token);
+            let len_in_text = text_len.saturating_sub(self.transcript.after(place).byte_len);
+            if len_in_text >= bytes.len() {
+                reader.read_piece(Piece { token: Some(token), bytes });
+                reader.token_count += 1;
+                continue;
+            }
+            if takes_part_of_token {
+                reader.read_piece(Piece { token: None, bytes: &bytes[..len_in_text] });
+                reader.token_count = self.output().len();
+            }
+            break;
+        }
+        if self.finish_reason.is_some() {
+            reader.end();
+        }
     }
 
     /// The sum of the output's raw logprobs, whatever the `logprobs_mode`.

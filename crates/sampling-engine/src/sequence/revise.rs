@@ -31,7 +31,9 @@ impl Sequence {
         }
         self.journal.truncate(output_len);
         self.transcript.truncate(output_len);
-        self.thinking.truncate(&self.request.reasoning, &self.history.output);
+        if let Some(outline) = &mut self.outline {
+            outline.truncate(output_len);
+        }
         self.grammars.truncate(output_len);
         self.finish_reason = None;
         self.start_position();
@@ -94,10 +96,9 @@ impl Sequence {
             Request::new(&self.request.setup, &*self.in_own_group(params)?, self.prompt().len())?;
         let old = self.take();
         let has_same_windows = request.window_shapes == old.request.window_shapes;
-        let has_same_markers = request.reasoning.has_same_markers(&old.request.reasoning);
         let still_valid = StillValid {
             windows: has_same_windows.then_some(old.windows),
-            thinking: has_same_markers.then_some(old.thinking),
+            outline: old.outline.filter(|_| request.has_layout_of(&old.request)),
         };
         let mut past = Past {
             grammars: old.grammars.for_new_settings(

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use sampling_ops::backend::{DrawKey, Effect, Repeats, TokenCount, is_allowed};
 
-use super::grammars::{Bitmask, intersect};
+use super::bitmask::{Bitmask, intersect};
 use super::{RowError, Sequence};
 use crate::RowEdits;
 use crate::rules::masks::{Extras, StepMasks};
@@ -29,6 +29,8 @@ pub(super) struct Shaping<'a> {
     callers_bitmask: Option<&'a [u32]>,
     /// The bitmask of the grammars or of the thinking budget. The caller's has already been applied to it.
     own_bitmask: Option<Bitmask>,
+    /// Whether the draw runs the stages of the request's `answer_settings`.
+    pub(super) is_answer: bool,
     pub(super) masks: StepMasks,
     pub(super) repeats: Repeats,
     /// The factor by which the length decay has grown, if the request has one.
@@ -66,30 +68,34 @@ impl<'a> Shaping<'a> {
         if let Some(words) = sequence.grammar_mask()? {
             self.narrow_to(words);
         }
-        let is_thinking = sequence.thinking.is_under_way(&request.reasoning, &history.output);
-        let mut marker_place = None;
-        if is_thinking {
-            match request.reasoning.pressure(&history.output, vocab_size) {
-                None => {}
-                Some(Pressure::Marker(place)) => marker_place = Some(place),
-                Some(Pressure::Character(words)) => self.narrow_to(Arc::new(words)),
+        let mut closing_place = None;
+        let mut awaits_grammar = false;
+        if let Some(outline) = &sequence.outline {
+            awaits_grammar =
+                outline.reading().is_thinking() && sequence.grammars.await_answer(outline);
+            if let Some(overrun) = outline.overrun(request.reasoning.budget) {
+                match request.reasoning.pressure(&history.output, overrun, vocab_size) {
+                    Pressure::Closing(place) => closing_place = Some(place),
+                    Pressure::Character(words) => self.narrow_to(Arc::new(words)),
+                }
             }
         }
+        self.is_answer = sequence.is_answering();
 
         let extras = Extras {
             bitmask: self.bitmask(),
             seen: sequence.windows.seen(),
             bias: edits.bias,
             vetoed: if ahead == 0 { sequence.retries.vetoed() } else { &[] },
-            marker_place,
-            awaits_grammar: is_thinking && sequence.is_constrained(),
+            closing_place,
+            awaits_grammar,
             ahead,
         };
         if !request.masks.adds_nothing(&request.stops, history, &extras) {
             self.masks = request.masks.at(&request.plan, &request.stops, history, extras);
         }
 
-        if let Some(dry) = request.plan.dry() {
+        if let Some(dry) = sequence.stages().dry() {
             self.repeats = request.breakers.repeats(dry, vocab_size, history);
         }
         if let Some((start, factor)) = request.params.exponential_decay_length_penalty {

@@ -1,13 +1,8 @@
-//! An output as text: its bytes, how many of them are safe to send, and its thinking, answer and tool calls.
+//! An output as text: its bytes, and how many of them are safe to send.
 
-pub(crate) mod message;
 pub(crate) mod speller;
 pub(crate) mod stop_strings;
-pub(crate) mod tools;
 pub(crate) mod transcript;
-
-/// How many bytes of white space can come before the marker that opens the thinking.
-pub(crate) const MOST_LEADING_SPACE: usize = 4;
 
 /// How many of `bytes` come before an unfinished UTF-8 character at their end. That is all of them if there is none.
 pub(crate) fn whole_characters(bytes: &[u8]) -> usize {

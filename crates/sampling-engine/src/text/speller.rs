@@ -2,8 +2,6 @@
 
 use std::sync::Arc;
 
-use memchr::memmem;
-
 use crate::vocabulary::TokenTable;
 
 /// One request's way of spelling tokens. Without a vocabulary, every token is spelt with no bytes.
@@ -11,21 +9,32 @@ use crate::vocabulary::TokenTable;
 pub(crate) struct Speller {
     table: Option<Arc<TokenTable>>,
     skips_special_tokens: bool,
-    /// The texts that mark thinking and tool calls. A special token in one of them is never skipped, so that the
-    /// text can still be taken apart.
-    markers: Vec<String>,
+    /// The special tokens that are never skipped, in ascending order.
+    kept: Vec<u32>,
 }
 
 impl Speller {
     /// A speller that gives special tokens their text.
     pub(crate) fn new(table: Option<Arc<TokenTable>>) -> Self {
-        Self { table, skips_special_tokens: false, markers: Vec::new() }
+        Self { table, skips_special_tokens: false, kept: Vec::new() }
     }
 
-    /// Leaves out of the text the special tokens that are part of none of `markers`.
-    pub(crate) fn skip_special_tokens<'a>(&mut self, markers: impl Iterator<Item = &'a str>) {
+    /// Leaves special tokens out of the text, except for those that it could not be taken apart or ended without. Those
+    /// are the `marker_tokens`, and each token whose text is one of the `stop_strings`.
+    pub(crate) fn skip_special_tokens(
+        &mut self,
+        marker_tokens: impl Iterator<Item = u32>,
+        stop_strings: &[String],
+    ) {
         self.skips_special_tokens = true;
-        self.markers = markers.map(str::to_owned).collect();
+        self.kept = marker_tokens.collect();
+        if let Some(table) = &self.table {
+            for text in stop_strings {
+                let token = table.special_token_starting(text.as_bytes());
+                self.kept.extend(token.filter(|&id| table.bytes_of(id).len() == text.len()));
+            }
+        }
+        self.kept.sort_unstable();
     }
 
     /// Whether the token after `prompt` is the first of a whole text, where some tokenizers drop its space.
@@ -69,10 +78,8 @@ impl Speller {
 
     #[inline]
     fn skips(&self, table: &TokenTable, token: u32) -> bool {
-        let holds_token =
-            |marker: &String| memmem::find(marker.as_bytes(), table.bytes_of(token)).is_some();
         self.skips_special_tokens
             && table.is_special(token)
-            && !self.markers.iter().any(holds_token)
+            && self.kept.binary_search(&token).is_err()
     }
 }

@@ -77,14 +77,19 @@ impl Transcript {
         (0..=self.extents.len()).rfind(|&count| self.after(count).byte_len <= byte).unwrap_or(0)
     }
 
+    /// The bytes that `token`, which is at `place` in the output, has added to the text.
+    pub(crate) fn bytes_of<'a>(&self, speller: &'a Speller, place: usize, token: u32) -> &'a [u8] {
+        let length = self.after(place + 1).byte_len - self.after(place).byte_len;
+        speller.spelling_of_length(token, length).unwrap_or_default()
+    }
+
     /// The output's bytes from the one at `start` on.
     #[inline(never)]
     pub(crate) fn bytes_from(&self, speller: &Speller, output: &[u32], start: usize) -> Bytes {
         let mut bytes = Bytes::new();
         for (place, &token) in output.iter().enumerate().skip(self.place_of_byte(start)) {
             let token_start = self.after(place).byte_len;
-            let length = self.after(place + 1).byte_len - token_start;
-            let spelling = speller.spelling_of_length(token, length).unwrap_or_default();
+            let spelling = self.bytes_of(speller, place, token);
             bytes.extend_from_slice(
                 spelling.get(start.saturating_sub(token_start)..).unwrap_or_default(),
             );
@@ -145,6 +150,11 @@ impl OpenText {
     /// How many of its bytes are the new token's.
     pub(crate) fn new_len(&self) -> usize {
         self.end() - self.before.byte_len
+    }
+
+    #[inline]
+    pub(crate) fn new_bytes(&self) -> &[u8] {
+        &self.bytes[self.bytes.len() - self.new_len()..]
     }
 
     /// Settles the first `count` of its bytes. Returns the new state, and those of them that have not been sent yet.

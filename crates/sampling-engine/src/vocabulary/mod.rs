@@ -1,5 +1,7 @@
 //! The sampler's view of a tokenizer, with which it turns text parameters into tokens, and tokens into text.
 
+pub(crate) mod marker;
+mod ordered;
 pub(crate) mod respelt;
 mod table;
 #[cfg(feature = "tokenizers")]

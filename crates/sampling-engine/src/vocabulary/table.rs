@@ -1,12 +1,14 @@
 //! A sampler's vocabulary, laid out for searching.
 
 use std::fmt;
+use std::sync::OnceLock;
 
 use memchr::memmem::Finder;
 use sampling_params::ParamsError;
 use sampling_params::range::MAX_VOCAB_SIZE;
 
 use super::Vocabulary;
+use super::ordered::Ordered;
 use crate::callbacks::contained;
 
 /// The caller's [`Vocabulary`], with a copy of all its tokens' bytes in one buffer.
@@ -18,6 +20,9 @@ pub(crate) struct TokenTable {
     bytes: Vec<u8>,
     /// The offset in `bytes` at which each token ends, by id. The next token starts there.
     ends: Vec<usize>,
+    /// The special tokens, and all the others, in the order of their bytes. Each is sorted when it is first needed.
+    special: OnceLock<Ordered>,
+    ordinary: OnceLock<Ordered>,
 }
 
 impl TokenTable {
@@ -33,7 +38,32 @@ impl TokenTable {
         }
         let has_openings = (0..ends.len() as u32)
             .any(|id| vocabulary.opening_bytes(id) != vocabulary.token_bytes(id));
-        Self { vocabulary, has_openings, bytes, ends }
+        Self {
+            vocabulary,
+            has_openings,
+            bytes,
+            ends,
+            special: OnceLock::new(),
+            ordinary: OnceLock::new(),
+        }
+    }
+
+    /// The number of tokens.
+    #[cfg(feature = "guided")]
+    pub(crate) fn len(&self) -> usize {
+        self.ends.len()
+    }
+
+    /// Returns the token whose bytes are exactly `text`. A special token comes before an ordinary one.
+    #[cfg(feature = "guided")]
+    pub(crate) fn token_of(&self, text: &[u8]) -> Option<u32> {
+        let is_whole = |&id: &u32| self.bytes_of(id).len() == text.len();
+        let special = self.special_token_starting(text).filter(is_whole);
+        special.or_else(|| self.ordinary().longest_start_of(self, text).filter(is_whole))
+    }
+
+    fn ordinary(&self) -> &Ordered {
+        self.ordinary.get_or_init(|| Ordered::new(self, false))
     }
 
     /// Iterates over every id, with its token's bytes.
@@ -71,8 +101,31 @@ impl TokenTable {
         self.vocabulary.is_special(id)
     }
 
+    /// Returns the longest special token whose bytes `text` starts with.
+    pub(crate) fn special_token_starting(&self, text: &[u8]) -> Option<u32> {
+        self.special.get_or_init(|| Ordered::new(self, true)).longest_start_of(self, text)
+    }
+
+    /// Returns the token that `text` starts with, if that is a marker of its own. Such a token is special, or is a name
+    /// in brackets like `<tool_call>` and `[THINK]`.
+    pub(crate) fn marker_token_starting(&self, text: &str) -> Option<u32> {
+        self.special_token_starting(text.as_bytes()).or_else(|| {
+            let first = *self.encode("a marker", text).ok()?.first()?;
+            let bytes = self.bytes_of(first);
+            let is_name = matches!(bytes, [b'<', _, .., b'>'] | [b'[', _, .., b']']);
+            (is_name && text.as_bytes().starts_with(bytes)).then_some(first)
+        })
+    }
+
+    /// Calls `visit` with each text that an ordinary token starts with, shortest first, and with the tokens that are
+    /// exactly that text. If it returns false, no longer text that starts with that one is visited.
+    pub(crate) fn walk(&self, visit: impl FnMut(&[u8], &[u32]) -> bool) {
+        self.ordinary().walk(self, visit);
+    }
+
     /// Calls `visit` once for each token whose bytes contain `text`, which must not be empty.
-    pub(crate) fn for_each_containing(&self, text: &str, mut visit: impl FnMut(u32)) {
+    pub(crate) fn for_each_containing(&self, text: impl AsRef<[u8]>, mut visit: impl FnMut(u32)) {
+        let text = text.as_ref();
         let finder = Finder::new(text);
         let mut from = 0;
         while let Some(offset) = finder.find(&self.bytes[from..]) {

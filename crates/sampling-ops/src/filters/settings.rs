@@ -34,6 +34,7 @@ const RUN: &[&str] = &[
 #[rustfmt::skip]
 const WITHOUT_EFFECT: &[&str] = &[
     "negative_prompt", "negative_prompt_ids", "bad_words_in_output_only", "encoder_input_ids", "parallel_tool_calls",
+    "closed_objects", "thinking_budget_message",
     "reasoning_start", "reasoning_end", "reasoning_end_token_ids", "no_timestamps_token_id", "max_initial_timestamp_index",
     "mirostat_tau", "mirostat_eta", "mirostat_renormalize", "adaptive_decay", "watermarking",
     "seed", "n", "best_of", "length_penalty", "early_stopping", "renormalize_logits",

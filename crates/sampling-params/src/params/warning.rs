@@ -122,11 +122,6 @@ impl SamplingParams {
     /// Adds a warning for each setting that works only together with another one that is missing.
     fn warn_of_missing_companions(&self, warnings: &mut Vec<Warning>) {
         let mut warn = |key: &str, reason: &str| warnings.push(Warning::no_effect(key, reason));
-        // The other settings of the thinking get no warning here, because a sampler's tool format can
-        // supply their markers.
-        if self.reasoning_start.is_some() && !self.has_reasoning_end() {
-            warn("reasoning_start", "neither reasoning_end nor reasoning_end_token_ids is set");
-        }
         if self.filled().guidance_scale == 1.0 {
             let reason = "guidance_scale is 1";
             if self.negative_prompt.is_some() {

@@ -13,7 +13,8 @@ use std::collections::{HashMap, HashSet};
 use llguidance::derivre::{ExprRef, RegexAst, RegexBuilder};
 
 use super::following::{ByteSet, following_bytes};
-use super::{Node, NodeId, Rules, class_pattern};
+use super::{Node, NodeId, Rules};
+use crate::grammar::literals::class_pattern;
 
 /// The fuel that derivre may spend on whether two expressions share a text. A terminal for which
 /// that is not enough is taken apart, which is always safe.

@@ -12,6 +12,10 @@ use super::{Node, NodeId, Rules, Times};
 /// The bytes that a JSON value can start with.
 const JSON_FIRST_BYTES: [u8; 17] = *b"{[\"-0123456789tfn";
 
+/// The bytes that tagged arguments can start with: white space, a tag, or a special token.
+const TAGGED_FIRST_BYTES: [u8; 6] =
+    [b' ', b'\t', b'\n', b'\r', b'<', TokTrie::SPECIAL_TOKEN_MARKER];
+
 /// A set of bytes, laid out as derivre wants it: `byte` is bit `byte % 32` of word `byte / 32`.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) struct ByteSet(pub(super) [u32; 8]);
@@ -115,7 +119,8 @@ impl NodeFacts {
     fn matches_empty_text(&self, node: &Node, children: &[NodeId]) -> bool {
         match node {
             Node::Text(text) => text.is_empty(),
-            Node::Class(_) | Node::Json(_) | Node::Token(_) => false,
+            Node::Class(_) | Node::Token(_) => false,
+            Node::Values { is_tagged, .. } => *is_tagged,
             Node::Sequence(_) => children.iter().all(|&child| self.can_be_empty[child]),
             Node::Repeat(_, Times { fewest: 0, .. }) => true,
             Node::Choice(_) | Node::Repeat(..) | Node::Rule(_) | Node::Except { .. } => {
@@ -132,7 +137,8 @@ fn leaf_first_bytes(node: &Node) -> ByteSet {
         Node::Class(class) => ByteSet::of(
             class.iter().flat_map(|range| first_byte(range.start())..=first_byte(range.end())),
         ),
-        Node::Json(_) => ByteSet::of(JSON_FIRST_BYTES),
+        Node::Values { is_tagged: false, .. } => ByteSet::of(JSON_FIRST_BYTES),
+        Node::Values { is_tagged: true, .. } => ByteSet::of(TAGGED_FIRST_BYTES),
         Node::Token(_) => ByteSet::of([TokTrie::SPECIAL_TOKEN_MARKER]),
         _ => ByteSet::EMPTY,
     }

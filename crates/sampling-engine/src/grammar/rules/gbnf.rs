@@ -4,7 +4,9 @@ use std::collections::BTreeMap;
 
 use regex_syntax::hir::{ClassUnicode, ClassUnicodeRange};
 
+use super::tokens::{TokenSet, token_with_id, token_with_text};
 use super::{Node, NodeId, Rules, Times};
+use crate::vocabulary::TokenTable;
 
 /// The most brackets around a term, and the most repetitions after one. Reading a rule recurses
 /// over both, so they are limited to protect the stack.
@@ -17,20 +19,20 @@ const BYTE_ORDER_MARK: char = '\u{feff}';
 
 /// Whether the text starts with a rule of GBNF, and so is not Lark.
 pub(in super::super) fn is_gbnf(text: &str) -> bool {
-    GbnfReader::new(text, &mut Rules::default()).is_at_rule()
+    starts_with_rule(skip_space(text.trim_start_matches(BYTE_ORDER_MARK)))
 }
 
 /// Translates a grammar in GBNF to llguidance's Lark.
-pub(in super::super) fn to_lark(text: &str) -> Result<String, String> {
+pub(in super::super) fn to_lark(text: &str, table: &TokenTable) -> Result<String, String> {
     let mut rules = Rules::default();
-    let root = read(text, &mut rules)?;
-    rules.into_lark(root)
+    let root = read(text, &mut rules, table)?;
+    rules.into_lark(root, table)
 }
 
 /// Adds the nodes of a grammar to `rules`, and returns its rule `root`. An error gives the line and
 /// the column of the fault.
-pub(super) fn read(text: &str, rules: &mut Rules) -> Result<NodeId, String> {
-    let mut reader = GbnfReader::new(text, rules);
+pub(super) fn read(text: &str, rules: &mut Rules, table: &TokenTable) -> Result<NodeId, String> {
+    let mut reader = GbnfReader::new(text, rules, table);
     reader.grammar().map_err(|fault| {
         let before = &text[..text.len() - reader.rest.len()];
         let line = 1 + before.matches('\n').count();
@@ -44,6 +46,7 @@ struct GbnfReader<'a> {
     /// inside a quoted text or a class. After an error, it starts at the fault.
     rest: &'a str,
     rules: &'a mut Rules,
+    table: &'a TokenTable,
     /// Every name that has been used or defined. The map is ordered so that, of several undefined
     /// names, the same one is always reported.
     names: BTreeMap<&'a str, NamedRule<'a>>,
@@ -73,6 +76,13 @@ fn split_name(text: &str) -> (&str, &str) {
     (name, skip_space(rest))
 }
 
+/// Whether `text` starts with a name and `::=`. A rule ends where the next one starts, so line breaks
+/// can be treated as any other space.
+fn starts_with_rule(text: &str) -> bool {
+    let (name, rest) = split_name(text);
+    !name.is_empty() && rest.starts_with("::=")
+}
+
 /// Returns the value of the `digits` hexadecimal digits that start `text`, and the text after them.
 fn split_hex(text: &str, digits: usize) -> Result<(u32, &str), String> {
     // The digits are checked first because `from_str_radix` would also accept a sign.
@@ -95,20 +105,13 @@ fn character_range(first: u32, last: u32) -> Option<ClassUnicodeRange> {
 }
 
 impl<'a> GbnfReader<'a> {
-    fn new(text: &'a str, rules: &'a mut Rules) -> Self {
+    fn new(text: &'a str, rules: &'a mut Rules, table: &'a TokenTable) -> Self {
         let rest = skip_space(text.trim_start_matches(BYTE_ORDER_MARK));
-        Self { rest, rules, names: BTreeMap::new() }
-    }
-
-    /// Whether a name and `::=` come next. A rule ends where the next one starts, so line breaks
-    /// can be treated as any other space.
-    fn is_at_rule(&self) -> bool {
-        let (name, rest) = split_name(self.rest);
-        !name.is_empty() && rest.starts_with("::=")
+        Self { rest, rules, table, names: BTreeMap::new() }
     }
 
     fn is_at_end_of_alternative(&self) -> bool {
-        self.rest.is_empty() || self.rest.starts_with(['|', ')']) || self.is_at_rule()
+        self.rest.is_empty() || self.rest.starts_with(['|', ')']) || starts_with_rule(self.rest)
     }
 
     /// Reads `symbol` and the space after it if `symbol` comes next, and returns whether it did.
@@ -151,7 +154,7 @@ impl<'a> GbnfReader<'a> {
 
     /// Reads one rule: `name ::= alternatives`.
     fn definition(&mut self) -> Result<(), String> {
-        if !self.is_at_rule() {
+        if !starts_with_rule(self.rest) {
             return Err("expected a name and ::=".into());
         }
         let rule = self.name();
@@ -331,24 +334,20 @@ impl<'a> GbnfReader<'a> {
         Ok(code)
     }
 
-    /// Reads a reference to a token, and returns it in Lark. The forms are `<name>`, `<[id]>`, and
-    /// `!<[id]>`, which means any token but that one.
-    fn token(&mut self) -> Result<String, String> {
-        let (unclosed, rest) = self
-            .rest
-            .split_once('>')
-            .filter(|(unclosed, _)| !unclosed.contains(char::is_whitespace))
-            .ok_or("expected a token and >")?;
-        let lark = match unclosed.strip_prefix('!') {
-            None => format!("{unclosed}>"),
-            Some(negated) => {
-                let id_and_bracket = negated
-                    .strip_prefix("<[")
-                    .ok_or("only a token given by its id can be negated")?;
-                format!("<[^{id_and_bracket}>")
+    /// Reads a reference to a token, which is `<[id]>` or the token's own text in angle brackets.
+    /// After a `!`, it means any token but that one.
+    fn token(&mut self) -> Result<TokenSet, String> {
+        let text = self.rest.strip_prefix('!').unwrap_or(self.rest);
+        let end = text.find('>').ok_or("expected a token and >")?;
+        let (reference, rest) = text.split_at(end + 1);
+        let id = match reference.strip_prefix("<[").and_then(|inner| inner.strip_suffix("]>")) {
+            Some(digits) => {
+                token_with_id(digits.parse().map_err(|_| "expected a token's id")?, self.table)?
             }
+            None => token_with_text(reference, self.table)?,
         };
+        let is_negated = self.rest.starts_with('!');
         self.rest = skip_space(rest);
-        Ok(lark)
+        Ok(if is_negated { TokenSet::AllBut(vec![id]) } else { TokenSet::Only(id) })
     }
 }

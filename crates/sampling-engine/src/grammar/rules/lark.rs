@@ -4,7 +4,10 @@ use std::collections::HashSet;
 
 use regex_syntax::hir::ClassUnicode;
 
-use super::{Node, NodeId, Rules, Times, class_pattern, quoted};
+use super::tokens::TokenWriter;
+use super::{Node, NodeId, Rules, Times};
+use crate::grammar::literals::{class_pattern, quoted};
+use crate::vocabulary::TokenTable;
 
 /// A node in one of its two roles. The same node can be inside a terminal in one place and be a
 /// rule of the parser in another, and it is then written twice.
@@ -25,7 +28,17 @@ impl LarkSymbol {
 
 /// Writes the grammar that starts at `root`. `is_terminal` says which nodes are terminals where a
 /// rule of the parser uses them.
-pub(super) fn write(rules: &Rules, root: NodeId, is_terminal: &[bool]) -> String {
+pub(super) fn write(
+    rules: &Rules,
+    root: NodeId,
+    is_terminal: &[bool],
+    table: &TokenTable,
+) -> String {
+    let sets = rules
+        .nodes
+        .iter()
+        .filter_map(|node| if let Node::Token(set) = node { Some(set) } else { None });
+    let tokens = TokenWriter::new(sets, table);
     let start = LarkSymbol { id: root, is_in_lexer: is_terminal[root] };
     let mut lark = format!("start: {}\n", start.name());
     let mut unwritten = vec![start];
@@ -40,13 +53,13 @@ pub(super) fn write(rules: &Rules, root: NodeId, is_terminal: &[bool]) -> String
             }
             child_names.push(child.name());
         }
-        lark += &format!("{}: {}\n", symbol.name(), body(node, &child_names));
+        lark += &format!("{}: {}\n", symbol.name(), body(node, &child_names, &tokens));
     }
     lark
 }
 
 /// The right-hand side of a node's line.
-fn body(node: &Node, child_names: &[String]) -> String {
+fn body(node: &Node, child_names: &[String], tokens: &TokenWriter) -> String {
     match node {
         Node::Text(text) => quoted(text),
         Node::Class(class) => format!("/{}/", class_pattern(class)),
@@ -58,7 +71,8 @@ fn body(node: &Node, child_names: &[String]) -> String {
         Node::Choice(_) => child_names.join(" | "),
         Node::Repeat(_, times) => repetition(&child_names[0], *times),
         Node::Except { .. } => child_names.join(" & ~"),
-        Node::Json(lark) | Node::Token(lark) => lark.clone(),
+        Node::Values { rule, .. } => rule.clone(),
+        Node::Token(set) => tokens.write(set),
     }
 }
 

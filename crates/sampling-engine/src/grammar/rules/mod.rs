@@ -14,10 +14,14 @@ pub(super) mod gbnf;
 mod lark;
 mod pattern;
 pub(super) mod tags;
+mod tokens;
 
 use regex_syntax::hir::{ClassUnicode, ClassUnicodeRange};
 
 use super::depth::{self, Uses};
+use super::values::Lark;
+use crate::vocabulary::TokenTable;
+use tokens::TokenSet;
 
 /// The index of a node in its [`Rules`].
 type NodeId = usize;
@@ -39,10 +43,10 @@ enum Node {
     Rule(NodeId),
     /// Matches what `kept` matches and `removed` does not. Both nodes are regular.
     Except { kept: NodeId, removed: NodeId },
-    /// Matches JSON that fits a schema. The string is the `%json` expression in Lark.
-    Json(String),
-    /// Matches one token. The string is the reference to it in Lark, such as `<[42]>`.
-    Token(String),
+    /// Matches a value that fits a schema. `rule` is the name of its rule among the grammar's `values`.
+    Values { rule: String, is_tagged: bool },
+    /// Matches one token of the set.
+    Token(TokenSet),
 }
 
 /// How many times a [`Node::Repeat`] matches its node.
@@ -65,7 +69,7 @@ impl Node {
             Self::Sequence(ref parts) | Self::Choice(ref parts) => parts.clone(),
             Self::Repeat(inner, _) | Self::Rule(inner) => vec![inner],
             Self::Except { kept, removed } => vec![kept, removed],
-            Self::Text(_) | Self::Class(_) | Self::Json(_) | Self::Token(_) => Vec::new(),
+            Self::Text(_) | Self::Class(_) | Self::Values { .. } | Self::Token(_) => Vec::new(),
         }
     }
 }
@@ -82,6 +86,8 @@ struct TailSplit {
 #[derive(Default)]
 struct Rules {
     nodes: Vec<Node>,
+    /// The lines that have been written for the schemas in the grammar.
+    values: Lark,
 }
 
 impl Rules {
@@ -183,7 +189,7 @@ impl Rules {
     }
 
     /// Writes the grammar that starts at `root` in llguidance's Lark.
-    fn into_lark(mut self, root: NodeId) -> Result<String, String> {
+    fn into_lark(mut self, root: NodeId, table: &TokenTable) -> Result<String, String> {
         // The steps below recurse over the graph, so its depth is checked first.
         depth::check(&self.uses())?;
         let mut known = vec![None; self.nodes.len()];
@@ -191,7 +197,7 @@ impl Rules {
             (0..self.nodes.len()).map(|id| self.is_regular(id, &mut known)).collect();
         self.join_regular_neighbours(&mut is_regular);
         let is_terminal = conflicts::safe_terminals(&mut self, root, is_regular)?;
-        Ok(lark::write(&self, root, &is_terminal))
+        Ok(lark::write(&self, root, &is_terminal, table) + &self.values.lines)
     }
 
     /// The graph for the check of depth. Each node is one level, because it becomes a rule of its
@@ -216,7 +222,7 @@ impl Rules {
         // A descendant that reaches this node again is in a cycle with it, and so is not regular.
         known[id] = Some(false);
         let node = &self.nodes[id];
-        let is_regular = !matches!(node, Node::Json(_) | Node::Token(_))
+        let is_regular = !matches!(node, Node::Values { .. } | Node::Token(_))
             && node.children().into_iter().all(|child| self.is_regular(child, known));
         known[id] = Some(is_regular);
         is_regular
@@ -256,22 +262,4 @@ impl Rules {
         }
         make(joined)
     }
-}
-
-/// Quotes a text for Lark, whose strings are JSON's except that DEL must be escaped too.
-pub(super) fn quoted(text: &str) -> String {
-    serde_json::Value::from(text).to_string().replace('\u{7f}', "\\u007f")
-}
-
-/// Writes a class of characters as a regular expression.
-fn class_pattern(class: &ClassUnicode) -> String {
-    let range_pattern = |range: &ClassUnicodeRange| {
-        format!("\\x{{{:x}}}-\\x{{{:x}}}", u32::from(range.start()), u32::from(range.end()))
-    };
-    let ranges: String = class.iter().map(range_pattern).collect();
-    if ranges.is_empty() {
-        // `[]` is not valid, so the empty class is written as the complement of all characters.
-        return "[^\\x{0}-\\x{10ffff}]".into();
-    }
-    format!("[{ranges}]")
 }

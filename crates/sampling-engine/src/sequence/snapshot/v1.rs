@@ -92,7 +92,7 @@ impl State {
             output,
             text_crc32: request.setup.table.is_some().then(text_crc32),
             stop,
-            grammar_start: sequence.grammars.start().filter(|&start| start > 0),
+            grammar_start: Some(sequence.grammars.start()).filter(|&start| start > 0),
             shortened,
             retries: retries
                 .map(|(place, attempt, bans)| (place, attempt, bans.to_vec()))

@@ -1,0 +1,83 @@
+//! The white space, separators and escapes of JSON.
+
+use llguidance::{JsonCompileOptions, regex_to_lark};
+use serde_json::Value;
+
+use super::spelling::JSON_ESCAPES;
+use crate::reading::LONGEST_SPACE;
+use crate::schema::LeftOut;
+
+/// How JSON is laid out. The regular expressions have their slashes escaped.
+#[derive(Clone, Debug)]
+pub(in crate::grammar) struct Style {
+    /// The white space that can stand between two of JSON's tokens. It can match the empty text.
+    pub(super) space: String,
+    pub(super) item_separator: String,
+    pub(super) key_separator: String,
+    /// The letters that can follow a backslash.
+    pub(super) escapes: String,
+    /// Whether keywords that cannot be enforced are left out, and do not refuse the schema.
+    is_lenient: bool,
+    /// Whether a `oneOf` whose options may overlap is taken for an `anyOf`.
+    coerces_one_of: bool,
+}
+
+/// Returns an expression for up to `most` bytes of white space.
+pub(super) fn space_up_to(most: usize) -> String {
+    format!(r"[ \t\n\r]{{0,{most}}}")
+}
+
+impl Default for Style {
+    fn default() -> Self {
+        Self {
+            space: space_up_to(LONGEST_SPACE),
+            item_separator: ",".into(),
+            key_separator: ":".into(),
+            escapes: JSON_ESCAPES.into(),
+            is_lenient: false,
+            coerces_one_of: false,
+        }
+    }
+}
+
+impl Style {
+    /// Reads the options that a schema has under `x-guidance`, which are llguidance's.
+    pub(in crate::grammar) fn of_schema(schema: &Value) -> Result<Self, String> {
+        let Some(options) = schema.get("x-guidance") else { return Ok(Self::default()) };
+        let options: JsonCompileOptions = serde_json::from_value(options.clone())
+            .map_err(|error| format!("x-guidance: {error}"))?;
+        // Each expression becomes a part of a longer one, so it has to be whole by itself.
+        let embedded = |pattern: &str| match regex_syntax::parse(pattern) {
+            Ok(_) => Ok(format!("(?:{})", regex_to_lark(pattern, ""))),
+            Err(error) => Err(format!("x-guidance: {error}")),
+        };
+        let space = match &options.whitespace_pattern {
+            Some(pattern) => embedded(pattern)? + "?",
+            None => space_up_to(if options.whitespace_flexible { LONGEST_SPACE } else { 0 }),
+        };
+        let escapes = options.json_allowed_escapes.unwrap_or(JSON_ESCAPES.into());
+        if !escapes.chars().all(|letter| JSON_ESCAPES.contains(letter)) {
+            return Err(format!(
+                "x-guidance: json_allowed_escapes can only have the letters {JSON_ESCAPES}"
+            ));
+        }
+        Ok(Self {
+            space,
+            item_separator: embedded(&options.item_separator)?,
+            key_separator: embedded(&options.key_separator)?,
+            escapes,
+            is_lenient: options.lenient,
+            coerces_one_of: options.coerce_one_of,
+        })
+    }
+
+    /// Allows at most this many bytes of white space in a row.
+    pub(in crate::grammar) fn limit_space(&mut self, most: usize) {
+        self.space = space_up_to(most);
+    }
+
+    /// Whether the schema is used although this keyword is left out of it.
+    pub(super) fn excuses(&self, left_out: &LeftOut) -> bool {
+        self.is_lenient || (self.coerces_one_of && left_out.keyword == "oneOf")
+    }
+}

@@ -1,0 +1,110 @@
+//! The grammar of arguments that each stand between tags, such as `<parameter=port>Oban</parameter>`.
+//!
+//! A string has no quotation marks there, so it ends only with the tag after it. Each value is therefore fused with that
+//! tag, and so is each key with the white space before it.
+
+use std::collections::HashMap;
+
+use super::lark::{Expr, marker_parts};
+use super::members::Punctuation;
+use super::strings::Content;
+use super::style::space_up_to;
+use super::writer::{Writer, members_of, with_strings};
+use crate::schema::{NodeId, Objects, Schema};
+use crate::tools::notation::Tags;
+use crate::vocabulary::marker::Marker;
+
+/// The most bytes of white space between two tags, or between a tag and a value that is no string.
+const LONGEST_GAP: usize = 20;
+
+impl Writer<'_> {
+    /// Matches an object's properties between `tags`, and then any one of `closings`.
+    pub(super) fn tagged_object(
+        &mut self,
+        schema: &Schema,
+        objects: &Objects,
+        tags: &Tags,
+        closings: &[Marker],
+    ) -> Expr {
+        let gap = self.lark.regex(&space_up_to(LONGEST_GAP));
+        let mut ends = Vec::new();
+        for closing in closings {
+            ends.push(self.lark.fuse(&[vec![gap.clone()], marker_parts(closing)].concat()));
+        }
+        let close = if ends.is_empty() { Expr::text("") } else { self.lark.any_of(ends) };
+
+        let mut values = HashMap::new();
+        let members = members_of(schema, objects, |keys, node| {
+            let mut head = vec![gap.clone()];
+            head.extend(marker_parts(&tags.before_key));
+            head.push(self.tagged_key(keys, tags));
+            head.extend(marker_parts(&tags.after_key));
+            if !tags.before_value.is_empty() {
+                head.push(gap.clone());
+                head.extend(marker_parts(&tags.before_value));
+            }
+            let head = self.lark.fuse(&head);
+            let value = values.entry(node).or_insert_with(|| self.tagged_value(schema, node, tags));
+            format!("{head} {value}")
+        });
+        let punctuation = Punctuation { open: Expr::text(""), comma: Expr::text(""), close };
+        members.write(self.lark, &punctuation, self.has_any_order)
+    }
+
+    fn tagged_key(&mut self, keys: Content<'_>, tags: &Tags) -> Expr {
+        let written = keys.write_before(self.lark, &tags.after_key, self.table);
+        if !matches!(keys, Content::OtherKeys(..)) {
+            return written;
+        }
+        // A key of the model's own is one line with no tag in it, so that a tag left open cannot swallow the rest.
+        let one_line = self.lark.regex(r"[^\x00-\x1f<]+");
+        self.lark.all_of(&[written, one_line], Vec::new())
+    }
+
+    /// Matches a value that fits `node`, and the tag after it.
+    fn tagged_value(&mut self, schema: &Schema, node: NodeId, tags: &Tags) -> Expr {
+        let kinds = schema.kinds(&[node]);
+        let gap = self.lark.regex(&space_up_to(LONGEST_GAP));
+        let mut options = Vec::new();
+        for branch in schema.branches(node) {
+            with_strings(branch, |content| {
+                options.push(self.tagged_string(content, tags, kinds.bracket_opens_json()))
+            });
+            // Where every text is a valid string, the other values add no text to the grammar.
+            if !kinds.any_string {
+                for value in self.all_but_strings(schema, branch, true) {
+                    options.push(self.lark.fuse(&[gap.clone(), value, gap.clone()]));
+                }
+            }
+        }
+        let end = marker_parts(&tags.after_value);
+        let options = options
+            .into_iter()
+            .map(|option| self.lark.fuse(&[&[option], &end[..]].concat()))
+            .collect();
+        self.lark.any_of(options)
+    }
+
+    /// Matches the text between the tags of a string. With `bracket_opens_json`, that cannot start with a bracket.
+    fn tagged_string(
+        &mut self,
+        content: Content<'_>,
+        tags: &Tags,
+        bracket_opens_json: bool,
+    ) -> Expr {
+        let mut text = content.write_before(self.lark, &tags.after_value, self.table);
+        let is_any = matches!(content, Content::Meeting(strings) if strings.are_any());
+        if tags.is_padded && !is_any {
+            // A reader takes a line break off either side. So a string has both, or has none of its own at its ends.
+            let padded = self.lark.fuse(&[Expr::text("\n"), text.clone(), Expr::text("\n")]);
+            let with_line_break = self.lark.regex(r"\n(?s:.*)|(?s:.*)\n");
+            let unpadded = self.lark.all_of(&[text], vec![with_line_break]);
+            text = self.lark.any_of(vec![padded, unpadded]);
+        }
+        if bracket_opens_json {
+            let like_json = self.lark.regex(r"[ \t\n\r]*[\[{](?s:.*)");
+            text = self.lark.all_of(&[text], vec![like_json]);
+        }
+        text
+    }
+}

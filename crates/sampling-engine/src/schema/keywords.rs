@@ -1,0 +1,369 @@
+//! Reading the keywords that put conditions on a value of one type.
+//!
+//! Each method takes the `parts` of one combination, and gives the conditions of all of them together.
+
+use std::cmp::Ordering;
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use serde_json::Value;
+
+use super::combine::Keywords;
+use super::fits::{are_equal, compare};
+use super::pattern::Pattern;
+use super::read::Reader;
+use super::{Arrays, Bound, Branch, Lengths, NOTHING, Numbers, Objects, Property, Strings};
+
+const TYPES: [&str; 7] = ["null", "boolean", "integer", "number", "string", "array", "object"];
+
+/// The keywords that no grammar enforces, each with the type that it applies to if it has one.
+const UNENFORCEABLE: [(&str, Option<&str>); 12] = [
+    ("not", None),
+    ("if", None),
+    ("$dynamicRef", None),
+    ("$recursiveRef", None),
+    ("uniqueItems", Some("array")),
+    ("contains", Some("array")),
+    ("unevaluatedItems", Some("array")),
+    ("propertyNames", Some("object")),
+    ("dependencies", Some("object")),
+    ("dependentRequired", Some("object")),
+    ("dependentSchemas", Some("object")),
+    ("unevaluatedProperties", Some("object")),
+];
+
+/// A greatest length from this one up is no limit, as no output gets near it. llguidance counts in an i32.
+const ENDLESS_LENGTH: usize = i32::MAX as usize;
+
+/// The work of parsing a pattern, for each of its bytes.
+const PATTERN_WORK_PER_BYTE: usize = 4;
+
+const MALFORMED: &str = "its value is of the wrong kind";
+
+/// The values that `parts` have for `keyword`. Null counts as no value, as clients send it for an unused field.
+fn values_of<'a>(parts: &[&'a Keywords], keyword: &str) -> Vec<&'a Value> {
+    parts.iter().filter_map(|part| part.get(keyword)).filter(|value| !value.is_null()).collect()
+}
+
+impl<'a> Reader<'a> {
+    pub(super) fn branch(&mut self, parts: &[&'a Keywords]) -> Result<Branch, &'static str> {
+        // Generators write "never" as the opposite of the schema that everything fits.
+        let fits_all =
+            |value: &&Value| **value == true || value.as_object().is_some_and(Keywords::is_empty);
+        if values_of(parts, "not").iter().any(fits_all) {
+            return Ok(Branch::default());
+        }
+        let types = self.types(parts);
+        for (keyword, applies_to) in UNENFORCEABLE {
+            let is_off = |value: &&Value| keyword == "uniqueItems" && **value == false;
+            let applies = applies_to.is_none_or(|kind| types.contains(&kind));
+            if applies && !values_of(parts, keyword).iter().all(is_off) {
+                self.schema.leave_out(keyword, "no grammar can express it");
+            }
+        }
+
+        let mut branch = Branch {
+            values: self.listed_values(parts)?,
+            takes_null: types.contains(&"null"),
+            takes_booleans: types.contains(&"boolean"),
+            ..Branch::default()
+        };
+        if types.contains(&"integer") {
+            branch.numbers = Some(self.numbers(parts, !types.contains(&"number")));
+        }
+        if types.contains(&"string") {
+            branch.strings = Some(self.strings(parts)?);
+        }
+        if types.contains(&"array") {
+            branch.arrays = Some(self.arrays(parts)?);
+        }
+        if types.contains(&"object") {
+            branch.objects = Some(self.objects(parts)?);
+        }
+        Ok(branch)
+    }
+
+    /// Returns the types that all the parts allow. A list that has "number" also has "integer".
+    fn types(&mut self, parts: &[&'a Keywords]) -> Vec<&'static str> {
+        let mut types = TYPES.to_vec();
+        for value in values_of(parts, "type") {
+            let names = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
+            if !names.iter().all(|name| TYPES.iter().any(|known| name == known)) {
+                self.schema.leave_out("type", "it names no type of JSON Schema");
+                continue;
+            }
+            let is_named = |kind: &str| names.iter().any(|name| name == kind);
+            types.retain(|&kind| is_named(kind) || (kind == "integer" && is_named("number")));
+        }
+        types
+    }
+
+    /// Returns the values that every `enum` and `const` lists, or `None` if the parts have neither keyword.
+    fn listed_values(
+        &mut self,
+        parts: &[&'a Keywords],
+    ) -> Result<Option<Vec<Value>>, &'static str> {
+        let mut lists: Vec<&[Value]> = Vec::new();
+        lists.extend(parts.iter().filter_map(|part| part.get("const")).map(std::slice::from_ref));
+        for value in values_of(parts, "enum") {
+            match value {
+                Value::Array(list) => lists.push(list),
+                _ => self.schema.leave_out("enum", MALFORMED),
+            }
+        }
+        let Some((first, others)) = lists.split_first() else { return Ok(None) };
+        self.work.spend(first.iter().map(copying_work).sum())?;
+        let mut values = first.to_vec();
+        for list in others {
+            self.work.spend(values.len() * list.len())?;
+            values.retain(|value| list.iter().any(|listed| are_equal(listed, value)));
+        }
+        Ok(Some(values))
+    }
+
+    fn lengths(
+        &mut self,
+        parts: &[&'a Keywords],
+        fewest: &'static str,
+        most: &'static str,
+    ) -> Lengths {
+        let fewest = self.counts(parts, fewest).into_iter().max().unwrap_or(0);
+        let most = self.counts(parts, most).into_iter().min();
+        Lengths {
+            fewest: fewest.min(ENDLESS_LENGTH - 1),
+            most: most.filter(|&most| most < ENDLESS_LENGTH),
+        }
+    }
+
+    /// Returns the values of a keyword that holds a length.
+    fn counts(&mut self, parts: &[&'a Keywords], keyword: &'static str) -> Vec<usize> {
+        let mut counts = Vec::new();
+        for value in values_of(parts, keyword) {
+            match value.as_f64() {
+                Some(count) if count >= 0.0 && count.fract() == 0.0 => counts.push(count as usize),
+                _ => self.schema.leave_out(keyword, MALFORMED),
+            }
+        }
+        counts
+    }
+
+    fn numbers(&mut self, parts: &[&'a Keywords], are_whole: bool) -> Numbers {
+        let mut multiple_of = None;
+        for value in values_of(parts, "multipleOf") {
+            match value.as_f64().filter(|&step| step > 0.0) {
+                None => self.schema.leave_out("multipleOf", MALFORMED),
+                Some(step) if multiple_of.is_some_and(|other| other != step) => {
+                    self.schema.leave_out("multipleOf", "two different ones apply to one number");
+                }
+                step => multiple_of = step,
+            }
+        }
+        Numbers {
+            are_whole,
+            lowest: self.bound(parts, ["minimum", "exclusiveMinimum"], Ordering::Greater),
+            highest: self.bound(parts, ["maximum", "exclusiveMaximum"], Ordering::Less),
+            // Every integer is a multiple of 1.
+            multiple_of: multiple_of.filter(|&step| !(are_whole && step == 1.0)),
+        }
+    }
+
+    /// Returns the tightest bound at one end of a range. Of two bounds, the tighter one compares to the other as
+    /// `tighter`.
+    fn bound(
+        &mut self,
+        parts: &[&'a Keywords],
+        [inclusive, exclusive]: [&'static str; 2],
+        tighter: Ordering,
+    ) -> Option<Bound> {
+        let mut tightest: Option<Bound> = None;
+        for part in parts {
+            // In draft 4, the exclusive keyword is a switch on the inclusive one.
+            let is_switched = part.get(exclusive) == Some(&Value::Bool(true));
+            for (keyword, is_included) in [(inclusive, !is_switched), (exclusive, false)] {
+                let number = match part.get(keyword) {
+                    Some(Value::Number(number)) => number.clone(),
+                    None | Some(Value::Null | Value::Bool(_)) => continue,
+                    Some(_) => {
+                        self.schema.leave_out(keyword, MALFORMED);
+                        continue;
+                    }
+                };
+                let order = tightest.as_ref().map_or(tighter, |old| compare(&number, &old.number));
+                if order == tighter || (order.is_eq() && !is_included) {
+                    tightest = Some(Bound { number, is_included });
+                }
+            }
+        }
+        tightest
+    }
+
+    fn strings(&mut self, parts: &[&'a Keywords]) -> Result<Strings, &'static str> {
+        let mut patterns = Vec::new();
+        for keyword in ["pattern", "format"] {
+            for value in values_of(parts, keyword) {
+                match value {
+                    Value::String(text) => patterns.extend(self.pattern(keyword, text)?),
+                    _ => self.schema.leave_out(keyword, MALFORMED),
+                }
+            }
+        }
+        Ok(Strings { lengths: self.lengths(parts, "minLength", "maxLength"), patterns })
+    }
+
+    /// Returns the pattern that `text` stands for under `keyword`, or `None` if it is left out or only an annotation.
+    fn pattern(
+        &mut self,
+        keyword: &'static str,
+        text: &'a str,
+    ) -> Result<Option<Arc<Pattern>>, &'static str> {
+        self.work.spend(text.len() * PATTERN_WORK_PER_BYTE)?;
+        let pattern = self.patterns.entry((keyword, text)).or_insert_with(|| {
+            if keyword == "format" {
+                return Pattern::of_format(text).map(Arc::new);
+            }
+            Pattern::new(text)
+                .map_err(|reason| self.schema.leave_out(keyword, reason))
+                .ok()
+                .map(Arc::new)
+        });
+        Ok(pattern.clone())
+    }
+
+    fn arrays(&mut self, parts: &[&'a Keywords]) -> Result<Arrays, &'static str> {
+        // Each part has a list of subschemas for its first items, and perhaps one for the rest.
+        let mut tuples: Vec<(&[Value], Option<&Value>)> = Vec::new();
+        for part in parts {
+            tuples.push(match (part.get("prefixItems"), part.get("items")) {
+                (Some(Value::Array(first)), rest) => (first, rest),
+                // This is how the drafts before 2020 write a tuple.
+                (_, Some(Value::Array(first))) => (first, part.get("additionalItems")),
+                (_, rest) => (&[], rest),
+            });
+        }
+        let longest = tuples.iter().map(|(first, _)| first.len()).max().unwrap_or(0);
+        self.work.spend(longest * parts.len())?;
+        let mut item = |index: usize| {
+            self.node(
+                tuples.iter().filter_map(|&(first, rest)| first.get(index).or(rest)).collect(),
+            )
+        };
+        let first = (0..longest).map(&mut item).collect();
+        let rest = item(longest);
+        Ok(Arrays { lengths: self.lengths(parts, "minItems", "maxItems"), first, rest })
+    }
+
+    fn objects(&mut self, parts: &[&'a Keywords]) -> Result<Objects, &'static str> {
+        let mut rules = Vec::new();
+        for part in parts {
+            rules.push(self.property_rules(part)?);
+        }
+        let mut required = Vec::new();
+        for value in values_of(parts, "required") {
+            match value {
+                Value::Array(keys) => required.extend(keys.iter().filter_map(Value::as_str)),
+                _ => self.schema.leave_out("required", MALFORMED),
+            }
+        }
+
+        let required_set: HashSet<&str> = required.iter().copied().collect();
+        let pattern_count: usize = rules.iter().map(|rule| rule.patterned.len()).sum();
+        let declared = rules.iter().filter_map(|rule| rule.named).flat_map(Keywords::keys);
+        let mut seen = HashSet::new();
+        let mut named = Vec::new();
+        for key in declared.map(String::as_str).chain(required) {
+            self.work.spend(key.len() + rules.len() + pattern_count)?;
+            if seen.insert(key) {
+                let value = self.node(rules.iter().flat_map(|rule| rule.for_key(key)).collect());
+                named.push(Property {
+                    key: key.into(),
+                    value,
+                    is_required: required_set.contains(key),
+                });
+            }
+        }
+
+        let mut patterned: Vec<(Arc<Pattern>, _)> = Vec::new();
+        for (pattern, _) in rules.iter().flat_map(|rule| &rule.patterned) {
+            self.work.spend(rules.len() + pattern_count)?;
+            if !patterned.iter().any(|(other, _)| Arc::ptr_eq(other, pattern)) {
+                let subschemas = rules.iter().filter_map(|rule| rule.for_pattern(pattern));
+                patterned.push((pattern.clone(), self.node(subschemas.collect())));
+            }
+        }
+
+        let for_rest: Vec<&Value> = rules.iter().filter_map(|rule| rule.rest).collect();
+        let is_closed = self.options.closes_objects
+            && for_rest.is_empty()
+            && rules.iter().any(|rule| rule.named.is_some());
+        Ok(Objects {
+            lengths: self.lengths(parts, "minProperties", "maxProperties"),
+            named,
+            patterned,
+            rest: if is_closed { NOTHING } else { self.node(for_rest) },
+        })
+    }
+
+    fn property_rules(&mut self, part: &'a Keywords) -> Result<PropertyRules<'a>, &'static str> {
+        let mut rules = PropertyRules {
+            named: self.map_of(part, "properties"),
+            patterned: Vec::new(),
+            rest: part.get("additionalProperties").filter(|value| !value.is_null()),
+        };
+        for (text, subschema) in self.map_of(part, "patternProperties").into_iter().flatten() {
+            match self.pattern("patternProperties", text)? {
+                Some(pattern) => rules.patterned.push((pattern, subschema)),
+                // The keys that this pattern was for now count among the rest, which therefore has to be free.
+                None => rules.rest = Some(&Value::Bool(true)),
+            }
+        }
+        Ok(rules)
+    }
+
+    /// Returns the value of a keyword that holds a map of subschemas.
+    fn map_of(&mut self, part: &'a Keywords, keyword: &'static str) -> Option<&'a Keywords> {
+        let value = part.get(keyword).filter(|value| !value.is_null())?;
+        if !value.is_object() {
+            self.schema.leave_out(keyword, MALFORMED);
+        }
+        value.as_object()
+    }
+}
+
+/// What one subschema says about the properties of an object.
+struct PropertyRules<'a> {
+    named: Option<&'a Keywords>,
+    patterned: Vec<(Arc<Pattern>, &'a Value)>,
+    /// The value of `additionalProperties`.
+    rest: Option<&'a Value>,
+}
+
+impl<'a> PropertyRules<'a> {
+    /// The subschemas that the property `key` has to fit.
+    fn for_key(&self, key: &str) -> Vec<&'a Value> {
+        let mut subschemas = Vec::from_iter(self.named.and_then(|named| named.get(key)));
+        let matching = self.patterned.iter().filter(|(pattern, _)| pattern.matches(key));
+        subschemas.extend(matching.map(|&(_, subschema)| subschema));
+        if subschemas.is_empty() {
+            subschemas.extend(self.rest);
+        }
+        subschemas
+    }
+
+    /// The subschema of a property that is not named, and whose key matches `pattern` and no other.
+    fn for_pattern(&self, pattern: &Arc<Pattern>) -> Option<&'a Value> {
+        let own = self.patterned.iter().find(|(own, _)| Arc::ptr_eq(own, pattern));
+        own.map(|&(_, subschema)| subschema).or(self.rest)
+    }
+}
+
+/// The work of copying a value, which is about its size in bytes.
+fn copying_work(value: &Value) -> usize {
+    1 + match value {
+        Value::String(text) => text.len(),
+        Value::Array(items) => items.iter().map(copying_work).sum(),
+        Value::Object(members) => {
+            members.iter().map(|(key, member)| key.len() + copying_work(member)).sum()
+        }
+        _ => 0,
+    }
+}
