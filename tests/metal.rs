@@ -139,5 +139,8 @@ fn a_filter_is_at_most_three_launches_and_no_wait() {
             // Beside the one upload, the buffers are the scratch and up to two outputs.
             assert!(counts.launches.ours <= 3 && counts.buffers <= 4, "{name}: {counts:?}");
         }
+        (filter.plain)(&logits).unwrap();
+        let counts = take_counts();
+        assert_eq!((counts.launches.ours, counts.waits), (0, 0), "the plain form of {name}");
     }
 }
