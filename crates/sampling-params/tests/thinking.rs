@@ -20,10 +20,10 @@ fn answer_of(layers: &[(Dialect, &str)]) -> SamplingParams {
 }
 
 #[test]
-fn only_the_start_marker_warns_of_a_missing_end() {
+fn parsing_gives_no_warning_of_a_missing_end_marker_as_a_sampler_can_have_one() {
     let text = "thinking_budget: 3\nthinking_budget_message: Enough.\nanswer_settings: {top_k: 2}";
     check(&[(Native, text)], json!({"thinking_budget_message": "Enough."}), &[]);
-    check(&[(Native, "reasoning_start: <t>")], json!({}), &["reasoning_start has no effect"]);
+    check(&[(Native, "reasoning_start: <t>")], json!({}), &[]);
 }
 
 #[test]
