@@ -42,7 +42,10 @@ fn example_of(setting: &Setting) -> &'static str {
         "return_sampling_mask" => "return_sampling_mask: true",
         BEAMS => "beam_width: 2",
         "a grammar or constraint" => "regex: '[abc ]*'",
-        "thinking_budget" => "reasoning_end_token_ids: [39]\nthinking_budget: 9",
+        "thinking_budget, or repetition_detection with thinking" => {
+            "reasoning_end_token_ids: [39]\nthinking_budget: 9"
+        }
+        "answer_settings" => "reasoning_end_token_ids: [39]\nanswer_settings: {temperature: 0.5}",
         CALLERS_CODE | BATCH_PROCESSOR => "",
         other => panic!("{other} has no example"),
     }

@@ -105,7 +105,7 @@ fn a_setting_that_needs_the_last_token_is_named_and_fails_its_row_alone() {
         ("bad_words_ids: [[1], [1, 2]]", "bad word"),
         ("mirostat: 2", "mirostat"),
         ("regex: a+", "grammar"),
-        ("reasoning_end_token_ids: [1]\nthinking_budget: 9", "thinking_budget"),
+        ("reasoning_end_token_ids: [2]\nthinking_budget: 9", "thinking_budget"),
     ] {
         let (mut sequences, mut batch) =
             ([sampler.sequence(&params(settings), &[1]).unwrap(), free.clone()], Batch::new());

@@ -35,7 +35,7 @@ fn request(mut settings: Value) -> sampling_engine::SamplingParams {
         |name: &str| json!({"type": "function", "function": {"name": name, "parameters": schema}});
     settings["tools"] = json!([tool("lamp"), tool("fan")]);
     (settings["seed"], settings["stop_token_ids"], settings["max_tokens"]) =
-        (json!(1), json!([128]), json!(400));
+        (json!(1), json!([128]), json!(2000));
     params(&settings.to_string())
 }
 

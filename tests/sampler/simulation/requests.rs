@@ -139,6 +139,10 @@ fn add_thinking(p: &mut SamplingParams, rng: &mut StdRng) {
         _ => return,
     }
     p.thinking_budget = rng.random_bool(0.7).then(|| rng.random_range(0..8));
+    p.thinking_budget_message = rng.random_bool(0.4).then(|| "ca".into());
+    if rng.random_bool(0.4) {
+        set(p, json!({"answer_settings": {"top_k": 3, "presence_penalty": 0.5}}));
+    }
 }
 
 /// Adds a grammar of any kind, or now and then a setting that is meant to be too costly.
@@ -173,6 +177,7 @@ fn add_tools(p: &mut SamplingParams, rng: &mut StdRng) {
         "tools": [tool("lamp"), tool("fan")],
         "tool_choice": choices.choose(rng),
         "parallel_tool_calls": rng.random::<bool>(),
+        "closed_objects": rng.random::<bool>(),
         // A call needs room, and its forced characters would look like a loop.
         "max_tokens": 50,
         "early_stop_window": 0,
@@ -197,6 +202,7 @@ fn make_beam_search(p: &mut SamplingParams, rng: &mut StdRng) {
     p.watermarking_config = None;
     p.watermark_config = None;
     p.banned_strings = None;
+    p.answer_settings = None;
     p.return_entropy = None;
     p.return_sampling_mask = None;
 

@@ -7,9 +7,8 @@ use crate::tools::template::Part;
 use crate::vocabulary::TokenTable;
 use crate::vocabulary::marker::Marker;
 
-/// The most bytes of white space at one place inside a call, so that a model cannot loop in it. The grammar of the
-/// arguments has the same limit.
-pub(crate) const LONGEST_SPACE: usize = 100;
+/// The most bytes of white space at one place in the markup of a call, so that a model cannot loop in it.
+const LONGEST_SPACE: usize = 32;
 
 /// Builds a program.
 #[derive(Default)]

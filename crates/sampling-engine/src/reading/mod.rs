@@ -18,8 +18,6 @@ mod machine;
 mod program;
 mod scanner;
 
-#[cfg(feature = "guided")]
-pub(crate) use compile::LONGEST_SPACE;
 pub(crate) use event::{Event, Role};
 pub(crate) use layout::{Ingredients, Layout, ThinkingMarkers};
 use machine::Machine;

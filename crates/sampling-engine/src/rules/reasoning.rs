@@ -176,13 +176,19 @@ impl Reasoning {
                 .unwrap_or(0)
         };
         let marker = &self.markers.end_tokens;
-        match (begun_len(&self.closing, overrun), begun_len(marker, marker.len())) {
-            (0, 0) => self
-                .tokens_continuing_character(output, vocab_size)
-                .map_or(Pressure::Closing(0), Pressure::Character),
-            (0, of_marker) => Pressure::Closing(self.closing.len() - marker.len() + of_marker),
-            (of_closing, _) => Pressure::Closing(of_closing),
+        let message_len = self.closing.len() - marker.len();
+        let of_closing = begun_len(&self.closing, overrun);
+        let of_marker = begun_len(marker, marker.len());
+        // Tokens like the marker's first ones are not its start while they are part of the message.
+        let is_in_message = (1..message_len).contains(&of_closing);
+        if of_marker > 0 && !is_in_message {
+            return Pressure::Closing(message_len + of_marker);
         }
+        if of_closing > 0 {
+            return Pressure::Closing(of_closing);
+        }
+        self.tokens_continuing_character(output, vocab_size)
+            .map_or(Pressure::Closing(0), Pressure::Character)
     }
 
     /// Returns a bitmask of the tokens that continue the unfinished character at the end of `thinking`, and add nothing

@@ -1,5 +1,6 @@
-//! The value of `answer_settings`, and the parameters that it gives the answer.
+//! Reading and checking `answer_settings`, and the parameters that it gives the answer.
 
+use super::declared::AnswerSettings;
 use super::field::Field;
 use super::records::Record;
 use crate::document::value::Value;
@@ -21,24 +22,6 @@ const OF_THE_PENALTIES: &[&str] = &[
     "repetition_penalty", "frequency_penalty", "presence_penalty", "dry_multiplier", "dry_base",
     "dry_allowed_length",
 ];
-
-/// Other values for the answer than for the thinking. A document writes them as a map of native
-/// names.
-///
-/// Only the stages' numbers can differ: those of the temperature, the truncations, smoothing and XTC,
-/// `min_keep`, the three penalties, `dry_multiplier`, `dry_base` and `dry_allowed_length`. Validation
-/// refuses any other parameter. The answer takes whatever is not set here from the request.
-///
-/// ```
-/// # use sampling_params::{Dialect, SamplingParams};
-/// let cooler = SamplingParams::builder().temperature(0.2).build()?;
-/// let built = SamplingParams::builder().top_p(0.9).answer_settings(cooler).build()?;
-/// let text = r#"{"top_p": 0.9, "answer_settings": {"temperature": 0.2}}"#;
-/// assert_eq!(SamplingParams::parse(text, Dialect::Native)?.params, built);
-/// # Ok::<(), sampling_params::ParamsError>(())
-/// ```
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct AnswerSettings(Box<SamplingParams>);
 
 impl AnswerSettings {
     /// Returns the values that the answer has of its own.

@@ -3,7 +3,6 @@
 use std::collections::BTreeMap;
 use std::convert::identity;
 
-use super::answer::AnswerSettings;
 use super::field::{Field, read_nullable};
 use super::json::{JsonSchema, JsonText};
 use super::macros::{claims, parameters, stages};
@@ -372,6 +371,24 @@ pub(crate) enum Claim {
 }
 
 const NO_DISTRIBUTION: &str = "a beam search draws from no distribution";
+
+/// Other values for the answer than for the thinking. A document writes them as a map of native
+/// names.
+///
+/// Only the stages' numbers can differ: those of the temperature, the truncations, smoothing and XTC,
+/// `min_keep`, the three penalties, `dry_multiplier`, `dry_base` and `dry_allowed_length`. Validation
+/// refuses any other parameter. The answer takes whatever is not set here from the request.
+///
+/// ```
+/// # use sampling_params::{Dialect, SamplingParams};
+/// let cooler = SamplingParams::builder().temperature(0.2).build()?;
+/// let built = SamplingParams::builder().top_p(0.9).answer_settings(cooler).build()?;
+/// let text = r#"{"top_p": 0.9, "answer_settings": {"temperature": 0.2}}"#;
+/// assert_eq!(SamplingParams::parse(text, Dialect::Native)?.params, built);
+/// # Ok::<(), sampling_params::ParamsError>(())
+/// ```
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct AnswerSettings(pub(super) Box<SamplingParams>);
 
 // Each row gives a parameter, its claims, and the condition under which it is on. An error names
 // the parameter, and with `shown by` its value too, so a setting that holds a key must not have

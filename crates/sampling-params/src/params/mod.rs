@@ -1,7 +1,7 @@
 //! The native parameters. [`declared`] lists them, and the other modules check, store and compile
 //! them.
 
-pub(crate) mod answer;
+mod answer;
 pub(crate) mod declared;
 pub(crate) mod field;
 pub(crate) mod grammar;

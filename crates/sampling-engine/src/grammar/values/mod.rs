@@ -19,7 +19,6 @@ mod writer;
 use serde_json::Value;
 
 use super::source::selector;
-use crate::reading::LONGEST_SPACE;
 use crate::schema::{Options, Schema, WorkLimit};
 use crate::tools::notation::Notation;
 use crate::tools::offer::Tool;
@@ -85,7 +84,7 @@ pub(super) fn json_to_lark(
     let mut lark = Lark::default();
     let root = values.write(&mut lark, table, &mut WorkLimit::for_bytes(text.len()))?;
     let space = if takes_leading_space {
-        lark.regex(&style::space_up_to(LONGEST_SPACE))
+        lark.regex(&style::space_up_to(style::LONGEST_SPACE))
     } else {
         Expr::text("")
     };

@@ -4,8 +4,11 @@ use llguidance::{JsonCompileOptions, regex_to_lark};
 use serde_json::Value;
 
 use super::spelling::JSON_ESCAPES;
-use crate::reading::LONGEST_SPACE;
 use crate::schema::LeftOut;
+
+/// The most bytes of white space between two tokens of a value, so that a model cannot loop in it. Deeply nested JSON
+/// that is indented by four still fits.
+pub(super) const LONGEST_SPACE: usize = 100;
 
 /// How JSON is laid out. The regular expressions have their slashes escaped.
 #[derive(Clone, Debug)]
