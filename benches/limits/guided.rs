@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::{Context, Result};
+use candle_core::Tensor;
 use llguidance::api::TopLevelGrammar;
 use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
 use llguidance::{Matcher, ParserFactory};
@@ -11,19 +12,30 @@ use runner::hub::{Hub, Lookup};
 use sampling_engine::{Dialect, Sampler, SamplingParams, TokenizerVocabulary, Vocabulary};
 use serde_json::json;
 
-const WIDTH: usize = 49_152;
+pub const WIDTH: usize = 49_152;
 const REQUESTS: u64 = 200;
 const JSON_TEXT: &str = r#"{"name": "Ada Lovelace", "born": 1815, "notes": ["wrote about the engine", {"pages": 65.5, "read": true}], "home": null}"#;
 const MOST_RATIO: f64 = 1.15;
 
-/// Each request is timed in three ways in turn, over the same tokens.
-pub fn print_table() -> Result<()> {
+/// SmolLM2's vocabulary, which has [`WIDTH`] tokens.
+pub fn real_vocabulary() -> Result<Arc<TokenizerVocabulary>> {
     let Lookup::Found(path) =
         Hub::from_env()?.fetch("HuggingFaceTB/SmolLM2-135M-Instruct", "tokenizer.json")?
     else {
         anyhow::bail!("the model has no tokenizer");
     };
-    let vocabulary = Arc::new(TokenizerVocabulary::from_file(path)?);
+    Ok(Arc::new(TokenizerVocabulary::from_file(path)?))
+}
+
+/// Rows of logits that SmolLM2 has given.
+pub fn real_rows() -> Result<Vec<Tensor>> {
+    let real = runner::logits_file::read("tests/data/logits/smollm2.safetensors".as_ref())?;
+    Ok((0..real.dim(0)?).map(|row| real.get(row)).collect::<Result<_, _>>()?)
+}
+
+/// Each request is timed in three ways in turn, over the same tokens.
+pub fn print_table() -> Result<()> {
+    let vocabulary = real_vocabulary()?;
     let bytes = |id: u32| {
         vocabulary
             .token_bytes(id)
@@ -37,8 +49,7 @@ pub fn print_table() -> Result<()> {
     let mut factory = ParserFactory::new_simple(&tokens)?;
     factory.quiet();
     let sampler = Sampler::builder(WIDTH).vocabulary(vocabulary.clone()).build();
-    let real = runner::logits_file::read("tests/data/logits/smollm2.safetensors".as_ref())?;
-    let rows = (0..real.dim(0)?).map(|row| real.get(row)).collect::<Result<Vec<_>, _>>()?;
+    let rows = real_rows()?;
     let schema: serde_json::Value =
         serde_json::from_str(include_str!("../../examples/generate/person.schema.json"))?;
     let first =

@@ -1,9 +1,10 @@
-//! What a stranger's request can cost under `untrusted_limits`, and what a guided step costs.
+//! What a stranger's request can cost under `untrusted_limits`, and what grammars and tools cost.
 //!
 //! `cargo bench --bench limits [-- NAME]` runs the lines whose names have NAME in them.
 
 mod guided;
 mod requests;
+mod tools;
 
 use std::time::{Duration, Instant};
 
@@ -93,6 +94,9 @@ fn main() -> Result<()> {
     }
     if "a guided step".contains(&filter) {
         guided::print_table()?;
+    }
+    if "tools".contains(&filter) {
+        tools::print_table()?;
     }
     Ok(())
 }

@@ -228,9 +228,9 @@ impl Origin for GrammarOrigin {
         // One matcher can try any number of texts, which is much quicker than starting one for each.
         match self.matcher() {
             Ok(mut matcher) if self.triggers.is_none() => {
-                Box::new(move |bytes| matcher.allows_bytes(bytes) == Ok(true))
+                Box::new(move |bytes| matcher.allows_bytes(bytes))
             }
-            _ => Box::new(|bytes| self.start(Lead::Bytes(bytes)).is_ok()),
+            _ => Box::new(|bytes| Ok(self.start(Lead::Bytes(bytes)).is_ok())),
         }
     }
 

@@ -106,8 +106,9 @@ pub(crate) enum Lead<'a> {
     OpensText,
 }
 
-/// Says whether a constrained text could begin with the bytes that it is given.
-pub(crate) type Beginnings<'a> = Box<dyn FnMut(&[u8]) -> bool + 'a>;
+/// Says whether a constrained text could begin with the bytes that it is given. It fails if the
+/// grammar is past its budget.
+pub(crate) type Beginnings<'a> = Box<dyn FnMut(&[u8]) -> Result<bool, String> + 'a>;
 
 /// A source of constraints that have accepted no token yet: a compiled grammar, or the constraint
 /// that the caller attached.
@@ -121,7 +122,7 @@ pub(crate) trait Origin: Send + Sync {
 
     /// Returns a test of whether the constrained text could begin with some bytes.
     fn beginnings(&self) -> Beginnings<'_> {
-        Box::new(|bytes| self.start(Lead::Bytes(bytes)).is_ok())
+        Box::new(|bytes| Ok(self.start(Lead::Bytes(bytes)).is_ok()))
     }
 
     /// Whether this origin's constraints are unchanged by a call that fails, and can always roll
@@ -202,7 +203,7 @@ impl Enforcer {
     pub(crate) fn beginnings(&self) -> Result<Beginnings<'_>, String> {
         self.check()?;
         let mut test = self.origin.beginnings();
-        Ok(Box::new(move |bytes| contained(|| Ok(test(bytes))).unwrap_or(false)))
+        Ok(Box::new(move |bytes| contained(|| Ok(test(bytes)?))))
     }
 
     /// Returns the bitmask of the tokens that may follow `output`. Once the constraint has

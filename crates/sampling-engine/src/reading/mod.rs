@@ -167,11 +167,6 @@ impl Reading {
         matches!(self.place, Place::Text) && self.allows_text(layout)
     }
 
-    /// Whether the reading is in the markup that ends a call.
-    pub(crate) fn is_after_arguments(&self) -> bool {
-        matches!(self.place, Place::AfterArguments)
-    }
-
     /// Whether the reading is inside a call.
     fn is_in_call(&self) -> bool {
         !matches!(self.place, Place::Text | Place::Thinking { .. })

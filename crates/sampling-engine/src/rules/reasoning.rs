@@ -176,13 +176,12 @@ impl Reasoning {
                 .unwrap_or(0)
         };
         let marker = &self.markers.end_tokens;
-        let message_len = self.closing.len() - marker.len();
         let of_closing = begun_len(&self.closing, overrun);
         let of_marker = begun_len(marker, marker.len());
-        // Tokens like the marker's first ones are not its start while they are part of the message.
-        let is_in_message = (1..message_len).contains(&of_closing);
-        if of_marker > 0 && !is_in_message {
-            return Pressure::Closing(message_len + of_marker);
+        // The message can end like the marker's start. So a begun marker skips the message only if it began in time,
+        // or if the output does not fit the closing.
+        if of_marker > overrun || (of_marker > 0 && of_closing == 0) {
+            return Pressure::Closing(self.closing.len() - marker.len() + of_marker);
         }
         if of_closing > 0 {
             return Pressure::Closing(of_closing);

@@ -364,7 +364,7 @@ fn may_stop_with(layout: &Layout, reading: &Reading, token: u32) -> bool {
     }
     let bytes = layout.table.as_ref().map_or(&[][..], |table| table.bytes_of(token));
     let mut next = reading.clone();
-    reading.is_after_arguments()
+    !reading.takes_answer(layout)
         && next.read(layout, Piece { token: Some(token), bytes }, |_| {})
         && next.may_end(layout)
 }

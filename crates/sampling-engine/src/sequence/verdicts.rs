@@ -44,7 +44,7 @@ impl Referee<'_> {
             Some(beginnings) => beginnings,
             unready => unready.insert(enforcer.beginnings()?),
         };
-        Ok(beginnings(bytes))
+        beginnings(bytes)
     }
 }
 
