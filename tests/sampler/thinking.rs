@@ -1,5 +1,6 @@
 //! Where thinking ends, when its marker or its last character does not line up with the tokens.
 
+use sampling_engine::FinishReason;
 use serde_json::json;
 
 use crate::tiny_tokenizer::{TinyTokenizer, piece_of_byte};
@@ -49,4 +50,15 @@ fn a_spent_budget_finishes_the_character_under_way_and_starts_no_other() {
         let kept = &THOUGHT[..THOUGHT.ceil_char_boundary(budget)];
         assert_eq!(sequence.text(), format!("{kept}</t>"), "a budget of {budget}");
     }
+}
+
+#[test]
+fn a_token_that_ends_the_thinking_and_completes_the_grammar_ends_the_sequence() {
+    let tiny = TinyTokenizer::literal(&["</t>42"], &[]);
+    let mut sequence = tiny.start(json!({"reasoning_end": "</t>", "regex": "42"}));
+    tiny.write(&mut sequence, &["m", "</t>42"]);
+    assert_eq!(sequence.finish_reason(), Some(&FinishReason::Grammar));
+    let mut changed = sequence.clone();
+    changed.set_params(sequence.params()).unwrap();
+    assert_eq!(changed.finish_reason(), Some(&FinishReason::Grammar));
 }

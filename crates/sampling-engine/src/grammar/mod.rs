@@ -223,6 +223,12 @@ impl Enforcer {
         self.with_cursor(|cursor| cursor.is_finished_by(&*self.origin, output, next))
     }
 
+    /// Whether the constraint has finished after only `bytes`, which are the rest of a token that ended a marker.
+    pub(crate) fn is_finished_by_lead(&self, bytes: &[u8]) -> bool {
+        let is_finished = || Ok(self.origin.start(Lead::Bytes(bytes))?.is_finished());
+        !bytes.is_empty() && contained(is_finished) == Ok(true)
+    }
+
     /// Runs `work` on the enforcer's cursor, and starts a cursor first if there is none.
     fn with_cursor<T>(
         &self,

@@ -249,8 +249,11 @@ impl Grammars {
                 is_complete = next.is_complete(layout);
             }
             answer_start = next.answer_start();
-            if next.is_thinking() || answer_start.token > so_far.output.len() {
+            if next.is_thinking() {
                 return Ok(is_complete);
+            }
+            if answer_start.token > so_far.output.len() {
+                return Ok(is_complete || self.are_completed_by_lead(next, piece.bytes));
             }
             // A stop token settles that the text so far is the answer. Any other token can leave that open.
             if !next.takes_answer(layout) || (next.is_in_markup() && !is_stop_token) {
@@ -270,6 +273,16 @@ impl Grammars {
             }
         }
         Ok(is_complete)
+    }
+
+    /// Whether a grammar is complete although its answer began inside the last token. `bytes` are that token's, and
+    /// `reading` is the one after it.
+    fn are_completed_by_lead(&self, reading: &Reading, bytes: &[u8]) -> bool {
+        let lead_len = reading.byte_len() - reading.answer_start().byte;
+        let lead = &bytes[bytes.len().saturating_sub(lead_len)..];
+        let mut enforcers = self.of_answer.iter().chain(&self.attached);
+        !reading.is_in_markup()
+            && enforcers.any(|enforcer| enforcer.is_ready() && enforcer.is_finished_by_lead(lead))
     }
 
     /// Fails if the format of calls or the grammar of their arguments refuses `token`, after which the reading is `next`.
@@ -327,6 +340,7 @@ impl Grammars {
 
     /// Whether the output's last token has left a grammar with nothing more to allow.
     pub(super) fn are_complete(&self, so_far: SoFar<'_>) -> bool {
+        let Some((&last, before)) = so_far.output.split_last() else { return false };
         let mut answer_start = Point::default();
         if let Some(outline) = so_far.outline {
             let reading = outline.reading();
@@ -337,8 +351,11 @@ impl Grammars {
                 return true;
             }
             answer_start = reading.answer_start();
+            if answer_start.token > before.len() && self.start <= before.len() {
+                let bytes = so_far.transcript.bytes_of(&so_far.request.speller, before.len(), last);
+                return self.are_completed_by_lead(reading, bytes);
+            }
         }
-        let Some((&last, before)) = so_far.output.split_last() else { return false };
         self.of_answer.iter().chain(&self.attached).any(|enforcer| {
             let governs_last = answer_start.token.max(enforcer.start) <= before.len();
             governs_last
