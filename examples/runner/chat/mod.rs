@@ -5,6 +5,7 @@ use serde_json::{Map, Value, json};
 
 use crate::files::ModelFiles;
 
+mod deepseek;
 mod jinja;
 mod printing;
 #[cfg(test)]
@@ -62,8 +63,12 @@ impl ChatTemplate {
         variables["tools"] = json!(tools);
         variables["documents"] = Value::Null;
         variables["add_generation_prompt"] = json!(true);
-        jinja::render(source, &variables)
-            .context("cannot apply the model's chat template; --raw skips it")
+        let text = if deepseek::has_calls(source, &variables) {
+            deepseek::render(source, variables)
+        } else {
+            jinja::render(source, &variables)
+        };
+        text.context("cannot apply the model's chat template; --raw skips it")
     }
 }
 

@@ -170,6 +170,26 @@ fn a_template_with_no_place_for_tools_gets_them_in_the_system_message() {
     );
 }
 
+/// With the first two templates, transformers writes the call only if its caller changes the messages.
+#[test]
+fn each_kind_of_deepseeks_templates_writes_a_past_call() {
+    let call = json!({"function": {"name": "tide", "arguments": {"port": "Oban", "days": 2}}});
+    let messages = json!([{"role": "assistant", "content": "", "tool_calls": [call]}]);
+    for (condition, arguments) in [
+        ("m.content is string", "call.function.arguments"),
+        ("m.content is none", "call.function.arguments"),
+        ("true", "call.function.arguments | tojson"),
+    ] {
+        let source = "{% for m in messages if CONDITION %}{% for call in m.tool_calls %}\
+            {{ '<｜tool▁call▁begin｜>' + ARGUMENTS }}{% endfor %}{% endfor %}";
+        let source = source.replace("CONDITION", condition).replace("ARGUMENTS", arguments);
+        assert_eq!(
+            template(&source).render(&messages, None).unwrap(),
+            r#"<｜tool▁call▁begin｜>{"port": "Oban", "days": 2}"#,
+        );
+    }
+}
+
 #[test]
 fn errors_say_what_is_wrong_with_the_template() {
     for (source, reason) in [
