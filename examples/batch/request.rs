@@ -118,11 +118,15 @@ fn accept(
     } else {
         Kind::Completion { echo: echo.transpose()?, only_echoes }
     };
-    Ok((Request::new(sampler, &parsed.params, prompt)?, kind))
+    let request = Request::new(sampler, &parsed.params, prompt)?;
+    let warnings = parsed.warnings.iter().chain(request.warnings());
+    heading["warnings"] = warnings.map(ToString::to_string).collect();
+    Ok((request, kind))
 }
 
 impl Message {
-    /// Templates expect one text where a request can have a list of parts, and a call's arguments as an object.
+    /// Templates expect one text where a request can have a list of parts, and most expect a call's arguments as an
+    /// object. `ChatTemplate::render` turns those back into text for the templates that do not.
     fn for_template(self) -> Result<Value> {
         let text: Option<String> = match &self.content {
             Value::Array(parts) => parts.iter().map(|part| part["text"].as_str()).collect(),

@@ -73,7 +73,9 @@ fn add_message(choice: &mut Value, completion: &Completion, id: &str, vocabulary
     if !message.tool_calls.is_empty() {
         let calls = message.tool_calls.iter().enumerate().map(|(number, call)| {
             let function = json!({"name": call.name, "arguments": call.arguments});
-            json!({"id": format!("call_{id}_{number}"), "type": "function", "function": function})
+            // A chat template expects the model's own id back in the next turn.
+            let call_id = call.id.clone().unwrap_or_else(|| format!("call_{id}_{number}"));
+            json!({"id": call_id, "type": "function", "function": function})
         });
         choice["message"]["tool_calls"] = calls.collect();
     }

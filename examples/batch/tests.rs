@@ -8,9 +8,13 @@ const TINY_LLAMA: &str = "tests/data/tiny-llama";
 
 /// The results, in the order of their lines.
 fn batch(requests: &[u8], arguments: &[&str]) -> Vec<Value> {
+    batch_on(TINY_LLAMA, requests, arguments)
+}
+
+fn batch_on(model: &str, requests: &[u8], arguments: &[&str]) -> Vec<Value> {
     let file = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&file, requests).unwrap();
-    let start = ["batch", file.path().to_str().unwrap(), "--model", TINY_LLAMA];
+    let start = ["batch", file.path().to_str().unwrap(), "--model", model];
     let mut out = Vec::new();
     run(&Flags::parse_from([&start, arguments].concat()), &mut out).unwrap();
     let mut results: Vec<Value> = str::from_utf8(&out)
@@ -97,4 +101,97 @@ fn results_are_openais_responses() {
             && scores[1].is_number()
             && json!(scores.len()) == results[1]["usage"]["prompt_tokens"]
     );
+}
+
+const STOP: u32 = 2;
+const MISTRAL_CALL: u32 = 29;
+const HERMES_CALL: u32 = 30;
+const END_OF_THINKING: u32 = 31;
+
+/// Runs `request` on a copy of the tiny model that has this chat template, and whose three spare
+/// tokens are two whole calls and `</think>`.
+fn result_with_template(template: &str, request: &Value, arguments: &[&str]) -> Value {
+    let folder = tempfile::tempdir().unwrap();
+    for entry in std::fs::read_dir(TINY_LLAMA).unwrap().map(Result::unwrap) {
+        std::fs::copy(entry.path(), folder.path().join(entry.file_name())).unwrap();
+    }
+    let path = folder.path().join("tokenizer.json");
+    let mut tokenizer: Value = runner::files::read_json(&path).unwrap();
+    for (text, id) in [
+        ("[TOOL_CALLS]f[CALL_ID]a1b2c3d4e[ARGS]{}", MISTRAL_CALL),
+        (r#"<tool_call>{"name":"f","arguments":{}}</tool_call>"#, HERMES_CALL),
+        ("</think>", END_OF_THINKING),
+    ] {
+        tokenizer["model"]["vocab"][text] = id.into();
+    }
+    std::fs::write(path, tokenizer.to_string()).unwrap();
+    std::fs::write(folder.path().join("chat_template.jinja"), template).unwrap();
+    batch_on(folder.path().to_str().unwrap(), request.to_string().as_bytes(), arguments).remove(0)
+}
+
+/// The choice of a request that can only write one of the two calls, whichever its format allows.
+fn choice_with_call(template: &str, arguments: &[&str]) -> Value {
+    let request = json!({
+        "messages": [{"role": "user", "content": "b"}],
+        "tools": [{"type": "function", "function": {"name": "f"}}],
+        "tool_choice": "required",
+        "parallel_tool_calls": false,
+        "allowed_token_ids": [MISTRAL_CALL, HERMES_CALL, STOP],
+    });
+    let mut result = result_with_template(template, &request, arguments);
+    assert_eq!(result["choices"][0]["finish_reason"], "tool_calls", "{result}");
+    result["choices"][0].take()
+}
+
+const MISTRAL_TEMPLATE: &str = "{# [TOOL_CALLS] [ARGS] #}a";
+
+#[test]
+fn the_tool_format_is_the_flags_or_else_the_templates_or_else_hermes() {
+    for (template, arguments, call) in [
+        (MISTRAL_TEMPLATE, &["--tool-format", "hermes"][..], HERMES_CALL),
+        ("a", &["--tool-format", "mistral-args"], MISTRAL_CALL),
+        (MISTRAL_TEMPLATE, &[], MISTRAL_CALL),
+        ("a", &[], HERMES_CALL),
+    ] {
+        assert_eq!(choice_with_call(template, arguments)["tokens"], json!([call, STOP]));
+    }
+}
+
+#[test]
+fn a_call_keeps_the_models_own_id() {
+    let own = choice_with_call(MISTRAL_TEMPLATE, &[]);
+    assert_eq!(own["message"]["tool_calls"][0]["id"], "a1b2c3d4e");
+    assert_eq!(own["tool_calls"], json!([{"name": "f", "arguments": "{}", "id": "a1b2c3d4e"}]));
+
+    let made_up = choice_with_call("a", &[]);
+    assert_eq!(made_up["message"]["tool_calls"][0]["id"], "call_1_0_0");
+    assert_eq!(made_up["tool_calls"], json!([{"name": "f", "arguments": "{}"}]));
+}
+
+#[test]
+fn a_budget_uses_the_templates_thinking_markers_or_else_warns() {
+    let request = json!({
+        "messages": [{"role": "user", "content": "b"}],
+        "reasoning_start": "a",
+        "thinking_budget": 0,
+        "max_tokens": 1,
+    });
+    let with_markers = result_with_template("{# </think> #}a", &request, &[]);
+    assert_eq!(with_markers["choices"][0]["tokens"], json!([END_OF_THINKING]));
+    assert_eq!(with_markers["warnings"], json!([]));
+
+    let warnings = result_with_template("a", &request, &[])["warnings"].to_string();
+    assert!(warnings.contains("thinking_budget"), "{warnings}");
+}
+
+#[test]
+fn a_past_call_reaches_a_template_that_joins_its_arguments_to_a_text() {
+    let template = "{% for call in messages[0].tool_calls %}\
+        {{ '<｜tool▁call▁begin｜>' + call.function.arguments }}{% endfor %}";
+    let call = json!({"function": {"name": "f", "arguments": r#"{"k": " b "}"#}});
+    let message = json!({"role": "assistant", "content": null, "tool_calls": [call]});
+    let request = json!({"messages": [message], "max_tokens": 1});
+    let result = result_with_template(template, &request, &[]);
+    // The tokenizer splits at white space, and knows only the word "b", whose id is 4.
+    assert_eq!(result["prompt"], json!([0, 0, 4, 0]), "{result}");
 }

@@ -221,6 +221,34 @@ fn the_grammar_flags_decide_the_text() {
 }
 
 #[test]
+fn the_thinking_flags_decide_whether_the_budgets_message_is_forced() {
+    let text = |start: &str| {
+        #[rustfmt::skip]
+        let arguments = [
+            "--prompt", "b", "--max-tokens", "3", "--reasoning-start", start, "--reasoning-end", "z",
+            "--thinking-budget", "0", "--thinking-budget-message", "o k",
+        ];
+        generate(&arguments).unwrap()
+    };
+    // This model's template ends with "a", which thus leaves the thinking open.
+    assert_eq!(text("a"), "okz\n");
+    assert_ne!(text("y"), "okz\n");
+}
+
+#[test]
+fn the_tool_format_flag_takes_and_lists_every_name() {
+    let parse = |flag: &str| Flags::try_parse_from(["generate", flag]);
+    let names = sampling_engine::ToolFormat::NAMES;
+    for name in names {
+        parse(&format!("--tool-format={name}")).unwrap();
+    }
+    for flag in ["--help", "--tool-format=qwen"] {
+        let message = parse(flag).unwrap_err().to_string();
+        assert!(names.iter().all(|name| message.contains(name)), "{message}");
+    }
+}
+
+#[test]
 #[ignore = "downloads SmolLM2-135M-Instruct"]
 fn hot_generations_of_a_real_model_fit_a_nested_schema() {
     const SCHEMA: &str = "examples/generate/person.schema.json";

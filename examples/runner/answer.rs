@@ -1,7 +1,7 @@
 //! A request's result as JSON.
 
 use sampling_engine::watermark::Detection;
-use sampling_engine::{Completion, FinishReason, Logprobs, RowError, Sequence};
+use sampling_engine::{Completion, FinishReason, Logprobs, RowError, Sequence, ToolCall};
 use serde_json::{Value, json};
 
 use crate::serving::Request;
@@ -72,9 +72,7 @@ pub fn choice<'a>(sequence: &Sequence, logprobs: impl IntoIterator<Item = &'a Lo
     }
     let message = sequence.message();
     if !message.tool_calls.is_empty() {
-        let calls = message.tool_calls.iter();
-        choice["tool_calls"] =
-            calls.map(|call| json!({"name": call.name, "arguments": call.arguments})).collect();
+        choice["tool_calls"] = message.tool_calls.iter().map(tool_call).collect();
     }
     let logprobs: Vec<&Logprobs> = logprobs.into_iter().collect();
     if !logprobs.is_empty() {
@@ -85,6 +83,15 @@ pub fn choice<'a>(sequence: &Sequence, logprobs: impl IntoIterator<Item = &'a Lo
         choice["cumulative_logprob"] = json!(if sum.is_finite() { sum } else { -9999.0 });
     }
     choice
+}
+
+/// One entry of `tool_calls`. It has an `id` only if the model wrote one.
+fn tool_call(call: &ToolCall) -> Value {
+    let mut entry = json!({"name": call.name, "arguments": call.arguments});
+    if let Some(id) = &call.id {
+        entry["id"] = json!(id);
+    }
+    entry
 }
 
 /// What a watermark's detector found.

@@ -155,12 +155,18 @@ struct Overrides {
     /// Write one of these texts. Repeat the flag for each
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     choice: Option<Vec<String>>,
-    /// Think freely until this text, and only then follow the grammar
+    /// The text that opens the thinking [default: the chat template's, unless --reasoning-end is given]
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    reasoning_start: Option<String>,
+    /// The text that ends the thinking, after which a grammar applies [default: the chat template's]
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     reasoning_end: Option<String>,
-    /// Force that text after this many tokens
+    /// Force the end of the thinking after this many tokens of it
     #[arg(long, allow_negative_numbers = true)]
     thinking_budget: Option<i64>,
+    /// Write this text before a forced end of the thinking
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    thinking_budget_message: Option<String>,
     /// End the output before this text. Repeat the flag for several
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     stop: Option<Vec<String>>,

@@ -11,6 +11,7 @@ use crate::printer::TextPrinter;
 use crate::serving::Request;
 
 /// A request for each prompt. They share the first one's seed, so that one number repeats the whole run.
+/// The sampler's own warnings are added to those of `parsed`.
 pub fn requests(
     flags: &PromptFlags,
     encode: impl Fn(&str) -> Result<Vec<u32>>,
@@ -21,6 +22,11 @@ pub fn requests(
         let prompt = encode(prompt)?;
         let request = Request::of(group(&parsed.params, &prompt)?, &parsed.params, prompt);
         parsed.params.seed = Some(Seed::Fixed(request.seed));
+        for warning in request.warnings() {
+            if !parsed.warnings.contains(warning) {
+                parsed.warnings.push(warning.clone());
+            }
+        }
         Ok(request)
     };
     flags.prompt.iter().map(request).collect()

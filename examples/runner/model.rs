@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use anyhow::{Context, Error, Result, bail, ensure};
 use candle_core::{DType, Device};
-use clap::{Args, ValueEnum};
+use clap::Args;
+use clap::builder::{PossibleValuesParser, TypedValueParser};
 use sampling_engine::{
     Dialect, Layer, Parsed, Sampler, SamplerBuilder, SamplingParams, TokenizerVocabulary,
     ToolFormat,
@@ -34,30 +35,14 @@ pub struct ModelFlags {
     /// Run on the CPU even if candle was built for a GPU
     #[arg(long)]
     cpu: bool,
-    /// How the model writes tool calls
-    #[arg(long, default_value = "hermes")]
-    tool_format: ToolFormatName,
+    /// How the model writes tool calls [default: as its chat template shows, or else hermes]
+    #[arg(long, value_name = "NAME", value_parser = tool_format_parser())]
+    tool_format: Option<ToolFormat>,
 }
 
-#[derive(Clone, Copy, Debug, ValueEnum)]
-enum ToolFormatName {
-    /// Qwen's too
-    Hermes,
-    Llama3,
-    Mistral,
-    /// Mistral's from tokenizer version 11
-    MistralArgs,
-}
-
-impl From<ToolFormatName> for ToolFormat {
-    fn from(name: ToolFormatName) -> Self {
-        match name {
-            ToolFormatName::Hermes => Self::HERMES,
-            ToolFormatName::Llama3 => Self::LLAMA_3,
-            ToolFormatName::Mistral => Self::MISTRAL,
-            ToolFormatName::MistralArgs => Self::MISTRAL_ARGS,
-        }
-    }
+/// Takes the names of the built-in formats, and lists them in `--help`.
+fn tool_format_parser() -> impl TypedValueParser<Value = ToolFormat> {
+    PossibleValuesParser::new(ToolFormat::NAMES).try_map(|name| name.parse::<ToolFormat>())
 }
 
 impl ModelFlags {
@@ -97,7 +82,8 @@ pub struct Model {
     /// The width of the logits.
     columns: usize,
     template: Option<ChatTemplate>,
-    tool_format: ToolFormatName,
+    /// The format that `--tool-format` names, which wins over the template's.
+    tool_format: Option<ToolFormat>,
 }
 
 impl Model {
@@ -123,7 +109,7 @@ impl Model {
             vocab_size: config.vocab_size.min(last_id as usize + 1),
             name: flags.model.clone(),
             columns: config.vocab_size,
-            tool_format: flags.tool_format,
+            tool_format: flags.tool_format.clone(),
             vocabulary: Arc::new(TokenizerVocabulary::from_file(files.require("tokenizer.json")?)?),
             defaults: load_defaults(&files, &config)?,
             llama: Llama::load(&files, config, dtype, &device)?,
@@ -132,13 +118,20 @@ impl Model {
         })
     }
 
-    /// The start of a sampler with this model's vocabulary and context.
+    /// The start of a sampler with this model's vocabulary, context, tool format and thinking markers.
     pub fn sampler(&self) -> SamplerBuilder {
-        Sampler::builder(self.vocab_size)
+        let mut builder = Sampler::builder(self.vocab_size)
             .vocabulary(self.vocabulary.clone())
             .padded_vocab_size(self.columns)
-            .tool_format(self.tool_format.into())
             .context_length(self.llama.context_length())
+            .tool_format(ToolFormat::HERMES);
+        if let Some(template) = &self.template {
+            builder = builder.chat_template(template.source());
+        }
+        if let Some(format) = &self.tool_format {
+            builder = builder.tool_format(format.clone());
+        }
+        builder
     }
 
     /// A request's settings over the model's, with a limit on its length if neither has one.

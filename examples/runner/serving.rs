@@ -7,6 +7,7 @@ use anyhow::{Result, ensure};
 use candle_core::Tensor;
 use sampling_engine::{
     Batch, Error, Group, GroupStep, Head, Logprobs, RowError, Sampler, SamplingParams, Sequence,
+    Warning,
 };
 
 use crate::llama::KvCache;
@@ -65,6 +66,11 @@ impl Request {
                 || params.tools.is_some(),
             caches: vec![Caches::default()],
         }
+    }
+
+    /// The sampler's warnings about the settings, beyond those of parsing. A finished request has none.
+    pub fn warnings(&self) -> &[Warning] {
+        self.group.running().next().map_or(&[], Sequence::warnings)
     }
 
     /// Whether it needs another step.

@@ -116,6 +116,7 @@ fn run(flags: &Flags, out: &mut impl Write) -> Result<Totals> {
         first => first?,
     };
     parsed.params.seed = Some(Seed::Fixed(first.seed()));
+    parsed.warnings.extend_from_slice(first.warnings());
     runner::report::settings(&parsed, first.seed());
 
     let small = (!flags.ngram)
