@@ -26,4 +26,5 @@ pub mod serving;
 #[doc = include_str!("../../docs/serving.md")]
 #[doc = include_str!("../../docs/sharding.md")]
 #[doc = include_str!("../../docs/speculation.md")]
+#[doc = include_str!("../../docs/tools.md")]
 struct Manual;
