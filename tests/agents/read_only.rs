@@ -36,7 +36,11 @@ fn an_invalid_call_is_allowed_and_stays_in_the_answer() {
 #[test]
 fn a_choice_that_needs_masks_gives_a_warning() {
     let model = HERMES.model_with(HERMES.tokens(), HERMES.format().without_masks());
-    let start = model.start(with_tea(json!({"tool_choice": "required"})));
-    assert!(start.warnings()[0].to_string().contains("tool_choice"));
-    assert_eq!(model.message(&start, "No tea.").answer, "No tea.");
+    for (field, value) in
+        [("tool_choice", json!("required")), ("parallel_tool_calls", json!(false))]
+    {
+        let start = model.start(with_tea(json!({field: value})));
+        assert!(start.warnings()[0].to_string().contains(field));
+        assert_eq!(model.message(&start, "No tea.").answer, "No tea.");
+    }
 }

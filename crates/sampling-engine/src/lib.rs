@@ -40,7 +40,7 @@
 //! | Feature | What it adds |
 //! |---|---|
 //! | `tokenizers` | `TokenizerVocabulary`, for the parameters that hold text |
-//! | `guided` | Grammars and tool calls |
+//! | `guided` | Grammars, and the masks that make tool calls valid |
 //! | `cuda`, `metal` | The GPU kernel, for NVIDIA's and for Apple's GPUs |
 //! | `mpi`, `nccl` | `sharded::Mpi` and `sharded::Nccl`, which connect the ranks of a sharded sampler |
 //! | `yaml`, `toml` | Reading settings in those formats. Both are on by default. |

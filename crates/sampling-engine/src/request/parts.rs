@@ -110,11 +110,14 @@ fn read_offer(
     if setup.table.is_none() {
         return Err(ParamsError::no_vocabulary("tools"));
     }
-    if format.is_unmasked && offer.demand == Demand::Required {
-        warnings.push(Warning::no_effect(
-            "tool_choice",
-            "the tool format masks nothing, so it cannot force a call",
-        ));
+    for (field, needs_masks) in [
+        ("tool_choice", offer.demand == Demand::Required),
+        ("parallel_tool_calls", params.parallel_tool_calls == Some(false)),
+    ] {
+        if format.is_unmasked && needs_masks {
+            let reason = "the tool format masks nothing, so the model decides how often to call";
+            warnings.push(Warning::no_effect(field, reason));
+        }
     }
     Ok(Some(offer))
 }

@@ -1,8 +1,7 @@
 //! Tokens in the order of their bytes, for finding those that start in some way.
 
-use super::TokenTable;
-
-/// Some of a table's tokens, sorted by their bytes. None of them is empty.
+/// Some of a table's tokens, sorted by their bytes. None of them is empty. The table keeps the bytes, so each
+/// search is given a function `bytes_of` that looks them up.
 pub(super) struct Ordered {
     ids: Vec<u32>,
     /// For each byte, where the tokens that start with it begin in `ids`. A last entry has the length of `ids`.
@@ -10,12 +9,9 @@ pub(super) struct Ordered {
 }
 
 impl Ordered {
-    /// Sorts the special tokens of `table`, or else all its others.
-    pub(super) fn new(table: &TokenTable, are_special: bool) -> Self {
-        let mut tokens: Vec<(u32, &[u8])> = table
-            .tokens()
-            .filter(|&(id, bytes)| !bytes.is_empty() && table.is_special(id) == are_special)
-            .collect();
+    /// Sorts `tokens`, which are ids with their bytes.
+    pub(super) fn new<'t>(tokens: impl Iterator<Item = (u32, &'t [u8])>) -> Self {
+        let mut tokens: Vec<(u32, &[u8])> = tokens.filter(|(_, bytes)| !bytes.is_empty()).collect();
         tokens.sort_unstable_by_key(|&(id, bytes)| (bytes, id));
         let start_of =
             |byte: usize| tokens.partition_point(|(_, bytes)| usize::from(bytes[0]) < byte);
@@ -30,15 +26,19 @@ impl Ordered {
     }
 
     /// Returns the longest of the tokens that `text` starts with.
-    pub(super) fn longest_start_of(&self, table: &TokenTable, text: &[u8]) -> Option<u32> {
+    pub(super) fn longest_start_of<'t>(
+        &self,
+        bytes_of: impl Fn(u32) -> &'t [u8],
+        text: &[u8],
+    ) -> Option<u32> {
         let mut longest = None;
         let mut ids = self.starting_with(*text.first()?);
         for len in 1..=text.len() {
-            let head = |&id: &u32| table.bytes_of(id).get(len - 1).copied();
+            let head = |&id: &u32| bytes_of(id).get(len - 1).copied();
             ids = &ids[ids.partition_point(|id| head(id) < Some(text[len - 1]))..];
             ids = &ids[..ids.partition_point(|id| head(id) == Some(text[len - 1]))];
             let Some(&shortest) = ids.first() else { break };
-            if table.bytes_of(shortest).len() == len {
+            if bytes_of(shortest).len() == len {
                 longest = Some(shortest);
             }
         }
@@ -47,22 +47,25 @@ impl Ordered {
 
     /// Calls `visit` with each text that a token starts with, shortest first, and with the tokens that are exactly that
     /// text. If it returns false, no longer text that starts with that one is visited.
-    pub(super) fn walk(&self, table: &TokenTable, mut visit: impl FnMut(&[u8], &[u32]) -> bool) {
+    pub(super) fn walk<'t>(
+        &self,
+        bytes_of: impl Fn(u32) -> &'t [u8],
+        mut visit: impl FnMut(&[u8], &[u32]) -> bool,
+    ) {
         // Each entry has the tokens that share a text, which has been visited, and are longer than it.
         let mut unvisited: Vec<(&[u32], usize)> = Vec::new();
         for byte in 0..=u8::MAX {
             let ids = self.starting_with(byte);
             if !ids.is_empty() {
-                unvisited.extend(visit_shared(table, ids, &[byte], &mut visit));
+                unvisited.extend(visit_shared(&bytes_of, ids, &[byte], &mut visit));
             }
             while let Some((ids, shared_len)) = unvisited.pop() {
-                let text = &table.bytes_of(ids[0])[..=shared_len];
-                let count =
-                    ids.partition_point(|&id| table.bytes_of(id)[shared_len] == text[shared_len]);
+                let text = &bytes_of(ids[0])[..=shared_len];
+                let count = ids.partition_point(|&id| bytes_of(id)[shared_len] == text[shared_len]);
                 if count < ids.len() {
                     unvisited.push((&ids[count..], shared_len));
                 }
-                unvisited.extend(visit_shared(table, &ids[..count], text, &mut visit));
+                unvisited.extend(visit_shared(&bytes_of, &ids[..count], text, &mut visit));
             }
         }
     }
@@ -70,13 +73,13 @@ impl Ordered {
 
 /// Visits a `text` that all of `ids` start with. Returns the longer ones among them with the text's length, if the walk
 /// is to go on into them.
-fn visit_shared<'a>(
-    table: &TokenTable,
+fn visit_shared<'a, 't>(
+    bytes_of: impl Fn(u32) -> &'t [u8],
     ids: &'a [u32],
     text: &[u8],
     visit: &mut impl FnMut(&[u8], &[u32]) -> bool,
 ) -> Option<(&'a [u32], usize)> {
-    let exact_count = ids.iter().take_while(|&&id| table.bytes_of(id).len() == text.len()).count();
+    let exact_count = ids.iter().take_while(|&&id| bytes_of(id).len() == text.len()).count();
     let (exact, longer) = ids.split_at(exact_count);
     (visit(text, exact) && !longer.is_empty()).then_some((longer, text.len()))
 }

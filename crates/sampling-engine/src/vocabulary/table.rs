@@ -59,11 +59,14 @@ impl TokenTable {
     pub(crate) fn token_of(&self, text: &[u8]) -> Option<u32> {
         let is_whole = |&id: &u32| self.bytes_of(id).len() == text.len();
         let special = self.special_token_starting(text).filter(is_whole);
-        special.or_else(|| self.ordinary().longest_start_of(self, text).filter(is_whole))
+        special.or_else(|| {
+            self.ordinary().longest_start_of(|id| self.bytes_of(id), text).filter(is_whole)
+        })
     }
 
     fn ordinary(&self) -> &Ordered {
-        self.ordinary.get_or_init(|| Ordered::new(self, false))
+        self.ordinary
+            .get_or_init(|| Ordered::new(self.tokens().filter(|&(id, _)| !self.is_special(id))))
     }
 
     /// Iterates over every id, with its token's bytes.
@@ -103,7 +106,8 @@ impl TokenTable {
 
     /// Returns the longest special token whose bytes `text` starts with.
     pub(crate) fn special_token_starting(&self, text: &[u8]) -> Option<u32> {
-        self.special.get_or_init(|| Ordered::new(self, true)).longest_start_of(self, text)
+        let sort = || Ordered::new(self.tokens().filter(|&(id, _)| self.is_special(id)));
+        self.special.get_or_init(sort).longest_start_of(|id| self.bytes_of(id), text)
     }
 
     /// Returns the token that `text` starts with, if that is a marker of its own. Such a token is special, or is a name
@@ -120,7 +124,7 @@ impl TokenTable {
     /// Calls `visit` with each text that an ordinary token starts with, shortest first, and with the tokens that are
     /// exactly that text. If it returns false, no longer text that starts with that one is visited.
     pub(crate) fn walk(&self, visit: impl FnMut(&[u8], &[u32]) -> bool) {
-        self.ordinary().walk(self, visit);
+        self.ordinary().walk(|id| self.bytes_of(id), visit);
     }
 
     /// Calls `visit` once for each token whose bytes contain `text`, which must not be empty.
