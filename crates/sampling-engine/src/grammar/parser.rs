@@ -39,8 +39,13 @@ pub(super) fn compile(
     source: &Source,
     budget: &Budget,
 ) -> Result<CompiledGrammar, String> {
-    let translated = GrammarInit::Serialized(translate(source, &index.table)?);
     let limits = parser_limits(budget);
+    let tokens = Some(index.factory.tok_env().clone());
+    // Reading the text is a large part of compiling, so it is done once for both the uses below.
+    let (rules, lexemes) = GrammarInit::Serialized(translate(source, &index.table)?)
+        .to_internal(tokens.clone(), limits.clone())
+        .map_err(short_message)?;
+    let translated = GrammarInit::Internal(rules, lexemes);
 
     // Making a parser already builds a row, so the rules are weighed before that. A regular
     // expression or a list of choices is a single terminal, and has no rules to weigh.
@@ -49,7 +54,6 @@ pub(super) fn compile(
         source.kind,
         SourceKind::Answer { grammar: Grammar::Regex(_) | Grammar::Choice(_), .. }
     ) {
-        let tokens = Some(index.factory.tok_env().clone());
         let rules = translated
             .clone()
             .to_cgrammar(tokens, &mut silent_logger(), limits.clone(), Vec::new())
