@@ -1,9 +1,5 @@
 //! Multiplying out the keywords that name other schemas: `$ref`, `allOf`, `anyOf` and `oneOf`.
 
-use std::cell::OnceCell;
-use std::collections::HashMap;
-
-use percent_encoding::percent_decode_str;
 use serde_json::{Map, Value};
 
 use super::read::{Reader, TOO_COMPLEX};
@@ -75,6 +71,7 @@ impl<'a> Reader<'a> {
         for (keyword, value) in keywords {
             match keyword.as_str() {
                 "properties" => add_part(&mut ways, keywords),
+                _ if value.is_null() => {}
                 "$ref" => match self.references.resolve(value) {
                     Some(target) => ways = self.narrow(ways, target, enclosing)?,
                     None => self.schema.leave_out("$ref", "it names no part of this document"),
@@ -135,56 +132,4 @@ fn add_part<'a>(ways: &mut [Combination<'a>], part: &'a Keywords) {
             way.parts.push(part);
         }
     }
-}
-
-/// Finds the part of a document that a `$ref` names. Nothing outside the document is ever fetched.
-pub(super) struct References<'a> {
-    document: &'a Value,
-    /// The subschemas that have an `$id` or an `$anchor`, by the last segment of that name. Few documents need it.
-    named: OnceCell<HashMap<String, &'a Value>>,
-}
-
-impl<'a> References<'a> {
-    pub(super) fn new(document: &'a Value) -> Self {
-        Self { document, named: OnceCell::new() }
-    }
-
-    fn resolve(&self, reference: &Value) -> Option<&'a Value> {
-        let reference = reference.as_str()?;
-        let (id, fragment) = reference.split_once('#').unwrap_or((reference, ""));
-        let base = if id.is_empty() { self.document } else { self.by_name(last_segment(id))? };
-        if fragment.is_empty() || fragment.starts_with('/') {
-            base.pointer(&percent_decode_str(fragment).decode_utf8().ok()?)
-        } else {
-            self.by_name(&format!("#{fragment}"))
-        }
-    }
-
-    fn by_name(&self, name: &str) -> Option<&'a Value> {
-        self.named.get_or_init(|| named_subschemas(self.document)).get(name).copied()
-    }
-}
-
-fn named_subschemas(document: &Value) -> HashMap<String, &Value> {
-    let mut named = HashMap::new();
-    let mut unvisited = vec![document];
-    while let Some(value) = unvisited.pop() {
-        if let Some(id) = value["$id"].as_str().or(value["id"].as_str()) {
-            named.insert(last_segment(id.trim_end_matches('#')).to_owned(), value);
-        }
-        if let Some(anchor) = value["$anchor"].as_str() {
-            named.insert(format!("#{anchor}"), value);
-        }
-        match value {
-            Value::Object(members) => unvisited.extend(members.values()),
-            Value::Array(items) => unvisited.extend(items),
-            _ => {}
-        }
-    }
-    named
-}
-
-/// The part of an address after its last slash, which is the same whether the address is absolute or relative.
-fn last_segment(address: &str) -> &str {
-    address.rsplit('/').next().unwrap_or(address)
 }

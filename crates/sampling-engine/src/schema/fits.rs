@@ -1,30 +1,62 @@
 //! Checking a value against a schema in normal form.
 
-use std::cmp::Ordering;
+use std::collections::HashMap;
 
-use serde_json::{Number, Value};
+use serde_json::Value;
 
-use super::{Bound, Branch, NodeId, Numbers, Schema};
-
-/// How far a quotient can be from a whole number and still count as one. Decimal fractions such as 0.01 are not exact
-/// in binary.
-const MULTIPLE_TOLERANCE: f64 = 1e-9;
+use super::numbers::compare;
+use super::{Branch, NodeId, Schema};
 
 impl Schema {
     /// Whether `value` fits the node.
     pub(crate) fn fits(&self, node: NodeId, value: &Value) -> bool {
-        self.branches(node).iter().any(|branch| self.fits_branch(branch, value))
+        Check::new(self).fits(node, value)
     }
 
     pub(super) fn fits_branch(&self, branch: &Branch, value: &Value) -> bool {
+        Check::new(self).fits_branch(branch, value)
+    }
+
+    /// Whether `value` fits a branch, leaving its `values` aside.
+    pub(super) fn meets_conditions(&self, branch: &Branch, value: &Value) -> bool {
+        Check::new(self).meets_conditions(branch, value)
+    }
+}
+
+/// The check of one value.
+struct Check<'a> {
+    schema: &'a Schema,
+    /// The answers for the parts of the value at nodes with several branches. Each branch may ask about the same inner
+    /// parts, which would otherwise double the work at every level.
+    known: HashMap<(NodeId, *const Value), bool>,
+}
+
+impl<'a> Check<'a> {
+    fn new(schema: &'a Schema) -> Self {
+        Self { schema, known: HashMap::new() }
+    }
+
+    fn fits(&mut self, node: NodeId, value: &Value) -> bool {
+        let key = (node, std::ptr::from_ref(value));
+        if let Some(&fits) = self.known.get(&key) {
+            return fits;
+        }
+        let branches = self.schema.branches(node);
+        let fits = branches.iter().any(|branch| self.fits_branch(branch, value));
+        if branches.len() > 1 {
+            self.known.insert(key, fits);
+        }
+        fits
+    }
+
+    fn fits_branch(&mut self, branch: &Branch, value: &Value) -> bool {
         match &branch.values {
             Some(values) if !values.iter().any(|listed| are_equal(listed, value)) => false,
             _ => self.meets_conditions(branch, value),
         }
     }
 
-    /// Whether `value` fits a branch, leaving its `values` aside.
-    pub(super) fn meets_conditions(&self, branch: &Branch, value: &Value) -> bool {
+    fn meets_conditions(&mut self, branch: &Branch, value: &Value) -> bool {
         match value {
             Value::Null => branch.takes_null,
             Value::Bool(_) => branch.takes_booleans,
@@ -48,38 +80,20 @@ impl Schema {
     }
 }
 
-impl Numbers {
-    fn contain(&self, number: &Number) -> bool {
-        let is_on_side = |bound: &Option<Bound>, side: Ordering| {
-            bound.as_ref().is_none_or(|bound| match compare(number, &bound.number) {
-                Ordering::Equal => bound.is_included,
-                order => order == side,
-            })
-        };
-        let value = number.as_f64().unwrap_or_default();
-        let is_multiple = self.multiple_of.is_none_or(|step| {
-            let quotient = value / step;
-            (quotient - quotient.round()).abs() < MULTIPLE_TOLERANCE
-        });
-        (!self.are_whole || value.fract() == 0.0)
-            && is_multiple
-            && is_on_side(&self.lowest, Ordering::Greater)
-            && is_on_side(&self.highest, Ordering::Less)
-    }
-}
-
-/// Compares two numbers by value, and exactly if both are integers.
-pub(super) fn compare(left: &Number, right: &Number) -> Ordering {
-    match (left.as_i128(), right.as_i128()) {
-        (Some(left), Some(right)) => left.cmp(&right),
-        _ => left.as_f64().partial_cmp(&right.as_f64()).unwrap_or(Ordering::Equal),
-    }
-}
-
 /// Whether two values are equal as JSON Schema sees it, to which `1` and `1.0` are the same number.
 pub(super) fn are_equal(left: &Value, right: &Value) -> bool {
     match (left, right) {
         (Value::Number(left), Value::Number(right)) => compare(left, right).is_eq(),
+        (Value::Array(left), Value::Array(right)) => {
+            left.len() == right.len()
+                && left.iter().zip(right).all(|(left, right)| are_equal(left, right))
+        }
+        (Value::Object(left), Value::Object(right)) => {
+            left.len() == right.len()
+                && left
+                    .iter()
+                    .all(|(key, ours)| right.get(key).is_some_and(|it| are_equal(ours, it)))
+        }
         _ => left == right,
     }
 }

@@ -33,10 +33,12 @@ fn date() -> String {
     format!("([0-9]{{4}}-({in_every_month}|{in_longer_months})|{leap_year}-02-29)")
 }
 
-/// RFC 3339's `full-time`, whose second can be a leap second.
+/// RFC 3339's `full-time`. A leap second ends a day in UTC, and is allowed only where it is written in UTC.
 fn time() -> String {
     let hour_and_minute = "([01][0-9]|2[0-3]):[0-5][0-9]";
-    format!(r"{hour_and_minute}:([0-5][0-9]|60)(\.[0-9]+)?([Zz]|[+-]{hour_and_minute})")
+    let fraction = r"(\.[0-9]+)?";
+    let ordinary = format!("{hour_and_minute}:[0-5][0-9]{fraction}([Zz]|[+-]{hour_and_minute})");
+    format!("({ordinary}|23:59:60{fraction}([Zz]|[+-]00:00))")
 }
 
 /// The `duration` of RFC 3339's appendix A, in which the units that are present must be neighbours.
@@ -64,7 +66,7 @@ fn ipv4() -> String {
     format!(r"({OCTET}\.){{3}}{OCTET}")
 }
 
-/// Eight groups, or at most seven with `::` among them.
+/// Eight groups, or at most seven with `::` among them. An IPv4 address can stand for the last two.
 fn ipv6() -> String {
     let up_to = |count: usize| match count {
         0 => String::new(),
@@ -74,7 +76,11 @@ fn ipv6() -> String {
     for before in 0..=7 {
         forms.push(format!("{}::{}", up_to(before), up_to(7 - before)));
     }
-    format!("({})", forms.join("|"))
+    let mut starts = vec![format!("({HEX_GROUP}:){{6}}")];
+    for before in 0..=5 {
+        starts.push(format!("{}::({HEX_GROUP}:){{0,{}}}", up_to(before), 5 - before));
+    }
+    format!("({}|({}){})", forms.join("|"), starts.join("|"), ipv4())
 }
 
 /// RFC 3986's `URI`.

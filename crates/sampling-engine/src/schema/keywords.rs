@@ -6,13 +6,16 @@ use std::cmp::Ordering;
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use serde_json::Value;
+use regex_syntax::hir::Hir;
+use serde_json::{Value, json};
 
 use super::combine::Keywords;
-use super::fits::{are_equal, compare};
+use super::fits::are_equal;
+use super::numbers::{Bound, Numbers, Step, TOO_MANY_DIGITS, compare};
 use super::pattern::Pattern;
 use super::read::Reader;
-use super::{Arrays, Bound, Branch, Lengths, NOTHING, Numbers, Objects, Property, Strings};
+use super::texts::Texts;
+use super::{Arrays, Branch, ENDLESS_LENGTH, Lengths, NOTHING, Objects, Others, Property, Strings};
 
 const TYPES: [&str; 7] = ["null", "boolean", "integer", "number", "string", "array", "object"];
 
@@ -32,9 +35,6 @@ const UNENFORCEABLE: [(&str, Option<&str>); 12] = [
     ("unevaluatedProperties", Some("object")),
 ];
 
-/// A greatest length from this one up is no limit, as no output gets near it. llguidance counts in an i32.
-const ENDLESS_LENGTH: usize = i32::MAX as usize;
-
 /// The work of parsing a pattern, for each of its bytes.
 const PATTERN_WORK_PER_BYTE: usize = 4;
 
@@ -45,19 +45,31 @@ fn values_of<'a>(parts: &[&'a Keywords], keyword: &str) -> Vec<&'a Value> {
     parts.iter().filter_map(|part| part.get(keyword)).filter(|value| !value.is_null()).collect()
 }
 
+/// Whether a subschema has no conditions.
+fn fits_all(subschema: &Value) -> bool {
+    *subschema == true || subschema.as_object().is_some_and(Keywords::is_empty)
+}
+
+/// Whether one of the [`UNENFORCEABLE`] keywords rules nothing out with this value, as generators often write them.
+fn is_idle(keyword: &str, value: &Value) -> bool {
+    match keyword {
+        "uniqueItems" | "not" => *value == false,
+        "propertyNames" => fits_all(value) || *value == json!({"type": "string"}),
+        "contains" | "if" => false,
+        _ => fits_all(value),
+    }
+}
+
 impl<'a> Reader<'a> {
     pub(super) fn branch(&mut self, parts: &[&'a Keywords]) -> Result<Branch, &'static str> {
         // Generators write "never" as the opposite of the schema that everything fits.
-        let fits_all =
-            |value: &&Value| **value == true || value.as_object().is_some_and(Keywords::is_empty);
-        if values_of(parts, "not").iter().any(fits_all) {
+        if values_of(parts, "not").into_iter().any(fits_all) {
             return Ok(Branch::default());
         }
         let types = self.types(parts);
         for (keyword, applies_to) in UNENFORCEABLE {
-            let is_off = |value: &&Value| keyword == "uniqueItems" && **value == false;
             let applies = applies_to.is_none_or(|kind| types.contains(&kind));
-            if applies && !values_of(parts, keyword).iter().all(is_off) {
+            if applies && !values_of(parts, keyword).iter().all(|value| is_idle(keyword, value)) {
                 self.schema.leave_out(keyword, "no grammar can express it");
             }
         }
@@ -72,7 +84,7 @@ impl<'a> Reader<'a> {
             branch.numbers = Some(self.numbers(parts, !types.contains(&"number")));
         }
         if types.contains(&"string") {
-            branch.strings = Some(self.strings(parts)?);
+            branch.strings = self.strings(parts)?;
         }
         if types.contains(&"array") {
             branch.arrays = Some(self.arrays(parts)?);
@@ -148,14 +160,16 @@ impl<'a> Reader<'a> {
     }
 
     fn numbers(&mut self, parts: &[&'a Keywords], are_whole: bool) -> Numbers {
-        let mut multiple_of = None;
+        let mut multiple_of = are_whole.then_some(Step::ONE);
         for value in values_of(parts, "multipleOf") {
-            match value.as_f64().filter(|&step| step > 0.0) {
-                None => self.schema.leave_out("multipleOf", MALFORMED),
-                Some(step) if multiple_of.is_some_and(|other| other != step) => {
-                    self.schema.leave_out("multipleOf", "two different ones apply to one number");
-                }
-                step => multiple_of = step,
+            let Some(number) = value.as_number().filter(|number| number.as_f64() > Some(0.0))
+            else {
+                self.schema.leave_out("multipleOf", MALFORMED);
+                continue;
+            };
+            match Step::new(number).and_then(|step| step.common_with(multiple_of.unwrap_or(step))) {
+                None => self.schema.leave_out("multipleOf", TOO_MANY_DIGITS),
+                common => multiple_of = common,
             }
         }
         Numbers {
@@ -163,7 +177,7 @@ impl<'a> Reader<'a> {
             lowest: self.bound(parts, ["minimum", "exclusiveMinimum"], Ordering::Greater),
             highest: self.bound(parts, ["maximum", "exclusiveMaximum"], Ordering::Less),
             // Every integer is a multiple of 1.
-            multiple_of: multiple_of.filter(|&step| !(are_whole && step == 1.0)),
+            multiple_of: multiple_of.filter(|&step| !(are_whole && step == Step::ONE)),
         }
     }
 
@@ -182,7 +196,8 @@ impl<'a> Reader<'a> {
             for (keyword, is_included) in [(inclusive, !is_switched), (exclusive, false)] {
                 let number = match part.get(keyword) {
                     Some(Value::Number(number)) => number.clone(),
-                    None | Some(Value::Null | Value::Bool(_)) => continue,
+                    None | Some(Value::Null) => continue,
+                    Some(Value::Bool(_)) if keyword == exclusive => continue,
                     Some(_) => {
                         self.schema.leave_out(keyword, MALFORMED);
                         continue;
@@ -197,7 +212,8 @@ impl<'a> Reader<'a> {
         tightest
     }
 
-    fn strings(&mut self, parts: &[&'a Keywords]) -> Result<Strings, &'static str> {
+    /// Returns the conditions on a string, or `None` if no string meets them.
+    fn strings(&mut self, parts: &[&'a Keywords]) -> Result<Option<Strings>, &'static str> {
         let mut patterns = Vec::new();
         for keyword in ["pattern", "format"] {
             for value in values_of(parts, keyword) {
@@ -207,7 +223,10 @@ impl<'a> Reader<'a> {
                 }
             }
         }
-        Ok(Strings { lengths: self.lengths(parts, "minLength", "maxLength"), patterns })
+        let lengths = self.lengths(parts, "minLength", "maxLength");
+        let wanted = patterns.iter().map(|pattern| &pattern.expression).collect();
+        let may_exist = Texts { wanted, lengths, ..Texts::default() }.may_exist(self.work);
+        Ok(may_exist.then_some(Strings { lengths, patterns }))
     }
 
     /// Returns the pattern that `text` stands for under `keyword`, or `None` if it is left out or only an annotation.
@@ -233,10 +252,14 @@ impl<'a> Reader<'a> {
         // Each part has a list of subschemas for its first items, and perhaps one for the rest.
         let mut tuples: Vec<(&[Value], Option<&Value>)> = Vec::new();
         for part in parts {
-            tuples.push(match (part.get("prefixItems"), part.get("items")) {
+            let get = |keyword: &str| part.get(keyword).filter(|value| !value.is_null());
+            if get("prefixItems").is_some_and(|first| !first.is_array()) {
+                self.schema.leave_out("prefixItems", MALFORMED);
+            }
+            tuples.push(match (get("prefixItems"), get("items")) {
                 (Some(Value::Array(first)), rest) => (first, rest),
                 // This is how the drafts before 2020 write a tuple.
-                (_, Some(Value::Array(first))) => (first, part.get("additionalItems")),
+                (_, Some(Value::Array(first))) => (first, get("additionalItems")),
                 (_, rest) => (&[], rest),
             });
         }
@@ -260,7 +283,9 @@ impl<'a> Reader<'a> {
         let mut required = Vec::new();
         for value in values_of(parts, "required") {
             match value {
-                Value::Array(keys) => required.extend(keys.iter().filter_map(Value::as_str)),
+                Value::Array(keys) if keys.iter().all(Value::is_string) => {
+                    required.extend(keys.iter().filter_map(Value::as_str));
+                }
                 _ => self.schema.leave_out("required", MALFORMED),
             }
         }
@@ -282,25 +307,73 @@ impl<'a> Reader<'a> {
             }
         }
 
-        let mut patterned: Vec<(Arc<Pattern>, _)> = Vec::new();
+        let mut patterns: Vec<Arc<Pattern>> = Vec::new();
         for (pattern, _) in rules.iter().flat_map(|rule| &rule.patterned) {
-            self.work.spend(rules.len() + pattern_count)?;
-            if !patterned.iter().any(|(other, _)| Arc::ptr_eq(other, pattern)) {
-                let subschemas = rules.iter().filter_map(|rule| rule.for_pattern(pattern));
-                patterned.push((pattern.clone(), self.node(subschemas.collect())));
+            self.work.spend(pattern_count)?;
+            if !patterns.iter().any(|other| Arc::ptr_eq(other, pattern)) {
+                patterns.push(pattern.clone());
             }
         }
 
-        let for_rest: Vec<&Value> = rules.iter().filter_map(|rule| rule.rest).collect();
         let is_closed = self.options.closes_objects
-            && for_rest.is_empty()
+            && rules.iter().all(|rule| rule.rest.is_none())
             && rules.iter().any(|rule| rule.named.is_some());
-        Ok(Objects {
-            lengths: self.lengths(parts, "minProperties", "maxProperties"),
-            named,
-            patterned,
-            rest: if is_closed { NOTHING } else { self.node(for_rest) },
-        })
+        let mut others = Vec::new();
+        for matches in self.groups_of_keys(&patterns, &named)? {
+            self.work.spend(rules.len() + pattern_count + patterns.len())?;
+            let matched: HashSet<*const Pattern> = (0..patterns.len())
+                .filter(|&at| matches[at])
+                .map(|at| Arc::as_ptr(&patterns[at]))
+                .collect();
+            let is_matched = |pattern: &Arc<Pattern>| matched.contains(&Arc::as_ptr(pattern));
+            let value = if is_closed && matched.is_empty() {
+                NOTHING
+            } else {
+                self.node(rules.iter().flat_map(|rule| rule.subschemas(None, is_matched)).collect())
+            };
+            others.push(Others { matches, value });
+        }
+        let lengths = self.lengths(parts, "minProperties", "maxProperties");
+        Ok(Objects { lengths, named, patterns, others })
+    }
+
+    /// Sorts the keys that are not `named` into groups, each of which says whether its keys match each of `patterns`.
+    /// Every pattern splits the groups so far in two, and a half with no key is dropped.
+    fn groups_of_keys(
+        &mut self,
+        patterns: &[Arc<Pattern>],
+        named: &[Property],
+    ) -> Result<Vec<Vec<bool>>, &'static str> {
+        let mut groups = vec![Vec::new()];
+        if patterns.is_empty() {
+            return Ok(groups);
+        }
+        let named =
+            Hir::alternation(named.iter().map(|it| Hir::literal(it.key.as_bytes())).collect());
+        for pattern in patterns {
+            for group in std::mem::take(&mut groups) {
+                self.work.spend(patterns.len())?;
+                let mut keys = Texts::default();
+                let mut unwanted = vec![&named];
+                for (earlier, &is_match) in patterns.iter().zip(&group) {
+                    let list = if is_match { &mut keys.wanted } else { &mut unwanted };
+                    list.push(&earlier.expression);
+                }
+                // Most patterns share no key, which shows without the long list of those that a key must not match.
+                keys.wanted.push(&pattern.expression);
+                let may_share = keys.may_exist(self.work);
+                keys.unwanted = unwanted;
+                let has_matching = may_share && keys.may_exist(self.work);
+                if has_matching {
+                    groups.push([&group[..], &[true]].concat());
+                }
+                keys.unwanted.extend(keys.wanted.pop());
+                if !has_matching || keys.may_exist(self.work) {
+                    groups.push([&group[..], &[false]].concat());
+                }
+            }
+        }
+        Ok(groups)
     }
 
     fn property_rules(&mut self, part: &'a Keywords) -> Result<PropertyRules<'a>, &'static str> {
@@ -340,19 +413,23 @@ struct PropertyRules<'a> {
 impl<'a> PropertyRules<'a> {
     /// The subschemas that the property `key` has to fit.
     fn for_key(&self, key: &str) -> Vec<&'a Value> {
-        let mut subschemas = Vec::from_iter(self.named.and_then(|named| named.get(key)));
-        let matching = self.patterned.iter().filter(|(pattern, _)| pattern.matches(key));
+        let own = self.named.and_then(|named| named.get(key));
+        self.subschemas(own, |pattern| pattern.matches(key))
+    }
+
+    /// The subschemas of a property, given its `own` one under `properties` and the patterns that its key matches.
+    fn subschemas(
+        &self,
+        own: Option<&'a Value>,
+        is_matched: impl Fn(&Arc<Pattern>) -> bool,
+    ) -> Vec<&'a Value> {
+        let mut subschemas = Vec::from_iter(own);
+        let matching = self.patterned.iter().filter(|(pattern, _)| is_matched(pattern));
         subschemas.extend(matching.map(|&(_, subschema)| subschema));
         if subschemas.is_empty() {
             subschemas.extend(self.rest);
         }
         subschemas
-    }
-
-    /// The subschema of a property that is not named, and whose key matches `pattern` and no other.
-    fn for_pattern(&self, pattern: &Arc<Pattern>) -> Option<&'a Value> {
-        let own = self.patterned.iter().find(|(own, _)| Arc::ptr_eq(own, pattern));
-        own.map(|&(_, subschema)| subschema).or(self.rest)
     }
 }
 

@@ -5,23 +5,28 @@
 //! have become edges of the graph, and the others have been multiplied out into branches.
 //!
 //! - `read` makes the graph from a document, with `combine` for the keywords that name other schemas and `keywords` for
-//!   the rest. `settle` then removes what no value fits.
+//!   the rest. `references` finds what a `$ref` names. `settle` then removes what no value fits.
 //! - `fits` checks a value.
-//! - `pattern` and `formats` have the regular expressions of strings.
+//! - `numbers` has the arithmetic of ranges and multiples.
+//! - `pattern` and `formats` have the regular expressions of strings, and `texts` asks whether any string meets them.
 
 mod combine;
 mod fits;
 mod formats;
 mod keywords;
+pub(crate) mod numbers;
 pub(crate) mod pattern;
 mod read;
+mod references;
 mod settle;
+mod texts;
 
 use std::fmt;
 use std::sync::Arc;
 
-use serde_json::{Number, Value};
+use serde_json::Value;
 
+use numbers::Numbers;
 use pattern::Pattern;
 pub(crate) use read::{Options, WorkLimit};
 
@@ -36,6 +41,9 @@ const NOTHING: NodeId = 1;
 /// The most properties of an object that a grammar can keep track of when they come in any order. llguidance gives a
 /// rule one word of 64 bits to remember them in.
 pub(crate) const MOST_TRACKED_PROPERTIES: usize = 64;
+
+/// A greatest length from this one up is no limit, as no output gets near it. llguidance counts in an i32.
+const ENDLESS_LENGTH: usize = i32::MAX as usize;
 
 /// A JSON Schema in normal form.
 #[derive(Debug)]
@@ -91,28 +99,9 @@ impl Lengths {
     pub(crate) fn is_any(self) -> bool {
         self == Self::default()
     }
-}
 
-/// The conditions on a number.
-#[derive(Clone, Debug, Default)]
-pub(crate) struct Numbers {
-    pub(crate) are_whole: bool,
-    pub(crate) lowest: Option<Bound>,
-    pub(crate) highest: Option<Bound>,
-    pub(crate) multiple_of: Option<f64>,
-}
-
-/// One end of a range of numbers.
-#[derive(Clone, Debug)]
-pub(crate) struct Bound {
-    /// The number as the document has it, since an f64 would round the limits of the 64-bit integers.
-    pub(crate) number: Number,
-    pub(crate) is_included: bool,
-}
-
-impl Bound {
-    pub(crate) fn value(&self) -> f64 {
-        self.number.as_f64().unwrap_or_default()
+    fn are_possible(self) -> bool {
+        self.contains(self.fewest)
     }
 }
 
@@ -154,10 +143,18 @@ pub(crate) struct Objects {
     pub(crate) lengths: Lengths,
     /// The properties that the document names, in its order.
     pub(crate) named: Vec<Property>,
-    /// The node of any other property whose key matches a pattern.
-    pub(crate) patterned: Vec<(Arc<Pattern>, NodeId)>,
-    /// The node of all the remaining properties.
-    pub(crate) rest: NodeId,
+    /// The patterns of `patternProperties`.
+    pub(crate) patterns: Vec<Arc<Pattern>>,
+    /// The properties that are not named, in groups by the patterns that their keys match.
+    pub(crate) others: Vec<Others>,
+}
+
+/// The properties of an object that are not named, and whose keys match the same patterns.
+#[derive(Debug)]
+pub(crate) struct Others {
+    /// Whether the keys match each of the object's patterns.
+    pub(crate) matches: Vec<bool>,
+    pub(crate) value: NodeId,
 }
 
 /// A property that a schema names.
@@ -174,8 +171,8 @@ impl Objects {
         if let Some(property) = self.named.iter().find(|property| property.key == key) {
             return property.value;
         }
-        let matching = self.patterned.iter().find(|(pattern, _)| pattern.matches(key));
-        matching.map_or(self.rest, |&(_, value)| value)
+        let matches: Vec<bool> = self.patterns.iter().map(|pattern| pattern.matches(key)).collect();
+        self.others.iter().find(|others| others.matches == matches).map_or(NOTHING, |it| it.value)
     }
 
     fn required(&self) -> impl Iterator<Item = &Property> {

@@ -5,7 +5,7 @@ use std::sync::OnceLock;
 use regex_automata::meta::Regex;
 use regex_syntax::hir::{Dot, Hir, HirKind, Look, Repetition};
 
-use super::formats;
+use super::{ENDLESS_LENGTH, formats};
 
 /// A condition on a string, as an expression that the whole string must match.
 #[derive(Debug)]
@@ -24,9 +24,12 @@ impl Pattern {
     pub(super) fn new(pattern: &str) -> Result<Self, &'static str> {
         let parsed = regex_syntax::parse(&with_ascii_classes(pattern))
             .map_err(|_| "it looks ahead or behind, refers back, or is not a regular expression")?;
-        let expression = whole_match(&parsed, true, true);
+        let expression = whole_match(&parsed, Edge::Open, Edge::Open);
         if !expression.properties().look_set().is_empty() {
             return Err("it names the edge of a word or a line, or has an anchor in its middle");
+        }
+        if has_endless_count(&expression) {
+            return Err("a count in it is too large");
         }
         Ok(Self { expression, is_format: false, regex: OnceLock::new() })
     }
@@ -46,6 +49,15 @@ impl Pattern {
         });
         regex.as_ref().is_none_or(|regex| regex.is_match(text))
     }
+}
+
+/// Whether an expression repeats something more times than llguidance can count.
+fn has_endless_count(expression: &Hir) -> bool {
+    let is_endless = matches!(
+        expression.kind(),
+        HirKind::Repetition(repeat) if repeat.max.unwrap_or(repeat.min) as usize >= ENDLESS_LENGTH
+    );
+    is_endless || expression.kind().subs().iter().any(has_endless_count)
 }
 
 /// Spells out `\d`, `\w` and their opposites. JSON Schema has ECMAScript's expressions, where they cover only ASCII.
@@ -70,27 +82,55 @@ fn with_ascii_classes(pattern: &str) -> String {
     rewritten
 }
 
-/// Turns a part of an expression that searches into one that matches the whole string. `is_first` and `is_last` say
-/// whether the part is at either end of the expression. An end that has no anchor gets "any text" added to it.
-fn whole_match(part: &Hir, is_first: bool, is_last: bool) -> Hir {
-    let any_text_if = |is_open: bool| {
+/// What lies on one side of a part of an expression.
+#[derive(Clone, Copy, PartialEq)]
+enum Edge {
+    /// The expression ends there, so any text can lie beyond the part.
+    Open,
+    /// Only anchors lie there, so the string ends with the part.
+    Anchored,
+    /// More of the expression lies there.
+    Inner,
+}
+
+impl Edge {
+    /// The edge of a part of a sequence that has this edge, given the parts `between` the two.
+    fn behind(self, between: &[Hir], anchor: Look) -> Self {
+        /// Looking no further keeps a pattern of nothing but anchors from taking quadratic time.
+        const MOST_ANCHORS: usize = 8;
+        if between.is_empty() || self == Self::Inner {
+            return self;
+        }
+        let is_anchor = |part: &Hir| *part.kind() == HirKind::Look(anchor);
+        let is_anchored = between.len() <= MOST_ANCHORS && between.iter().all(is_anchor);
+        if is_anchored { Self::Anchored } else { Self::Inner }
+    }
+
+    /// Matches what can lie beyond this edge.
+    fn beyond(self) -> Hir {
         let sub = Box::new(Hir::dot(Dot::AnyChar));
         let any_text = Hir::repetition(Repetition { min: 0, max: None, greedy: true, sub });
-        if is_open { any_text } else { Hir::empty() }
-    };
+        if self == Self::Open { any_text } else { Hir::empty() }
+    }
+}
+
+/// Turns a part of an expression that searches into one that matches the whole string. An end of the expression that
+/// has no anchor gets "any text" added to it.
+fn whole_match(part: &Hir, before: Edge, after: Edge) -> Hir {
     if part.properties().look_set().is_empty() {
-        return Hir::concat(vec![any_text_if(is_first), part.clone(), any_text_if(is_last)]);
+        return Hir::concat(vec![before.beyond(), part.clone(), after.beyond()]);
     }
     match part.kind() {
-        HirKind::Look(Look::Start) if is_first => any_text_if(is_last),
-        HirKind::Look(Look::End) if is_last => any_text_if(is_first),
-        HirKind::Capture(group) => whole_match(&group.sub, is_first, is_last),
+        HirKind::Look(Look::Start) if before != Edge::Inner => after.beyond(),
+        HirKind::Look(Look::End) if after != Edge::Inner => before.beyond(),
+        HirKind::Capture(group) => whole_match(&group.sub, before, after),
         HirKind::Alternation(options) => Hir::alternation(
-            options.iter().map(|option| whole_match(option, is_first, is_last)).collect(),
+            options.iter().map(|option| whole_match(option, before, after)).collect(),
         ),
         HirKind::Concat(parts) => {
             let rewrite = |(at, inner): (usize, &Hir)| {
-                whole_match(inner, is_first && at == 0, is_last && at + 1 == parts.len())
+                let before = before.behind(&parts[..at], Look::Start);
+                whole_match(inner, before, after.behind(&parts[at + 1..], Look::End))
             };
             Hir::concat(parts.iter().enumerate().map(rewrite).collect())
         }

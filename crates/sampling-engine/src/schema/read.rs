@@ -9,8 +9,8 @@ use std::sync::Arc;
 
 use serde_json::Value;
 
-use super::combine::References;
 use super::pattern::Pattern;
+use super::references::References;
 use super::{ANYTHING, Branch, LeftOut, NOTHING, NodeId, Schema};
 
 /// The work of making one branch, in the units of [`WorkLimit`].
@@ -28,7 +28,12 @@ pub(crate) struct Options {
 }
 
 /// The work that reading may still take. Nested `anyOf`s multiply, so a short document could otherwise take for ever.
-pub(crate) struct WorkLimit(usize);
+pub(crate) struct WorkLimit {
+    left: usize,
+    /// The work that is left for asking whether a text exists. Without it, the answer is that one may.
+    #[cfg_attr(not(feature = "guided"), allow(dead_code))]
+    pub(super) left_for_searches: usize,
+}
 
 /// The error for a document that is past its [`WorkLimit`].
 pub(super) const TOO_COMPLEX: &str =
@@ -37,12 +42,13 @@ pub(super) const TOO_COMPLEX: &str =
 impl WorkLimit {
     /// The limit for documents of this many bytes in all. It is several times what ordinary ones take.
     pub(crate) fn for_bytes(bytes: usize) -> Self {
-        Self(200_000 + 8 * bytes)
+        let work = 200_000 + 8 * bytes;
+        Self { left: work, left_for_searches: work }
     }
 
     pub(super) fn spend(&mut self, work: usize) -> Result<(), &'static str> {
-        let left = self.0.checked_sub(work);
-        self.0 = left.unwrap_or(0);
+        let left = self.left.checked_sub(work);
+        self.left = left.unwrap_or(0);
         left.map(drop).ok_or(TOO_COMPLEX)
     }
 }

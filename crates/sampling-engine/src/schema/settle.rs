@@ -3,21 +3,16 @@
 //! A grammar must never lead a model to a place from which no valid value can be finished. So whatever no value fits
 //! is removed here, and whatever a grammar could not hold is left out.
 
+use super::numbers::{Numbers, TOO_MANY_DIGITS};
 use super::read::Reader;
-use super::{
-    Arrays, Bound, Branch, Lengths, MOST_TRACKED_PROPERTIES, NodeId, Numbers, Objects, Schema,
-};
+use super::{Arrays, Branch, Lengths, MOST_TRACKED_PROPERTIES, Objects, Schema};
 
-/// The largest `multipleOf` that is enforced, once its decimal point is taken out. A lexer has a state for each
-/// remainder.
-const LARGEST_STEP_DIGITS: f64 = 100_000.0;
-/// The most decimal places of a `multipleOf` that is enforced.
-const MOST_STEP_PLACES: i32 = 6;
-/// The largest bound that llguidance is given beside a `multipleOf`. It holds bounds as f64, and this is exact in one.
-const LARGEST_BOUND_BESIDE_STEP: f64 = 1e15;
+/// This many comparisons between the options of a `oneOf` count as one unit of work. Each is quick, and a list of
+/// constants with titles can have a thousand options.
+const COMPARISONS_PER_WORK: usize = 16;
 
 /// How many levels of properties are searched for a difference between two options of a `oneOf`.
-const DEEPEST_COMPARISON: usize = 4;
+const DEEPEST_COMPARISON: usize = 8;
 
 impl Reader<'_> {
     pub(super) fn settle(&mut self) -> Result<(), &'static str> {
@@ -51,7 +46,6 @@ impl Reader<'_> {
             branches.retain(|branch| branch.is_possible(&can_fit));
             for branch in branches.iter_mut().filter(|branch| branch.values.is_none()) {
                 branch.numbers.take_if(|numbers| !numbers.are_possible());
-                branch.strings.take_if(|strings| !strings.lengths.are_possible());
                 branch.arrays.take_if(|arrays| !arrays.are_possible(&can_fit));
                 branch.objects.take_if(|objects| !objects.are_possible(&can_fit));
             }
@@ -66,13 +60,16 @@ impl Reader<'_> {
         for branches in &self.schema.nodes {
             for (at, left) in branches.iter().enumerate().filter(|(_, left)| !left.picks.is_empty())
             {
-                self.work.spend(at)?;
+                let mut comparisons = at;
                 for right in branches[..at].iter().filter(|right| left.is_rival_of(right)) {
                     let mut work = 0;
                     may_overlap |=
                         !self.schema.are_apart(left, right, DEEPEST_COMPARISON, &mut work);
-                    self.work.spend(work)?;
+                    comparisons += work;
+                    self.work.spend(comparisons / COMPARISONS_PER_WORK)?;
+                    comparisons %= COMPARISONS_PER_WORK;
                 }
+                self.work.spend(comparisons / COMPARISONS_PER_WORK)?;
             }
         }
         if may_overlap {
@@ -113,7 +110,7 @@ impl Schema {
         *work += 1;
         for (listing, other) in [(left, right), (right, left)] {
             if let Some(values) = &listing.values {
-                *work += values.len();
+                *work += values.len() * other.values.as_ref().map_or(1, Vec::len);
                 return !values.iter().any(|value| self.fits_branch(other, value));
             }
         }
@@ -142,10 +139,11 @@ impl Schema {
         let can_fit: Vec<bool> = nodes.iter().map(|branches| !branches.is_empty()).collect();
         for branch in nodes.iter_mut().flatten().filter(|branch| branch.values.is_none()) {
             if let Some(numbers) = &mut branch.numbers
-                && !numbers.has_enforceable_step()
+                // A schema in any order is usually that of a tool which is not strict, and so must never fail.
+                && !numbers.has_enforceable_step(has_any_order)
             {
                 numbers.multiple_of = None;
-                self.leave_out("multipleOf", "it or a bound beside it has too many digits");
+                self.leave_out("multipleOf", TOO_MANY_DIGITS);
             }
             let Some(objects) = branch.objects.as_mut().filter(|_| has_any_order) else { continue };
             let is_too_wide = objects.named.len() > MOST_TRACKED_PROPERTIES;
@@ -176,7 +174,7 @@ impl Branch {
         self.takes_null
             || self.takes_booleans
             || self.numbers.as_ref().is_some_and(Numbers::are_possible)
-            || self.strings.as_ref().is_some_and(|strings| strings.lengths.are_possible())
+            || self.strings.is_some()
             || self.arrays.as_ref().is_some_and(|arrays| arrays.are_possible(can_fit))
             || self.objects.as_ref().is_some_and(|objects| objects.are_possible(can_fit))
     }
@@ -189,56 +187,6 @@ impl Branch {
                 .iter()
                 .any(|theirs| ours.site == theirs.site && ours.option != theirs.option)
         })
-    }
-}
-
-impl Lengths {
-    fn are_possible(self) -> bool {
-        self.contains(self.fewest)
-    }
-}
-
-impl Numbers {
-    fn are_possible(&self) -> bool {
-        let (Some(lowest), Some(highest)) = (&self.lowest, &self.highest) else { return true };
-        let is_below_highest = |value: f64| {
-            value < highest.value() || (value == highest.value() && highest.is_included)
-        };
-        // A fraction of a step does not say which integers are multiples, so those are taken to exist.
-        let step = match self.multiple_of {
-            Some(step) if !self.are_whole || step.fract() == 0.0 => step,
-            _ if self.are_whole => 1.0,
-            _ => {
-                return is_below_highest(lowest.value())
-                    && (lowest.is_included || lowest.value() < highest.value());
-            }
-        };
-        let mut first = (lowest.value() / step).ceil() * step;
-        if first == lowest.value() && !lowest.is_included {
-            first += step;
-        }
-        is_below_highest(first)
-    }
-
-    fn may_overlap(&self, other: &Self) -> bool {
-        let is_before = |first: &Self, second: &Self| match (&first.highest, &second.lowest) {
-            (Some(end), Some(start)) if end.value() == start.value() => {
-                !(end.is_included && start.is_included)
-            }
-            (Some(end), Some(start)) => end.value() < start.value(),
-            _ => false,
-        };
-        !is_before(self, other) && !is_before(other, self)
-    }
-
-    fn has_enforceable_step(&self) -> bool {
-        let Some(step) = self.multiple_of else { return true };
-        let has_few_digits = (0..=MOST_STEP_PLACES).any(|places| {
-            let digits = (step * 10f64.powi(places)).round();
-            digits <= LARGEST_STEP_DIGITS && digits / 10f64.powi(places) == step
-        });
-        let is_small = |bound: &Bound| bound.value().abs() <= LARGEST_BOUND_BESIDE_STEP;
-        has_few_digits && self.lowest.iter().chain(&self.highest).all(is_small)
     }
 }
 
@@ -260,7 +208,6 @@ impl Objects {
 
     /// Whether the object can have a property that is not named.
     fn is_open(&self, can_fit: &[bool]) -> bool {
-        let mut others = self.patterned.iter().map(|&(_, value): &(_, NodeId)| value);
-        can_fit[self.rest] || others.any(|value| can_fit[value])
+        self.others.iter().any(|others| can_fit[others.value])
     }
 }

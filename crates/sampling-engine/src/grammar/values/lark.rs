@@ -90,6 +90,8 @@ impl Lark {
     /// The lexer is greedy and never goes back. So where a terminal could run on into the text after it, the two have
     /// to be one.
     pub(super) fn fuse(&mut self, parts: &[Expr]) -> Expr {
+        let mut parts = parts.to_vec();
+        parts.retain(|part| !matches!(part, Expr::Terminal(text) if *text == quoted("")));
         let mut fused = Vec::new();
         for run in parts
             .chunk_by(|left, right| matches!((left, right), (Expr::Terminal(_), Expr::Terminal(_))))

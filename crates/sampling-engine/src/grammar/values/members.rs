@@ -25,6 +25,17 @@ pub(super) struct Punctuation {
     pub(super) open: Expr,
     pub(super) comma: Expr,
     pub(super) close: Expr,
+    /// What stands for `close` when there is no member. `open` has then taken all the white space that is allowed.
+    pub(super) close_at_once: Expr,
+}
+
+impl Punctuation {
+    /// Writes exactly these members, or these items of an array.
+    pub(super) fn around(&self, members: &[impl ToString]) -> String {
+        let Self { open, comma, close, close_at_once } = self;
+        let close = if members.is_empty() { close_at_once } else { close };
+        format!("{open} {} {close}", joined(members, &format!(" {comma} ")))
+    }
 }
 
 impl Members {
@@ -45,7 +56,7 @@ impl Members {
             Vec::from_iter(self.in_order(lark, punctuation))
         };
         if can_be_empty {
-            options.push(punctuation.close.to_string());
+            options.push(punctuation.close_at_once.to_string());
         }
         if options.is_empty() {
             return lark.any_of(Vec::new());
@@ -93,8 +104,11 @@ impl Members {
         };
         // With other members, the schema asks for no more than one member beyond the required ones.
         let fewest_named = if other.is_some() { 0 } else { fewest };
-        let mut is_complete =
-            format!("bit_count_ge(_, {})", fewest_named.min(MOST_TRACKED_PROPERTIES - 1));
+        // llguidance cannot compare a count with the number of all its bits.
+        let mut is_complete = match fewest_named {
+            MOST_TRACKED_PROPERTIES.. => "is_ones(_)".into(),
+            _ => format!("bit_count_ge(_, {fewest_named})"),
+        };
         if required_count > 0 {
             is_complete = format!("and({is_complete}, is_ones([0:{required_count}]))");
         }
@@ -120,18 +134,6 @@ impl Members {
         // The rules are written from the last member back. `next` takes some member from the current place on, and
         // `after` is what can follow a member before that place.
         let mut next = None;
-        let mut after = lark.new_name();
-        if !self.others.is_empty() {
-            let other = lark.rule(joined(&self.others, " | "));
-            let name = lark.new_name();
-            if counter.is_used() {
-                lark.define(&format!("{name}{same}"), format!("{other} {after}{raised}"));
-            } else {
-                lark.define(&name, format!("{other} ({comma} {other})* {close}"));
-            }
-            next = Some(name);
-        }
-        let mut required_later = 0;
         let define_after =
             |lark: &mut Lark, after: &str, next: &Option<String>, required_later: usize| {
                 let mut options = Vec::new();
@@ -145,6 +147,22 @@ impl Members {
                 }
                 lark.define(&format!("{after}{same}"), joined(&options, " | "));
             };
+        if !self.others.is_empty() {
+            let other = lark.rule(joined(&self.others, " | "));
+            let name = lark.new_name();
+            if counter.is_used() {
+                // llguidance panics if the rule by which it enters a loop is given a changed parameter inside that
+                // loop. So this loop has an `after` of its own, and is entered only by `name`.
+                let after = lark.new_name();
+                lark.define(&format!("{name}{same}"), format!("{other} {after}{raised}"));
+                define_after(lark, &after, &Some(name.clone()), 0);
+            } else {
+                lark.define(&name, format!("{other} ({comma} {other})* {close}"));
+            }
+            next = Some(name);
+        }
+        let mut required_later = 0;
+        let mut after = lark.new_name();
         define_after(lark, &after, &next, required_later);
 
         for (later_count, member) in self.named.iter().rev().enumerate() {

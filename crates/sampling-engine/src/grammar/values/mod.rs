@@ -49,10 +49,10 @@ impl Values<'_> {
         work: &mut WorkLimit,
     ) -> Result<String, String> {
         let schema = Schema::read(self.document, self.options, work)?;
-        if let Some(left_out) =
-            schema.left_out.iter().find(|left_out| !self.style.excuses(left_out))
-        {
-            return Err(left_out.to_string());
+        let mut left_out = schema.left_out.clone();
+        left_out.retain(|left_out| !self.style.excuses(left_out));
+        if !left_out.is_empty() {
+            return Err(joined(&left_out, "; "));
         }
         let mut writer = Writer::new(lark, table, self.notation, &self.style);
         writer.has_any_order = self.options.has_any_order;
@@ -62,6 +62,9 @@ impl Values<'_> {
             writer.node(&schema, schema.root)
         };
         writer.finish(&schema);
+        if writer.lists_excluded {
+            return Err("it lists a key or a string that holds one of the excludes".into());
+        }
         Ok(lark.rule(root).to_string())
     }
 }

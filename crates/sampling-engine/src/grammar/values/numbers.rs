@@ -3,62 +3,133 @@
 //! A number is a sign and a *magnitude*. Every range of magnitudes is made from two expressions for each of its ends:
 //! the magnitudes below that end, and those equal to it. A lexer can intersect and negate those.
 
-use serde_json::json;
+use serde_json::{Number, json};
 
 use super::lark::{Expr, Lark};
-use crate::schema::{Bound, Numbers};
+use crate::schema::numbers::{Bound, Ending, Numbers, Step, decimal_digits};
 
 const WHOLE_MAGNITUDE: &str = "0|[1-9][0-9]*";
 const DECIMAL_MAGNITUDE: &str = r"(0|[1-9][0-9]*)(\.[0-9]+)?";
-/// The magnitudes with an exponent. It is bounded so that the number fits an f64, as parsers of JSON demand.
+/// The magnitudes with an exponent. It is bounded so that a parser's f64 neither overflows nor rounds to zero.
 const MAGNITUDE_WITH_EXPONENT: &str = concat!(
     r"(0|[1-9][0-9]*)(\.[0-9]+)?[eE][+-]?[0-9]{1,2}",
-    r"|[0-9](\.[0-9]+)?[eE](\+?([0-2][0-9]{2}|30[0-7])|-[0-9]{3})",
+    r"|[0-9](\.[0-9]+)?[eE][+-]?([0-2][0-9]{2}|30[0-7])",
 );
 const ZERO: &str = r"0(\.0+)?([eE].*)?";
 
 /// Returns the numbers that meet the conditions.
 pub(super) fn write(lark: &mut Lark, numbers: &Numbers) -> Expr {
-    if let Some(step) = numbers.multiple_of {
-        return multiples(lark, numbers, step);
+    let Numbers { lowest, highest, are_whole, multiple_of } = numbers;
+    let mut multiples = None;
+    if let Some(step) = *multiple_of {
+        let Some(ending) = step.ending() else {
+            return match numbers.few_multiples(step) {
+                Some(counts) => listed_multiples(lark, counts, step, *are_whole),
+                None => counted_multiples(lark, numbers, step),
+            };
+        };
+        multiples = Some(lark.regex(&with_ending(&ending)));
     }
-    let Numbers { lowest, highest, are_whole, .. } = numbers;
+    let mut magnitudes = |smallest: Option<&Bound>, largest: Option<&Bound>| {
+        magnitudes(lark, *are_whole, multiples.clone(), smallest, largest)
+    };
     let mut options = Vec::new();
     if highest.as_ref().is_none_or(|highest| highest.value() >= 0.0) {
         let smallest = lowest.as_ref().filter(|lowest| lowest.value() >= 0.0);
-        options.push(magnitudes(lark, *are_whole, smallest, highest.as_ref()));
+        options.push(magnitudes(smallest, highest.as_ref()));
     }
     if lowest.as_ref().is_none_or(|lowest| lowest.value() < 0.0) {
         let smallest = highest.as_ref().filter(|highest| highest.value() <= 0.0);
-        let magnitudes = magnitudes(lark, *are_whole, smallest, lowest.as_ref());
-        options.push(lark.fuse(&[Expr::text("-"), magnitudes]));
+        let negative = magnitudes(smallest, lowest.as_ref());
+        options.push(lark.fuse(&[Expr::text("-"), negative]));
     }
     lark.any_of(options)
 }
 
-/// Only llguidance's own compiler of schemas can make a lexer for multiples, so they are handed to that.
-fn multiples(lark: &mut Lark, numbers: &Numbers, step: f64) -> Expr {
-    let mut schema = json!({
-        "type": if numbers.are_whole { "integer" } else { "number" },
-        "multipleOf": step,
-        "x-guidance": {"whitespace_flexible": false},
-    });
-    for (bound, [inclusive, exclusive]) in [
-        (&numbers.lowest, ["minimum", "exclusiveMinimum"]),
-        (&numbers.highest, ["maximum", "exclusiveMaximum"]),
-    ] {
-        if let Some(bound) = bound {
-            schema[if bound.is_included { inclusive } else { exclusive }] =
-                bound.number.clone().into();
-        }
+/// Matches a number that a schema lists. One that is whole can be written with no fraction, however the schema has it.
+pub(super) fn constant(lark: &mut Lark, number: &Number) -> Expr {
+    let mut texts = vec![number.to_string()];
+    if let Some(value) = number.as_f64().filter(|_| number.is_f64()) {
+        texts.push(value.to_string());
     }
+    texts.dedup();
+    lark.any_of(texts.iter().map(|text| Expr::text(text)).collect())
+}
+
+/// Returns an expression for the magnitudes that have this ending. It matches some texts that are no number too.
+fn with_ending(&Ending { last_place, len, divisor }: &Ending) -> String {
+    // The digits in the places from `first_place` up are free.
+    let first_place = last_place + len as i32;
+    let free_places = (-first_place).max(0);
+    let whole_len = first_place.max(0) as usize;
+    let zeros = "0".repeat(last_place.max(0) as usize);
+    let option = |value: u64| {
+        // The leading 1 keeps the value's leading zeros.
+        let digits = format!("{}{zeros}", 10u64.pow(len) + value);
+        let (whole, fraction) = digits[1..].split_at(whole_len);
+        let unpadded = match whole.trim_start_matches('0') {
+            "" => "0",
+            unpadded => unpadded,
+        };
+        match fraction.trim_end_matches('0') {
+            "" => format!(r"([0-9]*{whole}|{unpadded})(\.[0-9]{{0,{free_places}}}0*)?"),
+            fraction => format!(r"([0-9]*{whole}|{unpadded})\.[0-9]{{{free_places}}}{fraction}0*"),
+        }
+    };
+    (0..10u64.pow(len)).step_by(divisor as usize).map(option).collect::<Vec<_>>().join("|")
+}
+
+/// Matches the numbers that are these `counts` of the last place of `step`.
+fn listed_multiples(
+    lark: &mut Lark,
+    counts: impl Iterator<Item = i128>,
+    step: Step,
+    are_whole: bool,
+) -> Expr {
+    let unit = 10u128.pow(step.places);
+    let option = |count: i128| {
+        let sign = if count < 0 { "-" } else { "" };
+        let whole = count.unsigned_abs() / unit;
+        // The leading 1 keeps the fraction's leading zeros.
+        match (unit + count.unsigned_abs() % unit).to_string()[1..].trim_end_matches('0') {
+            "" if are_whole => format!("{sign}{whole}"),
+            "" => format!(r"{sign}{whole}(\.0+)?"),
+            fraction => format!(r"{sign}{whole}\.{fraction}0*"),
+        }
+    };
+    lark.regex(&counts.map(option).collect::<Vec<_>>().join("|"))
+}
+
+/// Only llguidance's own compiler of schemas can make a lexer that counts remainders, so these multiples are handed to
+/// that. It wants all the decimal places of a step written out. So each smaller number of places gets a step of its
+/// own, which lets 0.3 be a multiple of 0.15.
+fn counted_multiples(lark: &mut Lark, numbers: &Numbers, step: Step) -> Expr {
+    let mut options = Vec::new();
+    for places in 0..=step.places {
+        let Some(step) = step.common_with(Step { digits: 1, places }) else { continue };
+        let Some([first, last]) = numbers.counted_range(step) else { continue };
+        let Some(counted) = step.as_counted() else { continue };
+        let value = |count: i128| count as f64 / 10u64.pow(step.places) as f64;
+        let mut option = json!({
+            "type": if step.places == 0 { "integer" } else { "number" },
+            "multipleOf": counted,
+        });
+        for (keyword, count) in [("minimum", first), ("maximum", last)] {
+            if let Some(count) = count {
+                option[keyword] = value(count).into();
+            }
+        }
+        options.push(option);
+    }
+    let schema = json!({"anyOf": options, "x-guidance": {"whitespace_flexible": false}});
     lark.rule(format!("%json {schema}"))
 }
 
-/// Returns the magnitudes from that of `smallest` to that of `largest`.
+/// Returns the magnitudes from that of `smallest` to that of `largest`. With `multiples`, they have to match that too.
 fn magnitudes(
     lark: &mut Lark,
     are_whole: bool,
+    multiples: Option<Expr>,
     smallest: Option<&Bound>,
     largest: Option<&Bound>,
 ) -> Expr {
@@ -71,6 +142,7 @@ fn magnitudes(
         (false, true) => lark.regex(&format!("{DECIMAL_MAGNITUDE}|{MAGNITUDE_WITH_EXPONENT}")),
     };
     let mut wanted = vec![all];
+    wanted.extend(multiples);
     if let Some(largest) = largest {
         let options = up_to(lark, largest, largest.is_included);
         wanted.push(lark.any_of(options));
@@ -82,15 +154,10 @@ fn magnitudes(
 /// Returns terminals that between them match the magnitudes below that of `bound`, and with `takes_equal` also those
 /// equal to it. They match other texts too, such as some with leading zeros.
 fn up_to(lark: &mut Lark, bound: &Bound, takes_equal: bool) -> Vec<Expr> {
-    let digits = match bound.number.as_i128() {
-        Some(integer) => integer.unsigned_abs().to_string(),
-        // Rust writes an f64 with no exponent and no trailing zero.
-        None => bound.value().abs().to_string(),
-    };
-    let (whole, fraction) = digits.split_once('.').unwrap_or((&digits, ""));
-    let mut patterns = below(whole, fraction);
+    let (whole, fraction) = decimal_digits(&bound.number);
+    let mut patterns = below(&whole, &fraction);
     if takes_equal {
-        patterns.push(match (whole, fraction) {
+        patterns.push(match (whole.as_str(), fraction.as_str()) {
             ("0", "") => ZERO.to_owned(),
             (_, "") => format!(r"{whole}(\.0+)?"),
             _ => format!(r"{whole}\.{fraction}0*"),

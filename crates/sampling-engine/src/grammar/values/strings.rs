@@ -1,14 +1,11 @@
 //! The contents of strings and keys, as terminals.
 
-use std::sync::Arc;
-
 use regex_syntax::hir::{ClassUnicode, ClassUnicodeRange};
 
 use super::lark::{Expr, Lark};
 use super::spelling::{Numbered, Spelling};
 use crate::grammar::literals::class_pattern;
-use crate::schema::pattern::Pattern;
-use crate::schema::{Objects, Strings};
+use crate::schema::{Objects, Others, Strings};
 use crate::vocabulary::TokenTable;
 use crate::vocabulary::marker::{Marker, Symbol};
 
@@ -17,8 +14,8 @@ use crate::vocabulary::marker::{Marker, Symbol};
 pub(super) enum Content<'a> {
     Meeting(&'a Strings),
     OneOf(&'a [&'a str]),
-    /// The keys that the object does not name, and that match no pattern of it but this one.
-    OtherKeys(&'a Objects, Option<&'a Arc<Pattern>>),
+    /// The keys of one group of the properties that the object does not name.
+    OtherKeys(&'a Objects, &'a Others),
 }
 
 impl Content<'_> {
@@ -49,28 +46,26 @@ impl Content<'_> {
                     .collect();
                 lark.any_of(options)
             }
-            Self::OtherKeys(objects, own) => {
+            Self::OtherKeys(objects, others) => {
                 // A named key has no spelling but those that are ruled out here, so it cannot come again as another.
-                let numbered = Numbered::NotPlain;
-                let mut wanted = None;
+                let numbered =
+                    if objects.named.is_empty() { Numbered::All } else { Numbered::NotPlain };
+                let mut wanted = Vec::new();
                 let mut unwanted: Vec<Expr> = objects
                     .named
                     .iter()
                     .map(|property| spelling.literal(lark, &property.key, numbered))
                     .collect();
-                for (pattern, _) in &objects.patterned {
+                for (pattern, &is_match) in objects.patterns.iter().zip(&others.matches) {
                     let keys = spelling.expression(lark, &pattern.expression, numbered);
-                    if own.is_some_and(|own| Arc::ptr_eq(own, pattern)) {
-                        wanted = Some(keys);
-                    } else {
-                        unwanted.push(keys);
-                    }
+                    let list = if is_match { &mut wanted } else { &mut unwanted };
+                    list.push(keys);
                 }
-                let wanted = wanted.unwrap_or_else(|| {
+                if wanted.is_empty() {
                     let character = spelling.any_character(lark, numbered);
-                    lark.repeat(&character, 0, None)
-                });
-                lark.all_of(&[wanted], unwanted)
+                    wanted.push(lark.repeat(&character, 0, None));
+                }
+                lark.all_of(&wanted, unwanted)
             }
         }
     }

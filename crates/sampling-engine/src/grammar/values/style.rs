@@ -10,15 +10,24 @@ use crate::schema::LeftOut;
 /// that is indented by four still fits.
 pub(super) const LONGEST_SPACE: usize = 100;
 
+/// The most bytes of white space between two tags, or between a tag and a value that is no string.
+const LONGEST_GAP: usize = 20;
+
 /// How JSON is laid out. The regular expressions have their slashes escaped.
 #[derive(Clone, Debug)]
 pub(in crate::grammar) struct Style {
     /// The white space that can stand between two of JSON's tokens. It can match the empty text.
     pub(super) space: String,
+    /// The white space that can stand beside the tags of tagged arguments.
+    pub(super) gap: String,
     pub(super) item_separator: String,
     pub(super) key_separator: String,
     /// The letters that can follow a backslash.
     pub(super) escapes: String,
+    /// The texts that start a tagged string, and any other tagged value, where the tags say which of the two it is.
+    pub(in crate::grammar) labels: Option<[&'static str; 2]>,
+    /// The texts that no key and no string without a pattern can hold, as it is written. None of them is empty.
+    pub(in crate::grammar) excluded: Vec<String>,
     /// Whether keywords that cannot be enforced are left out, and do not refuse the schema.
     is_lenient: bool,
     /// Whether a `oneOf` whose options may overlap is taken for an `anyOf`.
@@ -34,9 +43,12 @@ impl Default for Style {
     fn default() -> Self {
         Self {
             space: space_up_to(LONGEST_SPACE),
+            gap: space_up_to(LONGEST_GAP),
             item_separator: ",".into(),
             key_separator: ":".into(),
             escapes: JSON_ESCAPES.into(),
+            labels: None,
+            excluded: Vec::new(),
             is_lenient: false,
             coerces_one_of: false,
         }
@@ -71,12 +83,14 @@ impl Style {
             escapes,
             is_lenient: options.lenient,
             coerces_one_of: options.coerce_one_of,
+            ..Self::default()
         })
     }
 
     /// Allows at most this many bytes of white space in a row.
     pub(in crate::grammar) fn limit_space(&mut self, most: usize) {
         self.space = space_up_to(most);
+        self.gap = space_up_to(most);
     }
 
     /// Whether the schema is used although this keyword is left out of it.

@@ -8,14 +8,10 @@ use std::collections::HashMap;
 use super::lark::{Expr, marker_parts};
 use super::members::Punctuation;
 use super::strings::Content;
-use super::style::space_up_to;
 use super::writer::{Writer, members_of, with_strings};
 use crate::schema::{NodeId, Objects, Schema};
 use crate::tools::notation::Tags;
 use crate::vocabulary::marker::Marker;
-
-/// The most bytes of white space between two tags, or between a tag and a value that is no string.
-const LONGEST_GAP: usize = 20;
 
 impl Writer<'_> {
     /// Matches an object's properties between `tags`, and then any one of `closings`.
@@ -26,7 +22,7 @@ impl Writer<'_> {
         tags: &Tags,
         closings: &[Marker],
     ) -> Expr {
-        let gap = self.lark.regex(&space_up_to(LONGEST_GAP));
+        let gap = self.lark.regex(&self.style.gap);
         let mut ends = Vec::new();
         for closing in closings {
             ends.push(self.lark.fuse(&[vec![gap.clone()], marker_parts(closing)].concat()));
@@ -47,12 +43,18 @@ impl Writer<'_> {
             let value = values.entry(node).or_insert_with(|| self.tagged_value(schema, node, tags));
             format!("{head} {value}")
         });
-        let punctuation = Punctuation { open: Expr::text(""), comma: Expr::text(""), close };
+        let punctuation = Punctuation {
+            open: Expr::text(""),
+            comma: Expr::text(""),
+            close_at_once: close.clone(),
+            close,
+        };
         members.write(self.lark, &punctuation, self.has_any_order)
     }
 
     fn tagged_key(&mut self, keys: Content<'_>, tags: &Tags) -> Expr {
         let written = keys.write_before(self.lark, &tags.after_key, self.table);
+        let written = self.without_excluded(keys, written);
         if !matches!(keys, Content::OtherKeys(..)) {
             return written;
         }
@@ -64,23 +66,28 @@ impl Writer<'_> {
     /// Matches a value that fits `node`, and the tag after it.
     fn tagged_value(&mut self, schema: &Schema, node: NodeId, tags: &Tags) -> Expr {
         let kinds = schema.kinds(&[node]);
-        let gap = self.lark.regex(&space_up_to(LONGEST_GAP));
+        let gap = self.lark.regex(&self.style.gap);
+        // With labels, no text could be both a string and another value.
+        let is_labelled = self.style.labels.is_some();
+        let [string_label, other_label] = self.style.labels.unwrap_or_default().map(Expr::text);
         let mut options = Vec::new();
         for branch in schema.branches(node) {
             with_strings(branch, |content| {
-                options.push(self.tagged_string(content, tags, kinds.bracket_opens_json()))
+                let text =
+                    self.tagged_string(content, tags, !is_labelled && kinds.bracket_opens_json());
+                options.push(vec![string_label.clone(), text]);
             });
             // Where every text is a valid string, the other values add no text to the grammar.
-            if !kinds.any_string {
+            if is_labelled || !kinds.any_string {
                 for value in self.all_but_strings(schema, branch, true) {
-                    options.push(self.lark.fuse(&[gap.clone(), value, gap.clone()]));
+                    options.push(vec![other_label.clone(), gap.clone(), value, gap.clone()]);
                 }
             }
         }
         let end = marker_parts(&tags.after_value);
         let options = options
             .into_iter()
-            .map(|option| self.lark.fuse(&[&[option], &end[..]].concat()))
+            .map(|option| self.lark.fuse(&[&option[..], &end[..]].concat()))
             .collect();
         self.lark.any_of(options)
     }
@@ -92,7 +99,8 @@ impl Writer<'_> {
         tags: &Tags,
         bracket_opens_json: bool,
     ) -> Expr {
-        let mut text = content.write_before(self.lark, &tags.after_value, self.table);
+        let text = content.write_before(self.lark, &tags.after_value, self.table);
+        let mut text = self.without_excluded(content, text);
         let is_any = matches!(content, Content::Meeting(strings) if strings.are_any());
         if tags.is_padded && !is_any {
             // A reader takes a line break off either side. So a string has both, or has none of its own at its ends.

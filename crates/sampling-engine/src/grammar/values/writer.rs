@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use serde_json::Value;
 
-use super::lark::{Expr, Lark, joined, marker_parts, repetition};
+use super::lark::{Expr, Lark, marker_parts, repetition};
 use super::members::{Member, Members, Punctuation};
 use super::numbers;
 use super::spelling::{PYTHON_ESCAPES, Spelling};
@@ -22,13 +22,15 @@ pub(super) struct Writer<'a> {
     pub(super) lark: &'a mut Lark,
     pub(super) table: &'a TokenTable,
     notation: &'a Notation,
-    style: &'a Style,
+    pub(super) style: &'a Style,
     /// The expression of each node of the current schema that has been asked for.
     known: HashMap<NodeId, Expr>,
     /// The nodes whose rules have a name and no body yet. They wait here, so that deep schemas need no deep recursion.
     unwritten: Vec<(NodeId, String)>,
     /// Whether the properties of the current schema come in any order.
     pub(super) has_any_order: bool,
+    /// Whether the schema lists a key or a string that holds one of the style's excluded texts.
+    pub(super) lists_excluded: bool,
 }
 
 /// Where an object stands. Python's keyword arguments are written otherwise than the dictionaries among them.
@@ -53,6 +55,7 @@ impl<'a> Writer<'a> {
             known: HashMap::new(),
             unwritten: Vec::new(),
             has_any_order: false,
+            lists_excluded: false,
         }
     }
 
@@ -130,26 +133,22 @@ impl<'a> Writer<'a> {
             Value::Null => "None",
             Value::Bool(true) => "True",
             Value::Bool(false) => "False",
-            Value::Number(number) => return Expr::text(&number.to_string()),
+            Value::Number(number) => return numbers::constant(self.lark, number),
             Value::String(text) => return self.string(Content::OneOf(&[text])),
             Value::Array(items) => {
-                let Punctuation { open, comma, close } = self.punctuation('[', ']');
                 let items: Vec<Expr> =
                     items.iter().map(|item| self.constant(item, nested_takes_words)).collect();
-                return self
-                    .lark
-                    .rule(format!("{open} {} {close}", joined(&items, &format!(" {comma} "))));
+                let body = self.punctuation('[', ']').around(&items);
+                return self.lark.rule(body);
             }
             Value::Object(members) => {
-                let Punctuation { open, comma, close } = self.punctuation('{', '}');
                 let mut written = Vec::new();
                 for (key, member) in members {
                     let key = self.named_key(key, Level::Nested);
                     written.push(format!("{key} {}", self.constant(member, nested_takes_words)));
                 }
-                return self
-                    .lark
-                    .rule(format!("{open} {} {close}", joined(&written, &format!(" {comma} "))));
+                let body = self.punctuation('{', '}').around(&written);
+                return self.lark.rule(body);
             }
         };
         let mut words = vec![Expr::text(&value.to_string())];
@@ -164,6 +163,7 @@ impl<'a> Writer<'a> {
             Notation::Python => (&['"', '\''], PYTHON_ESCAPES),
             Notation::Gemma { quote } => {
                 let inside = content.write_before(self.lark, quote, self.table);
+                let inside = self.without_excluded(content, inside);
                 return self
                     .lark
                     .fuse(&[marker_parts(quote), vec![inside], marker_parts(quote)].concat());
@@ -173,9 +173,30 @@ impl<'a> Writer<'a> {
         for &quote in quotes {
             let mark = Expr::text(&quote.to_string());
             let inside = content.write(self.lark, Spelling::Escaped { quote, letters });
+            let inside = self.without_excluded(content, inside);
             options.push(self.lark.fuse(&[mark.clone(), inside, mark]));
         }
         self.lark.any_of(options)
+    }
+
+    /// Narrows `written`, which matches `content`, to the texts that hold none of the style's excluded ones.
+    pub(super) fn without_excluded(&mut self, content: Content<'_>, written: Expr) -> Expr {
+        let excluded = &self.style.excluded;
+        match content {
+            _ if excluded.is_empty() => written,
+            Content::Meeting(strings) if !strings.patterns.is_empty() => written,
+            Content::OneOf(texts) => {
+                self.lists_excluded |=
+                    texts.iter().any(|text| excluded.iter().any(|it| text.contains(it)));
+                written
+            }
+            Content::Meeting(_) | Content::OtherKeys(..) => {
+                let any = self.lark.regex("(?s:.*)");
+                let middle = self.lark.any_of(excluded.iter().map(|it| Expr::text(it)).collect());
+                let holding = self.lark.fuse(&[any.clone(), middle, any]);
+                self.lark.all_of(&[written], vec![holding])
+            }
+        }
     }
 
     /// Returns brackets and a comma. Each takes the white space beside it, which thus needs no terminal of its own.
@@ -185,11 +206,12 @@ impl<'a> Writer<'a> {
             open: self.lark.regex(&format!(r"\{open}{space}")),
             comma: self.lark.regex(&format!("{space}{item_separator}{space}")),
             close: self.lark.regex(&format!(r"{space}\{close}")),
+            close_at_once: Expr::text(&close.to_string()),
         }
     }
 
     fn array(&mut self, schema: &Schema, arrays: &Arrays) -> Expr {
-        let Punctuation { open, comma, close } = self.punctuation('[', ']');
+        let Punctuation { open, comma, close, close_at_once } = self.punctuation('[', ']');
         let fewest = arrays.lengths.fewest;
         // An array ends before the first item that no value fits.
         let impossible_at =
@@ -207,18 +229,20 @@ impl<'a> Writer<'a> {
                 most.map(|most| most - single_count),
             );
         }
-        for index in (0..single_count).rev() {
-            let item = self.node(schema, arrays.item(index));
-            items = if index == 0 {
-                format!("{item} {items}")
-            } else {
-                format!("{comma} {item} {items}")
-            };
+        for index in (1..single_count).rev() {
+            items = format!("{comma} {} {items}", self.node(schema, arrays.item(index)));
             if index >= fewest {
                 items = self.lark.rule(format!("({items})?")).to_string();
             }
         }
-        self.lark.rule(format!("{open} {items} {close}"))
+        let mut options = Vec::new();
+        if single_count > 0 {
+            options.push(format!("{} {items} {close}", self.node(schema, arrays.item(0))));
+        }
+        if fewest == 0 {
+            options.push(close_at_once.to_string());
+        }
+        self.lark.rule(format!("{open} ({})", options.join(" | ")))
     }
 
     pub(super) fn object(&mut self, schema: &Schema, objects: &Objects, level: Level) -> Expr {
@@ -262,6 +286,7 @@ impl<'a> Writer<'a> {
             }
             _ => keys.write(self.lark, Spelling::Raw),
         };
+        let key = if is_bare { self.without_excluded(keys, key) } else { key };
         let is_call = level == Level::Arguments && matches!(self.notation, Notation::Python);
         let separator = if is_call { "=" } else { &self.style.key_separator };
         let space = &self.style.space;
@@ -295,11 +320,8 @@ pub(super) fn members_of(
         let body = write(Content::OneOf(&[&property.key]), property.value);
         members.named.push(Member { body, is_required: property.is_required });
     }
-    let patterned = objects.patterned.iter().map(|(pattern, value)| (Some(pattern), *value));
-    for (pattern, value) in patterned.chain([(None, objects.rest)]) {
-        if schema.can_fit(value) {
-            members.others.push(write(Content::OtherKeys(objects, pattern), value));
-        }
+    for others in objects.others.iter().filter(|others| schema.can_fit(others.value)) {
+        members.others.push(write(Content::OtherKeys(objects, others), others.value));
     }
     members
 }

@@ -34,6 +34,15 @@ impl<'a> Located<'a> {
         Ok(())
     }
 
+    /// Fails if this object has a `type` other than `expected`. It need not have one.
+    pub(super) fn check_type(&self, expected: &str) -> Result<(), String> {
+        let kind = self.at("type");
+        if kind.value.is_null() || kind.value == expected {
+            return Ok(());
+        }
+        Err(kind.fault(format!("expected {expected}")))
+    }
+
     /// Returns the member `key` of this object. A missing member is `null`.
     pub(super) fn at(&self, key: &str) -> Self {
         Self { value: &self.value[key], path: format!("{}.{key}", self.path) }
@@ -87,6 +96,7 @@ impl<'a> Located<'a> {
     pub(super) fn token(&self, table: &TokenTable) -> Result<u32, String> {
         let token = match self.value {
             Value::Object(_) => {
+                self.check_type("token")?;
                 self.check_keys(&["token"])?;
                 return self.at("token").token(table);
             }

@@ -60,6 +60,7 @@ pub(in super::super) fn to_lark(
 ) -> Result<String, String> {
     let tag: Value = serde_json::from_str(json).map_err(|error| error.to_string())?;
     let root = Located::new(&tag, "structural_tag");
+    root.check_type("structural_tag")?;
     let format = if tag["structures"].is_null() {
         root.check_keys(&["format"])?;
         tag.get("format").ok_or("it has neither structures nor a format")?.clone()
@@ -68,7 +69,13 @@ pub(in super::super) fn to_lark(
     };
     let work = WorkLimit::for_bytes(json.len());
     let mut reader = TagReader { rules: Rules::default(), table, closes_objects, work };
-    let root = reader.format(&Located::new(&format, "format"), &Ends::default())?;
+    let format = Located::new(&format, "format");
+    let root = if needs_closing(&format)? {
+        // The empty closing lets white space follow the last argument.
+        reader.schema(&format, &[Marker::with_special_tokens("", table)])?
+    } else {
+        reader.format(&format, &Ends::default())?
+    };
     reader.rules.into_lark(root, table)
 }
 
@@ -138,12 +145,11 @@ impl TagReader<'_> {
                     .rules
                     .repeat(token, Times { fewest: 0, most: format.at("max_tokens").limit()? }))
             }
-            "sequence" => {
-                let elements = self.elements(format, ends)?;
-                Ok(self.rules.sequence(elements))
-            }
+            "sequence" => self.sequence(format, ends),
             "or" => {
-                let elements = self.elements(format, ends)?;
+                let elements = format.at("elements").items()?;
+                let elements =
+                    elements.iter().map(|it| self.format(it, ends)).collect::<Result<_, _>>()?;
                 Ok(self.rules.choice(elements))
             }
             "tag" => self.tag(format),
@@ -175,10 +181,22 @@ impl TagReader<'_> {
         Ok(self.rules.repeat(content, times))
     }
 
-    /// Reads the `elements` of a `sequence` or an `or`.
-    fn elements(&mut self, format: &Located<'_>, ends: &Ends<'_>) -> Result<Vec<NodeId>, String> {
-        let elements = format.at("elements").items()?;
-        elements.iter().map(|element| self.format(element, ends)).collect()
+    /// Reads a `sequence`, in which a fixed text closes any tagged arguments before it.
+    fn sequence(&mut self, format: &Located<'_>, ends: &Ends<'_>) -> Result<NodeId, String> {
+        let mut elements = format.at("elements").items()?.into_iter().peekable();
+        let mut parts = Vec::new();
+        while let Some(element) = elements.next() {
+            if needs_closing(&element)?
+                && let Some(closing) = elements.next_if(|next| next.value["type"] == "const_string")
+            {
+                checked_type(&closing)?;
+                let closing = Marker::with_special_tokens(closing.at("value").text()?, self.table);
+                parts.push(self.schema(&element, &[closing])?);
+            } else {
+                parts.push(self.format(&element, ends)?);
+            }
+        }
+        Ok(self.rules.sequence(parts))
     }
 
     /// Reads a format that has a `json_schema`. In a style with tags, the node also takes one of the `closings`.
@@ -187,14 +205,17 @@ impl TagReader<'_> {
         if !document.value.is_object() && document.value != true {
             return Err(document.fault("expected a JSON Schema"));
         }
-        if !format.at("excludes").any_items()?.is_empty() {
-            return Err(format.at("excludes").fault("it is not supported beside a schema"));
-        }
         let mut style = Style::of_schema(document.value).map_err(|cause| document.fault(cause))?;
         if let Some(most) = format.at("max_whitespace_cnt").limit()? {
             style.limit_space(most as usize);
         }
-        let notation = syntax_of(format)?.compile("", self.table)?;
+        let (syntax, labels) = syntax_of(format)?;
+        style.labels = labels;
+        style.excluded = format.at("excludes").texts()?.into_iter().map(String::from).collect();
+        if style.excluded.iter().any(String::is_empty) {
+            return Err(format.at("excludes").fault("expected texts that are not empty"));
+        }
+        let notation = syntax.compile("", self.table)?;
         let options = Options {
             closes_objects: self.closes_objects,
             has_any_order: format.at("any_order").flag(false)?,
@@ -224,6 +245,7 @@ impl TagReader<'_> {
 
     /// Reads the `content` and the `end` of a tag.
     fn tag_after_begin(&mut self, tag: &Located<'_>) -> Result<NodeId, String> {
+        tag.check_type("tag")?;
         tag.check_keys(TAG_KEYS)?;
         let end = tag.at("end");
         let mut ends = Ends::default();
@@ -236,11 +258,8 @@ impl TagReader<'_> {
             return Err(end.fault("expected a text, a list of texts or a token"));
         }
 
-        // White space after tagged arguments can lead to another of them or to the tag's end. A lexer can only wait to
-        // see which if both are terminals of the arguments' own grammar.
         let content = tag.at("content");
-        let has_schema = matches!(checked_type(&content)?, "json_schema" | "qwen_xml_parameter");
-        if has_schema && syntax_of(&content)?.needs_closing() {
+        if needs_closing(&content)? {
             let of_texts =
                 ends.texts.iter().map(|text| Marker::with_special_tokens(text, self.table));
             let of_tokens =
@@ -289,18 +308,37 @@ fn checked_type(format: &Located<'_>) -> Result<&'static str, String> {
     Ok(known)
 }
 
-/// Returns the syntax of the values of a format that has a `json_schema`.
-fn syntax_of(format: &Located<'_>) -> Result<ArgumentSyntax, String> {
+/// Whether a format is of arguments between tags, which have no end of their own.
+///
+/// White space after one such argument can lead to another or to what follows them. A lexer can only wait to see which
+/// if both are terminals of the arguments' own grammar, so that grammar is given its closings.
+fn needs_closing(format: &Located<'_>) -> Result<bool, String> {
+    let has_schema = matches!(checked_type(format)?, "json_schema" | "qwen_xml_parameter");
+    Ok(has_schema && syntax_of(format)?.0.needs_closing())
+}
+
+/// Returns the syntax of the values of a format that has a `json_schema`, and its [labels](Style::labels).
+fn syntax_of(format: &Located<'_>) -> Result<(ArgumentSyntax, Option<[&'static str; 2]>), String> {
+    // DeepSeek's tags go on after the key with ` string="true">` or ` string="false">`.
+    let deepseek = |element: &str| {
+        let template = format!(r#"<{element} name="{{key}}"{{value}}</{element}>"#);
+        (ArgumentSyntax::tagged(template), Some([r#" string="true">"#, r#" string="false">"#]))
+    };
     let style = format.at("style");
     let default = if format.value["type"] == "qwen_xml_parameter" { "qwen_xml" } else { "json" };
-    match if style.value.is_null() { default } else { style.text()? } {
-        "json" => Ok(ArgumentSyntax::JSON),
-        "qwen_xml" => Ok(ArgumentSyntax::qwen_xml()),
-        "glm_xml" => Ok(ArgumentSyntax::glm_xml()),
-        "minimax_xml" => {
-            Ok(ArgumentSyntax::tagged(r#"<parameter name="{key}">{value}</parameter>"#))
+    let syntax = match if style.value.is_null() { default } else { style.text()? } {
+        "json" => ArgumentSyntax::JSON,
+        "qwen_xml" => ArgumentSyntax::qwen_xml(),
+        "glm_xml" => ArgumentSyntax::glm_xml(),
+        "minimax_xml" => ArgumentSyntax::tagged(r#"<parameter name="{key}">{value}</parameter>"#),
+        "deepseek_xml" => return Ok(deepseek("｜DSML｜parameter")),
+        "deepseek_v4_1_xml" => return Ok(deepseek("｜DSML｜ parameter")),
+        "gemma" => ArgumentSyntax::GEMMA,
+        _ => {
+            let known =
+                "json, qwen_xml, glm_xml, minimax_xml, deepseek_xml, deepseek_v4_1_xml or gemma";
+            return Err(style.fault(format!("expected {known}")));
         }
-        "gemma" => Ok(ArgumentSyntax::GEMMA),
-        _ => Err(style.fault("expected json, qwen_xml, glm_xml, minimax_xml or gemma")),
-    }
+    };
+    Ok((syntax, None))
 }
