@@ -317,7 +317,8 @@ fn allow_named_tokens(mask: &mut SimpleVob, index: &Index) {
 /// Sets or clears each stop token in the mask.
 ///
 /// A stop token ends the sequence, so it is allowed only where the output would be valid. That is
-/// so if the output is valid already, or if the grammar names the stop token as its last symbol.
+/// so if the output is valid already, or if the grammar names the stop token as its last symbol. A
+/// last symbol such as "any token but this one" covers the stop token without naming it.
 fn decide_stop_tokens(mask: &mut SimpleVob, parser: &mut TokenParser, context: &MatcherContext) {
     let index = &context.index;
     let is_valid_already = parser.is_accepting();
@@ -326,7 +327,9 @@ fn decide_stop_tokens(mask: &mut SimpleVob, parser: &mut TokenParser, context: &
         let mut names =
             index.spellings(token).filter(|&id| id != token || index.table.is_special(id));
         let is_allowed = is_valid_already
-            || (mask.is_allowed(token) && names.any(|id| is_valid_after(parser, id)));
+            || (mask.is_allowed(token)
+                && names.any(|id| is_valid_after(parser, id))
+                && !is_valid_after(parser, index.unnamed_token()));
         mask.set(token as usize, is_allowed);
     }
 }

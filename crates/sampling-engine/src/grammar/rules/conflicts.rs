@@ -22,15 +22,15 @@ const QUESTION_FUEL: u64 = 20_000;
 
 /// The most work for a whole grammar, counted in nodes visited. Past it, the terminals are taken
 /// apart into single characters without any more questions.
-const TOTAL_WORK: usize = 4_000_000;
+pub(super) const TOTAL_WORK: usize = 4_000_000;
 
 /// Returns whether each node is a terminal where a rule of the parser uses it. `is_terminal` starts
-/// out true for every regular node.
+/// out true for every regular node. The result is `None` if a terminal that cannot be taken apart runs past its end.
 pub(super) fn safe_terminals(
     rules: &mut Rules,
     root: NodeId,
     mut is_terminal: Vec<bool>,
-) -> Result<Vec<bool>, String> {
+) -> Result<Option<Vec<bool>>, String> {
     let mut expressions = Expressions::new();
     let mut work = 0;
     // A grammar that is one terminal has no neighbouring terminals to confuse.
@@ -53,32 +53,31 @@ pub(super) fn safe_terminals(
         }
 
         if conflicting.is_empty() {
-            check_indivisible(&mut expressions, rules, &indivisible, &follows)?;
+            if any_overruns_itself(&mut expressions, rules, &indivisible, &follows)? {
+                return Ok(None);
+            }
             break;
         }
         let is_out_of_work = work > TOTAL_WORK;
         take_apart(rules, &mut is_terminal, conflicting, is_out_of_work);
     }
-    Ok(is_terminal)
+    Ok(Some(is_terminal))
 }
 
-/// Fails if one of `terminals`, which cannot be taken apart, is known to run past its own end.
-fn check_indivisible(
+/// Whether one of `terminals` is known to run past its own end.
+fn any_overruns_itself(
     expressions: &mut Expressions,
     rules: &Rules,
     terminals: &[NodeId],
     follows: &[ByteSet],
-) -> Result<(), String> {
+) -> Result<bool, String> {
     for &id in terminals {
         let own_overruns = expressions.overruns(rules, &[id], follows)?;
         if expressions.matches_any(rules, id, own_overruns)? == Some(true) {
-            return Err(
-                "free text that excludes something must be followed by fixed text that it excludes"
-                    .into(),
-            );
+            return Ok(true);
         }
     }
-    Ok(())
+    Ok(false)
 }
 
 /// Turns each of `terminals` into a rule of the parser. With `down_to_characters`, their
@@ -121,8 +120,8 @@ fn is_one_character(node: &Node) -> bool {
 /// terminal that has one cannot be taken apart.
 fn has_exception(rules: &Rules, id: NodeId, seen: &mut HashSet<NodeId>) -> bool {
     let node = &rules.nodes[id];
-    // Named rules come only from GBNF, which has no exceptions. Skipping them keeps this search
-    // short, as nothing else in a grammar can be large.
+    // A regular rule with a name comes from GBNF without tokens, which has no exceptions. Skipping those keeps
+    // this search short, as nothing else in a grammar can be large.
     if matches!(node, Node::Rule(_)) || !seen.insert(id) {
         return false;
     }

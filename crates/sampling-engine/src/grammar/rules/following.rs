@@ -32,6 +32,12 @@ impl ByteSet {
         set
     }
 
+    /// Whether the set has a byte of text, and not only the one that starts a token.
+    pub(super) fn has_text(self) -> bool {
+        let mut of_tokens = Self::of([TokTrie::SPECIAL_TOKEN_MARKER]);
+        of_tokens.insert_all(self)
+    }
+
     /// Adds the bytes of `other`, and returns whether any of them was new.
     fn insert_all(&mut self, other: Self) -> bool {
         let before = *self;

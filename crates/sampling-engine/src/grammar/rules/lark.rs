@@ -59,7 +59,7 @@ pub(super) fn write(
 }
 
 /// The right-hand side of a node's line.
-fn body(node: &Node, child_names: &[String], tokens: &TokenWriter) -> String {
+fn body(node: &Node, child_names: &[String], tokens: &TokenWriter<'_>) -> String {
     match node {
         Node::Text(text) => quoted(text),
         Node::Class(class) => format!("/{}/", class_pattern(class)),

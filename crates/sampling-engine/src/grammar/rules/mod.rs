@@ -10,6 +10,7 @@
 
 mod conflicts;
 mod following;
+mod free_text;
 pub(super) mod gbnf;
 mod lark;
 mod pattern;
@@ -21,6 +22,7 @@ use regex_syntax::hir::{ClassUnicode, ClassUnicodeRange};
 use super::depth::{self, Uses};
 use super::values::Lark;
 use crate::vocabulary::TokenTable;
+use free_text::FreeText;
 use tokens::TokenSet;
 
 /// The index of a node in its [`Rules`].
@@ -88,6 +90,8 @@ struct Rules {
     nodes: Vec<Node>,
     /// The lines that have been written for the schemas in the grammar.
     values: Lark,
+    /// The free texts that can be spelled out, should the lexer be unable to match them.
+    free_texts: Vec<FreeText>,
 }
 
 impl Rules {
@@ -190,14 +194,26 @@ impl Rules {
 
     /// Writes the grammar that starts at `root` in llguidance's Lark.
     fn into_lark(mut self, root: NodeId, table: &TokenTable) -> Result<String, String> {
+        self.read_token_loops_as_text(table);
+        let mut is_terminal = self.terminals(root)?;
+        if is_terminal.is_none() && self.spell_out_free_texts().is_some() {
+            is_terminal = self.terminals(root)?;
+        }
+        let is_terminal = is_terminal.ok_or(
+            "free text that excludes something, and has max_chars or excludes very much, must be followed by fixed text that it excludes",
+        )?;
+        Ok(lark::write(&self, root, &is_terminal, table) + &self.values.lines)
+    }
+
+    /// Returns whether each node is a terminal, or `None` if the lexer would run past the end of some free text.
+    fn terminals(&mut self, root: NodeId) -> Result<Option<Vec<bool>>, String> {
         // The steps below recurse over the graph, so its depth is checked first.
         depth::check(&self.uses())?;
         let mut known = vec![None; self.nodes.len()];
         let mut is_regular: Vec<bool> =
             (0..self.nodes.len()).map(|id| self.is_regular(id, &mut known)).collect();
         self.join_regular_neighbours(&mut is_regular);
-        let is_terminal = conflicts::safe_terminals(&mut self, root, is_regular)?;
-        Ok(lark::write(&self, root, &is_terminal, table) + &self.values.lines)
+        conflicts::safe_terminals(self, root, is_regular)
     }
 
     /// The graph for the check of depth. Each node is one level, because it becomes a rule of its

@@ -100,8 +100,9 @@ impl TagReader<'_> {
         let at_once = self.rules.sequence([whole, rest]);
         dispatch.at_once.push(at_once);
         // A special token is never cut in two, and free text ends before it anyway.
-        let starts_with_special = self.table.special_token_starting(begin.as_bytes()).is_some();
-        dispatch.after_text.push(if starts_with_special {
+        let has_special = (0..trigger_len)
+            .any(|at| self.table.special_token_starting(&begin.as_bytes()[at..]).is_some());
+        dispatch.after_text.push(if has_special {
             self.rules.sequence([dispatch.free_text, at_once])
         } else {
             let text = self.rules.text_through(&begin[..trigger_len], excluded);
