@@ -59,10 +59,14 @@ pub fn print_table() -> Result<()> {
     println!(
         "| a guided step | llguidance | plain step | guided step | ÷ their sum | target |\n|---|---:|---:|---:|---:|---|"
     );
-    for settings in [
-        json!({"temperature": 0}),
-        json!({"temperature": 0.8}),
-        json!({"top_k": 40, "top_p": 0.95}),
+    // llguidance allows any amount of white space, and so can use one mask for a whole run of it.
+    let mut unbounded = schema.clone();
+    unbounded["x-guidance"] = json!({"whitespace_pattern": "[ \\t\\n\\r]+"});
+    for (settings, schema, remark) in [
+        (json!({"temperature": 0}), &schema, ""),
+        (json!({"temperature": 0.8}), &schema, ""),
+        (json!({"top_k": 40, "top_p": 0.95}), &schema, ""),
+        (json!({"temperature": 0.8}), &unbounded, ", with no bound on white space"),
     ] {
         let (mut seconds, mut steps) = ([0.0; 3], 0);
         for seed in 0..REQUESTS {
@@ -98,7 +102,9 @@ pub fn print_table() -> Result<()> {
         let [mask, plain, guided] = seconds.map(|total| 1e6 * total / steps as f64);
         let ratio = guided / (mask + plain);
         let verdict = if ratio <= MOST_RATIO { "met" } else { "MISSED" };
-        println!("| {settings} | {mask:.0} | {plain:.0} | {guided:.0} | {ratio:.2} | {verdict} |");
+        println!(
+            "| {settings}{remark} | {mask:.0} | {plain:.0} | {guided:.0} | {ratio:.2} | {verdict} |"
+        );
     }
 
     // The same tokens go through both, so each has the same masks to make.

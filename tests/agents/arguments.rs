@@ -144,6 +144,13 @@ fn no_schema_of_a_tool_that_is_not_strict_fails_the_request() {
 }
 
 #[test]
+fn options_for_writing_json_in_a_tool_give_a_warning() {
+    let tool = function("f", json!({"x-guidance": {"whitespace_flexible": false}}));
+    let start = HERMES.model().start(json!({"tools": [tool]}));
+    assert!(start.warnings()[0].to_string().contains("x-guidance"));
+}
+
+#[test]
 fn a_tool_that_is_no_function_is_left_alone_with_a_warning() {
     let model = HERMES.model();
     let start = model.start(json!({"tools": [{"type": "code_interpreter"}, tea_tools()[0]]}));

@@ -178,8 +178,9 @@ fn add_tools(p: &mut SamplingParams, rng: &mut StdRng) {
         "tool_choice": choices.choose(rng),
         "parallel_tool_calls": rng.random::<bool>(),
         "closed_objects": rng.random::<bool>(),
-        // A call needs room, and its forced characters would look like a loop.
+        // A call needs room, which white space would use up, and its forced characters would look like a loop.
         "max_tokens": 50,
+        "bad_words_ids": Vec::from_iter(" \t\n\r".bytes().map(|byte| [FIRST_ASCII + u32::from(byte)])),
         "early_stop_window": 0,
     });
     set(p, settings);

@@ -39,38 +39,40 @@ pub(super) fn compile(
     source: &Source,
     budget: &Budget,
 ) -> Result<CompiledGrammar, String> {
+    let translated = GrammarInit::Serialized(translate(source, &index.table)?);
     let limits = parser_limits(budget);
-    let tokens = Some(index.factory.tok_env().clone());
-    // Reading the text is a large part of compiling, so it is done once for both the uses below.
-    let (rules, lexemes) = GrammarInit::Serialized(translate(source, &index.table)?)
-        .to_internal(tokens.clone(), limits.clone())
-        .map_err(short_message)?;
-    let translated = GrammarInit::Internal(rules, lexemes);
 
-    // Making a parser already builds a row, so the rules are weighed before that. A regular
-    // expression or a list of choices is a single terminal, and has no rules to weigh.
-    let mut symbols = 0;
-    if !matches!(
-        source.kind,
-        SourceKind::Answer { grammar: Grammar::Regex(_) | Grammar::Choice(_), .. }
-    ) {
+    // Making a parser already builds its first row. Unless that row is known to be small, the rules
+    // are compiled a second time, to weigh them before that.
+    if !has_small_first_row(source) {
+        let tokens = Some(index.factory.tok_env().clone());
         let rules = translated
             .clone()
             .to_cgrammar(tokens, &mut silent_logger(), limits.clone(), Vec::new())
             .map_err(short_message)?;
-        symbols = weight::check(&rules, budget)?;
+        weight::check(&rules, budget)?;
     }
-
     let mut parser = index
         .factory
         .create_parser_from_init_ext(translated, silent_logger(), Default::default(), limits)
         .map_err(short_message)?;
+    let symbols = weight::check(parser.parser.grammar(), budget)?;
     parser.start_without_prompt();
 
     // The lexer holds its expressions twice: as they were written, and as they are run.
     let lexer_bytes = 2 * parser.parser.lexer_stats().num_bytes;
     let bytes = lexer_bytes + BYTES_PER_SYMBOL * symbols + BYTES_PER_TEXT_BYTE * source.bytes();
     Ok(CompiledGrammar { parser: Arc::new(Mutex::new(parser)), bytes })
+}
+
+/// A regular expression or a list of choices is a single terminal, and the arguments of tools start
+/// with one digit of a selector.
+fn has_small_first_row(source: &Source) -> bool {
+    matches!(
+        source.kind,
+        SourceKind::Answer { grammar: Grammar::Regex(_) | Grammar::Choice(_), .. }
+            | SourceKind::Arguments { .. }
+    )
 }
 
 /// Puts a grammar of any kind into a form that llguidance reads.

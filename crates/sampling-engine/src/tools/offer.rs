@@ -193,6 +193,11 @@ impl ToolReader {
         let documents = [&function["parameters"], &function["input_schema"]];
         let document =
             documents.into_iter().find(|document| !document.is_null()).unwrap_or(&no_arguments);
+        if document.get("x-guidance").is_some() {
+            let key = format!("x-guidance in the tool {name:.80}");
+            self.warnings
+                .push(Warning::no_effect(key, "the tool format decides how arguments are written"));
+        }
         let schema = if is_strict {
             self.strict_schema(document).map_err(|fault| {
                 let value = format!("a schema in which {fault}");

@@ -1,4 +1,6 @@
 //! Writing llguidance's Lark, one named line at a time.
+//!
+//! The lines have few spaces, because llguidance takes as long to read a space as to read a name.
 
 use std::collections::HashMap;
 use std::fmt::{self, Write};
@@ -44,7 +46,7 @@ impl Lark {
     pub(super) fn terminal(&mut self, body: String) -> Expr {
         let count = self.terminals.len();
         let name = self.terminals.entry(body).or_insert_with_key(|body| {
-            _ = writeln!(self.lines, "V{count}: {body}");
+            _ = writeln!(self.lines, "V{count}:{body}");
             format!("V{count}")
         });
         Expr::Terminal(name.clone())
@@ -76,7 +78,7 @@ impl Lark {
     }
 
     pub(super) fn define(&mut self, name: &str, body: impl fmt::Display) {
-        _ = writeln!(self.lines, "{name}: {body}");
+        _ = writeln!(self.lines, "{name}:{body}");
     }
 
     pub(super) fn rule(&mut self, body: impl fmt::Display) -> Expr {
@@ -113,13 +115,13 @@ impl Lark {
         let (mut terminals, mut rules): (Vec<Expr>, Vec<Expr>) =
             options.into_iter().partition(|option| matches!(option, Expr::Terminal(_)));
         if terminals.len() > 1 {
-            terminals = vec![self.terminal(joined(&terminals, " | "))];
+            terminals = vec![self.terminal(joined(&terminals, "|"))];
         }
         rules.append(&mut terminals);
         match rules.len() {
             0 => self.regex(r"[^\x{0}-\x{10ffff}]"),
             1 => rules.remove(0),
-            _ => self.rule(joined(&rules, " | ")),
+            _ => self.rule(joined(&rules, "|")),
         }
     }
 

@@ -61,7 +61,7 @@ impl Members {
         if options.is_empty() {
             return lark.any_of(Vec::new());
         }
-        lark.rule(format!("{} ({})", punctuation.open, joined(&options, " | ")))
+        lark.rule(format!("{} ({})", punctuation.open, joined(&options, "|")))
     }
 
     /// Returns the ways to write at least one member and the object's end. Bit `n` of the parameter says that the named
@@ -80,7 +80,7 @@ impl Members {
         let most = most.filter(|&most| most < count);
 
         // The other members follow a named one in a loop, which takes less of the parser than recursion would.
-        let other = (!self.others.is_empty()).then(|| lark.rule(joined(&self.others, " | ")));
+        let other = (!self.others.is_empty()).then(|| lark.rule(joined(&self.others, "|")));
         let more = other
             .as_ref()
             .map_or(String::new(), |other| lark.rule(format!("({comma} {other})*")).to_string());
@@ -96,7 +96,7 @@ impl Members {
             }
             options.push(format!("{} {more} {after}::set_bit({bit}) %if {condition}", member.body));
         }
-        lark.define(&format!("{next}::_"), joined(&options, " | "));
+        lark.define(&format!("{next}::_"), joined(&options, "|"));
 
         let has_room = match most {
             Some(most) => format!("bit_count_lt(_, {most})"),
@@ -145,10 +145,10 @@ impl Members {
                 if required_later == 0 {
                     options.push(format!("{close}{}", counter.can_reach_fewest_with(0)));
                 }
-                lark.define(&format!("{after}{same}"), joined(&options, " | "));
+                lark.define(&format!("{after}{same}"), joined(&options, "|"));
             };
         if !self.others.is_empty() {
-            let other = lark.rule(joined(&self.others, " | "));
+            let other = lark.rule(joined(&self.others, "|"));
             let name = lark.new_name();
             if counter.is_used() {
                 // llguidance panics if the rule by which it enters a loop is given a changed parameter inside that
@@ -176,7 +176,7 @@ impl Members {
             }
             required_later += usize::from(member.is_required);
             let name = lark.new_name();
-            lark.define(&format!("{name}{same}"), joined(&options, " | "));
+            lark.define(&format!("{name}{same}"), joined(&options, "|"));
             next = Some(name);
             after = lark.new_name();
             define_after(lark, &after, &next, required_later);

@@ -121,11 +121,11 @@ pub(super) fn arguments_to_lark(tools: &[Tool], notation: &Notation, table: &Tok
                 .enumerate()
                 .map(|(digit, choice)| format!("\"{digit}\" {choice}"))
                 .collect();
-            lark.rule(joined(&options, " | "))
+            lark.rule(joined(&options, "|"))
         };
         choices = choices.chunks(10).map(group).collect();
     }
-    format!("start: {} /(?s:.*)/\n{}", joined(&choices, " | "), lark.lines)
+    format!("start: {} /(?s:.*)/\n{}", joined(&choices, "|"), lark.lines)
 }
 
 fn write_arguments(

@@ -72,7 +72,13 @@ impl Content<'_> {
 
     /// Matches those of the strings that can stand unescaped before the marker `end`, because they do not hold it.
     pub(super) fn write_before(self, lark: &mut Lark, end: &Marker, table: &TokenTable) -> Expr {
-        let without_end = text_without(lark, &ending_text(end, table));
+        let end = ending_text(end, table);
+        // llguidance searches each intersection for a text when it compiles, which a list of texts can be spared.
+        if matches!(self, Self::OneOf(texts) if !texts.iter().any(|text| text.contains(&end))) {
+            return self.write(lark, Spelling::Raw);
+        }
+        let without_end =
+            lark.remembered(format!("without {end}"), |lark| text_without(lark, &end));
         if matches!(self, Self::Meeting(strings) if strings.are_any()) {
             return without_end;
         }

@@ -1,7 +1,7 @@
 //! The grammar of arguments that each stand between tags, such as `<parameter=port>Oban</parameter>`.
 //!
 //! A string has no quotation marks there, so it ends only with the tag after it. Each value is therefore fused with that
-//! tag, and so is each key with the white space before it.
+//! tag, and so is each key.
 
 use std::collections::HashMap;
 
@@ -29,11 +29,12 @@ impl Writer<'_> {
         }
         let close = if ends.is_empty() { Expr::text("") } else { self.lark.any_of(ends) };
 
+        // All the keys share this terminal. llguidance compiles one much faster if it starts with a fixed text.
+        let opening = self.lark.fuse(&[vec![gap.clone()], marker_parts(&tags.before_key)].concat());
+
         let mut values = HashMap::new();
         let members = members_of(schema, objects, |keys, node| {
-            let mut head = vec![gap.clone()];
-            head.extend(marker_parts(&tags.before_key));
-            head.push(self.tagged_key(keys, tags));
+            let mut head = vec![self.tagged_key(keys, tags)];
             head.extend(marker_parts(&tags.after_key));
             if !tags.before_value.is_empty() {
                 head.push(gap.clone());
@@ -41,7 +42,7 @@ impl Writer<'_> {
             }
             let head = self.lark.fuse(&head);
             let value = values.entry(node).or_insert_with(|| self.tagged_value(schema, node, tags));
-            format!("{head} {value}")
+            format!("{opening} {head} {value}")
         });
         let punctuation = Punctuation {
             open: Expr::text(""),
@@ -60,7 +61,8 @@ impl Writer<'_> {
         }
         // A key of the model's own is one line with no tag in it, so that a tag left open cannot swallow the rest.
         let one_line = self.lark.regex(r"[^\x00-\x1f<]+");
-        self.lark.all_of(&[written, one_line], Vec::new())
+        let free_keys = self.lark.all_of(&[written, one_line], Vec::new());
+        self.with_example_key(keys, free_keys)
     }
 
     /// Matches a value that fits `node`, and the tag after it.
@@ -105,9 +107,12 @@ impl Writer<'_> {
         if tags.is_padded && !is_any {
             // A reader takes a line break off either side. So a string has both, or has none of its own at its ends.
             let padded = self.lark.fuse(&[Expr::text("\n"), text.clone(), Expr::text("\n")]);
-            let with_line_break = self.lark.regex(r"\n(?s:.*)|(?s:.*)\n");
-            let unpadded = self.lark.all_of(&[text], vec![with_line_break]);
-            text = self.lark.any_of(vec![padded, unpadded]);
+            let has_no_line_break = matches!(content, Content::OneOf(texts) if !texts.iter().any(|it| it.contains('\n')));
+            if !has_no_line_break {
+                let with_line_break = self.lark.regex(r"\n(?s:.*)|(?s:.*)\n");
+                text = self.lark.all_of(&[text], vec![with_line_break]);
+            }
+            text = self.lark.any_of(vec![padded, text]);
         }
         if bracket_opens_json {
             let like_json = self.lark.regex(r"[ \t\n\r]*[\[{](?s:.*)");

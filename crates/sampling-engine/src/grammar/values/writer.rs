@@ -199,6 +199,19 @@ impl<'a> Writer<'a> {
         }
     }
 
+    /// Returns a terminal that matches the same unquoted `keys` as `written`, with one of them as an option of its own.
+    ///
+    /// When llguidance compiles an intersection, it searches for a text that fits. With many tools those searches would
+    /// use up its fuel, and an option that is a fixed text makes them needless.
+    pub(super) fn with_example_key(&mut self, keys: Content<'_>, written: Expr) -> Expr {
+        const EXAMPLE: &str = "other";
+        let Content::OtherKeys(objects, _) = keys else { return written };
+        let is_among_keys = objects.patterns.is_empty()
+            && self.style.excluded.is_empty()
+            && objects.named.iter().all(|property| property.key != EXAMPLE);
+        if is_among_keys { self.lark.any_of(vec![written, Expr::text(EXAMPLE)]) } else { written }
+    }
+
     /// Returns brackets and a comma. Each takes the white space beside it, which thus needs no terminal of its own.
     fn punctuation(&mut self, open: char, close: char) -> Punctuation {
         let Style { space, item_separator, .. } = self.style;
@@ -282,7 +295,8 @@ impl<'a> Writer<'a> {
             _ if !is_bare => self.string(keys),
             Content::OtherKeys(..) => {
                 let wanted = [keys.write(self.lark, Spelling::Raw), self.lark.regex(BARE_KEY)];
-                self.lark.all_of(&wanted, Vec::new())
+                let free_keys = self.lark.all_of(&wanted, Vec::new());
+                self.with_example_key(keys, free_keys)
             }
             _ => keys.write(self.lark, Spelling::Raw),
         };
