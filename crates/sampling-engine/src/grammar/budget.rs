@@ -20,7 +20,7 @@ pub(crate) struct Budget {
     /// The most fuel for one mask, on a lexer that has nothing cached. A million takes about a
     /// tenth of a second.
     pub(crate) mask_fuel: u64,
-    /// The most memory that a lexer may need for the output and one mask.
+    /// The most memory that a lexer may add to its compiled size, for the output and one mask.
     pub(crate) lexer_bytes: usize,
     /// The most steps of the parser for the whole output, counted from its bytes and items. This
     /// bounds the cost of reading the output again for a new lexer.

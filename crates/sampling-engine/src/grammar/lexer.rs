@@ -25,6 +25,8 @@ pub(super) struct Lexer {
     pub(super) initial_parser: TokenParser,
     /// The fuel that all the masks made on this lexer have used.
     pub(super) mask_fuel_used: u64,
+    /// The lexer's size as it was compiled. That grows with the grammar, and not with any output.
+    pub(super) compiled_bytes: usize,
     /// Whether the lexer has gone past its budget or seen a panic, and so must not be used again.
     pub(super) is_spent: bool,
 }
@@ -46,7 +48,13 @@ impl LexerSupply {
     /// Makes a lexer that no sample has used.
     pub(super) fn fresh(&self) -> Arc<Mutex<Lexer>> {
         let initial_parser = locked(&self.compiled).deep_clone();
-        Arc::new(Mutex::new(Lexer { initial_parser, mask_fuel_used: 0, is_spent: false }))
+        let compiled_bytes = initial_parser.parser.lexer_stats().num_bytes;
+        Arc::new(Mutex::new(Lexer {
+            initial_parser,
+            mask_fuel_used: 0,
+            compiled_bytes,
+            is_spent: false,
+        }))
     }
 
     /// Returns the lexer that the samples share, after replacing it if it is spent.

@@ -237,9 +237,9 @@ impl GrammarMatcher {
                 "it is too complex: one token takes more than the limit of {mask_fuel} steps of its lexer"
             ));
         }
-        if stats.num_bytes > lexer_bytes {
+        if stats.num_bytes.saturating_sub(lexer.compiled_bytes) > lexer_bytes {
             return LexerAttempt::Spent(format!(
-                "it is too complex: its lexer takes more than the limit of {lexer_bytes} bytes"
+                "it is too complex: its lexer grows by more than the limit of {lexer_bytes} bytes"
             ));
         }
         lexer.is_spent = false;

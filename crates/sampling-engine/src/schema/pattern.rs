@@ -13,6 +13,7 @@ pub(crate) struct Pattern {
     /// The expression, which holds no anchors and no other assertions.
     pub(crate) expression: Hir,
     /// Whether the pattern comes from `format`, and so is all in ASCII.
+    #[cfg_attr(not(feature = "guided"), allow(dead_code))]
     pub(crate) is_format: bool,
     /// The compiled expression, which few patterns need. `None` if it is too large to compile.
     regex: OnceLock<Option<Regex>>,
