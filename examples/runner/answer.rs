@@ -71,6 +71,10 @@ pub fn choice<'a>(sequence: &Sequence, logprobs: impl IntoIterator<Item = &'a Lo
         _ => {}
     }
     let message = sequence.message();
+    if !message.thinking.is_empty() {
+        choice["thinking"] = json!(message.thinking);
+        choice["answer"] = json!(message.answer);
+    }
     if !message.tool_calls.is_empty() {
         choice["tool_calls"] = message.tool_calls.iter().map(tool_call).collect();
     }

@@ -94,6 +94,7 @@ fn ordinary_schemas_need_no_warning() {
         (json!({"type": "string"}), r#""\u00e9 \ud83e\udd80 \/ \b\f\n\r\t\\\"""#),
         (json!({"type": "integer", "minimum": i64::MIN, "maximum": u64::MAX}), "-12"),
         (json!({"type": ["string", "null"], "default": null, "description": "A leaf."}), "null"),
+        (json!({"type": "string", "nullable": true}), "null"),
         (json!({"type": "array", "uniqueItems": false}), "[1, 1]"),
     ] {
         for tool in [taking(&schema), strict(taking(&schema))] {
@@ -187,5 +188,14 @@ fn white_space_in_a_call_cannot_go_on_for_ever() {
             assert!(!model.draw(&mut looping, &[b'\n'.into(); 250]), "{:?}", sequence.text());
             assert!(model.draw(&mut sequence, &[id]));
         }
+    }
+}
+
+#[test]
+fn a_schema_is_found_under_each_apis_key() {
+    let model = HERMES.model();
+    for key in ["parameters", "input_schema", "inputSchema"] {
+        let tool = json!({"name": "brew", key: tea_tools()[0]["function"]["parameters"]});
+        assert!(model.accepts(&model.start(json!({"tools": [tool]})), &HERMES.calls(&[brew()])));
     }
 }

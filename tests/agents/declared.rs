@@ -7,7 +7,7 @@ use crate::model::{Model, STOP, Tokens};
 use crate::{brew, calls_of, with_tea};
 
 fn model_of(format: ToolFormat) -> Model {
-    let tokens = Tokens::new(&["<|START_ACTION|>", "<|END_ACTION|>"], &[]);
+    let tokens = Tokens::new(&["<|START_ACTION|>", "<|END_ACTION|>", "｜DSML｜"], &[]);
     Model::new(tokens, |builder| builder.tool_format(format))
 }
 
@@ -24,7 +24,24 @@ fn a_family_that_is_not_built_in_is_one_declaration() {
     .enclosed_by("<|START_ACTION|> [", "] <|END_ACTION|>")
     .separated_by(",");
 
+    let deepseek = ToolFormat::from_template(
+        r#"<｜DSML｜invoke name="{name}"> {arguments} </｜DSML｜invoke>"#,
+    )
+    .with_arguments(ArgumentSyntax::tagged(
+        r#"<｜DSML｜parameter name="{key}" string="{word}">{value}</｜DSML｜parameter>"#,
+    ))
+    .enclosed_by("<｜DSML｜function_calls>", "</｜DSML｜function_calls>");
+
     for (format, text, id) in [
+        (
+            deepseek,
+            "<｜DSML｜function_calls>\n<｜DSML｜invoke name=\"brew\">\n\
+             <｜DSML｜parameter name=\"leaf\" string=\"true\">Assam</｜DSML｜parameter>\n\
+             <｜DSML｜parameter name=\"cups\" string=\"false\">2</｜DSML｜parameter>\n\
+             </｜DSML｜invoke>\n</｜DSML｜function_calls>"
+                .into(),
+            None,
+        ),
         (functionary, format!("<function=brew>{arguments}</function>"), None),
         (
             minimax,
@@ -65,6 +82,8 @@ fn a_faulty_declaration_refuses_only_requests_with_tools() {
     for (format, hint) in [
         (ToolFormat::from_template("<call>{arguments}{name}"), "{name} and then {arguments}"),
         (ToolFormat::from_template("{name}{arguments}"), "fixed text"),
+        (ToolFormat::from_template("<call>{arguments}"), "with {name}"),
+        (ToolFormat::GLM.with_arguments(tagged("<{key} {number}>{value};")), "no placeholder but"),
         (ToolFormat::new("", ">", "</function>"), "a text before"),
         (ToolFormat::HERMES.separated_by("{name}"), "outside its calls"),
         (ToolFormat::GLM.with_arguments(tagged("{key}{value}")), "{key} and {value}"),

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use crate::family::{
     FAMILIES, HARMONY, HERMES, KIMI_K2, LLAMA_3, MISTRAL, MISTRAL_ARGS, PYTHONIC, QWEN_XML,
 };
-use crate::model::{MARK, Tokens};
+use crate::model::{MARK, Model, STOP, Tokens};
 use crate::{brew, calls_of, function, with_tea};
 
 #[test]
@@ -268,9 +268,77 @@ fn skipping_special_tokens_hides_no_marker_from_the_message_or_its_reader() {
 #[test]
 fn a_chat_template_gives_the_format_and_the_thinking_markers() {
     let template = r#"{{ m.content.split('</think>') | last }}<tool_call><function={{ f }}><parameter={{ k }}>"#;
-    let model =
-        crate::model::Model::new(QWEN_XML.tokens(), |builder| builder.chat_template(template));
+    let model = Model::new(QWEN_XML.tokens(), |builder| builder.chat_template(template));
     let text = format!("<think>Hm.</think>{}", QWEN_XML.calls(&[brew()]));
     let message = model.message(&model.start(with_tea(json!({}))), &text);
     assert_eq!((calls_of(&message), &*message.thinking), (vec![brew()], "Hm."));
+}
+
+#[test]
+fn a_reader_goes_on_after_a_length_limit_is_raised() {
+    let call = [("brew".to_owned(), json!({"leaf": "茶"}))];
+    for family in FAMILIES {
+        let model = family.model();
+        let calls = format!("{}{}", family.thought("Hm."), family.calls(&call));
+        // An answer's text is held back where it looks like a marker, and then turns out to be none.
+        for (text, answer) in
+            [(calls, None), (family.answer("<th [b <tool_c {."), Some("<th [b <tool_c {."))]
+        {
+            let ids = model.tokens.ids(&format!("{text}{STOP}"));
+            for limit in 1..ids.len() - 1 {
+                let mut sequence = model.start(with_tea(json!({"max_tokens": limit})));
+                let mut reader = sequence.reader();
+                let mut streamed = Message::default();
+                for (count, &id) in (1..).zip(&ids) {
+                    model.draw(&mut sequence, &[id]);
+                    streamed.extend(sequence.new_parts(&mut reader));
+                    if count == limit {
+                        assert_eq!(sequence.new_parts(&mut reader), []);
+                        sequence.set_params(model.start(with_tea(json!({}))).params()).unwrap();
+                    }
+                }
+                match answer {
+                    Some(answer) => assert_eq!(streamed.answer, answer, "{}", family.name),
+                    None => assert_eq!(streamed.tool_calls, sequence.message().tool_calls),
+                }
+                assert!(answer.is_some() || calls_of(&streamed) == call);
+            }
+        }
+    }
+}
+
+#[test]
+fn a_second_call_is_as_binding_as_the_first() {
+    for family in FAMILIES.into_iter().filter(|family| !family.added.is_empty()) {
+        let model = family.model();
+        let text = family.calls(&[brew(), ("rest".into(), json!({}))]);
+        let last_opening = family.added.iter().filter_map(|marker| {
+            text[..text.rfind("rest").unwrap()]
+                .rfind(marker)
+                .filter(|_| !marker.contains("sep"))
+                .map(|at| at + marker.len())
+        });
+        let begun = &text[..last_opening.max().unwrap()];
+        assert!(!model.accepts(&model.start(with_tea(json!({}))), &format!("{begun}?")), "{begun}");
+    }
+}
+
+#[test]
+fn a_special_token_that_only_opens_calls_is_no_answer_when_the_output_is_cut() {
+    for (family, marker) in [(LLAMA_3, "<|python_tag|>"), (PYTHONIC, "<|python_start|>")] {
+        let model = family.model();
+        let cut = model.write(&model.start(with_tea(json!({"max_tokens": 1}))), marker);
+        assert_eq!(cut.message(), Message::default());
+    }
+}
+
+#[test]
+fn harmony_keeps_its_own_thinking_and_can_mark_an_answer_as_json() {
+    let model = Model::new(HARMONY.tokens(), |builder| {
+        builder.thinking_markers("<think>", "</think>").tool_format(ToolFormat::HARMONY)
+    });
+    let text =
+        format!("{}<|channel|>final <|constrain|>json<|message|>[1]", HARMONY.thought("Hm."));
+    let message = model.message(&model.start(json!({})), &text);
+    assert_eq!([message.thinking, message.answer], ["Hm.", "[1]"]);
 }

@@ -19,13 +19,21 @@ pub struct MessageReader {
     in_force_from: usize,
     /// The number of the sequence's tokens that have been read. It stays 0 for a reader that is given text.
     pub(crate) token_count: usize,
+    /// The `token_count` at which the held text has last been given out, because the sequence had ended.
+    ended_at: Option<usize>,
     assembler: Assembler,
 }
 
 impl MessageReader {
     /// Makes a reader for an output from its start, given the reading there.
     pub(crate) fn new(source: Option<(Arc<Layout>, Reading)>, in_force_from: usize) -> Self {
-        Self { source, in_force_from, token_count: 0, assembler: Assembler::default() }
+        Self {
+            source,
+            in_force_from,
+            token_count: 0,
+            ended_at: None,
+            assembler: Assembler::default(),
+        }
     }
 
     /// Reads the `text` of the next sample, and returns the parts that are now certain. Text that could be the start of
@@ -70,7 +78,7 @@ impl MessageReader {
     pub(crate) fn read_piece(&mut self, piece: Piece<'_>) {
         let assembler = &mut self.assembler;
         let Some((layout, reading)) = &mut self.source else {
-            return assembler.output.append(Kind::Answer, piece.bytes);
+            return assembler.output.end_of(Kind::Answer).extend_from_slice(piece.bytes);
         };
         if reading.byte_len() >= self.in_force_from {
             reading.put_in_force(layout, |event| assembler.take(layout, event));
@@ -80,7 +88,25 @@ impl MessageReader {
         assembler.drop_settled();
     }
 
-    /// Reads the end of the output. A second call does nothing.
+    /// Returns all the parts that are left, for a sequence that has ended. The reader can still go on, because a raised
+    /// length limit lets the sequence do so.
+    pub(crate) fn take_last_parts(&mut self) -> Vec<MessagePart> {
+        if self.ended_at.replace(self.token_count) == Some(self.token_count) {
+            return Vec::new();
+        }
+        let mut parts = self.take_parts();
+        let mut ended = self.clone();
+        ended.end();
+        let held_parts = ended.take_parts();
+        if !held_parts.is_empty() {
+            let Assembler { unsettled, offset, output, .. } = &mut self.assembler;
+            output.given_len = *offset + whole_characters(unsettled);
+        }
+        parts.extend(held_parts);
+        parts
+    }
+
+    /// Reads the end of the output, after which the reader cannot go on.
     pub(crate) fn end(&mut self) {
         if let Some((layout, reading)) = &mut self.source {
             reading.finish(layout, |event| self.assembler.take(layout, event));
@@ -156,7 +182,7 @@ impl Assembler {
             Event::ArgumentsEnd => self.end_call(layout),
             Event::Misfit => {
                 if let Some(unchecked) = self.call.take().and_then(|call| call.unchecked) {
-                    self.output.append(Kind::Answer, &unchecked.text);
+                    self.output.append(Kind::Answer, &unchecked.text, self.settled);
                 }
             }
         }
@@ -166,10 +192,10 @@ impl Assembler {
         let bytes = &self.unsettled[self.settled - self.offset..end - self.offset];
         self.settled = end;
         match (role, &mut self.call, &layout.calls) {
-            (Role::Thinking, ..) => self.output.append(Kind::Thinking, bytes),
-            (Role::Answer, ..) => self.output.append(Kind::Answer, bytes),
+            (Role::Thinking, ..) => self.output.append(Kind::Thinking, bytes, end),
+            (Role::Answer, ..) => self.output.append(Kind::Answer, bytes, end),
             (Role::CallMarkup, None, _) if self.is_call_spoilt => {
-                self.output.append(Kind::Answer, bytes)
+                self.output.append(Kind::Answer, bytes, end)
             }
             (_, Some(call), Some(calls)) => {
                 let json = match &mut call.unchecked {
@@ -204,7 +230,7 @@ impl Assembler {
             self.output.begin(Kind::CallId, &unchecked.id);
             self.output.begin(Kind::Arguments, &unchecked.arguments);
         } else {
-            self.output.append(Kind::Answer, &unchecked.text);
+            self.output.append(Kind::Answer, &unchecked.text, self.settled);
             self.is_call_spoilt = true;
         }
     }
@@ -225,6 +251,9 @@ enum Kind {
 struct Output {
     parts: Vec<(Kind, Vec<u8>)>,
     has_ended: bool,
+    /// The output's bytes before this one went out as thinking or answer when the sequence ended, although they were
+    /// being held back. It is 0 unless that has happened.
+    given_len: usize,
 }
 
 impl Output {
@@ -241,16 +270,19 @@ impl Output {
         &mut self.parts[last].1
     }
 
-    fn append(&mut self, kind: Kind, bytes: &[u8]) {
-        self.end_of(kind).extend_from_slice(bytes);
+    /// Appends thinking or answer that ends at the output's byte `end`, leaving out what has been given already.
+    fn append(&mut self, kind: Kind, bytes: &[u8], end: usize) {
+        let new_len = end.saturating_sub(self.given_len).min(bytes.len());
+        self.end_of(kind).extend_from_slice(&bytes[bytes.len() - new_len..]);
     }
 
-    /// Gives out all the parts that are not empty, except for an unfinished character at their end.
+    /// Gives out all the parts that are not empty, except for an unfinished character at their end. At the end of the
+    /// output that becomes U+FFFD, but not in arguments, where it would spoil a call that goes on later.
     fn take(&mut self) -> Vec<MessagePart> {
         let mut parts = std::mem::take(&mut self.parts);
         parts.retain(|(_, bytes)| !bytes.is_empty());
         if let Some((kind, bytes)) = parts.last_mut()
-            && !self.has_ended
+            && (!self.has_ended || *kind == Kind::Arguments)
             && whole_characters(bytes) < bytes.len()
         {
             self.parts.push((*kind, bytes.split_off(whole_characters(bytes))));

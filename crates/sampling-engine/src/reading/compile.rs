@@ -152,11 +152,16 @@ fn check_call(call: &[Part]) -> Result<(), &'static str> {
         | [IdStart, Name, IdEnd, Arguments]
         | [Name, IdStart, IdEnd, Arguments]
         | [Name, Arguments, IdStart, IdEnd] => {}
-        _ => {
+        _ if !call.contains(&Name) => return Err("one with {name} in each template of a call"),
+        _ if !call.contains(&Arguments) => {
+            return Err("one with {arguments} in each template of a call");
+        }
+        _ if call.contains(&IdStart) || call.contains(&IdEnd) => {
             return Err(
-                "one whose calls each have {name} and then {arguments}, and at most one {id} with its {/id}",
+                "one whose calls have one {id} with its {/id}, not around the arguments, which follow the name",
             );
         }
+        _ => return Err("one whose calls each have {name} and then {arguments}, once each"),
     }
     if call.first() == Some(&Part::Commit) {
         return Err("one with a text before the place where it commits the model to a call");

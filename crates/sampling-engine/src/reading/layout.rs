@@ -22,7 +22,7 @@ pub(crate) struct ThinkingMarkers {
     pub(crate) start: String,
     /// The text that ends the thinking, whichever tokens spell it. It is empty if only `end_tokens` end it.
     pub(crate) end: String,
-    /// The tokens that end the thinking. If there are none, the request has no thinking.
+    /// The tokens that end the thinking, which are those of `end` if the request names none. If there are none, the request has no thinking.
     pub(crate) end_tokens: Vec<u32>,
 }
 
@@ -50,9 +50,9 @@ pub(crate) struct Layout {
     pub(super) end_text: Marker,
     pub(super) end_tokens: Marker,
     /// The markers around an answer that can come at its start.
-    pub(super) framings: Vec<(StepId, Purpose)>,
+    pub(super) answer_markers: Vec<(StepId, Purpose)>,
     /// The markup that can begin anywhere in free text.
-    pub(super) roaming: Vec<Roaming>,
+    pub(super) markup_in_text: Vec<MarkupInText>,
     pub(crate) calls: Option<Calls>,
     pub(super) has_grammar: bool,
     pub(super) can_stop: bool,
@@ -64,7 +64,7 @@ pub(crate) struct Layout {
 
 /// A piece of markup that can begin anywhere in free text.
 #[derive(Debug)]
-pub(super) struct Roaming {
+pub(super) struct MarkupInText {
     pub(super) first_symbol: Symbol,
     pub(super) step: StepId,
     pub(super) purpose: Purpose,
@@ -101,8 +101,8 @@ impl Layout {
             thinking_starts: Vec::new(),
             end_text: Marker::of_bytes(&thinking.end),
             end_tokens: Marker::of_tokens(&thinking.end_tokens, table.map(|table| &**table)),
-            framings: Vec::new(),
-            roaming: Vec::new(),
+            answer_markers: Vec::new(),
+            markup_in_text: Vec::new(),
             calls: None,
             has_grammar,
             can_stop,
@@ -115,7 +115,7 @@ impl Layout {
                 layout.add_thinking(&mut builder, thinking, table);
             }
             if let Some(format) = format {
-                layout.add_framings(&mut builder, format, table);
+                layout.add_answer_markers(&mut builder, format, table);
                 if let Some(offer) = offer {
                     layout.add_calls(&mut builder, format, offer, table)?;
                 }
@@ -185,12 +185,21 @@ impl Layout {
             self.thinking_starts.push(builder.add([Step::Space(MOST_SPACE_BEFORE_THINKING)]));
             let step = builder.marker(marker);
             if let first_symbol @ Symbol::Token(_) = marker.symbols()[0] {
-                self.roaming.push(Roaming { first_symbol, step, purpose: Purpose::OpensThinking });
+                self.markup_in_text.push(MarkupInText {
+                    first_symbol,
+                    step,
+                    purpose: Purpose::OpensThinking,
+                });
             }
         }
     }
 
-    fn add_framings(&mut self, builder: &mut Builder, format: &Declaration, table: &TokenTable) {
+    fn add_answer_markers(
+        &mut self,
+        builder: &mut Builder,
+        format: &Declaration,
+        table: &TokenTable,
+    ) {
         for (texts, purpose) in [
             (&format.answer_openings, Purpose::OpensAnswer),
             (&format.answer_closings, Purpose::ClosesAnswer),
@@ -198,9 +207,13 @@ impl Layout {
             for text in texts.iter().filter(|text| !text.is_empty()) {
                 let marker = Marker::with_special_tokens(text, table);
                 let step = builder.marker(&marker);
-                self.framings.push((step, purpose));
+                self.answer_markers.push((step, purpose));
                 if purpose == Purpose::ClosesAnswer {
-                    self.roaming.push(Roaming { first_symbol: marker.symbols()[0], step, purpose });
+                    self.markup_in_text.push(MarkupInText {
+                        first_symbol: marker.symbols()[0],
+                        step,
+                        purpose,
+                    });
                 }
             }
         }
@@ -226,7 +239,11 @@ impl Layout {
         first_texts.dedup();
         for text in &first_texts {
             let first_symbol = Marker::with_special_tokens(text, table).symbols()[0];
-            self.roaming.push(Roaming { first_symbol, step: start + 1, purpose: Purpose::Calls });
+            self.markup_in_text.push(MarkupInText {
+                first_symbol,
+                step: start + 1,
+                purpose: Purpose::Calls,
+            });
             opening_tokens.extend(table.marker_token_starting(text));
             table.for_each_containing(text, |id| tokens_starting_calls.push(id));
         }

@@ -119,9 +119,10 @@ impl<'a, F: FnMut(Event)> Machine<'a, F> {
             }
             Place::Text => {
                 // A format that marks its answers has none that starts with a special token.
-                let marks_answers = !self.layout.framings.is_empty();
+                let marks_answers = !self.layout.answer_markers.is_empty();
                 let is_markup = |thread: &Thread| {
-                    (is_enforced && thread.is_past_name) || (marks_answers && thread.has_token)
+                    (is_enforced && thread.is_start_of_call())
+                        || (marks_answers && thread.has_token)
                 };
                 let is_answer = reading.allows_text(self.layout)
                     && !reading.is_trailing()
@@ -227,7 +228,7 @@ impl<'a, F: FnMut(Event)> Machine<'a, F> {
             self.spawn(layout.thinking_starts.iter().map(|&step| (step, Purpose::OpensThinking)));
         }
         if self.reading.allows_text(layout) {
-            self.spawn(layout.framings.iter().copied());
+            self.spawn(layout.answer_markers.iter().copied());
         }
         self.spawn(self.active_calls().map(|calls| (calls.start, Purpose::Calls)));
     }
@@ -253,7 +254,7 @@ impl<'a, F: FnMut(Event)> Machine<'a, F> {
         let is_free = is_in_text && self.reading.is_text_free(self.layout);
         let mut threads = std::mem::take(&mut self.reading.threads);
         if is_free {
-            self.add_roaming(&mut threads, symbol, start);
+            self.add_markup_in_text(&mut threads, symbol, start);
         }
         let mut progress = self.progress();
         for thread in &threads {
@@ -289,8 +290,10 @@ impl<'a, F: FnMut(Event)> Machine<'a, F> {
     }
 
     /// Adds a thread for each piece of markup that starts with `symbol` and can begin anywhere.
-    fn add_roaming(&self, threads: &mut Vec<Thread>, symbol: Symbol, start: usize) {
-        for markup in self.layout.roaming.iter().filter(|markup| markup.first_symbol == symbol) {
+    fn add_markup_in_text(&self, threads: &mut Vec<Thread>, symbol: Symbol, start: usize) {
+        for markup in
+            self.layout.markup_in_text.iter().filter(|markup| markup.first_symbol == symbol)
+        {
             let can_begin = match markup.purpose {
                 Purpose::OpensThinking => self.reading.has_thought,
                 Purpose::Calls => self.active_calls().is_some(),

@@ -135,7 +135,7 @@ impl Reading {
     /// Whether the output is thinking, or could yet think.
     pub(crate) fn can_think(&self, layout: &Layout) -> bool {
         let can_open_again = self.is_text_free(layout)
-            && layout.roaming.iter().any(|markup| match markup.purpose {
+            && layout.markup_in_text.iter().any(|markup| match markup.purpose {
                 Purpose::OpensThinking => self.has_thought,
                 purpose => purpose == Purpose::ClosesAnswer,
             });
@@ -198,7 +198,7 @@ impl Reading {
         match self.place {
             _ if !self.is_enforced(layout) => true,
             Place::Text if self.allows_text(layout) => {
-                !self.threads.iter().any(|thread| thread.is_past_name)
+                !self.threads.iter().any(Thread::is_start_of_call)
             }
             Place::Text => self.is_trailing(),
             _ => false,
@@ -234,7 +234,7 @@ impl Reading {
         calls.offer.demand != Demand::Required && !(self.has_called && ends_with_calls)
     }
 
-    /// Whether the output can have any text at all there.
+    /// Whether the output [allows text](Self::allows_text) outside its thinking and its calls, and no grammar binds that text.
     fn is_text_free(&self, layout: &Layout) -> bool {
         self.allows_text(layout) && !(self.is_in_force && layout.has_grammar)
     }

@@ -75,7 +75,7 @@ pub(super) struct Thread {
     pub(super) id: Range<usize>,
     pub(super) is_committed: bool,
     /// Whether the thread has taken a whole name, and something after it.
-    pub(super) is_past_name: bool,
+    is_past_name: bool,
     /// Whether the thread has taken a [`Symbol::Token`].
     pub(super) has_token: bool,
 }
@@ -93,6 +93,11 @@ impl Thread {
             is_past_name: false,
             has_token: false,
         }
+    }
+
+    /// Whether the thread's text is too much like a call to be an answer, should the output end with it.
+    pub(super) fn is_start_of_call(&self) -> bool {
+        self.is_past_name || (self.purpose == Purpose::Calls && self.has_token)
     }
 
     /// The entry of the offer's `by_name` that the thread has named.

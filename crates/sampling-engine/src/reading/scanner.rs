@@ -155,6 +155,11 @@ impl Scanner {
             {
                 report(Role::Tag, 0);
             }
+            Self::BeforeValue { matched: 0, .. }
+                if tags.has_word && byte.is_ascii_alphanumeric() =>
+            {
+                report(Role::Tag, 0);
+            }
             Self::Between { before_key, closing } => {
                 *before_key = go_on(&tags.before_key, *before_key, symbol);
                 *closing = go_on(&tags.closing, *closing, symbol);

@@ -91,7 +91,7 @@ impl Request {
         let stops = StopRules::new(&params, setup.policy.context_length);
         stops.check_prompt(prompt_len)?;
         let format_markers = setup.tool_format.as_ref().and_then(|format| format.thinking.as_ref());
-        let default_markers = setup.thinking_markers.as_deref().or(format_markers);
+        let default_markers = format_markers.or(setup.thinking_markers.as_deref());
         let reasoning = Reasoning::new(
             &params,
             default_markers,

@@ -73,7 +73,8 @@ impl SamplerBuilder {
     }
 
     /// Tells the sampler the markers that open and end the model's thinking. They are the `reasoning_start` and the
-    /// `reasoning_end` of each request that has no end marker of its own, and need a vocabulary.
+    /// `reasoning_end` of each request that has no end marker of its own, and need a vocabulary. A tool format that has
+    /// markers of its own keeps those.
     pub fn thinking_markers(mut self, start: impl Into<String>, end: impl Into<String>) -> Self {
         self.0.setup.thinking_markers = Some(Arc::new((start.into(), end.into())));
         self

@@ -98,13 +98,19 @@ impl<'a> Reader<'a> {
     /// Returns the types that all the parts allow. A list that has "number" also has "integer".
     fn types(&mut self, parts: &[&'a Keywords]) -> Vec<&'static str> {
         let mut types = TYPES.to_vec();
-        for value in values_of(parts, "type") {
+        for part in parts {
+            let Some(value) = part.get("type").filter(|value| !value.is_null()) else { continue };
             let names = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
             if !names.iter().all(|name| TYPES.iter().any(|known| name == known)) {
                 self.schema.leave_out("type", "it names no type of JSON Schema");
                 continue;
             }
-            let is_named = |kind: &str| names.iter().any(|name| name == kind);
+            // OpenAPI's `nullable` is no keyword of JSON Schema, but generators of tools write it.
+            let is_nullable =
+                self.options.is_arguments && part.get("nullable").is_some_and(|it| *it == true);
+            let is_named = |kind: &str| {
+                names.iter().any(|name| name == kind) || (kind == "null" && is_nullable)
+            };
             types.retain(|&kind| is_named(kind) || (kind == "integer" && is_named("number")));
         }
         types

@@ -44,15 +44,22 @@ impl Sequence {
 
     /// Returns the parts of the [`message`](Self::message) that have become certain since this was last called with
     /// `reader`. Once the sequence has ended, that is all the rest.
+    ///
+    /// If a raised length limit lets the sequence go on, the reader goes on too. Text that it gave out at the end is not
+    /// given again, and cannot be taken back if it turns out to be the start of a marker or a call.
     pub fn new_parts(&self, reader: &mut MessageReader) -> Vec<MessagePart> {
-        self.read_into(reader, self.finish_reason.is_some());
-        reader.take_parts()
+        let has_ended = self.finish_reason.is_some();
+        self.read_into(reader, has_ended);
+        if has_ended { reader.take_last_parts() } else { reader.take_parts() }
     }
 
     /// The output's [`text`](Self::text) as thinking, answer and tool calls.
     pub fn message(&self) -> Message {
         let mut reader = self.reader();
         self.read_into(&mut reader, true);
+        if self.finish_reason.is_some() {
+            reader.end();
+        }
         let calls = self.outline.as_ref().and_then(|outline| outline.layout.calls.as_ref());
         let mut message = Message {
             is_call_named: calls.is_some_and(|calls| calls.offer.is_named),
@@ -79,9 +86,6 @@ impl Sequence {
                 reader.token_count = self.output().len();
             }
             break;
-        }
-        if self.finish_reason.is_some() {
-            reader.end();
         }
     }
 

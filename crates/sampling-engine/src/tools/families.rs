@@ -118,7 +118,7 @@ fn glm() -> ToolFormat {
 
 fn deepseek_v3() -> ToolFormat {
     ToolFormat::from_template(
-        "<｜tool▁call▁begin｜>function<｜tool▁sep｜>{name} ```json {arguments} ``` <｜tool▁call▁end｜>",
+        "<｜tool▁call▁begin｜>{commit}function<｜tool▁sep｜>{name} ```json {arguments} ``` <｜tool▁call▁end｜>",
     )
     .enclosed_by("<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>")
     // The templates of R1's distillations leave the closing out after a single call.
@@ -174,7 +174,12 @@ fn harmony() -> ToolFormat {
         .only_at_start()
         .with_thinking("<|channel|>analysis<|message|>", NEXT_MESSAGE)
         .with_answer_between(
-            &["<|channel|>final<|message|>", "<|channel|>commentary<|message|>"],
+            &[
+                "<|channel|>final<|message|>",
+                "<|channel|>final <|constrain|>json<|message|>",
+                "<|channel|>final<|constrain|>json<|message|>",
+                "<|channel|>commentary<|message|>",
+            ],
             &[NEXT_MESSAGE, "<|start|>assistant", "<|return|>"],
         )
 }

@@ -1,5 +1,6 @@
 //! The syntaxes in which models write a call's arguments.
 
+use super::template::{self, Part};
 use crate::vocabulary::TokenTable;
 use crate::vocabulary::marker::Marker;
 
@@ -35,7 +36,8 @@ impl ArgumentSyntax {
     ///
     /// A string has no quotation marks, so the schema decides a value's type. Any other value is JSON. If `{value}` has
     /// white space beside it, one line break on either side of a value is no part of it. The text between `{key}` and
-    /// `{value}` can be split once by white space, which stands for any or none.
+    /// `{value}` can be split once, by white space that stands for any or none, or by a `{word}` of letters and digits.
+    /// Some models name the value's type in such a word, which the message leaves out.
     ///
     /// In the call's template, `{arguments}` must be followed by a fixed text, which ends the arguments.
     pub fn tagged(template: impl Into<String>) -> Self {
@@ -65,11 +67,12 @@ impl ArgumentSyntax {
         Ok(match &self.0 {
             Syntax::Json => Notation::Json,
             Syntax::Python => Notation::Python,
-            Syntax::Gemma => Notation::Gemma { quote: Marker::with_special_tokens(GEMMA_QUOTE, table) },
-            Syntax::Tagged(template) => Notation::Tagged(Box::new(
-                Tags::new(template, closing, table)
-                    .ok_or("a template of arguments with a text before, between and after {key} and {value}")?,
-            )),
+            Syntax::Gemma => {
+                Notation::Gemma { quote: Marker::with_special_tokens(GEMMA_QUOTE, table) }
+            }
+            Syntax::Tagged(template) => {
+                Notation::Tagged(Box::new(Tags::new(template, closing, table)?))
+            }
         })
     }
 }
@@ -90,6 +93,8 @@ pub(crate) struct Tags {
     pub(crate) after_key: Marker,
     /// What follows `after_key` and any white space. It can be empty, and the value then follows `after_key` at once.
     pub(crate) before_value: Marker,
+    /// Whether a word stands between `after_key` and `before_value`, in place of the white space.
+    pub(crate) has_word: bool,
     pub(crate) after_value: Marker,
     /// Whether a line break on either side of a value is no part of it.
     pub(crate) is_padded: bool,
@@ -98,25 +103,38 @@ pub(crate) struct Tags {
 }
 
 impl Tags {
-    fn new(template: &str, closing: &str, table: &TokenTable) -> Option<Self> {
-        let (before_key, rest) = template.split_once("{key}")?;
-        let (between, after_value) = rest.split_once("{value}")?;
+    fn new(template: &str, closing: &str, table: &TokenTable) -> Result<Self, &'static str> {
+        const NEEDS_TEXTS: &str = "one whose template of arguments has a text before, between and after {key} and {value}";
+        let (before_key, rest) = template.split_once("{key}").ok_or(NEEDS_TEXTS)?;
+        let (between, after_value) = rest.split_once("{value}").ok_or(NEEDS_TEXTS)?;
         let is_space = |character: char| character.is_ascii_whitespace();
+        let around_word = between.split_once("{word}");
         let (after_key, before_value) =
-            between.trim().split_once(is_space).unwrap_or((between, ""));
+            around_word.or(between.trim().split_once(is_space)).unwrap_or((between, ""));
+
+        let has_placeholder = |text: &str| {
+            template::parse(text).iter().any(|part| !matches!(part, Part::Text(_) | Part::Space))
+        };
+        if [before_key, after_key, before_value, after_value].into_iter().any(has_placeholder) {
+            return Err(
+                "one whose template of arguments has no placeholder but {key}, {value} and one {word} between them",
+            );
+        }
         let marker = |text: &str| Marker::with_special_tokens(text.trim(), table);
         let tags = Self {
             before_key: marker(before_key),
             after_key: marker(after_key),
             before_value: marker(before_value),
+            has_word: around_word.is_some(),
             after_value: marker(after_value),
             is_padded: between.ends_with(is_space) || after_value.starts_with(is_space),
             closing: marker(closing),
         };
-        let is_readable = [&tags.before_key, &tags.after_key, &tags.after_value]
-            .iter()
-            .all(|text| !text.is_empty());
-        is_readable.then_some(tags)
+        let lacks_text = tags.before_key.is_empty()
+            || tags.after_key.is_empty()
+            || tags.after_value.is_empty()
+            || (tags.has_word && tags.before_value.is_empty());
+        if lacks_text { Err(NEEDS_TEXTS) } else { Ok(tags) }
     }
 }
 

@@ -126,8 +126,10 @@ pub(crate) fn read_tools(
     warnings: &mut Vec<Warning>,
 ) -> Result<Vec<Tool>, ParamsError> {
     let entries: Vec<Value> = match serde_json::from_str(list) {
-        Ok(entries) => entries,
-        Err(error) => refuse!("tools", "something else", "a list ({error})"),
+        Ok(Value::Array(entries)) => entries,
+        Ok(Value::Object(_)) => refuse!("tools", "a map", "a list"),
+        Ok(other) => refuse!("tools", format!("{:.80}", other.to_string()), "a list"),
+        Err(error) => refuse!("tools", "malformed", "a list in JSON ({error})"),
     };
     let mut reader =
         ToolReader { closes_objects, work: WorkLimit::for_bytes(list.len()), warnings: Vec::new() };
@@ -189,8 +191,9 @@ impl ToolReader {
         };
 
         let no_arguments = json!({"additionalProperties": false});
-        // Anthropic's API has the schema under `input_schema`.
-        let documents = [&function["parameters"], &function["input_schema"]];
+        // Anthropic's API has the schema under `input_schema`, and the Model Context Protocol under `inputSchema`.
+        let documents =
+            [&function["parameters"], &function["input_schema"], &function["inputSchema"]];
         let document =
             documents.into_iter().find(|document| !document.is_null()).unwrap_or(&no_arguments);
         if document.get("x-guidance").is_some() {
@@ -200,9 +203,8 @@ impl ToolReader {
         }
         let schema = if is_strict {
             self.strict_schema(document).map_err(|fault| {
-                let value = format!("a schema in which {fault}");
-                let expected =
-                    format!("one that a grammar can enforce, as the tool {name:?} is strict");
+                let value = format!("the schema of the strict tool {name:?}");
+                let expected = format!("one that can be enforced whole: {fault}");
                 ParamsError::invalid(&format!("{path}.parameters"), value, expected)
             })?
         } else {
@@ -217,8 +219,7 @@ impl ToolReader {
 
     /// Reads a schema that has to be enforced whole. An error says what is wrong with it.
     fn strict_schema(&mut self, document: &Value) -> Result<Schema, String> {
-        let schema = Schema::read(document, self.options(false), &mut self.work)
-            .map_err(|reason| format!("nothing can be enforced, as {reason}"))?;
+        let schema = Schema::read(document, self.options(false), &mut self.work)?;
         match schema.left_out.first() {
             Some(left_out) => Err(left_out.to_string()),
             None => Ok(schema),

@@ -3,7 +3,7 @@
 
 /// The most characters of a `{number}`, and of a `{word}` with no length.
 const LONGEST_NUMBER: usize = 9;
-const LONGEST_WORD: usize = 64;
+pub(crate) const LONGEST_WORD: usize = 64;
 
 /// One part of a template.
 #[derive(Clone, Debug, PartialEq, Eq)]

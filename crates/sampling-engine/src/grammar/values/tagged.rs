@@ -11,6 +11,7 @@ use super::strings::Content;
 use super::writer::{Writer, members_of, with_strings};
 use crate::schema::{NodeId, Objects, Schema};
 use crate::tools::notation::Tags;
+use crate::tools::template::LONGEST_WORD;
 use crate::vocabulary::marker::Marker;
 
 impl Writer<'_> {
@@ -32,12 +33,18 @@ impl Writer<'_> {
         // All the keys share this terminal. llguidance compiles one much faster if it starts with a fixed text.
         let opening = self.lark.fuse(&[vec![gap.clone()], marker_parts(&tags.before_key)].concat());
 
+        let filler = if tags.has_word {
+            self.lark.regex(&format!("[A-Za-z0-9]{{1,{LONGEST_WORD}}}"))
+        } else {
+            gap
+        };
+
         let mut values = HashMap::new();
         let members = members_of(schema, objects, |keys, node| {
             let mut head = vec![self.tagged_key(keys, tags)];
             head.extend(marker_parts(&tags.after_key));
             if !tags.before_value.is_empty() {
-                head.push(gap.clone());
+                head.push(filler.clone());
                 head.extend(marker_parts(&tags.before_value));
             }
             let head = self.lark.fuse(&head);
