@@ -130,6 +130,7 @@ fn the_engine_imports_only_downwards() {
         "group speculation sharded",
         "batch sequence",
         "request watermark",
+        "cost",
         "rules",
         "grammar message",
         "reading text",

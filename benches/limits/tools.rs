@@ -11,7 +11,7 @@ use sampling_engine::{
 use serde_json::{Value, json};
 
 use crate::guided::{WIDTH, real_rows, real_vocabulary};
-use crate::requests::word;
+use crate::workload::word;
 
 const TOOLS: usize = 128;
 const REPEATS: usize = 21;

@@ -54,7 +54,13 @@ fn run(flags: &Flags, out: &mut impl Write) -> Result<()> {
         lines.zip(1..).filter(|(line, _)| !line.trim_ascii().is_empty()).collect();
 
     let model = Model::load(&flags.model)?;
-    let sampler = model.sampler().untrusted_limits().build();
+    let mut builder = model.sampler().untrusted_limits();
+    // A watermark in the model's files is the operator's, so no request may lift it.
+    let defaults = model.defaults.clone().resolve()?.params;
+    if defaults.watermarking_config.is_some() {
+        builder = builder.watermark(&defaults)?;
+    }
+    let sampler = builder.build();
     let mut engine = Engine::new(&model, &sampler, flags.chunk.get());
 
     let style = ProgressStyle::with_template("{wide_bar} {pos}/{len} requests, {msg}")?;

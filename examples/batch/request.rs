@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, bail, ensure};
 use runner::model::Model;
 use runner::serving::Request;
-use sampling_engine::{Dialect, Layer, Sampler};
+use sampling_engine::{Dialect, Layer, Sampler, Warning};
 use serde::Deserialize;
 use serde_json::value::RawValue;
 use serde_json::{Map, Value, json};
@@ -89,7 +89,11 @@ fn accept(
         heading["custom_id"] = envelope.custom_id;
     }
     let body = envelope.body.map_or(line, RawValue::get);
-    let parsed = model.resolve(Layer::parse_body(body, Dialect::OpenAi)?)?;
+    let mut parsed = model.resolve(Layer::parse_body(body, Dialect::OpenAi)?)?;
+    // This dialect leaves out the watermark of the model's files, but the sampler has it.
+    parsed.warnings.retain(
+        |warning| !matches!(warning, Warning::NoEffect { key, .. } if key == "watermarking_config"),
+    );
     heading["warnings"] = parsed.warnings.iter().map(ToString::to_string).collect();
 
     let input: Input = serde_json::from_str(body).context("cannot read the messages")?;

@@ -195,3 +195,24 @@ fn a_past_call_reaches_a_template_that_joins_its_arguments_to_a_text() {
     // The tokenizer splits at white space, and knows only the word "b", whose id is 4.
     assert_eq!(result["prompt"], json!([0, 0, 4, 0]), "{result}");
 }
+
+#[test]
+fn a_watermark_in_the_models_files_marks_every_request() {
+    let folder = tempfile::tempdir().unwrap();
+    for entry in std::fs::read_dir(TINY_LLAMA).unwrap().map(Result::unwrap) {
+        std::fs::copy(entry.path(), folder.path().join(entry.file_name())).unwrap();
+    }
+    let config = json!({"watermarking_config": {"hashing_key": 7, "bias": 50}}).to_string();
+    std::fs::write(folder.path().join("generation_config.json"), &config).unwrap();
+    let request = json!({"prompt": [3], "seed": 1, "max_tokens": 30, "ignore_eos": true, "watermarking": false});
+    let result =
+        batch_on(folder.path().to_str().unwrap(), request.to_string().as_bytes(), &[]).remove(0);
+
+    let tokens: Vec<u32> = serde_json::from_value(result["choices"][0]["tokens"].clone()).unwrap();
+    let mark = sampling_engine::SamplingParams::parse(&config, sampling_engine::Dialect::Hf)
+        .unwrap()
+        .params;
+    let found = sampling_engine::watermark::detect(&mark, &tokens, 32).unwrap();
+    assert_eq!((found.hits, found.watermarked), (Some(found.scored), Some(true)));
+    assert_eq!(result["warnings"].as_array().unwrap().len(), 1, "{result}");
+}

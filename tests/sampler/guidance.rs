@@ -242,3 +242,19 @@ fn beams_add_up_the_logprobs_of_repaired_rows() {
         |output| log_softmax(&with(0.0, f32::MIN, &[&[0], output].concat())),
     );
 }
+
+#[test]
+fn the_negative_prompt_and_the_output_fit_the_context_too() {
+    let sampler = toy::sampler(7).context_length(10).build();
+    let settings = |length: usize| {
+        params(&format!("guidance_scale: 2\nnegative_prompt_ids: {:?}", vec![1; length]))
+    };
+    let error = sampler.sequence(&settings(10), &[0]).unwrap_err().to_string();
+    assert!(error.contains("negative_prompt_ids is 10") && error.contains("context"), "{error}");
+
+    for (negative_len, output_len) in [(7, 3), (1, 8)] {
+        let mut sequence = sampler.sequence(&settings(negative_len), &[0, 0]).unwrap();
+        assert_eq!(toy::finish(&sampler, &mut sequence).len(), output_len);
+        assert_eq!(sequence.finish_reason(), Some(&sampling_engine::FinishReason::ContextLength));
+    }
+}

@@ -1,5 +1,6 @@
 //! The sampler through its public surface, on both paths, and on a GPU if the build has one.
 
+mod banned_strings;
 mod batches;
 mod beams;
 mod changed_limits;

@@ -5,11 +5,12 @@ use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 use runner::model::{Model, ModelFlags};
 use runner::serving::{Engine, Request};
+use sampling_engine::Sampler;
 use sampling_engine::watermark::detect;
 use statrs::distribution::{ContinuousCDF, Normal};
 
 use crate::draws::p_value;
-use crate::{params, samplers, tensor, toy};
+use crate::{FUSED, params, samplers, tensor, toy};
 
 const WIDTH: usize = 300;
 const KEY: &str = "987654321";
@@ -74,6 +75,112 @@ fn unmarked_tokens_have_uniform_p_values() {
         }
         assert!(p_value(&counts, &[0.25; 4]) > 1e-3, "{mark}: {counts:?}");
     }
+}
+
+#[test]
+fn a_text_that_repeats_itself_is_no_more_evidence_than_its_first_round() {
+    let mut rng = StdRng::seed_from_u64(1);
+    for _ in 0..20 {
+        let phrase: Vec<u32> = (0..12).map(|_| rng.random_range(0..WIDTH as u32)).collect();
+        let looping = phrase.repeat(30);
+        let [once, often] = [&looping[..13], &looping]
+            .map(|tokens| detect(&params(MARKS[0]), tokens, WIDTH).unwrap());
+        assert_eq!((often.scored, often.hits, often.score), (once.scored, once.hits, once.score));
+        assert_eq!(often.evidence[..13], once.evidence);
+    }
+}
+
+fn marking(mark: &str) -> Sampler {
+    Sampler::builder(WIDTH).path(FUSED).watermark(&params(mark)).unwrap().build()
+}
+
+#[test]
+fn a_request_cannot_change_the_operators_mark_and_no_snapshot_holds_it() {
+    for mark in MARKS {
+        let sampler = marking(mark);
+        let output = |sampler: &Sampler, settings: &str| {
+            let mut sequence =
+                sampler.sequence(&params(&format!("seed: 1\n{settings}")), &[1]).unwrap();
+            let warning_count = sequence.warnings().len();
+            for step in 0..40 {
+                sampler.step(&tensor(&[0f32; WIDTH]), [&mut sequence]).unwrap().remove(0).unwrap();
+                match step {
+                    10 => sequence = sampler.restore(&sequence.snapshot().unwrap()).unwrap(),
+                    20 => sequence.set_params(&params(settings)).unwrap(),
+                    _ => {}
+                }
+            }
+            let stored =
+                serde_json::to_string(&(sequence.snapshot().unwrap(), sequence.params())).unwrap();
+            (
+                sequence.output().to_vec(),
+                warning_count,
+                format!("{stored} {sequence:?} {sampler:?}"),
+            )
+        };
+        let (as_requested, ..) = output(&samplers(WIDTH)[0], mark);
+        for (settings, expected_warnings) in [
+            ("", 0),
+            ("watermarking: false", 1),
+            ("watermark_config: {key: 1}", 1),
+            ("watermarking_config: {hashing_key: 1, bias: 0}", 1),
+        ] {
+            let (tokens, warning_count, all_shown) = output(&sampler, settings);
+            assert_eq!(
+                (tokens, warning_count),
+                (as_requested.clone(), expected_warnings),
+                "{mark} under {settings}"
+            );
+            assert!(!all_shown.contains(KEY));
+        }
+    }
+}
+
+#[test]
+fn a_request_cannot_see_the_operators_mark_or_choose_a_way_that_cannot_carry_it() {
+    let row = tensor(toy::logits(&[], WIDTH));
+    for (mark, is_keyed) in MARKS.into_iter().zip([false, false, true]) {
+        let sampler = marking(mark);
+        for (settings, field, is_refused) in [
+            (
+                "logprobs: -1\nreturn_entropy: true\nreturn_sampling_mask: true\ntop_p: 0.9",
+                "",
+                false,
+            ),
+            ("logprobs: -1\nlogprobs_mode: processed_logits", "logprobs_mode", !is_keyed),
+            (
+                "logprob_token_ids: [5]\nlogprobs_mode: processed_logprobs",
+                "logprobs_mode",
+                !is_keyed,
+            ),
+            ("return_entropy: true\nlogprobs_mode: processed_logprobs", "logprobs_mode", !is_keyed),
+            ("beam_width: 2\nmax_tokens: 5", "beam_width", true),
+            ("mirostat: 2", "mirostat", is_keyed),
+        ] {
+            let settings = params(settings);
+            if is_refused {
+                let error = sampler.group(&settings, &[1]).unwrap_err().to_string();
+                assert!(error.contains(field) && !error.contains(KEY), "{error}");
+                continue;
+            }
+            let [marked, plain] = [&sampler, &samplers(WIDTH)[0]].map(|sampler| {
+                let mut sequence = sampler.sequence(&settings, &[1]).unwrap();
+                (2..8).for_each(|token| sequence.push(token).unwrap());
+                let sample = sampler.sample(&row, [&sequence]).unwrap().remove(0).unwrap();
+                let ids = sample
+                    .logprobs
+                    .iter()
+                    .flat_map(|logprobs| logprobs.top.iter().map(|&(id, _)| id));
+                (
+                    Vec::from_iter(ids),
+                    sample.entropy.map(|entropy| (entropy * 1e3).round()),
+                    sample.sampling_mask,
+                )
+            });
+            assert_eq!(marked, plain);
+        }
+    }
+    assert!(Sampler::builder(WIDTH).watermark(&params("")).is_err());
 }
 
 #[test]

@@ -52,6 +52,7 @@ mod batch;
 mod callbacks;
 mod chunked;
 pub mod compat;
+mod cost;
 mod grammar;
 mod group;
 mod history;
@@ -88,6 +89,7 @@ pub mod sharded {
 
 pub use batch::{Batch, BatchRow};
 pub use candle_core;
+pub use cost::Cost;
 pub use grammar::Constraint;
 pub use group::{Completion, Group, GroupStep};
 pub use half;

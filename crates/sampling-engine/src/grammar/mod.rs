@@ -194,6 +194,10 @@ impl Enforcer {
         self.origin.is_ready()
     }
 
+    pub(crate) fn work_done(&self) -> u64 {
+        0
+    }
+
     /// Waits until the grammar has compiled, and fails if it is invalid.
     pub(crate) fn check(&self) -> Result<(), String> {
         self.with_cursor(|_| Ok(()))

@@ -109,6 +109,8 @@ impl<G: Borrow<Group>> BatchedGroup<G> {
         tasks: &mut Few<Task<'t>>,
     ) -> Result<(), RowError> {
         for (entry, sequence) in self.entries() {
+            // The samples share one meter, unless some have been given new settings.
+            sequence.request().meter.start_step();
             // New settings can have ended a running sequence since the last step.
             if sequence.finish_reason().is_none() {
                 batch.ask(entry, sequence, &self.forks, tasks)?;

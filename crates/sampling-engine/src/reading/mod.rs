@@ -121,6 +121,13 @@ impl Reading {
         matches!(self.place, Place::Thinking { .. })
     }
 
+    /// Whether the output is thinking, has begun no end marker, and has made no call. Any token then does the same to
+    /// the reading, whatever came before.
+    pub(crate) fn is_in_plain_thinking(&self) -> bool {
+        matches!(self.place, Place::Thinking { text_matched: 0, tokens_matched: 0 })
+            && !self.has_called
+    }
+
     /// Whether the output so far could still become a marker that comes before the answer.
     pub(crate) fn is_undecided(&self) -> bool {
         self.threads.iter().any(|thread| match thread.purpose {

@@ -1,7 +1,10 @@
 //! A request's settings, compiled once and shared by its sequences.
 
+pub(crate) mod admitted;
+pub(crate) mod marking;
 mod parts;
 pub(crate) mod policy;
+mod setup;
 mod wants;
 
 use std::sync::Arc;
@@ -10,7 +13,7 @@ use sampling_ops::backend::TokenSets;
 use sampling_params::plan::Plan;
 use sampling_params::{ParamsError, SamplingParams, Warning};
 
-use crate::grammar::Compiler;
+use crate::cost::meter::Meter;
 use crate::rules::SettingsInForce;
 use crate::rules::banned_strings::BannedStrings;
 use crate::rules::dry::Breakers;
@@ -22,31 +25,15 @@ use crate::rules::reasoning::Reasoning;
 use crate::rules::stops::StopRules;
 use crate::text::speller::Speller;
 use crate::text::stop_strings::StopStrings;
-use crate::tools::format::Declaration;
-use crate::vocabulary::TokenTable;
+use admitted::{Admitted, AnswerPlan};
 use parts::Parts;
-use policy::Policy;
+pub(crate) use setup::Setup;
 
-/// What a sampler compiles requests against.
-#[derive(Clone, Debug)]
-pub(crate) struct Setup {
-    pub(crate) vocab_size: usize,
-    pub(crate) table: Option<Arc<TokenTable>>,
-    /// The compiler of grammars. A sampler has one exactly if it has a `table`.
-    pub(crate) compiler: Option<Arc<Compiler>>,
-    pub(crate) tool_format: Option<Arc<Declaration>>,
-    /// The markers that open and end the thinking of a request that has no end marker of its own.
-    pub(crate) thinking_markers: Option<Arc<(String, String)>>,
-    /// The width of the model's logits with their padding, for callers whose logits do not show it.
-    pub(crate) padded_size: Option<usize>,
-    pub(crate) policy: Policy,
-}
-
-/// The compiled form of every setting of one request. Nothing in it changes as tokens arrive.
+/// The compiled form of every setting of one request. Nothing in it but its meter changes as tokens arrive.
 #[derive(Debug)]
 pub(crate) struct Request {
     pub(crate) setup: Setup,
-    /// The parameters, with the sampler's own defaults and overrides applied.
+    /// The parameters, with the sampler's own defaults and overrides applied, but without its watermark.
     pub(crate) params: SamplingParams,
     pub(crate) plan: Plan,
     /// The settings outside the thinking, if the request has `answer_settings`.
@@ -56,10 +43,12 @@ pub(crate) struct Request {
     pub(crate) masks: MaskRules,
     pub(crate) window_shapes: WindowShapes,
     pub(crate) breakers: Breakers,
-    pub(crate) banned_strings: BannedStrings,
+    pub(crate) banned_strings: Option<BannedStrings>,
     /// The prompt of the second row, if a setting needs such a row.
     pub(crate) negative_prompt: Option<NegativePrompt>,
     pub(crate) parts: Parts,
+    /// The count of the work that the masks of the request's samples take in one step.
+    pub(crate) meter: Meter,
     pub(crate) reasoning: Reasoning,
     pub(crate) speller: Speller,
     pub(crate) stops: StopRules,
@@ -69,27 +58,38 @@ pub(crate) struct Request {
     pub(crate) wants_only_tokens: bool,
 }
 
-/// A request's parameters with its `answer_settings` in place, and their plan. Only the plan's stages are used, as the
-/// masks are those of the whole request.
-#[derive(Debug)]
-struct AnswerPlan {
-    params: SamplingParams,
-    plan: Plan,
-}
-
 impl Request {
-    /// Validates `params` and compiles them, for a prompt of `prompt_len` tokens.
+    /// Validates `params` for a sequence with this prompt, checks their cost, and compiles them.
     pub(crate) fn new(
+        setup: &Setup,
+        params: &SamplingParams,
+        prompt: &[u32],
+    ) -> Result<Arc<Self>, ParamsError> {
+        let admitted = Admitted::new(setup, params, prompt.len())?;
+        let work_for_masks = admitted.check_cost(setup, prompt)?;
+        Self::compile(setup, admitted, prompt.len(), work_for_masks)
+    }
+
+    /// As [`new`](Self::new), for the one sequence of a snapshot. Its request was paid for when it began, so it is not
+    /// refused for what its other samples cost.
+    pub(crate) fn restored(
         setup: &Setup,
         params: &SamplingParams,
         prompt_len: usize,
     ) -> Result<Arc<Self>, ParamsError> {
+        let admitted = Admitted::new(setup, params, prompt_len)?;
+        Self::compile(setup, admitted, prompt_len, setup.policy.max_cost.work)
+    }
+
+    fn compile(
+        setup: &Setup,
+        admitted: Admitted,
+        prompt_len: usize,
+        work_for_masks: u64,
+    ) -> Result<Arc<Self>, ParamsError> {
+        let Admitted { params, marked_params, mut plan, answer, mut stops, mut warnings } =
+            admitted;
         let table = setup.table.as_deref();
-        let mut warnings = Vec::new();
-        let params = setup.policy.admit(params, setup.vocab_size, &mut warnings)?;
-        let mut plan = Plan::compile(&params, setup.vocab_size)?;
-        let stops = StopRules::new(&params, setup.policy.context_length);
-        stops.check_prompt(prompt_len)?;
         let format_markers = setup.tool_format.as_ref().and_then(|format| format.thinking.as_ref());
         let default_markers = format_markers.or(setup.thinking_markers.as_deref());
         let reasoning = Reasoning::new(
@@ -100,17 +100,10 @@ impl Request {
             &mut warnings,
         )?;
         let parts = Parts::new(setup, &params, &reasoning, &stops, &mut warnings)?;
-        let answer = match params.for_answer() {
-            Some(params) => Some(Box::new(AnswerPlan {
-                plan: Plan::compile(&params, setup.vocab_size)?,
-                params,
-            })),
-            None => None,
-        };
 
         let masks = MaskRules::new(&params, table, reasoning.closing(), &mut plan)?;
         let compiled = Compiled {
-            params: &params,
+            params: marked_params.as_ref().unwrap_or(&params),
             plan: &plan,
             answer_plan: answer.as_ref().map(|answer| &answer.plan),
             has_longer_words: masks.has_longer_words(),
@@ -118,7 +111,13 @@ impl Request {
         let settings = SettingsInForce::of(&compiled);
         let mut negative_prompt = None;
         if settings.iter().any(|setting| setting.has(Need::SecondRow)) {
-            negative_prompt = Some(NegativePrompt::new(&params, table, prompt_len)?);
+            let own = NegativePrompt::new(&params, table, prompt_len)?;
+            if let NegativePrompt::Given(ids) = &own {
+                let is_text = params.negative_prompt.is_some();
+                let field = if is_text { "negative_prompt" } else { "negative_prompt_ids" };
+                stops.share_context_with(field, ids.len())?;
+            }
+            negative_prompt = Some(own);
         }
 
         let mut speller = Speller::new(setup.table.clone());
@@ -129,6 +128,7 @@ impl Request {
 
         let mut request = Self {
             setup: setup.clone(),
+            meter: Meter::new(work_for_masks, &params),
             window_shapes: WindowShapes::new(&compiled),
             breakers: Breakers::new(&compiled, table, &mut warnings),
             banned_strings: BannedStrings::new(&params, table.is_some())?,

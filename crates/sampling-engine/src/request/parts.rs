@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use sampling_params::{Grammar, ParamsError, SamplingParams, Warning, refuse, require};
 
-use super::Setup;
+use super::setup::Setup;
 use crate::grammar::{CacheLimits, Origin, Source, SourceKind};
 use crate::reading::{Ingredients, Layout};
 use crate::rules::reasoning::Reasoning;

@@ -2,6 +2,7 @@
 
 use sampling_params::{LogprobsMode, ParamsError, SamplingParams, TopCount, Warning};
 
+use crate::cost::Cost;
 use crate::grammar::Budget;
 
 /// How many times `max_stop_bytes` a request's banned strings can have together.
@@ -30,6 +31,8 @@ pub(crate) struct Policy {
     /// The most candidates that one step of a beam search can weigh. Each stop token adds candidates to every beam, so
     /// this limits the stop tokens of a search.
     pub(crate) max_beam_candidates: usize,
+    /// The most that all of a request's settings can cost together.
+    pub(crate) max_cost: Cost,
     /// The limits on the work and memory that one grammar can take.
     pub(crate) grammar_budget: Budget,
     /// How many compiled grammars are kept for later requests.
@@ -57,6 +60,7 @@ impl Default for Policy {
             max_grammar_bytes: 1 << 20,
             max_bad_words: usize::MAX,
             max_beam_candidates: 1 << 19,
+            max_cost: Cost::UNLIMITED,
             grammar_budget: Budget::DEFAULT,
             grammar_cache: 64,
             grammar_cache_bytes: 256 << 20,
@@ -80,6 +84,7 @@ impl Policy {
             max_grammar_bytes: 1 << 18,
             max_bad_words: 4096,
             max_beam_candidates: 1 << 16,
+            max_cost: Cost::UNTRUSTED,
             grammar_budget: Budget::UNTRUSTED,
             ..self.clone()
         }

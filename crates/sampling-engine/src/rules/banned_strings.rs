@@ -3,6 +3,9 @@
 //! This file only searches. The sequence holds back text that could start a banned string, and takes back the tokens of
 //! one that is completed.
 
+use std::collections::VecDeque;
+use std::ops::Range;
+
 use sampling_params::{ParamsError, SamplingParams};
 
 use super::needs::{Need, Setting, Switch};
@@ -16,132 +19,153 @@ pub(super) const SETTING: Setting = Setting {
     }),
 };
 
-/// A request's banned strings, in lower case and in ascending order.
+/// A request's banned strings in lower case, as the automaton of Aho and Corasick.
+///
+/// The `aho-corasick` crate does not tell how much of a string is under way, which decides what is held back. It also
+/// lists every string that ends at each state, which can take memory in the square of the strings' length.
 #[derive(Debug)]
-pub(crate) struct BannedStrings(Vec<String>);
-
-/// What a search for banned strings has found. Its places count bytes from the start of the searched text.
-#[derive(Default)]
-pub(crate) struct Sighting {
-    /// The start of the earliest banned string that the newest bytes have completed.
-    pub(crate) whole: Option<usize>,
-    /// The earliest place where a banned string could yet turn out to start. The search ends at `whole`, so this is
-    /// never a later place than that.
-    pub(crate) possible: Option<usize>,
+pub(crate) struct BannedStrings {
+    /// A node for each start of a banned string, the shorter ones first. The first node is the empty text.
+    nodes: Vec<Node>,
 }
 
-/// One character of a text in lower case.
-struct LowerChar {
-    character: char,
-    /// The offset of the original character's first byte. A character whose lower case is several characters gives
-    /// them all the same offsets.
-    start: usize,
-    /// The offset after the original character's last byte.
+/// A start of one or more banned strings. Its lengths count characters.
+#[derive(Clone, Debug)]
+struct Node {
+    last_character: char,
+    length: u32,
+    /// The nodes that are one character longer, in the order of that character.
+    children: Range<u32>,
+    /// The node of the longest shorter text that this one ends with.
+    fallback: u32,
+    /// The length of the longest banned string that the node's text ends with, or 0 if there is none.
+    banned_length: u32,
+}
+
+/// How far the search of an output has come. Its places count bytes from the start of the output.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(crate) struct Search {
+    /// The node of the longest end of the text that starts a banned string.
+    node: u32,
+    /// The place where that end starts. No later token can complete a banned string that starts before it.
+    pub(crate) start: usize,
+    /// The place after the last whole character.
     end: usize,
 }
 
-/// How the text from one place on compares with the banned strings.
-enum Resemblance {
-    /// The text starts with a banned string that ends in the newest bytes.
-    Whole,
-    /// All of the text is the start of a banned string.
-    Possible,
-    /// The text has parted from every banned string.
-    Unlike,
-}
-
 impl BannedStrings {
-    pub(crate) fn new(params: &SamplingParams, has_vocabulary: bool) -> Result<Self, ParamsError> {
-        let mut texts: Vec<String> = Vec::new();
-        for text in params.banned_strings.iter().flatten() {
-            texts.push(text.chars().flat_map(lower_case).collect());
+    /// Compiles the request's banned strings. The result is `None` if it has none.
+    pub(crate) fn new(
+        params: &SamplingParams,
+        has_vocabulary: bool,
+    ) -> Result<Option<Self>, ParamsError> {
+        let lowered = |text: &String| text.chars().map(lower_case).collect();
+        let mut texts: Vec<Vec<char>> =
+            params.banned_strings.iter().flatten().map(lowered).collect();
+        if texts.is_empty() {
+            return Ok(None);
         }
-        if !texts.is_empty() && !has_vocabulary {
+        if !has_vocabulary {
             return Err(ParamsError::no_vocabulary("banned_strings"));
         }
         texts.sort_unstable();
-        Ok(Self(texts))
+        texts.dedup();
+
+        let root =
+            Node { last_character: '\0', length: 0, children: 0..0, fallback: 0, banned_length: 0 };
+        let mut automaton = Self { nodes: vec![root] };
+        // Each node waits here for its children, with the texts that start with it and are longer.
+        let mut waiting = VecDeque::from([(0, &texts[..])]);
+        while let Some((parent, texts)) = waiting.pop_front() {
+            let length = automaton.nodes[parent].length as usize;
+            let first_child = automaton.nodes.len() as u32;
+            for run in texts.chunk_by(|left, right| left[length] == right[length]) {
+                let is_banned = run[0].len() == length + 1;
+                waiting.push_back((automaton.nodes.len(), &run[usize::from(is_banned)..]));
+                automaton.add_child(parent, run[0][length], is_banned);
+            }
+            automaton.nodes[parent].children = first_child..automaton.nodes.len() as u32;
+        }
+        Ok(Some(automaton))
     }
 
-    pub(crate) fn is_empty(&self) -> bool {
-        self.0.is_empty()
+    /// Appends the node for `parent` and then `character`. All the nodes that are shorter than `parent` have their children.
+    fn add_child(&mut self, parent: usize, character: char, is_banned: bool) {
+        let length = self.nodes[parent].length + 1;
+        let fallback =
+            if parent == 0 { 0 } else { self.next(self.nodes[parent].fallback, character) };
+        let banned_length = if is_banned { length } else { self.node(fallback).banned_length };
+        self.nodes.push(Node {
+            last_character: character,
+            length,
+            children: 0..0,
+            fallback,
+            banned_length,
+        });
     }
 
-    /// Searches `bytes`, of which the last `new_len` have just come. A banned string that ends before those is not
-    /// reported as whole.
-    pub(crate) fn look(&self, bytes: &[u8], new_len: usize) -> Sighting {
-        let whole_len = whole_characters(bytes);
-        let characters = lower_case_characters(&bytes[..whole_len]);
-        let old_len = bytes.len().saturating_sub(new_len);
+    fn node(&self, index: u32) -> &Node {
+        &self.nodes[index as usize]
+    }
 
-        let mut sighting = Sighting::default();
-        for (index, first) in characters.iter().enumerate() {
-            match self.compare(&characters[index..], old_len) {
-                Resemblance::Whole => {
-                    sighting.whole = Some(first.start);
-                    return sighting;
-                }
-                Resemblance::Possible => {
-                    sighting.possible.get_or_insert(first.start);
-                }
-                Resemblance::Unlike => {}
+    /// Returns the node of the longest end of the text of `from` and then `character`.
+    fn next(&self, mut from: u32, character: char) -> u32 {
+        loop {
+            let Node { children, fallback, .. } = self.node(from);
+            let nodes = &self.nodes[children.start as usize..children.end as usize];
+            match nodes.binary_search_by_key(&character, |node| node.last_character) {
+                Ok(at) => return children.start + at as u32,
+                Err(_) if from == 0 => return 0,
+                Err(_) => from = *fallback,
             }
         }
-        // An unfinished character could turn out to be the first of a banned string.
-        if sighting.possible.is_none() && whole_len < bytes.len() {
-            sighting.possible = Some(whole_len);
-        }
-        sighting
     }
 
-    /// Compares `characters`, which run to the end of the text, with the starts of the banned strings. The text's first
-    /// `old_len` bytes are not new.
+    /// Reads the characters that have come since `before`. `bytes` run from `before.start` to the end of the output.
     ///
-    /// The banned strings that start with the characters read so far are one stretch of the sorted list, and two binary
-    /// searches narrow that stretch by each further character. A string that has been matched in full comes first in
-    /// it.
-    fn compare(&self, characters: &[LowerChar], old_len: usize) -> Resemblance {
-        let mut prefix = String::new();
-        let mut candidates = &self.0[..];
-        for next in characters {
-            prefix.push(next.character);
-            let start = candidates.partition_point(|banned| *banned < prefix);
-            candidates = &candidates[start..];
-            let end = candidates.partition_point(|banned| banned.starts_with(&prefix));
-            candidates = &candidates[..end];
-
-            let Some(first) = candidates.first() else { return Resemblance::Unlike };
-            if *first == prefix && next.end > old_len {
-                return Resemblance::Whole;
+    /// Returns the search after them, and the start of the earliest banned string that they complete.
+    pub(crate) fn search(&self, before: Search, bytes: &[u8]) -> (Search, Option<usize>) {
+        let text = &bytes[..whole_characters(bytes)];
+        let mut node = before.node;
+        // These count characters from `before.start`.
+        let mut read_count = self.node(node).length;
+        let mut earliest: Option<u32> = None;
+        for (character, _) in characters(&text[before.end - before.start..]) {
+            node = self.next(node, lower_case(character));
+            read_count += 1;
+            let banned_length = self.node(node).banned_length;
+            if banned_length > 0 {
+                let start = read_count - banned_length;
+                earliest = Some(earliest.map_or(start, |other| other.min(start)));
             }
         }
-        Resemblance::Possible
+        let place_after = |count: u32| {
+            before.start + characters(text).take(count as usize).map(|(_, len)| len).sum::<usize>()
+        };
+        let start = place_after(read_count - self.node(node).length);
+        (Search { node, start, end: before.start + text.len() }, earliest.map(place_after))
     }
 }
 
-/// Decodes `bytes` to characters in lower case. Each invalid sequence becomes one U+FFFD, as in a lossy conversion.
-fn lower_case_characters(bytes: &[u8]) -> Vec<LowerChar> {
-    let mut characters = Vec::new();
-    let mut start = 0;
-    let mut add = |original: char, byte_len: usize| {
-        let end = start + byte_len;
-        for character in lower_case(original) {
-            characters.push(LowerChar { character, start, end });
-        }
-        start = end;
-    };
-    for chunk in bytes.utf8_chunks() {
-        for character in chunk.valid().chars() {
-            add(character, character.len_utf8());
-        }
-        if !chunk.invalid().is_empty() {
-            add(char::REPLACEMENT_CHARACTER, chunk.invalid().len());
-        }
-    }
-    characters
+/// Decodes `bytes` to characters, each with its number of bytes. Each invalid sequence becomes one U+FFFD, as in a lossy
+/// conversion. It looks no further than it is asked to.
+fn characters(mut bytes: &[u8]) -> impl Iterator<Item = (char, usize)> {
+    std::iter::from_fn(move || {
+        let chunk = bytes[..bytes.len().min(char::MAX_LEN_UTF8)].utf8_chunks().next()?;
+        let (character, len) = match chunk.valid().chars().next() {
+            Some(character) => (character, character.len_utf8()),
+            None => (char::REPLACEMENT_CHARACTER, chunk.invalid().len()),
+        };
+        bytes = &bytes[len..];
+        Some((character, len))
+    })
 }
 
 /// Returns a character in lower case. Greek's final sigma becomes the ordinary one, because both have the same capital.
-fn lower_case(character: char) -> impl Iterator<Item = char> {
-    character.to_lowercase().map(|lower| if lower == 'ς' { 'σ' } else { lower })
+/// Turkish `İ`, whose lower case alone is two characters, becomes `i`.
+fn lower_case(character: char) -> char {
+    match character.to_lowercase().next() {
+        Some('ς') => 'σ',
+        lower => lower.unwrap_or(character),
+    }
 }

@@ -1,7 +1,7 @@
 //! The masks that depend on the history: bad words, n-grams, forced tokens and the minimum length.
 //!
 //! A request's [`Plan`] holds the masks and biases that are the same at every step. [`MaskRules`] works out what one
-//! step adds to those, which is either a forced token or a list of biases. A ban is a bias of −∞.
+//! step adds to those, which is a forced token, a list of biases or a bitmask. A ban is a bias of −∞.
 
 use sampling_ops::backend::{TokenCount, continuations, is_allowed};
 use sampling_params::plan::Plan;
@@ -34,6 +34,9 @@ pub(super) const LONGER_WORDS: Setting = Setting {
 
 /// An id that no token has. No repeated run crosses it, so it keeps two texts apart in one search.
 const SEPARATOR: u32 = u32::MAX;
+
+/// An id with its bias takes as much memory as this many tokens do in a bitmask.
+const BITS_IN_A_BIAS: usize = 64;
 
 /// A list of token ids, each with a bias. A step usually has few, so a short list needs no allocation.
 pub(crate) type Biases = SmallVec<[(u32, f32); 16]>;
@@ -105,6 +108,9 @@ pub(crate) enum StepMasks {
     Forced(Option<u32>),
     /// The plan's biases merged with the step's own, by ascending id. The list takes the place of the plan's.
     Biases(Biases),
+    /// The step only adds bans, and has them in this bitmask, which takes the place of [`Extras::bitmask`]. The plan's
+    /// biases apply unchanged, so a request's samples do not each copy a long list of them.
+    Bitmask(Vec<u32>),
 }
 
 impl MaskRules {
@@ -226,8 +232,13 @@ impl MaskRules {
             }
         }
 
+        let merged_len = plan.bias.len() + added.len();
+        let is_bitmask_smaller =
+            merged_len > added.inline_size().max(plan.vocab_size / BITS_IN_A_BIAS);
         if added.is_empty() {
             StepMasks::Nothing
+        } else if is_bitmask_smaller && added.iter().all(|&(_, bias)| bias == BAN) {
+            StepMasks::Bitmask(without(bitmask, &added, plan.vocab_size))
         } else {
             StepMasks::Biases(merge(&plan.bias, added))
         }
@@ -316,6 +327,17 @@ fn allows_only_stops(bitmask: Option<&[u32]>, stops: &StopRules, vocab_size: usi
         }
     }
     true
+}
+
+/// Returns a copy of `bitmask` in which the tokens of `bans` are cleared. Without a bitmask, all the others are allowed.
+fn without(bitmask: Option<&[u32]>, bans: &[(u32, f32)], vocab_size: usize) -> Vec<u32> {
+    let word_count = vocab_size.div_ceil(32);
+    let mut words =
+        bitmask.map_or_else(|| vec![u32::MAX; word_count], |words| words[..word_count].to_vec());
+    for &(id, _) in bans {
+        words[id as usize / 32] &= !(1 << (id % 32));
+    }
+    words
 }
 
 /// Merges two lists of biases into one that has a single entry for each token, by ascending id.

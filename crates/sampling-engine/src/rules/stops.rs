@@ -5,6 +5,11 @@ use std::fmt;
 use sampling_params::plan::Filled;
 use sampling_params::{ParamsError, RepetitionDetection, SamplingParams, require};
 
+/// How many draws banned strings can discard for each token that the length limits allow, and how many more besides. The
+/// second lets a very short output try enough tokens.
+const DISCARDS_PER_TOKEN: usize = 3;
+const FURTHER_DISCARDS: usize = 32;
+
 /// Why a sequence ended. If several reasons hold at once, the one that is listed first here is reported.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
@@ -19,12 +24,12 @@ pub enum FinishReason {
     Loop,
     /// A [`Stopper`](crate::Stopper) ended the sequence, and gave this reason.
     Custom(String),
-    /// The output reached `max_tokens`.
+    /// The output reached `max_tokens`, or banned strings have discarded all the draws that this limit allows.
     MaxTokens,
     /// The prompt and output together reached `max_total_tokens`.
     MaxTotalTokens,
     /// The prompt and output together filled the sampler's
-    /// [context](crate::SamplerBuilder::context_length).
+    /// [context](crate::SamplerBuilder::context_length), or the negative prompt and the output did.
     ContextLength,
     /// The output ended with copies of one pattern, as `repetition_detection` describes. A repetition in the
     /// thinking ends only the thinking.
@@ -71,6 +76,8 @@ pub(crate) struct StopRules {
     repetition: Option<RepetitionDetection>,
     /// The sampler's own limit on the prompt and output together, or `usize::MAX` if it has none.
     context_length: usize,
+    /// The most tokens that fit the context after the negative prompt, or `usize::MAX` if the request has none.
+    room_after_negative_prompt: usize,
 }
 
 impl StopRules {
@@ -84,7 +91,28 @@ impl StopRules {
             limits: params.filled(),
             repetition: params.repetition_detection,
             context_length,
+            room_after_negative_prompt: usize::MAX,
         }
+    }
+
+    /// Makes the output fit the context after a negative prompt of `length` tokens too, and refuses one that leaves no
+    /// room. `field` is the parameter that it came from.
+    pub(crate) fn share_context_with(
+        &mut self,
+        field: &str,
+        length: usize,
+    ) -> Result<(), ParamsError> {
+        let context = self.context_length;
+        require!(
+            context > length,
+            &format!("the number of tokens in {field}"),
+            length,
+            "below the context length, {context}"
+        );
+        if context < usize::MAX {
+            self.room_after_negative_prompt = context - length;
+        }
+        Ok(())
     }
 
     /// Refuses a prompt that leaves no room for a token.
@@ -147,12 +175,32 @@ impl StopRules {
     /// Returns the most tokens that can follow a prompt of this length, or `None` if nothing limits them. The prompt
     /// must have passed [`Self::check_prompt`].
     pub(crate) fn longest_output(&self, prompt_len: usize) -> Option<usize> {
-        let max_output = self.limits.max_tokens;
+        let max_output = self.limits.max_tokens.min(self.room_after_negative_prompt);
         let max_total = self.limits.max_total_tokens.min(self.context_length);
         if max_output == usize::MAX && max_total == usize::MAX {
             return None;
         }
         Some(max_output.min(max_total - prompt_len))
+    }
+
+    /// Returns how many draws banned strings can discard after a prompt of this length. Each draw takes a pass of the
+    /// model, which the length limits are there to bound.
+    pub(crate) fn most_discards(&self, prompt_len: usize) -> usize {
+        let longest = self.longest_output(prompt_len).unwrap_or(usize::MAX);
+        longest.saturating_mul(DISCARDS_PER_TOKEN).saturating_add(FURTHER_DISCARDS)
+    }
+
+    /// Returns the length limit that ends an output with this many discarded draws, if they are too many.
+    pub(crate) fn limit_reached_by_discards(
+        &self,
+        discarded: usize,
+        prompt_len: usize,
+    ) -> Option<FinishReason> {
+        if discarded < self.most_discards(prompt_len) {
+            return None;
+        }
+        let longest = self.longest_output(prompt_len)?;
+        self.limit_reached(longest, prompt_len + longest)
     }
 
     /// Returns the stop tokens in ascending order, even if `ignore_eos` is set.
@@ -191,7 +239,8 @@ impl StopRules {
             Some(FinishReason::MaxTokens)
         } else if total_len >= self.limits.max_total_tokens {
             Some(FinishReason::MaxTotalTokens)
-        } else if total_len >= self.context_length {
+        } else if total_len >= self.context_length || output_len >= self.room_after_negative_prompt
+        {
             Some(FinishReason::ContextLength)
         } else {
             None

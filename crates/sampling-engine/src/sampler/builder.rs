@@ -7,9 +7,13 @@ use sampling_ops::backend::{Route, Router};
 
 use crate::callbacks::Callback;
 use crate::grammar::Compiler;
+use crate::request::marking::Marking;
 use crate::tools::chat_template::thinking_markers_of;
 use crate::vocabulary::TokenTable;
-use crate::{LogprobsMode, Sampler, SamplingPath, Sequence, ToolFormat, Vocabulary};
+use crate::{
+    LogprobsMode, ParamsError, Sampler, SamplingParams, SamplingPath, Sequence, ToolFormat,
+    Vocabulary,
+};
 
 /// Builds a [`Sampler`] that differs from the default.
 ///
@@ -100,6 +104,21 @@ impl SamplerBuilder {
         self
     }
 
+    /// Marks every output with the watermark that `settings` have, which are also what
+    /// [`watermark::detect`](crate::watermark::detect) takes. Their other parameters are not used.
+    ///
+    /// A request can neither change this mark nor see it. Its own watermark is dropped with a warning, and neither
+    /// [`Sequence::params`] nor a snapshot holds the key. A beam search is refused, and so are processed logprobs under a
+    /// green list or SynthID, and a selector under the keyed draw.
+    ///
+    /// # Errors
+    ///
+    /// `settings` are invalid, or have no watermark.
+    pub fn watermark(mut self, settings: &SamplingParams) -> Result<Self, ParamsError> {
+        self.0.setup.marking = Some(Arc::new(Marking::of(settings)?));
+        Ok(self)
+    }
+
     /// Runs `processor` on every batch, in the order added. It comes after guidance, the repair of invalid values and a
     /// beam's log-softmax, and before everything else.
     ///
@@ -114,10 +133,25 @@ impl SamplerBuilder {
     }
 
     /// Sets every limit, and the budgets of grammars, for requests from strangers. The values are above what real
-    /// clients send, and bound what any one setting can cost the rest of a batch. They are under "Limits" in
+    /// clients send, and bound what a request can cost the rest of a batch. They are under "Limits" in
     /// `docs/serving.md`. A `max_` method that is called afterwards changes its own limit.
     pub fn untrusted_limits(mut self) -> Self {
         self.0.setup.policy = self.0.setup.policy.for_untrusted_requests();
+        self
+    }
+
+    /// Limits the [work](crate::Cost::work) of one step of a request, over all its settings and samples. It also sets how
+    /// much of that the masks of its grammars can take.
+    /// The default is under "Limits" in `docs/serving.md`.
+    pub fn max_step_work(mut self, limit: u64) -> Self {
+        self.0.setup.policy.max_cost.work = limit;
+        self
+    }
+
+    /// Limits the [memory](crate::Cost::bytes) of a request, over all its settings and samples.
+    /// The default is under "Limits" in `docs/serving.md`.
+    pub fn max_request_bytes(mut self, limit: u64) -> Self {
+        self.0.setup.policy.max_cost.bytes = limit;
         self
     }
 

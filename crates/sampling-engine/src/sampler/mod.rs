@@ -20,7 +20,9 @@ use sampling_ops::backend::{Router, project};
 use sampling_params::{ParamsError, SamplingParams};
 
 use crate::callbacks::Callback;
+use crate::cost::Cost;
 use crate::request::Setup;
+use crate::request::admitted::Admitted;
 use crate::request::policy::Policy;
 use crate::rules::needs::Need;
 use crate::rules::others::BATCH_PROCESSOR;
@@ -90,6 +92,7 @@ impl Sampler {
             tool_format: None,
             thinking_markers: None,
             padded_size: None,
+            marking: None,
             policy: Policy::default(),
         };
         Self { setup, path: SamplingPath::Fused, router: Arc::default(), processors: Vec::new() }
@@ -145,7 +148,7 @@ impl Sampler {
     ///
     /// # Errors
     ///
-    /// - A value is out of range, or past one of the sampler's limits.
+    /// - A value is out of range or past one of the sampler's limits, or the request [costs](Self::cost) too much.
     /// - A parameter holds text, and the sampler has no vocabulary.
     /// - The prompt leaves no room for a token.
     /// - `n`, `best_of` or `beam_width` is above 1. Such a request needs [`group`](Self::group).
@@ -163,12 +166,23 @@ impl Sampler {
     ///
     /// # Errors
     ///
-    /// - A value is out of range, or past one of the sampler's limits.
+    /// - A value is out of range or past one of the sampler's limits, or the request [costs](Self::cost) too much.
     /// - A parameter holds text, and the sampler has no vocabulary.
     /// - The prompt leaves no room for a token.
     /// - A beam search would never end, or has too many stop tokens for its width.
     pub fn group(&self, params: &SamplingParams, prompt: &[u32]) -> Result<Group, ParamsError> {
         Group::new(Sequence::new(&self.setup, params, prompt)?)
+    }
+
+    /// Estimates the most that a request with this prompt can cost, without compiling it. This is what
+    /// [`max_step_work`](SamplerBuilder::max_step_work) and [`max_request_bytes`](SamplerBuilder::max_request_bytes) limit,
+    /// and it is returned even if it is past those.
+    ///
+    /// # Errors
+    ///
+    /// A value is out of range or past its own limit, or the prompt leaves no room for a token.
+    pub fn cost(&self, params: &SamplingParams, prompt: &[u32]) -> Result<Cost, ParamsError> {
+        Ok(Admitted::new(&self.setup, params, prompt.len())?.estimate(&self.setup, prompt).total())
     }
 
     /// Makes the sequence that a snapshot was taken of. This sampler's limits apply to it.
@@ -185,8 +199,7 @@ impl Sampler {
     pub fn prepare_masks<'a>(&self, sequences: impl IntoIterator<Item = &'a Sequence>) {
         let is_due = |sequence: &&Sequence| sequence.is_constrained() && sequence.is_ready();
         let due: Vec<&Sequence> = sequences.into_iter().filter(is_due).collect();
-        // Each grammar keeps its latest mask, so the one that is returned can be dropped.
-        due.into_par_iter().for_each(|sequence| drop(sequence.grammar_mask()));
+        due.into_par_iter().for_each(Sequence::prepare_mask);
     }
 
     /// Computes the `[rows, vocab_size]` logits of `[rows, width]` hidden states: their product with a

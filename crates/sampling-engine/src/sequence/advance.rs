@@ -7,6 +7,7 @@ use super::journal::Evidence;
 use super::sample::Receipt;
 use super::{Role, Sequence};
 use crate::reading::{Piece, Reading};
+use crate::rules::banned_strings::{BannedStrings, Search};
 use crate::text::transcript::OpenText;
 use crate::text::whole_characters;
 use crate::{FinishReason, Logprobs, Progress, RowError, Sample};
@@ -16,6 +17,8 @@ use crate::{FinishReason, Logprobs, Progress, RowError, Sample};
 struct Findings<'a> {
     /// If the new token completes a banned string, how many earlier tokens go back with it.
     rewind: Option<usize>,
+    /// The search for banned strings after the new token, if the request has any.
+    search: Option<Search>,
     /// If the new token completes a stop string, that string, and where the text then ends.
     stop_string: Option<(&'a str, usize)>,
     /// How many bytes are safe to send if the sequence goes on.
@@ -94,9 +97,9 @@ impl Sequence {
 
     /// Makes the change that a sample describes. This sequence, as it now stands, has made the sample.
     pub(crate) fn apply(&mut self, sample: &Sample) {
-        let Receipt { token, evidence, extent, .. } = sample.receipt;
+        let Receipt { token, evidence, extent, search, .. } = sample.receipt;
         if let Some(count) = sample.rewind {
-            return self.rewind(count, token);
+            return self.rewind(count, token, sample.finish_reason.clone());
         }
         if let Some(outline) = &mut self.outline {
             let length = extent.byte_len - self.transcript.latest().byte_len;
@@ -106,20 +109,29 @@ impl Sequence {
         self.history.output.push(token);
         self.journal.push(token, evidence);
         self.transcript.push(extent);
+        if let Some(search) = search {
+            self.watch.push(search);
+        }
         self.windows.push(&self.history);
         self.finish_reason.clone_from(&sample.finish_reason);
         self.start_position();
     }
 
-    /// Drops the last `count` tokens, because `refused` would have completed a banned string that starts in them.
+    /// Drops the last `count` tokens, because `refused` would have completed a banned string that starts in them. With a
+    /// `finish_reason`, that was the last draw that the length limits allow.
     #[inline(never)]
-    fn rewind(&mut self, count: usize, refused: u32) {
+    fn rewind(&mut self, count: usize, refused: u32, finish_reason: Option<FinishReason>) {
         let output = &self.history.output;
         let place = output.len() - count;
         self.retries.note_rewind(place, output, refused, self.key.attempt(), &self.journal);
-        self.truncate(place);
-        // Truncating does nothing if `count` is 0, but the place still has a new ban and a new attempt.
+        self.cut_to(place);
+        // Cutting does nothing if `count` is 0, but the place still has a new ban and a new attempt.
         self.start_position();
+        if finish_reason.is_some() {
+            self.retries.set_discarded(self.request.stops.most_discards(self.prompt().len()));
+            self.transcript.release_all();
+            self.finish_reason = finish_reason;
+        }
     }
 
     /// Readies the noise and the bans of the token after the history.
@@ -151,7 +163,7 @@ impl Sequence {
         let next_reading = next_reading.as_ref();
         let completes_grammar = self.is_constrained()
             && self.grammars.are_completed_by(self.so_far(), token, piece, next_reading)?;
-        let found = if open_text.bytes().is_empty() {
+        let mut found = if open_text.bytes().is_empty() && self.request.banned_strings.is_none() {
             Findings::default()
         } else {
             self.search(&open_text, next_reading, is_drawn)
@@ -159,9 +171,17 @@ impl Sequence {
 
         // A sequence that ends sends all its text, unless a stop string cuts it.
         let mut closed_len = open_text.bytes().len();
-        let finish_reason = if found.rewind.is_some() {
+        let finish_reason = if let Some(count) = &mut found.rewind {
+            let discarded = self.retries.discarded().saturating_add(*count + 1);
+            let limit =
+                self.request.stops.limit_reached_by_discards(discarded, self.prompt().len());
             closed_len = 0;
-            None
+            if limit.is_some() {
+                // The output ends as it stands, without the new token.
+                *count = 0;
+                closed_len = open_text.bytes().len() - open_text.new_len();
+            }
+            limit
         } else if is_stop_token {
             Some(FinishReason::StopToken(token))
         } else if let Some((stop_string, text_end)) = found.stop_string {
@@ -188,7 +208,14 @@ impl Sequence {
             entropy: None,
             sampling_mask: None,
             rewind: found.rewind,
-            receipt: Receipt { key: self.key, fingerprint, token, evidence, extent },
+            receipt: Receipt {
+                key: self.key,
+                fingerprint,
+                token,
+                evidence,
+                extent,
+                search: found.search,
+            },
         })
     }
 
@@ -202,19 +229,10 @@ impl Sequence {
     ) -> Findings<'_> {
         let request = &*self.request;
         let bytes = open_text.bytes();
-        let mut found = Findings { safe_len: bytes.len(), ..Findings::default() };
-
-        if !request.banned_strings.is_empty() && matches!(self.role, Role::Output) {
-            let removable_len = if is_drawn { open_text.new_len() } else { 0 };
-            let sighting = request.banned_strings.look(bytes, removable_len);
-            let place_of = |byte: usize| self.transcript.place_of_byte(open_text.start() + byte);
-            found.rewind = sighting.whole.map(|byte| self.output().len() - place_of(byte));
-            if let Some(byte) = sighting.possible {
-                // Going back to that token would also reopen all that was open before it, so that stays held too.
-                let held_from = self.transcript.after(place_of(byte)).open_from;
-                found.safe_len = held_from.saturating_sub(open_text.start());
-            }
-        }
+        let mut found = match &request.banned_strings {
+            Some(banned_strings) => self.search_for_banned(banned_strings, open_text, is_drawn),
+            None => Findings { safe_len: bytes.len(), ..Findings::default() },
+        };
 
         // Stop strings are looked for in the answer alone.
         let mut answer_from = 0;
@@ -246,6 +264,37 @@ impl Sequence {
             answer_from + request.stop_strings.safe_len(answer)
         };
         found.safe_len = found.safe_len.min(settled_len);
+        found
+    }
+
+    /// Looks for a banned string that the new token completes, and for the start of one that has to be held back.
+    fn search_for_banned(
+        &self,
+        banned_strings: &BannedStrings,
+        open_text: &OpenText,
+        is_drawn: bool,
+    ) -> Findings<'_> {
+        let before = self.watch.latest();
+        let (search, completed_from) =
+            banned_strings.search(before, &open_text.bytes()[before.start - open_text.start()..]);
+        let mut found = Findings {
+            search: Some(search),
+            safe_len: open_text.bytes().len(),
+            ..Findings::default()
+        };
+
+        // A length limit can have let the string's start go out. Only the tokens after that can be taken back.
+        let return_place =
+            |byte: usize| self.transcript.first_unsent_place(self.transcript.place_of_byte(byte));
+        if is_drawn && matches!(self.role, Role::Output) {
+            found.rewind = completed_from.map(|byte| self.output().len() - return_place(byte));
+        }
+        if search.start < open_text.end() {
+            // Going back to that token would also reopen all that was open before it, so that stays held too.
+            let held_from =
+                self.transcript.after(self.transcript.place_of_byte(search.start)).open_from;
+            found.safe_len = held_from.saturating_sub(open_text.start());
+        }
         found
     }
 

@@ -1,5 +1,7 @@
 //! Holding a sequence to its grammar, to the format of its calls, and to the caller's constraint.
 
+use std::sync::{Arc, OnceLock};
+
 use sampling_ops::backend::is_allowed;
 
 use super::bitmask::{Allowed, Bitmask};
@@ -26,6 +28,8 @@ pub(super) struct Grammars {
     attached: Option<Enforcer>,
     /// Whether tokens are masked around the markup of calls.
     masks_calls: bool,
+    /// The verdicts in thinking that has begun no marker, which are the same at every such step. Clones share them.
+    in_plain_thinking: Option<Arc<OnceLock<Vec<(u32, Verdict)>>>>,
 }
 
 /// What the enforcers are asked about: a sequence's output so far, with all that says how to read it.
@@ -57,6 +61,7 @@ impl Grammars {
             of_arguments: parts.arguments_grammar.clone().map(|origin| Enforcer::new(origin, 0)),
             attached: None,
             masks_calls: parts.layout.as_ref().is_some_and(|layout| layout.masks_calls()),
+            in_plain_thinking: parts.layout.as_ref().map(|_| Arc::default()),
         }
     }
 
@@ -66,7 +71,11 @@ impl Grammars {
         let is_same_grammar = new.has_grammar_of(old);
         // A grammar's masks have the stop tokens in them, so other stop tokens need a new enforcer.
         if is_same_grammar && new.stops.ending_tokens() == old.stops.ending_tokens() {
-            return self;
+            // The markers of the thinking can be new.
+            return Self {
+                in_plain_thinking: new.parts.layout.as_ref().map(|_| Arc::default()),
+                ..self
+            };
         }
         let start = if is_same_grammar { self.start } else { output_len };
         Self { attached: self.attached, ..Self::new(new, start) }
@@ -128,9 +137,40 @@ impl Grammars {
         self.of_settings().try_for_each(Enforcer::check).map_err(failed)
     }
 
+    /// Returns the work that is left for the masks of the request's samples in this step, and fails if there is none.
+    fn work_left(&self, so_far: SoFar<'_>) -> Result<u64, RowError> {
+        let grammar_work = || self.of_settings().map(Enforcer::work_done).sum();
+        so_far.request.meter.work_left(grammar_work).map_err(failed)
+    }
+
+    /// Has each enforcer that is awake make its next mask, which it keeps.
+    pub(super) fn prepare_masks(&self, so_far: SoFar<'_>) -> Result<(), RowError> {
+        self.work_left(so_far)?;
+        let mut of_answer = self.of_answer.as_ref();
+        let mut answer_start = Point::default();
+        if let Some(outline) = so_far.outline {
+            let reading = outline.reading();
+            if reading.is_thinking() {
+                return Ok(());
+            }
+            if let Some(((tool, start), enforcer)) =
+                reading.arguments().zip(self.of_arguments.as_ref())
+            {
+                so_far.mask(enforcer, Stretch::Arguments(tool, start))?;
+            }
+            of_answer = of_answer.filter(|_| reading.takes_answer(&outline.layout));
+            answer_start = reading.answer_start();
+        }
+        for enforcer in of_answer.into_iter().chain(&self.attached) {
+            so_far.mask(enforcer, Stretch::Answer(answer_start))?;
+        }
+        Ok(())
+    }
+
     /// The tokens that may come next. `None` allows all.
     #[inline(never)]
     pub(super) fn mask(&self, so_far: SoFar<'_>) -> Result<Option<Bitmask>, RowError> {
+        let work_left = self.work_left(so_far)?;
         let mut allowed = Allowed::all(so_far.request.plan.vocab_size);
         let Some(outline) = so_far.outline else {
             for enforcer in self.of_answer.iter().chain(&self.attached) {
@@ -146,14 +186,23 @@ impl Grammars {
             enforcer.check().map_err(failed)?;
         }
 
+        let meter = &so_far.request.meter;
+        let mut judge = Judge::new(
+            &outline.layout,
+            reading,
+            self.of_answer.as_ref(),
+            self.of_arguments.as_ref(),
+        );
+        judge.limit_work(work_left, meter);
         let before_answer = match (reading.arguments(), &self.of_arguments) {
             (Some((tool, start)), Some(enforcer)) => {
                 allowed.narrow_to(so_far.mask(enforcer, Stretch::Arguments(tool, start))?);
-                self.judge_tokens_past_arguments(outline, &mut allowed)?;
+                judge_tokens_past_arguments(outline, &mut judge, &mut allowed)?;
                 Vec::new()
             }
-            _ => self.mask_outside_arguments(so_far, outline, &mut allowed)?,
+            _ => self.mask_outside_arguments(so_far, outline, &mut judge, &mut allowed)?,
         };
+        meter.add_markup_work(judge.own_work());
         if let Some(enforcer) = self.attached.as_ref().filter(|_| !reading.is_thinking()) {
             so_far.narrow_to_answer(&mut allowed, enforcer, reading, reading.is_undecided())?;
             for token in before_answer.into_iter().filter(|_| reading.is_undecided()) {
@@ -163,35 +212,13 @@ impl Grammars {
         Ok(allowed.words)
     }
 
-    /// Bans the tokens that would end the current arguments, and then go on with what the format does not allow.
-    fn judge_tokens_past_arguments(
-        &self,
-        outline: &Outline,
-        allowed: &mut Allowed,
-    ) -> Result<(), RowError> {
-        let layout = &*outline.layout;
-        let (Some(calls), Some(table)) = (&layout.calls, &layout.table) else { return Ok(()) };
-        let reading = outline.reading();
-        let mut judge = Judge::new(layout, reading, None, self.of_arguments.as_ref());
-        for &token in &calls.tokens_past_arguments {
-            let bytes = table.bytes_of(token);
-            if allowed.has(token)
-                && reading.leaves_arguments_within(layout, bytes)
-                && judge.verdict(Piece { token: Some(token), bytes }).map_err(failed)?
-                    == Verdict::Refused
-            {
-                allowed.set(token, false);
-            }
-        }
-        Ok(())
-    }
-
     /// Narrows `allowed` to what the settings allow in the thinking, in the answer or in markup. Returns the tokens that
     /// are allowed because they could come before the answer.
     fn mask_outside_arguments(
         &self,
         so_far: SoFar<'_>,
         outline: &Outline,
+        judge: &mut Judge<'_>,
         allowed: &mut Allowed,
     ) -> Result<Vec<u32>, RowError> {
         let layout = &*outline.layout;
@@ -211,9 +238,7 @@ impl Grammars {
         let stops_allowed: Vec<bool> = stop_tokens.iter().map(may_stop).collect();
 
         let mut before_answer = Vec::new();
-        let mut judge =
-            Judge::new(layout, reading, self.of_answer.as_ref(), self.of_arguments.as_ref());
-        let apply = |token: u32, verdict: Verdict| {
+        let mut apply = |token: u32, verdict: Verdict| {
             if verdict != Verdict::Plain {
                 allowed.set(token, verdict != Verdict::Refused);
             }
@@ -221,7 +246,22 @@ impl Grammars {
                 before_answer.push(token);
             }
         };
-        judge.for_each_token(apply).map_err(failed)?;
+        match self.in_plain_thinking.as_ref().filter(|_| reading.is_in_plain_thinking()) {
+            Some(known) => {
+                let verdicts = match known.get() {
+                    Some(verdicts) => verdicts,
+                    None => {
+                        let verdicts = judge.all_verdicts().map_err(failed)?;
+                        known.get_or_init(|| verdicts)
+                    }
+                };
+                judge.charge_for_known(verdicts.len()).map_err(failed)?;
+                for &(token, verdict) in verdicts {
+                    apply(token, verdict);
+                }
+            }
+            None => judge.for_each_token(apply).map_err(failed)?,
+        }
         for (&token, is_allowed) in stop_tokens.iter().zip(stops_allowed) {
             allowed.set(token, is_allowed);
         }
@@ -238,6 +278,7 @@ impl Grammars {
         piece: Piece<'_>,
         next_reading: Option<&Reading>,
     ) -> Result<bool, RowError> {
+        self.work_left(so_far)?;
         let is_stop_token = so_far.request.stops.ends_with(token);
         let mut is_complete = false;
         let mut answer_start = Point::default();
@@ -371,6 +412,28 @@ impl Grammars {
     fn of_settings(&self) -> impl Iterator<Item = &Enforcer> {
         self.of_answer.iter().chain(&self.of_arguments)
     }
+}
+
+/// Bans the tokens that would end the current arguments, and then go on with what the format does not allow.
+fn judge_tokens_past_arguments(
+    outline: &Outline,
+    judge: &mut Judge<'_>,
+    allowed: &mut Allowed,
+) -> Result<(), RowError> {
+    let layout = &*outline.layout;
+    let (Some(calls), Some(table)) = (&layout.calls, &layout.table) else { return Ok(()) };
+    let reading = outline.reading();
+    for &token in &calls.tokens_past_arguments {
+        let bytes = table.bytes_of(token);
+        if allowed.has(token)
+            && reading.leaves_arguments_within(layout, bytes)
+            && judge.verdict(Piece { token: Some(token), bytes }).map_err(failed)?
+                == Verdict::Refused
+        {
+            allowed.set(token, false);
+        }
+    }
+    Ok(())
 }
 
 /// Whether the layout lets the stop token `token` end the output. It does if the output is whole as it is, or if the token

@@ -137,6 +137,9 @@ impl<'a> Task<'a> {
             masks: match &shaping.masks {
                 StepMasks::Nothing => Masks::Edits { allowed, bitmask, bias: &request.plan.bias },
                 StepMasks::Biases(bias) => Masks::Edits { allowed, bitmask, bias },
+                StepMasks::Bitmask(words) => {
+                    Masks::Edits { allowed, bitmask: Some(words), bias: &request.plan.bias }
+                }
                 StepMasks::Forced(token) => Masks::Forced(*token),
             },
             steps: &request.stages(shaping.is_answer).1.steps,

@@ -24,7 +24,8 @@ struct Line {
 /// The part of a sequence that has a line for each output token, so that going back to a token is only a cut.
 ///
 /// A *fingerprint* is a hash of a history. It tells apart histories that no one has made to collide, and so shows
-/// whether a sample, a ban or a grammar's position still belongs to the sequence as it now stands.
+/// whether a sample, a ban or a grammar's position still belongs to the sequence as it now stands. Snapshots hold
+/// some fingerprints, so the hash must not change.
 #[derive(Clone, Debug)]
 pub(super) struct Journal {
     prompt_fingerprint: u64,

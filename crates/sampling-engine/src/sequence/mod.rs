@@ -6,6 +6,7 @@
 //! - [`journal`] has what only the logits could tell about each token;
 //! - [`outline`] knows whether the output is thinking, answer or a call;
 //! - [`grammars`] holds it to a grammar, a format of calls and a constraint, with [`verdicts`] on its markup;
+//! - [`watch`] knows how much of a banned string the text ends with;
 //! - [`retries`] has the bans and attempts of places that are drawn again;
 //! - [`hooks`] has the caller's own code.
 //!
@@ -31,6 +32,7 @@ mod shaping;
 mod snapshot;
 pub(crate) mod stopper;
 mod verdicts;
+mod watch;
 
 use std::borrow::Cow;
 use std::sync::Arc;
@@ -57,6 +59,7 @@ pub(crate) use revise::Checkpoint;
 pub use sample::Sample;
 pub(crate) use shaping::{CallInputs, Outlook};
 pub use snapshot::{Snapshot, SnapshotError};
+use watch::Watch;
 
 /// A prompt, its settings, and the output so far. Made by [`Sampler::sequence`](crate::Sampler::sequence).
 ///
@@ -77,6 +80,7 @@ pub struct Sequence {
     /// `None` if all of any output of the request is the answer.
     outline: Option<Box<Outline>>,
     grammars: Grammars,
+    watch: Watch,
     retries: Retries,
     hooks: Hooks,
     role: Role,
@@ -111,6 +115,7 @@ struct Past {
 struct StillValid {
     windows: Option<Windows>,
     outline: Option<Box<Outline>>,
+    watch: Option<Watch>,
 }
 
 impl Past {
@@ -144,7 +149,7 @@ impl Sequence {
         params: &SamplingParams,
         prompt: &[u32],
     ) -> Result<Self, ParamsError> {
-        let request = Request::new(setup, params, prompt.len())?;
+        let request = Request::new(setup, params, prompt)?;
         let past = Past::before_output(&request, prompt, resolve_seed(params.seed), Memory::Blank);
         Ok(Self::assemble(request, past, StillValid::default()))
     }
@@ -168,7 +173,10 @@ impl Sequence {
         let outline = still_valid
             .outline
             .or_else(|| Outline::new(&request, &history, &transcript, grammars.start()));
+        let watch =
+            still_valid.watch.unwrap_or_else(|| Watch::new(&request, &history.output, &transcript));
         let mut sequence = Self {
+            watch,
             token_sets: request.token_sets(&history.prompt),
             outline,
             request,
@@ -194,9 +202,17 @@ impl Sequence {
             return;
         }
         let request = &*self.request;
-        self.finish_reason = request.stops.limit_reached(self.output().len(), self.position());
+        self.finish_reason =
+            request.stops.limit_reached(self.output().len(), self.position()).or_else(|| {
+                request
+                    .stops
+                    .limit_reached_by_discards(self.retries.discarded(), self.prompt().len())
+            });
         if self.finish_reason.is_none() {
             self.transcript.reopen(&request.speller, &self.history.output, &request.stop_strings);
+            if request.banned_strings.is_some() {
+                self.transcript.keep_open_from(self.watch.latest().start);
+            }
         }
     }
 
@@ -329,6 +345,11 @@ impl Sequence {
     #[inline]
     pub(crate) fn grammar_mask(&self) -> Result<Option<Bitmask>, RowError> {
         if self.is_constrained() { self.grammars.mask(self.so_far()) } else { Ok(None) }
+    }
+
+    /// Has its grammars make their next masks, which they keep. A failure is left for the step to report.
+    pub(crate) fn prepare_mask(&self) {
+        _ = self.grammars.prepare_masks(self.so_far());
     }
 
     fn so_far(&self) -> SoFar<'_> {

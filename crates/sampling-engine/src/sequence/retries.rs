@@ -1,6 +1,6 @@
 //! The bans and the attempts of the places that a sequence draws again, after a veto or a banned string.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 
 use super::journal::Journal;
 
@@ -14,6 +14,8 @@ pub(super) struct Retries {
     vetoed: Vec<u32>,
     /// An entry for each place that a banned string has sent the sequence back over.
     by_place: BTreeMap<usize, Retry>,
+    /// How many draws banned strings have discarded since the caller last cut the output.
+    discarded: usize,
 }
 
 /// How one place is drawn again.
@@ -39,6 +41,22 @@ impl Retries {
 
     pub(super) fn set_vetoed(&mut self, tokens: Vec<u32>) {
         self.vetoed = tokens;
+    }
+
+    pub(super) fn discarded(&self) -> usize {
+        self.discarded
+    }
+
+    pub(super) fn set_discarded(&mut self, count: usize) {
+        self.discarded = count;
+    }
+
+    /// Drops all that banned strings have left, for a sequence with this journal that now has other ones.
+    pub(super) fn forget_rewinds(&mut self, journal: &Journal) {
+        let bans: HashSet<u32> = self.bans_at(journal.len(), journal).iter().copied().collect();
+        self.vetoed.retain(|token| !bans.contains(token));
+        self.by_place.clear();
+        self.discarded = 0;
     }
 
     /// Moves to the place after the tokens of `journal`, and returns the attempt that its draw starts with.
@@ -70,6 +88,7 @@ impl Retries {
             Some(&first_dropped) => [self.bans_at(place, journal), &[first_dropped]].concat(),
             None => [self.vetoed(), &[refused]].concat(),
         };
+        self.discarded = self.discarded.saturating_add(output.len() + 1 - place);
         // The caller may have set another attempt at the current place than the one noted for it.
         self.by_place.entry(output.len()).or_default().attempt = attempt;
         for dropped in place..=output.len() {
@@ -90,6 +109,26 @@ impl Retries {
         self.by_place
             .iter()
             .map(|(&place, retry)| (place, retry.attempt, self.bans_at(place, journal)))
+    }
+
+    /// Each place whose bans do not apply now, with the fingerprint after which they would, and the bans. A sequence that
+    /// has been cut comes to such a place again if it draws the same tokens.
+    pub(super) fn dormant_bans<'a>(
+        &'a self,
+        journal: &'a Journal,
+    ) -> impl Iterator<Item = (usize, u64, &'a [u32])> {
+        let dormant = self
+            .by_place
+            .iter()
+            .filter(|&(&place, retry)| retry.bans != self.bans_at(place, journal));
+        dormant.map(|(&place, retry)| (place, retry.fingerprint, &retry.bans[..]))
+    }
+
+    /// Brings back one of the [`dormant_bans`](Self::dormant_bans), after its place has been restored.
+    pub(super) fn restore_dormant_bans(&mut self, place: usize, fingerprint: u64, bans: Vec<u32>) {
+        let retry = self.by_place.entry(place).or_default();
+        retry.fingerprint = fingerprint;
+        retry.bans = bans;
     }
 
     /// Brings back one of the [`places`](Self::places) of a sequence with this journal.

@@ -7,8 +7,9 @@ use sampling_params::{ParamsError, SamplingParams, require};
 
 use super::{Past, Sequence, StillValid, resolve_seed};
 use crate::request::Request;
+use crate::request::admitted::Admitted;
 use crate::rules::selector::Memory;
-use crate::{Constraint, FinishReason};
+use crate::{Constraint, Cost, FinishReason};
 
 /// A point that a running sequence can go back to.
 pub(crate) struct Checkpoint {
@@ -22,6 +23,14 @@ impl Sequence {
     /// penalties, selectors, grammars, text, logprobs and stops.
     /// It does nothing if there are no more than that.
     pub fn truncate(&mut self, output_len: usize) {
+        if output_len < self.output().len() {
+            self.retries.set_discarded(0);
+            self.cut_to(output_len);
+        }
+    }
+
+    /// As [`truncate`](Self::truncate), but the draws that banned strings have discarded still count against the limits.
+    pub(super) fn cut_to(&mut self, output_len: usize) {
         if output_len >= self.output().len() {
             return;
         }
@@ -31,6 +40,7 @@ impl Sequence {
         }
         self.journal.truncate(output_len);
         self.transcript.truncate(output_len);
+        self.watch.truncate(output_len);
         if let Some(outline) = &mut self.outline {
             outline.truncate(output_len);
         }
@@ -50,7 +60,7 @@ impl Sequence {
 
     /// Undoes the tokens since the checkpoint, and brings back its attempt and its vetoes.
     pub(crate) fn return_to(&mut self, checkpoint: Checkpoint) {
-        self.truncate(checkpoint.output_len);
+        self.cut_to(checkpoint.output_len);
         self.key = checkpoint.key;
         self.retries.set_vetoed(checkpoint.vetoed);
     }
@@ -62,10 +72,15 @@ impl Sequence {
     ///
     /// # Errors
     ///
-    /// The longer prompt leaves no room for a token. The sequence is then unchanged.
+    /// The longer prompt leaves no room for a token, or makes the request cost more than the sampler's limits allow. The
+    /// sequence is then unchanged.
     pub fn extend_prompt(&mut self, tokens: &[u32]) -> Result<(), ParamsError> {
         self.request.stops.check_prompt(self.position() + tokens.len())?;
         let prompt = [self.prompt(), self.output(), tokens].concat();
+        let setup = &self.request.setup;
+        if setup.policy.max_cost != Cost::UNLIMITED {
+            Admitted::new(setup, self.params(), prompt.len())?.check_cost(setup, &prompt)?;
+        }
         let mut past = Past {
             grammars: self.grammars.clone(),
             hooks: self.hooks.clone(),
@@ -93,10 +108,12 @@ impl Sequence {
     /// then unchanged.
     pub fn set_params(&mut self, params: &SamplingParams) -> Result<(), ParamsError> {
         let request =
-            Request::new(&self.request.setup, &*self.in_own_group(params)?, self.prompt().len())?;
+            Request::new(&self.request.setup, &*self.in_own_group(params)?, self.prompt())?;
         let old = self.take();
         let has_same_windows = request.window_shapes == old.request.window_shapes;
+        let has_same_bans = request.params.banned_strings == old.request.params.banned_strings;
         let still_valid = StillValid {
+            watch: has_same_bans.then_some(old.watch),
             windows: has_same_windows.then_some(old.windows),
             outline: old.outline.filter(|_| request.has_layout_of(&old.request)),
         };
@@ -115,6 +132,9 @@ impl Sequence {
             hooks: old.hooks,
             role: old.role,
         };
+        if !has_same_bans {
+            past.retries.forget_rewinds(&past.journal);
+        }
         if params.seed.is_some() {
             past.key.seed = resolve_seed(params.seed);
         }

@@ -3,6 +3,7 @@
 use sampling_ops::backend::DrawKey;
 
 use super::journal::Evidence;
+use crate::rules::banned_strings::Search;
 use crate::text::transcript::Extent;
 use crate::{FinishReason, Logprobs};
 
@@ -26,6 +27,8 @@ pub struct Sample {
     /// Set if the token would complete one of `banned_strings`. It is then not kept, and committing the sample drops
     /// this many earlier tokens too. None of their text has been sent. Cut the sequence's cache to all of its
     /// tokens but the last.
+    ///
+    /// If the length limits allow no more such draws, this is 0, and the sample ends the sequence.
     pub rewind: Option<usize>,
     pub(super) receipt: Receipt,
 }
@@ -41,4 +44,6 @@ pub(super) struct Receipt {
     pub(super) evidence: Evidence,
     /// The state of the text after it.
     pub(super) extent: Extent,
+    /// The search for banned strings after it, if the request has any.
+    pub(super) search: Option<Search>,
 }

@@ -6,8 +6,16 @@
 
 use smallvec::SmallVec;
 
+use crate::cost::meter::Meter;
 use crate::grammar::{Beginnings, Enforcer, Lead, Output, selector};
 use crate::reading::{Event, Layout, Piece, Reading};
+
+/// The [work](crate::Cost::work) of one verdict, of each byte that it reads, and of each question that it asks a grammar.
+const VERDICT_WORK: u64 = 100;
+const BYTE_WORK: u64 = 20;
+const QUESTION_WORK: u64 = 700;
+/// The work of applying a verdict that is known already.
+const KNOWN_VERDICT_WORK: u64 = 10;
 
 /// What the markup says about a token.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -29,12 +37,17 @@ pub(super) struct Judge<'a> {
     reading: &'a Reading,
     answer: Referee<'a>,
     arguments: Referee<'a>,
+    /// The work of the verdicts so far, without that of the grammars.
+    own_work: u64,
+    /// The most work that the verdicts can take, with the meter that words the refusal.
+    limit: Option<(u64, &'a Meter)>,
 }
 
 /// A grammar that is asked how its text can begin. It is made ready only when the first question comes.
 struct Referee<'a> {
     enforcer: Option<&'a Enforcer>,
     beginnings: Option<Beginnings<'a>>,
+    question_count: u64,
 }
 
 impl Referee<'_> {
@@ -44,6 +57,7 @@ impl Referee<'_> {
             Some(beginnings) => beginnings,
             unready => unready.insert(enforcer.beginnings()?),
         };
+        self.question_count += 1;
         beginnings(bytes)
     }
 }
@@ -56,12 +70,47 @@ impl<'a> Judge<'a> {
         answer: Option<&'a Enforcer>,
         arguments: Option<&'a Enforcer>,
     ) -> Self {
-        let referee = |enforcer| Referee { enforcer, beginnings: None };
-        Self { layout, reading, answer: referee(answer), arguments: referee(arguments) }
+        let referee = |enforcer| Referee { enforcer, beginnings: None, question_count: 0 };
+        Self {
+            layout,
+            reading,
+            answer: referee(answer),
+            arguments: referee(arguments),
+            own_work: 0,
+            limit: None,
+        }
+    }
+
+    /// Makes the verdicts fail once they have taken more than `work_left`.
+    pub(super) fn limit_work(&mut self, work_left: u64, meter: &'a Meter) {
+        self.limit = Some((work_left, meter));
+    }
+
+    pub(super) fn own_work(&self) -> u64 {
+        self.own_work
+    }
+
+    /// Counts the work of applying this many verdicts that are known already.
+    pub(super) fn charge_for_known(&mut self, count: usize) -> Result<(), String> {
+        self.charge(KNOWN_VERDICT_WORK * count as u64)
+    }
+
+    fn charge(&mut self, work: u64) -> Result<(), String> {
+        self.own_work += work;
+        let question_count = self.answer.question_count + self.arguments.question_count;
+        match self.limit {
+            Some((work_left, meter))
+                if self.own_work + QUESTION_WORK * question_count > work_left =>
+            {
+                Err(meter.refusal())
+            }
+            _ => Ok(()),
+        }
     }
 
     /// Judges `piece` as the next one. Arguments that are already under way are left to their own enforcer.
     pub(super) fn verdict(&mut self, piece: Piece<'_>) -> Result<Verdict, String> {
+        self.charge(VERDICT_WORK + BYTE_WORK * piece.bytes.len() as u64)?;
         let Self { layout, reading, .. } = *self;
         let mut next = reading.clone();
         let mut calls: SmallVec<[(usize, usize); 2]> = SmallVec::new();
@@ -119,6 +168,13 @@ impl<'a> Judge<'a> {
             }
             None => self.arguments.allows(&[selector.as_bytes(), &piece.bytes[offset..]].concat()),
         }
+    }
+
+    /// Lists what [`for_each_token`](Self::for_each_token) visits, in its order.
+    pub(super) fn all_verdicts(&mut self) -> Result<Vec<(u32, Verdict)>, String> {
+        let mut verdicts = Vec::new();
+        self.for_each_token(|token, verdict| verdicts.push((token, verdict)))?;
+        Ok(verdicts)
     }
 
     /// Calls `visit` with the verdict on each token whose verdict may not be [`Verdict::Plain`]. The reading is not

@@ -43,6 +43,13 @@ pub struct Verdict {
     pub prompt_logprobs: Vec<(usize, Logprobs)>,
 }
 
+impl Verdict {
+    /// The tokens that the sequence has kept. A sample with a [`rewind`](Sample::rewind) has none.
+    fn tokens(&self) -> impl Iterator<Item = u32> {
+        self.samples.iter().filter(|sample| sample.rewind.is_none()).map(|sample| sample.token)
+    }
+}
+
 /// What a batch got from [`Sampler::verify`](crate::Sampler::verify).
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
@@ -52,10 +59,9 @@ pub struct Verified {
 }
 
 impl Verified {
-    /// Every sequence's new tokens, laid end to end.
+    /// Every sequence's new tokens, laid end to end. A token that a banned string has refused is not among them.
     pub fn tokens(&self) -> Vec<u32> {
-        let samples = self.rows.iter().flatten().flat_map(|verdict| &verdict.samples);
-        samples.map(|sample| sample.token).collect()
+        self.rows.iter().flatten().flat_map(Verdict::tokens).collect()
     }
 
     /// Where each sequence's share of [`tokens`](Self::tokens) starts, and then the total number of tokens.
@@ -64,7 +70,7 @@ impl Verified {
         let mut total = 0;
         for row in &self.rows {
             if let Ok(verdict) = row {
-                total += verdict.samples.len();
+                total += verdict.tokens().count();
             }
             offsets.push(total);
         }

@@ -12,6 +12,8 @@ use super::whole_characters;
 pub(crate) struct StopStrings {
     /// The distinct stop strings, in ascending order. None of them is empty.
     texts: Vec<String>,
+    /// The length in bytes of the longest of them.
+    longest: usize,
     /// Whether the output's text keeps the stop string that ended it.
     are_included: bool,
 }
@@ -24,7 +26,12 @@ impl StopStrings {
         }
         texts.sort_unstable();
         texts.dedup();
-        Ok(Self { texts, are_included: params.include_stop_str_in_output.unwrap_or(false) })
+        let longest = texts.iter().map(String::len).max().unwrap_or(0);
+        Ok(Self {
+            texts,
+            longest,
+            are_included: params.include_stop_str_in_output.unwrap_or(false),
+        })
     }
 
     /// Looks for a stop string that ends in the last `new_len` bytes of `unsent`. Returns that string, and how many
@@ -49,7 +56,9 @@ impl StopStrings {
     /// into a stop string, and before any unfinished character.
     pub(crate) fn safe_len(&self, unsent: &[u8]) -> usize {
         let whole_len = whole_characters(unsent);
-        (0..whole_len).find(|&start| self.could_grow_from(&unsent[start..])).unwrap_or(whole_len)
+        (unsent.len().saturating_sub(self.longest)..whole_len)
+            .find(|&start| self.could_grow_from(&unsent[start..]))
+            .unwrap_or(whole_len)
     }
 
     pub(crate) fn is_empty(&self) -> bool {
@@ -58,7 +67,7 @@ impl StopStrings {
 
     /// Returns the length in bytes of the longest stop string, or 0 if there is none.
     pub(crate) fn longest(&self) -> usize {
-        self.texts.iter().map(String::len).max().unwrap_or(0)
+        self.longest
     }
 
     /// Whether some stop string starts with `prefix` and is longer than it. Such strings sort directly after `prefix`,

@@ -128,6 +128,28 @@ impl Transcript {
             latest.open_from = latest.released.min(start + stop_strings.safe_len(&tail));
         }
     }
+
+    /// Makes the text from `byte` on count as open, whether or not it has been sent.
+    pub(crate) fn keep_open_from(&mut self, byte: usize) {
+        if let Some(latest) = self.extents.last_mut() {
+            latest.open_from = latest.open_from.min(byte);
+        }
+    }
+
+    /// Notes that all the text has been sent.
+    pub(crate) fn release_all(&mut self) {
+        if let Some(latest) = self.extents.last_mut() {
+            latest.released = latest.byte_len;
+        }
+    }
+
+    /// The first place from `place` on that the output can go back to without taking back text that has been sent.
+    pub(crate) fn first_unsent_place(&self, place: usize) -> usize {
+        let released = self.latest().released;
+        (place..self.extents.len())
+            .find(|&count| self.after(count).released >= released)
+            .unwrap_or(self.extents.len())
+    }
 }
 
 impl OpenText {

@@ -14,7 +14,9 @@ const LEAST_MARKED_SCORE: f64 = 3.0;
 pub(super) fn detect(config: &GreenList, tokens: &[u32], width: usize) -> Detection {
     // A shuffle is costly, so the places are sorted by the token before them, and one shuffle serves each run.
     let mut places = Vec::from_iter(config.context_width..tokens.len());
-    places.sort_unstable_by_key(|&place| tokens[place - 1]);
+    places.sort_unstable_by_key(|&place| (tokens[place - 1], tokens[place], place));
+    // A pair that comes again is green exactly if it was before, so only its first place is evidence.
+    places.dedup_by_key(|&mut place| (tokens[place - 1], tokens[place]));
     let mut evidence = vec![None; tokens.len()];
     for run in places.chunk_by(|&a, &b| tokens[a - 1] == tokens[b - 1]) {
         GreenSet::after(config, tokens[run[0] - 1], width).with_bitmask(|green| {

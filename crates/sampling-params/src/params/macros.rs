@@ -76,6 +76,13 @@ macro_rules! parameters {
         }
 
         impl Rule {
+            /// Returns the name of the rule's parameter.
+            pub fn name(self) -> &'static str {
+                match self {
+                    $($($(Self::$rule => stringify!($name),)?)?)*
+                }
+            }
+
             /// Returns whether `value` is the default of the rule's parameter.
             pub(super) fn is_default(self, value: f32) -> bool {
                 let defaults = SamplingParams::default().filled();

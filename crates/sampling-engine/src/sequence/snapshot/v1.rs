@@ -39,6 +39,12 @@ pub(super) struct State {
     /// The place, the attempt and the bans of each token that a banned string has made it draw again.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     retries: Vec<(usize, u32, Vec<u32>)>,
+    /// The place, the fingerprint and the bans of each of those whose bans wait for other tokens than the output's.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    dormant_bans: Vec<(usize, u64, Vec<u32>)>,
+    /// How many draws banned strings have discarded, if any.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    discarded: Option<usize>,
 }
 
 /// The id, the selector's memory, the raw logprob, the probability, and the bytes released.
@@ -97,6 +103,10 @@ impl State {
             retries: retries
                 .map(|(place, attempt, bans)| (place, attempt, bans.to_vec()))
                 .collect(),
+            dormant_bans: (sequence.retries.dormant_bans(journal))
+                .map(|(place, fingerprint, bans)| (place, fingerprint, bans.to_vec()))
+                .collect(),
+            discarded: Some(sequence.retries.discarded()).filter(|&count| count > 0),
         }
     }
 
@@ -106,7 +116,7 @@ impl State {
                 format!("it has {} tokens, and the sampler {}", self.vocab_size, setup.vocab_size);
             return Err(SnapshotError::OtherVocabulary { message });
         }
-        let request = Request::new(setup, &self.params, self.prompt.len())?;
+        let request = Request::restored(setup, &self.params, self.prompt.len())?;
         let mut past =
             Past::before_output(&request, &self.prompt, self.seed, self.opening_memory.open()?);
         for stored in &self.output {
@@ -122,6 +132,10 @@ impl State {
             past.key.set_attempt(attempt).map_err(corrupt)?;
             past.retries.restore_place(place, attempt, bans, &past.journal);
         }
+        for (place, fingerprint, bans) in self.dormant_bans {
+            past.retries.restore_dormant_bans(place, fingerprint, bans);
+        }
+        past.retries.set_discarded(self.discarded.unwrap_or(0));
         past.key.set_attempt(self.attempt).map_err(corrupt)?;
         past.retries.set_vetoed(self.vetoed);
         past.finish_reason = self.stop.map(Stop::open);
