@@ -10,7 +10,7 @@ use std::collections::BTreeSet;
 use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 
 use peak_alloc::PeakAlloc;
-use sampling_engine::{Dialect, ParamsError, Sampler, SamplingParams};
+use sampling_engine::{Dialect, ParamsError, Sampler, SamplingParams, ToolFormat};
 use search::{MOST_BYTES, MOST_WORK};
 use serde_json::{Map, Value, json};
 use workload::{WIDTH, admit, prompt, row, step, word};
@@ -177,6 +177,18 @@ fn ordinary_requests_are_admitted_and_run() {
             panic!("{error:#} for {:.200}", settings.to_string());
         }
     }
+}
+
+#[test]
+fn a_key_of_an_argument_that_never_ends_takes_memory_only_in_proportion() {
+    let _turn = sampler();
+    let format = ToolFormat::QWEN_XML.without_masks();
+    let sampler =
+        Sampler::builder(WIDTH).vocabulary(workload::Words::new()).tool_format(format).build();
+    let mut sequence = sampler.sequence(&params(&json!({"tools": [{"name": "f"}]})), &[1]).unwrap();
+    let text = format!("<tool_call><function=f><parameter={}", "k".repeat(10_000));
+    let peak = peak_of(|| text.bytes().for_each(|byte| sequence.push(byte.into()).unwrap()));
+    assert!(peak < 10 << 20, "{peak}");
 }
 
 #[test]

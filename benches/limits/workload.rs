@@ -16,10 +16,10 @@ pub fn word(number: usize, length: usize) -> String {
 }
 
 /// Every byte, every string of eight `a` and `b`, and then words.
-struct Words(Vec<Vec<u8>>);
+pub struct Words(Vec<Vec<u8>>);
 
 impl Words {
-    fn new() -> Self {
+    pub fn new() -> Self {
         let bits = (0..256)
             .map(|bits| format!("{bits:08b}").replace('0', "a").replace('1', "b").into_bytes());
         let words = (0..).map(|number| word(number, 2 + number % 7).into_bytes());

@@ -193,6 +193,8 @@ fn add_grammars(workload: &Workload<'_>, shares: &mut Shares) {
         if index == 0 {
             share.metered_work = GRAMMAR_WORK;
             share.row_work = workload.vocab_size() / 8;
+            // Each mask decides for each stop token whether the output can end with it.
+            share.sample_work = 150 * len_of(&params.stop_token_ids);
             share.sample_bytes = workload.vocab_size() / 4 + 100 * workload.output_len();
         }
         shares.push((field, share));

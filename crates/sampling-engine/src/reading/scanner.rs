@@ -7,6 +7,10 @@ use crate::schema::Schema;
 use crate::tools::notation::{Notation, Tags};
 use crate::vocabulary::marker::{Marker, Symbol};
 
+/// How many bytes of a tagged argument's key are kept, to look up its schema. A sequence stores its scanner after each
+/// token, so a key that a model never ends would otherwise take memory in the square of its length.
+const LONGEST_KEPT_KEY: usize = 256;
+
 /// The state of reading one call's arguments.
 #[derive(Clone, Debug)]
 pub(super) enum Scanner {
@@ -175,7 +179,9 @@ impl Scanner {
                 }
             }
             Self::Key { key, matched } => {
-                key.push(byte);
+                if key.len() < LONGEST_KEPT_KEY + tags.after_key.len() {
+                    key.push(byte);
+                }
                 let has_gap = !tags.before_value.is_empty();
                 let roles = [Role::Key, if has_gap { Role::Tag } else { Role::ValueStart }];
                 if search(&tags.after_key, matched, symbol, roles, report) {
