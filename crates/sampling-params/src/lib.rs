@@ -21,6 +21,7 @@ mod dialect;
 mod document;
 mod error;
 mod params;
+mod redact;
 
 pub use dialect::Dialect;
 pub use dialect::layer::{Layer, Parsed};
@@ -37,6 +38,8 @@ pub use params::watermarks::{ContextScope, GreenList, KeyedGumbel, SynthId, Wate
 // change in any release.
 #[doc(hidden)]
 pub use params::{declared::RANGES, grammar::Grammar, plan, range};
+#[doc(hidden)]
+pub use redact::in_message as without_watermark_keys;
 
 /// Runs the README's example as a doctest.
 #[cfg(doctest)]

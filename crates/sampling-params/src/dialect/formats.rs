@@ -4,7 +4,7 @@ use super::reader::{KeyReader, KeyedValue};
 use crate::document::json::read_json;
 use crate::document::value::Value;
 use crate::params::grammar::ONE_GRAMMAR;
-use crate::{ParamsError, Warning, refuse};
+use crate::{ParamsError, Warning, redact, refuse};
 
 /// The schema that a request for "JSON mode" stands for.
 const ANY_OBJECT: &str = r#"{"type": "object"}"#;
@@ -141,7 +141,7 @@ pub(super) fn structured_outputs(reader: &mut KeyReader) -> Result<(), ParamsErr
                 ("key_separator", Value::Text(": ".into())),
             ]);
         } else {
-            reader.warn(Warning::Unsupported(key));
+            reader.warn(Warning::Unsupported(redact::in_name(&key)));
         }
     }
     add_json_options(reader, options)

@@ -5,7 +5,7 @@ use super::reader::{KeyReader, KeyedValue, OffValues, check_sampler_count, sampl
 use super::{bias, formats, outputs, tools};
 use crate::Stage::{self, *};
 use crate::document::value::{NamedValues, Value};
-use crate::{Layer, LogprobsMode, ParamsError, Seed, Warning, range, refuse};
+use crate::{Layer, LogprobsMode, ParamsError, Seed, Warning, range, redact, refuse};
 
 /// The default order of llama.cpp, with places for the stages that it lacks.
 #[rustfmt::skip]
@@ -338,7 +338,9 @@ fn read_samplers(setting: &KeyedValue, reader: &mut KeyReader) -> Result<(), Par
         match SAMPLERS.iter().find(|(_, spellings)| spellings.contains(&name.as_str())) {
             Some(&(stage, _)) if !order.contains(&stage) => order.push(stage),
             Some(_) => reader.warn(Warning::Unsupported(format!("a second {name} in samplers"))),
-            None => reader.warn(Warning::Unsupported(format!("{name} in samplers"))),
+            None => {
+                reader.warn(Warning::Unsupported(format!("{} in samplers", redact::in_name(&name))))
+            }
         }
     }
     reader.layer.stated.order = Some(order);

@@ -7,7 +7,7 @@ use super::deferred::UNLIMITED;
 use crate::document::value::{NamedValues, Value};
 use crate::params::field::Field;
 use crate::params::native::UNRELATED_EVERYWHERE;
-use crate::{Layer, ParamsError, SamplingParams, Stage, Warning, require};
+use crate::{Layer, ParamsError, SamplingParams, Stage, Warning, redact, require};
 
 /// A list of keys that have no effect here, each with the numbers that leave its feature off.
 /// `false` and empty values always leave a feature off. A key gives a warning only if it is on.
@@ -255,7 +255,7 @@ fn warning_for_leftover(
     match unsupported.iter().find(|(name, _)| *name == key) {
         Some((_, off_values)) if is_off(value, off_values) => None,
         Some(_) => Some(Warning::Unsupported(key)),
-        None => Some(Warning::UnknownKey(key)),
+        None => Some(Warning::UnknownKey(redact::in_name(&key))),
     }
 }
 
@@ -279,7 +279,17 @@ pub(super) fn sampler_names(
         _ => 0,
     };
     check_sampler_count(setting, count)?;
-    list_items(setting, separators)
+    let mut names = list_items(setting, separators)?;
+    // A number that is cut out of a text could be one of a watermark's keys, and an error would show
+    // it. No sampler has so large an id.
+    if matches!(setting.value, Value::Text(_)) {
+        for name in &mut names {
+            if name.as_integer().is_some_and(|id| !(0..100).contains(&id)) {
+                *name = Value::Text(redact::HIDDEN.into());
+            }
+        }
+    }
+    Ok(names)
 }
 
 /// Refuses a list of more than [`MOST_SAMPLERS`] samplers.

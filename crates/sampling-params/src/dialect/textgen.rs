@@ -10,7 +10,7 @@ use super::reader::{KeyReader, KeyedValue, OffValues, list_items, sampler_names}
 use crate::Stage::{self, *};
 use crate::document::json::read_json;
 use crate::document::value::{NamedValues, Value};
-use crate::{Layer, ParamsError, Warning, range};
+use crate::{Layer, ParamsError, Warning, range, redact};
 
 /// The default order of text-generation-webui.
 #[rustfmt::skip]
@@ -270,7 +270,10 @@ fn sampler_priority(
         };
         match sampler {
             Some(sampler) => samplers.push(sampler),
-            None => reader.warn(Warning::Unsupported(format!("{name} in {}", setting.key))),
+            None => {
+                let name = redact::in_name(&name);
+                reader.warn(Warning::Unsupported(format!("{name} in {}", setting.key)));
+            }
         }
     }
     Ok(samplers)

@@ -13,7 +13,7 @@ mod yaml;
 use std::borrow::Cow;
 
 use crate::error::excerpt;
-use crate::{ParamsError, require};
+use crate::{ParamsError, redact, require};
 use tree::MAX_BYTES;
 use value::Value;
 
@@ -105,5 +105,8 @@ fn line_at(text: &str, offset: usize) -> usize {
 
 /// Returns a function that turns a parser's error into a [`ParamsError::Syntax`] about `format`.
 fn syntax<E: std::fmt::Display>(format: &'static str) -> impl FnOnce(E) -> ParamsError {
-    move |error| ParamsError::Syntax { format, message: excerpt(error) }
+    move |error| {
+        let message = excerpt(redact::in_message(&error.to_string()));
+        ParamsError::Syntax { format, message }
+    }
 }

@@ -59,7 +59,7 @@ fn check_table_count(text: &str) -> Result<(), String> {
     let limit = BASE_TABLES + text.len() / BYTES_PER_TABLE;
     if tables > limit {
         return Err(format!(
-            "its {tables} tables go past the limit of {limit} for its length; write a large schema as JSON text"
+            "its tables go past the limit of {limit} for its length; write a large schema as JSON text"
         ));
     }
     Ok(())

@@ -136,6 +136,11 @@ impl<'de> Visitor<'de> for TreeBuilder<'_> {
         Ok(Value::Integer(integer))
     }
 
+    /// serde's own method would fail, with an error that quotes what may be a watermark's key.
+    fn visit_u128<E>(self, integer: u128) -> Result<Value, E> {
+        Ok(integer.try_into().map_or(Value::Float(integer as f64), Value::Integer))
+    }
+
     fn visit_f64<E>(self, float: f64) -> Result<Value, E> {
         Ok(Value::Float(float))
     }

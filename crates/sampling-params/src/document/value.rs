@@ -7,7 +7,7 @@ use std::fmt;
 
 use serde::ser::{Error as _, Serialize, Serializer};
 
-use crate::ParamsError;
+use crate::{ParamsError, redact};
 
 /// The entries of a map of settings, each under its name, in the order in which they were written.
 pub(crate) type NamedValues = Vec<(String, Value)>;
@@ -32,7 +32,10 @@ impl Value {
         let entries = match self {
             Self::Null => Vec::new(),
             Self::Map(entries) => entries,
-            other => return Err(ParamsError::invalid(DOCUMENT, other, "a map of names to values")),
+            other => {
+                let shown = other.without_numbers();
+                return Err(ParamsError::invalid(DOCUMENT, shown, "a map of names to values"));
+            }
         };
         let settings: NamedValues = entries
             .into_iter()
@@ -44,10 +47,20 @@ impl Value {
         let mut names = HashSet::new();
         for (name, _) in &settings {
             if !names.insert(name) {
-                return Err(ParamsError::repeated(DOCUMENT, name));
+                return Err(ParamsError::repeated(DOCUMENT, redact::in_name(name)));
             }
         }
         Ok(settings)
+    }
+
+    /// Returns the value as it is displayed, but with none of the numbers that the document has in
+    /// it. This is for a value in whose place a watermark's key could easily stand.
+    pub(crate) fn without_numbers(&self) -> String {
+        match self {
+            Self::Integer(_) | Self::Float(_) => redact::HIDDEN.into(),
+            Self::Text(_) => redact::everywhere(&self.to_string()),
+            _ => self.to_string(),
+        }
     }
 
     /// Returns whether the value is `""`, `[]` or `{}`.
@@ -94,8 +107,8 @@ impl fmt::Display for Value {
             Self::Integer(integer) => write!(f, "{integer}"),
             Self::Float(float) => write!(f, "{float:?}"),
             Self::Text(text) => match text.char_indices().nth(LONGEST_QUOTE) {
-                Some((end, _)) => write!(f, "{:?}…", &text[..end]),
-                None => write!(f, "{text:?}"),
+                Some((end, _)) => write!(f, "{:?}…", redact::in_text(&text[..end])),
+                None => write!(f, "{:?}", redact::in_text(text)),
             },
             Self::List(items) => write!(f, "a list of {}", items.len()),
             Self::Map(entries) => write!(f, "a map of {}", entries.len()),

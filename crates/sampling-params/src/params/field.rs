@@ -38,6 +38,10 @@ impl Field for bool {
     fn read(name: &str, value: &Value) -> Result<Self, ParamsError> {
         match value {
             Value::Bool(flag) => Ok(*flag),
+            // This switch's name is easily mistaken for that of a watermark's settings.
+            _ if name == "watermarking" => {
+                Err(ParamsError::invalid(name, value.without_numbers(), "true or false"))
+            }
             _ => Err(ParamsError::invalid(name, value, "true or false")),
         }
     }

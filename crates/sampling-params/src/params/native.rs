@@ -4,7 +4,7 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer, de, ser};
 
 use crate::document::value::Value;
 use crate::error::excerpt;
-use crate::{ParamsError, SamplingParams};
+use crate::{ParamsError, SamplingParams, redact};
 
 /// Keys that are not about sampling, and that pass silently in every dialect.
 #[rustfmt::skip]
@@ -20,7 +20,7 @@ pub(crate) fn read(settings: &[(String, Value)]) -> Result<SamplingParams, Param
         let is_parameter = params.set(key, value)?;
         if !is_parameter && !UNRELATED_EVERYWHERE.contains(&key.as_str()) {
             return Err(ParamsError::UnknownKey {
-                key: excerpt(key),
+                key: excerpt(redact::in_name(key)),
                 nearest: nearest_name(key),
                 advice: String::new(),
             });

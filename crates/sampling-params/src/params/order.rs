@@ -6,7 +6,7 @@ use std::str::FromStr;
 use super::field::Field;
 use super::plan::Step;
 use crate::document::value::Value;
-use crate::{ParamsError, SamplingParams, Stage};
+use crate::{ParamsError, SamplingParams, Stage, redact};
 
 impl SamplingParams {
     /// Returns whether the temperature is so low that only the likeliest token can be drawn.
@@ -83,7 +83,11 @@ impl FromStr for Stage {
         }
         let names: Vec<&str> = Self::DEFAULT_ORDER.iter().map(|stage| stage.name()).collect();
         let expected = format!("one of {}", names.join(", "));
-        Err(ParamsError::invalid("a stage in order", format!("{name:?}"), expected))
+        Err(ParamsError::invalid(
+            "a stage in order",
+            format!("{:?}", redact::in_text(name)),
+            expected,
+        ))
     }
 }
 

@@ -22,7 +22,7 @@ impl<'a> Record<'a> {
                 return Err(ParamsError::repeated(name, key));
             }
             let is_known = matches!(key, Value::Text(key) if keys.contains(&key.as_str()));
-            require!(is_known, name, format!("a map with {key}"), "{expected}");
+            require!(is_known, name, format!("a map with {}", key.without_numbers()), "{expected}");
         }
         Ok(Self { name, value })
     }

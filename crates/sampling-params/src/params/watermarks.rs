@@ -6,7 +6,7 @@ use super::field::Field;
 use super::range::{self, check_positive_count};
 use super::records::{Record, map};
 use crate::document::value::Value;
-use crate::{ParamsError, refuse, require};
+use crate::{ParamsError, redact, refuse, require};
 
 /// The most keys that SynthID can have. Each key costs a pass over the survivors at every step.
 const MOST_KEYS: usize = 128;
@@ -203,11 +203,12 @@ impl SynthId {
 
 impl Field for WatermarkingConfig {
     fn read(name: &str, value: &Value) -> Result<Self, ParamsError> {
-        if value.get("ngram_len").is_some() {
+        let config = if value.get("ngram_len").is_some() {
             SynthId::read(name, value).map(Self::SynthId)
         } else {
             GreenList::read(name, value).map(Self::GreenList)
-        }
+        };
+        config.map_err(without_misplaced_key)
     }
 
     fn write(&self) -> Value {
@@ -219,8 +220,8 @@ impl Field for WatermarkingConfig {
 
     fn validate(&self) -> Result<(), ParamsError> {
         match self {
-            Self::GreenList(config) => config.validate(),
-            Self::SynthId(config) => config.validate(),
+            Self::GreenList(config) => config.validate().map_err(without_misplaced_key),
+            Self::SynthId(config) => config.validate().map_err(without_misplaced_key),
         }
     }
 }
@@ -237,16 +238,14 @@ impl KeyedGumbel {
             deduplicate_contexts_max_history: Some(8192),
         }
     }
-}
 
-impl Field for KeyedGumbel {
-    fn validate(&self) -> Result<(), ParamsError> {
+    fn check_ranges(&self) -> Result<(), ParamsError> {
         check_within("watermark_config.context_width", self.context_width, 1, LONGEST_CONTEXT)?;
         let history = self.deduplicate_contexts_max_history.unwrap_or(1);
         check_positive_count(&format!("watermark_config.{}", Self::HISTORY), history)
     }
 
-    fn read(name: &str, value: &Value) -> Result<Self, ParamsError> {
+    fn read_record(name: &str, value: &Value) -> Result<Self, ParamsError> {
         let keys =
             ["key", "context_width", "deduplicate_contexts", Self::HISTORY, "algorithm", "prf"];
         let record = Record::new(name, value, &keys)?;
@@ -265,6 +264,16 @@ impl Field for KeyedGumbel {
                 Some(count) => Some(usize::read(&record.field(Self::HISTORY), count)?),
             },
         })
+    }
+}
+
+impl Field for KeyedGumbel {
+    fn validate(&self) -> Result<(), ParamsError> {
+        self.check_ranges().map_err(without_misplaced_key)
+    }
+
+    fn read(name: &str, value: &Value) -> Result<Self, ParamsError> {
+        Self::read_record(name, value).map_err(without_misplaced_key)
     }
 
     fn write(&self) -> Value {
@@ -294,6 +303,22 @@ impl Field for ContextScope {
         };
         Value::Text(name.into())
     }
+}
+
+/// Hides the numbers in the value that an error about a watermark quotes, as the value may be a key
+/// under the wrong name. A small number stays, since it is far more likely to be meant for that name.
+fn without_misplaced_key(mut error: ParamsError) -> ParamsError {
+    const LEAST_HIDDEN: f64 = 10_000.0;
+    if let ParamsError::Invalid { value, .. } = &mut error {
+        match value.parse::<f64>() {
+            Ok(number) if number.abs() < LEAST_HIDDEN || !number.is_finite() => {}
+            Ok(_) => *value = redact::HIDDEN.into(),
+            // These words give the length of a list or a map, and none of its contents.
+            Err(_) if value.starts_with("a list of") || value.starts_with("a map of") => {}
+            Err(_) => *value = redact::everywhere(value),
+        }
+    }
+    error
 }
 
 fn check_within(field: &str, count: usize, least: usize, most: usize) -> Result<(), ParamsError> {
