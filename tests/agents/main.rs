@@ -5,6 +5,7 @@ mod choice;
 mod declared;
 mod family;
 mod formats;
+mod many_tools;
 mod model;
 mod read_only;
 mod thinking;

@@ -2,6 +2,7 @@
 
 mod combinations;
 mod containers;
+mod costly_schemas;
 mod differential;
 mod gbnf_tokens;
 mod generated;

@@ -39,7 +39,7 @@ pub(super) fn compile(
     source: &Source,
     budget: &Budget,
 ) -> Result<CompiledGrammar, String> {
-    let translated = GrammarInit::Serialized(translate(source, &index.table)?);
+    let translated = GrammarInit::Serialized(translate(source, &index.table, budget)?);
     let limits = parser_limits(budget);
 
     // Making a parser already builds its first row. Unless that row is known to be small, the rules
@@ -76,13 +76,17 @@ fn has_small_first_row(source: &Source) -> bool {
 }
 
 /// Puts a grammar of any kind into a form that llguidance reads.
-fn translate(source: &Source, table: &TokenTable) -> Result<TopLevelGrammar, String> {
+fn translate(
+    source: &Source,
+    table: &TokenTable,
+    budget: &Budget,
+) -> Result<TopLevelGrammar, String> {
     let (grammar, takes_leading_space) = match &source.kind {
         SourceKind::Answer { grammar, takes_leading_space } => (grammar, *takes_leading_space),
         SourceKind::Arguments { tools, notation } => {
             let tools = read_tools(tools.as_str(), source.closes_objects, &mut Vec::new())
                 .map_err(short_message)?;
-            return checked_for_depth(values::arguments_to_lark(&tools, notation, table));
+            return checked_for_depth(values::arguments_to_lark(&tools, notation, table, budget)?);
         }
     };
     match grammar {
@@ -91,6 +95,7 @@ fn translate(source: &Source, table: &TokenTable) -> Result<TopLevelGrammar, Str
             source.closes_objects,
             takes_leading_space,
             table,
+            budget,
         )?),
         Grammar::Regex(regex) => Ok(TopLevelGrammar::from_regex(regex)),
         Grammar::Choice(texts) => {

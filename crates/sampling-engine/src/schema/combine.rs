@@ -2,7 +2,8 @@
 
 use serde_json::{Map, Value};
 
-use super::read::{Reader, TOO_COMPLEX};
+use super::read::Reader;
+use super::work::TOO_COMPLEX;
 
 /// The most subschemas inside each other that apply to one value. Following them recurses, so this protects the stack.
 const DEEPEST: usize = 128;
@@ -72,12 +73,13 @@ impl<'a> Reader<'a> {
             match keyword.as_str() {
                 "properties" => add_part(&mut ways, keywords),
                 _ if value.is_null() => {}
-                "$ref" => match self.references.resolve(value) {
+                "$ref" => match self.resolve(value)? {
                     Some(target) => ways = self.narrow(ways, target, enclosing)?,
                     None => self.schema.leave_out("$ref", "it names no part of this document"),
                 },
                 "allOf" => {
                     for part in self.options_of("allOf", value).unwrap_or_default() {
+                        self.work.spend(1)?;
                         ways = self.narrow(ways, part, enclosing)?;
                     }
                 }
@@ -101,7 +103,7 @@ impl<'a> Reader<'a> {
         let Some(options) = self.options_of(keyword, list) else { return Ok(ways) };
         let mut forked = Vec::new();
         for (option, subschema) in options.iter().enumerate() {
-            self.work.spend(ways.iter().map(Combination::size).sum())?;
+            self.work.spend(1 + ways.iter().map(Combination::copying_work).sum::<usize>())?;
             for mut way in self.narrow(ways.clone(), subschema, enclosing)? {
                 if keyword == "oneOf" {
                     way.picks.push(Pick { site: std::ptr::from_ref(list).addr(), option });
@@ -123,6 +125,12 @@ impl<'a> Reader<'a> {
 impl Combination<'_> {
     fn size(&self) -> usize {
         1 + self.parts.len()
+    }
+
+    /// The work of making a copy, which has two lists of its own.
+    fn copying_work(&self) -> usize {
+        const EMPTY_WORK: usize = 8;
+        EMPTY_WORK + self.parts.len() + 2 * self.picks.len()
     }
 }
 

@@ -7,6 +7,10 @@ const HEX_GROUP: &str = "[0-9a-fA-F]{1,4}";
 /// One of the parts of a host's name, between its dots.
 const LABEL: &str = "[a-zA-Z0-9]([a-zA-Z0-9-]{0,61}[a-zA-Z0-9])?";
 
+/// The formats that have an [`expression`].
+pub(super) const NAMES: [&str; 10] =
+    ["date", "time", "date-time", "duration", "email", "hostname", "ipv4", "ipv6", "uri", "uuid"];
+
 /// Returns an expression for the whole of a string in this format, or `None` if the format is only an annotation.
 pub(super) fn expression(format: &str) -> Option<String> {
     Some(match format {

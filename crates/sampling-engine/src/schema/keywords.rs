@@ -13,8 +13,10 @@ use super::combine::Keywords;
 use super::fits::are_equal;
 use super::numbers::{Bound, Numbers, Step, TOO_MANY_DIGITS, compare};
 use super::pattern::Pattern;
+use super::pattern_work;
 use super::read::Reader;
 use super::texts::Texts;
+use super::work::COMPARISONS_PER_WORK;
 use super::{Arrays, Branch, ENDLESS_LENGTH, Lengths, NOTHING, Objects, Others, Property, Strings};
 
 const TYPES: [&str; 7] = ["null", "boolean", "integer", "number", "string", "array", "object"];
@@ -35,8 +37,8 @@ const UNENFORCEABLE: [(&str, Option<&str>); 12] = [
     ("unevaluatedProperties", Some("object")),
 ];
 
-/// The work of parsing a pattern, for each of its bytes.
-const PATTERN_WORK_PER_BYTE: usize = 4;
+/// The work of holding one property of an object, apart from its key and its node.
+const PROPERTY_WORK: usize = 6;
 
 const MALFORMED: &str = "its value is of the wrong kind";
 
@@ -66,7 +68,7 @@ impl<'a> Reader<'a> {
         if values_of(parts, "not").into_iter().any(fits_all) {
             return Ok(Branch::default());
         }
-        let types = self.types(parts);
+        let types = self.types(parts)?;
         for (keyword, applies_to) in UNENFORCEABLE {
             let applies = applies_to.is_none_or(|kind| types.contains(&kind));
             if applies && !values_of(parts, keyword).iter().all(|value| is_idle(keyword, value)) {
@@ -96,11 +98,12 @@ impl<'a> Reader<'a> {
     }
 
     /// Returns the types that all the parts allow. A list that has "number" also has "integer".
-    fn types(&mut self, parts: &[&'a Keywords]) -> Vec<&'static str> {
+    fn types(&mut self, parts: &[&'a Keywords]) -> Result<Vec<&'static str>, &'static str> {
         let mut types = TYPES.to_vec();
         for part in parts {
             let Some(value) = part.get("type").filter(|value| !value.is_null()) else { continue };
             let names = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
+            self.work.spend(names.len())?;
             if !names.iter().all(|name| TYPES.iter().any(|known| name == known)) {
                 self.schema.leave_out("type", "it names no type of JSON Schema");
                 continue;
@@ -113,7 +116,7 @@ impl<'a> Reader<'a> {
             };
             types.retain(|&kind| is_named(kind) || (kind == "integer" && is_named("number")));
         }
-        types
+        Ok(types)
     }
 
     /// Returns the values that every `enum` and `const` lists, or `None` if the parts have neither keyword.
@@ -241,10 +244,13 @@ impl<'a> Reader<'a> {
         keyword: &'static str,
         text: &'a str,
     ) -> Result<Option<Arc<Pattern>>, &'static str> {
-        self.work.spend(text.len() * PATTERN_WORK_PER_BYTE)?;
+        self.work.spend(1 + text.len())?;
+        if keyword != "format" && !self.patterns.contains_key(&(keyword, text)) {
+            self.work.spend(pattern_work::of_parsing(text))?;
+        }
         let pattern = self.patterns.entry((keyword, text)).or_insert_with(|| {
             if keyword == "format" {
-                return Pattern::of_format(text).map(Arc::new);
+                return Pattern::of_format(text);
             }
             Pattern::new(text)
                 .map_err(|reason| self.schema.leave_out(keyword, reason))
@@ -276,8 +282,8 @@ impl<'a> Reader<'a> {
                 tuples.iter().filter_map(|&(first, rest)| first.get(index).or(rest)).collect(),
             )
         };
-        let first = (0..longest).map(&mut item).collect();
-        let rest = item(longest);
+        let first = (0..longest).map(&mut item).collect::<Result<_, _>>()?;
+        let rest = item(longest)?;
         Ok(Arrays { lengths: self.lengths(parts, "minItems", "maxItems"), first, rest })
     }
 
@@ -288,6 +294,7 @@ impl<'a> Reader<'a> {
         }
         let mut required = Vec::new();
         for value in values_of(parts, "required") {
+            self.work.spend(value.as_array().map_or(0, Vec::len))?;
             match value {
                 Value::Array(keys) if keys.iter().all(Value::is_string) => {
                     required.extend(keys.iter().filter_map(Value::as_str));
@@ -302,9 +309,12 @@ impl<'a> Reader<'a> {
         let mut seen = HashSet::new();
         let mut named = Vec::new();
         for key in declared.map(String::as_str).chain(required) {
-            self.work.spend(key.len() + rules.len() + pattern_count)?;
+            self.work.spend(PROPERTY_WORK + key.len() + rules.len() + pattern_count)?;
             if seen.insert(key) {
-                let value = self.node(rules.iter().flat_map(|rule| rule.for_key(key)).collect());
+                for (pattern, _) in rules.iter().flat_map(|rule| &rule.patterned) {
+                    self.work.spend(pattern.comparisons_to_match(key) / COMPARISONS_PER_WORK)?;
+                }
+                let value = self.node(rules.iter().flat_map(|rule| rule.for_key(key)).collect())?;
                 named.push(Property {
                     key: key.into(),
                     value,
@@ -324,8 +334,9 @@ impl<'a> Reader<'a> {
         let is_closed = self.options.closes_objects
             && rules.iter().all(|rule| rule.rest.is_none())
             && rules.iter().any(|rule| rule.named.is_some());
-        let mut others = Vec::new();
-        for matches in self.groups_of_keys(&patterns, &named)? {
+        let groups = self.groups_of_keys(&patterns, &named)?;
+        let mut others = Vec::with_capacity(groups.len());
+        for matches in groups {
             self.work.spend(rules.len() + pattern_count + patterns.len())?;
             let matched: HashSet<*const Pattern> = (0..patterns.len())
                 .filter(|&at| matches[at])
@@ -335,7 +346,9 @@ impl<'a> Reader<'a> {
             let value = if is_closed && matched.is_empty() {
                 NOTHING
             } else {
-                self.node(rules.iter().flat_map(|rule| rule.subschemas(None, is_matched)).collect())
+                self.node(
+                    rules.iter().flat_map(|rule| rule.subschemas(None, is_matched)).collect(),
+                )?
             };
             others.push(Others { matches, value });
         }
@@ -439,14 +452,17 @@ impl<'a> PropertyRules<'a> {
     }
 }
 
-/// The work of copying a value, which is about its size in bytes.
-fn copying_work(value: &Value) -> usize {
-    1 + match value {
-        Value::String(text) => text.len(),
-        Value::Array(items) => items.iter().map(copying_work).sum(),
-        Value::Object(members) => {
-            members.iter().map(|(key, member)| key.len() + copying_work(member)).sum()
+/// The work of copying a value.
+pub(super) fn copying_work(value: &Value) -> usize {
+    const VALUE_WORK: usize = 8;
+    VALUE_WORK
+        + match value {
+            Value::String(text) => text.len(),
+            Value::Array(items) => items.iter().map(copying_work).sum(),
+            Value::Object(members) => members
+                .iter()
+                .map(|(key, member)| 2 * VALUE_WORK + key.len() + copying_work(member))
+                .sum(),
+            _ => 0,
         }
-        _ => 0,
-    }
 }

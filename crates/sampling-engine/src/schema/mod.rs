@@ -9,26 +9,32 @@
 //! - `fits` checks a value.
 //! - `numbers` has the arithmetic of ranges and multiples.
 //! - `pattern` and `formats` have the regular expressions of strings, and `texts` asks whether any string meets them.
+//! - `document`, `work` and `pattern_work` bound what all this can cost.
 
 mod combine;
+mod document;
 mod fits;
 mod formats;
 mod keywords;
 pub(crate) mod numbers;
 pub(crate) mod pattern;
+mod pattern_work;
 mod read;
 mod references;
 mod settle;
 mod texts;
+mod work;
 
 use std::fmt;
 use std::sync::Arc;
 
 use serde_json::Value;
 
+pub(crate) use document::parse_document;
 use numbers::Numbers;
 use pattern::Pattern;
-pub(crate) use read::{Options, WorkLimit};
+pub(crate) use read::Options;
+pub(crate) use work::WorkLimit;
 
 /// The index of a node in its [`Schema`].
 pub(crate) type NodeId = usize;
@@ -201,6 +207,16 @@ impl Kinds {
 }
 
 impl Schema {
+    /// Estimates the memory that the graph holds, apart from its patterns and listed values.
+    #[cfg(feature = "guided")]
+    pub(crate) fn bytes(&self) -> usize {
+        let of_branch = |branch: &Branch| {
+            let named = branch.objects.as_ref().map_or(0, |objects| objects.named.capacity());
+            size_of::<Branch>() + named * size_of::<Property>()
+        };
+        self.nodes.iter().flatten().map(of_branch).sum()
+    }
+
     pub(crate) fn branches(&self, node: NodeId) -> &[Branch] {
         &self.nodes[node]
     }

@@ -1,11 +1,16 @@
 //! The regular expressions of `pattern`, `patternProperties` and `format`.
 
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 
 use regex_automata::meta::Regex;
 use regex_syntax::hir::{Dot, Hir, HirKind, Look, Repetition};
 
+use super::pattern_work::Size;
+use super::work::COMPARISONS_PER_WORK;
 use super::{ENDLESS_LENGTH, formats};
+
+/// The most bytes in a pattern. While it is parsed, it takes hundreds of times its length.
+const LONGEST_PATTERN: usize = 32 << 10;
 
 /// A condition on a string, as an expression that the whole string must match.
 #[derive(Debug)]
@@ -13,8 +18,11 @@ pub(crate) struct Pattern {
     /// The expression, which holds no anchors and no other assertions.
     pub(crate) expression: Hir,
     /// Whether the pattern comes from `format`, and so is all in ASCII.
-    #[cfg_attr(not(feature = "guided"), allow(dead_code))]
     pub(crate) is_format: bool,
+    /// The pattern as the document has it, or the name of the format.
+    #[cfg_attr(not(feature = "guided"), allow(dead_code))]
+    pub(crate) source: String,
+    size: Size,
     /// The compiled expression, which few patterns need. `None` if it is too large to compile.
     regex: OnceLock<Option<Regex>>,
 }
@@ -23,6 +31,9 @@ impl Pattern {
     /// Reads a schema's pattern, which can match anywhere in a string. An error is the reason why no grammar can
     /// enforce it.
     pub(super) fn new(pattern: &str) -> Result<Self, &'static str> {
+        if pattern.len() > LONGEST_PATTERN {
+            return Err("it is longer than 32 KiB");
+        }
         let parsed = regex_syntax::parse(&with_ascii_classes(pattern))
             .map_err(|_| "it looks ahead or behind, refers back, or is not a regular expression")?;
         let expression = whole_match(&parsed, Edge::Open, Edge::Open);
@@ -32,13 +43,37 @@ impl Pattern {
         if has_endless_count(&expression) {
             return Err("a count in it is too large");
         }
-        Ok(Self { expression, is_format: false, regex: OnceLock::new() })
+        Ok(Self::with_expression(pattern, expression, false))
+    }
+
+    fn with_expression(source: &str, expression: Hir, is_format: bool) -> Self {
+        let size = Size::of(&expression);
+        Self { expression, is_format, source: source.into(), size, regex: OnceLock::new() }
     }
 
     /// Returns the pattern of a `format`, or `None` if that format is only an annotation.
-    pub(super) fn of_format(format: &str) -> Option<Self> {
-        let expression = regex_syntax::parse(&formats::expression(format)?).ok()?;
-        Some(Self { expression, is_format: true, regex: OnceLock::new() })
+    pub(super) fn of_format(format: &str) -> Option<Arc<Self>> {
+        // A format's expression is large, so all schemas share one copy.
+        static PATTERNS: [OnceLock<Option<Arc<Pattern>>>; formats::NAMES.len()] =
+            [const { OnceLock::new() }; _];
+        let parse = || {
+            let expression = regex_syntax::parse(&formats::expression(format)?).ok()?;
+            Some(Arc::new(Self::with_expression(format, expression, true)))
+        };
+        let index = formats::NAMES.iter().position(|&name| name == format)?;
+        PATTERNS[index].get_or_init(parse).clone()
+    }
+
+    /// Returns what [`matches`](Self::matches) would now cost for `text`, counted in comparisons.
+    pub(super) fn comparisons_to_match(&self, text: &str) -> usize {
+        // A format is known to be quick. Its cost must also not depend on whether another request has compiled it.
+        if self.is_format {
+            return text.len();
+        }
+        let compiling = if self.regex.get().is_some() { 0 } else { self.size.work_of_compiling() };
+        compiling
+            .saturating_mul(COMPARISONS_PER_WORK)
+            .saturating_add(self.size.comparisons_in(text))
     }
 
     /// Whether `text` matches. An expression that is too large to compile here is left to the grammar, and so lets

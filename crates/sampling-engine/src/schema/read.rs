@@ -11,10 +11,19 @@ use serde_json::Value;
 
 use super::pattern::Pattern;
 use super::references::References;
-use super::{ANYTHING, Branch, LeftOut, NOTHING, NodeId, Schema};
+use super::{ANYTHING, Branch, LeftOut, NOTHING, NodeId, Schema, WorkLimit};
 
 /// The work of making one branch, in the units of [`WorkLimit`].
-const BRANCH_WORK: usize = 32;
+const BRANCH_WORK: usize = 40;
+/// The further work of a branch for each subschema whose keywords it has to look up.
+const PART_WORK: usize = 4;
+/// The work of making one node, apart from its branches.
+const NODE_WORK: usize = 16;
+
+/// The keywords that often stand beside a `$ref`, and put no condition on a value.
+const ANNOTATIONS: [&str; 5] = ["description", "title", "default", "examples", "$comment"];
+/// The most references in a row that are followed to share a node. It ends a circle of them.
+const MOST_HOPS: usize = 8;
 
 /// How a document is to be read.
 #[derive(Clone, Copy, Debug, Default)]
@@ -25,32 +34,6 @@ pub(crate) struct Options {
     pub(crate) has_any_order: bool,
     /// Whether the root is a function's arguments, which are always an object.
     pub(crate) is_arguments: bool,
-}
-
-/// The work that reading may still take. Nested `anyOf`s multiply, so a short document could otherwise take for ever.
-pub(crate) struct WorkLimit {
-    left: usize,
-    /// The work that is left for asking whether a text exists. Without it, the answer is that one may.
-    #[cfg_attr(not(feature = "guided"), allow(dead_code))]
-    pub(super) left_for_searches: usize,
-}
-
-/// The error for a document that is past its [`WorkLimit`].
-pub(super) const TOO_COMPLEX: &str =
-    "its alternatives and references multiply past the limit on work";
-
-impl WorkLimit {
-    /// The limit for documents of this many bytes in all. It is several times what ordinary ones take.
-    pub(crate) fn for_bytes(bytes: usize) -> Self {
-        let work = 200_000 + 8 * bytes;
-        Self { left: work, left_for_searches: work }
-    }
-
-    pub(super) fn spend(&mut self, work: usize) -> Result<(), &'static str> {
-        let left = self.left.checked_sub(work);
-        self.left = left.unwrap_or(0);
-        left.map(drop).ok_or(TOO_COMPLEX)
-    }
 }
 
 /// The state of reading one document.
@@ -93,7 +76,7 @@ impl Schema {
         if options.is_arguments {
             at_root.push(&only_objects);
         }
-        reader.schema.root = reader.node(at_root);
+        reader.schema.root = reader.node(at_root)?;
         while let Some((node, subschemas)) = reader.unread.pop_front() {
             reader.schema.nodes[node] = reader.branches(&subschemas)?;
         }
@@ -121,9 +104,12 @@ impl Schema {
 
 impl<'a> Reader<'a> {
     /// Returns the node of the values that fit all of `subschemas`. Its branches are read later.
-    pub(super) fn node(&mut self, mut subschemas: Vec<&'a Value>) -> NodeId {
+    pub(super) fn node(&mut self, mut subschemas: Vec<&'a Value>) -> Result<NodeId, &'static str> {
+        for subschema in &mut subschemas {
+            *subschema = self.behind_references(subschema)?;
+        }
         if subschemas.contains(&&Value::Bool(false)) {
-            return NOTHING;
+            return Ok(NOTHING);
         }
         subschemas.retain(|subschema| match subschema {
             Value::Object(keywords) => !keywords.is_empty(),
@@ -132,18 +118,46 @@ impl<'a> Reader<'a> {
         let mut addresses: Vec<_> = subschemas.iter().copied().map(std::ptr::from_ref).collect();
         addresses.sort_unstable();
         addresses.dedup();
-        *self.known.entry(addresses).or_insert_with(|| {
-            let node = self.schema.nodes.len();
-            self.schema.nodes.push(Vec::new());
-            self.unread.push_back((node, subschemas));
-            node
-        })
+        if let Some(&node) = self.known.get(&addresses) {
+            return Ok(node);
+        }
+        self.work.spend(NODE_WORK + 2 * subschemas.len())?;
+        let node = self.schema.nodes.len();
+        self.schema.nodes.push(Vec::new());
+        self.known.insert(addresses, node);
+        self.unread.push_back((node, subschemas));
+        Ok(node)
+    }
+
+    /// Returns what `subschema` refers to, if it does nothing but refer. All the references to one definition then
+    /// share its node, where each would otherwise get a copy of its branches.
+    fn behind_references(&mut self, mut subschema: &'a Value) -> Result<&'a Value, &'static str> {
+        for _ in 0..MOST_HOPS {
+            let Some(keywords) = subschema.as_object() else { break };
+            let Some(reference) = keywords.get("$ref") else { break };
+            if !keywords.keys().all(|key| key == "$ref" || ANNOTATIONS.contains(&key.as_str())) {
+                break;
+            }
+            let Some(target) = self.resolve(reference)? else { break };
+            subschema = target;
+        }
+        Ok(subschema)
+    }
+
+    /// Returns the part of the document that the value of a `$ref` names, if there is one.
+    pub(super) fn resolve(&mut self, reference: &Value) -> Result<Option<&'a Value>, &'static str> {
+        const BYTES_PER_WORK: usize = 8;
+        self.work.spend(1 + reference.as_str().map_or(0, str::len) / BYTES_PER_WORK)?;
+        Ok(self.references.resolve(reference))
     }
 
     fn branches(&mut self, subschemas: &[&'a Value]) -> Result<Vec<Branch>, &'static str> {
-        let mut branches = Vec::new();
-        for combination in self.combinations(subschemas)? {
-            self.work.spend(BRANCH_WORK)?;
+        let combinations = self.combinations(subschemas)?;
+        self.work.spend(BRANCH_WORK * combinations.len())?;
+        // A branch is large and most nodes have only one, so the list gets no spare room.
+        let mut branches = Vec::with_capacity(combinations.len());
+        for combination in combinations {
+            self.work.spend(PART_WORK * combination.parts.len())?;
             branches.push(Branch { picks: combination.picks, ..self.branch(&combination.parts)? });
         }
         Ok(branches)

@@ -3,13 +3,11 @@
 //! A grammar must never lead a model to a place from which no valid value can be finished. So whatever no value fits
 //! is removed here, and whatever a grammar could not hold is left out.
 
+use super::fits::Check;
 use super::numbers::{Numbers, TOO_MANY_DIGITS};
 use super::read::Reader;
+use super::work::COMPARISONS_PER_WORK;
 use super::{Arrays, Branch, Lengths, MOST_TRACKED_PROPERTIES, Objects, Schema};
-
-/// This many comparisons between the options of a `oneOf` count as one unit of work. Each is quick, and a list of
-/// constants with titles can have a thousand options.
-const COMPARISONS_PER_WORK: usize = 16;
 
 /// How many levels of properties are searched for a difference between two options of a `oneOf`.
 const DEEPEST_COMPARISON: usize = 8;
@@ -19,10 +17,27 @@ impl Reader<'_> {
         if self.options.is_arguments {
             self.schema.leave_out_values_of_root();
         }
-        self.schema.remove_values_that_do_not_fit();
+        self.remove_values_that_do_not_fit()?;
         self.remove_impossible_types()?;
         self.check_one_ofs()?;
         self.schema.leave_out_what_grammars_cannot_hold(self.options.has_any_order);
+        Ok(())
+    }
+
+    fn remove_values_that_do_not_fit(&mut self) -> Result<(), &'static str> {
+        for node in 0..self.schema.nodes.len() {
+            for at in 0..self.schema.nodes[node].len() {
+                let branch = &self.schema.nodes[node][at];
+                let Some(values) = &branch.values else { continue };
+                let mut check = Check::new(&self.schema, self.work.comparisons_left());
+                let fit = values.iter().map(|value| check.meets_conditions(branch, value));
+                let mut fit = Vec::from_iter(fit).into_iter();
+                self.work.spend(check.comparisons / COMPARISONS_PER_WORK)?;
+                if let Some(values) = &mut self.schema.nodes[node][at].values {
+                    values.retain(|_| fit.next() == Some(true));
+                }
+            }
+        }
         Ok(())
     }
 
@@ -36,7 +51,8 @@ impl Reader<'_> {
             // Most nodes come before their children, so going backwards takes few rounds.
             for (node, branches) in self.schema.nodes.iter().enumerate().rev() {
                 if !can_fit[node] {
-                    self.work.spend(branches.len())?;
+                    let edges: usize = branches.iter().map(Branch::edge_count).sum();
+                    self.work.spend(branches.len() + edges / COMPARISONS_PER_WORK)?;
                     can_fit[node] = branches.iter().any(|branch| branch.is_possible(&can_fit));
                     has_changed |= can_fit[node];
                 }
@@ -60,16 +76,17 @@ impl Reader<'_> {
         for branches in &self.schema.nodes {
             for (at, left) in branches.iter().enumerate().filter(|(_, left)| !left.picks.is_empty())
             {
-                let mut comparisons = at;
-                for right in branches[..at].iter().filter(|right| left.is_rival_of(right)) {
-                    let mut work = 0;
-                    may_overlap |=
-                        !self.schema.are_apart(left, right, DEEPEST_COMPARISON, &mut work);
-                    comparisons += work;
+                let mut comparisons = 0;
+                for right in &branches[..at] {
+                    comparisons += left.picks.len() * right.picks.len().max(1);
+                    if left.is_rival_of(right) {
+                        let mut check = Check::new(&self.schema, self.work.comparisons_left());
+                        may_overlap |= !are_apart(&mut check, left, right, DEEPEST_COMPARISON);
+                        comparisons = comparisons.saturating_add(check.comparisons);
+                    }
                     self.work.spend(comparisons / COMPARISONS_PER_WORK)?;
                     comparisons %= COMPARISONS_PER_WORK;
                 }
-                self.work.spend(comparisons / COMPARISONS_PER_WORK)?;
             }
         }
         if may_overlap {
@@ -77,6 +94,37 @@ impl Reader<'_> {
         }
         Ok(())
     }
+}
+
+/// Whether it is sure that no value fits both branches, by looking at most `depth` levels into them.
+fn are_apart(check: &mut Check<'_>, left: &Branch, right: &Branch, depth: usize) -> bool {
+    /// One pair of options is given up on after this many comparisons.
+    const MOST_COMPARISONS: usize = 100_000;
+    if !check.affords(1) || check.comparisons > MOST_COMPARISONS {
+        return false;
+    }
+    for (listing, other) in [(left, right), (right, left)] {
+        if let Some(values) = &listing.values {
+            return !values.iter().any(|value| check.fits_branch(other, value));
+        }
+    }
+    let shares_scalars = (left.takes_null && right.takes_null)
+        || (left.takes_booleans && right.takes_booleans)
+        || (left.strings.is_some() && right.strings.is_some())
+        || left.numbers.iter().zip(&right.numbers).any(|(left, right)| left.may_overlap(right));
+    if shares_scalars || (left.arrays.is_some() && right.arrays.is_some()) {
+        return false;
+    }
+    let (Some(left), Some(right)) = (&left.objects, &right.objects) else { return true };
+    let schema = check.schema;
+    depth > 0
+        && check.affords(left.named.len() + right.named.len())
+        && left.required().chain(right.required()).any(|property| {
+            let [ours, theirs] =
+                [left, right].map(|side| schema.branches(check.value_of(side, &property.key)));
+            ours.iter()
+                .all(|ours| theirs.iter().all(|theirs| are_apart(check, ours, theirs, depth - 1)))
+        })
 }
 
 impl Schema {
@@ -87,51 +135,6 @@ impl Schema {
                 self.leave_out("enum or const", "it applies to all the arguments at once");
             }
         }
-    }
-
-    fn remove_values_that_do_not_fit(&mut self) {
-        for node in 0..self.nodes.len() {
-            for at in 0..self.nodes[node].len() {
-                let branch = &self.nodes[node][at];
-                if let Some(values) = &branch.values {
-                    let fitting =
-                        values.iter().filter(|value| self.meets_conditions(branch, value));
-                    self.nodes[node][at].values = Some(fitting.cloned().collect());
-                }
-            }
-        }
-    }
-
-    /// Whether it is sure that no value fits both branches, by looking at most `depth` levels into them. The number of
-    /// comparisons is added to `work`.
-    fn are_apart(&self, left: &Branch, right: &Branch, depth: usize, work: &mut usize) -> bool {
-        /// One pair of options is given up on after this many comparisons.
-        const MOST_WORK: usize = 10_000;
-        *work += 1;
-        for (listing, other) in [(left, right), (right, left)] {
-            if let Some(values) = &listing.values {
-                *work += values.len() * other.values.as_ref().map_or(1, Vec::len);
-                return !values.iter().any(|value| self.fits_branch(other, value));
-            }
-        }
-        let shares_scalars = (left.takes_null && right.takes_null)
-            || (left.takes_booleans && right.takes_booleans)
-            || (left.strings.is_some() && right.strings.is_some())
-            || left.numbers.iter().zip(&right.numbers).any(|(left, right)| left.may_overlap(right));
-        if shares_scalars || (left.arrays.is_some() && right.arrays.is_some()) {
-            return false;
-        }
-        let (Some(left), Some(right)) = (&left.objects, &right.objects) else { return true };
-        depth > 0
-            && left.required().chain(right.required()).any(|property| {
-                let [ours, theirs] =
-                    [left, right].map(|side| self.branches(side.value_of(&property.key)));
-                ours.iter().all(|ours| {
-                    theirs.iter().all(|theirs| {
-                        *work < MOST_WORK && self.are_apart(ours, theirs, depth - 1, work)
-                    })
-                })
-            })
     }
 
     fn leave_out_what_grammars_cannot_hold(&mut self, has_any_order: bool) {
@@ -166,6 +169,13 @@ impl Schema {
 }
 
 impl Branch {
+    /// The number of items and properties that the branch names.
+    fn edge_count(&self) -> usize {
+        let items = self.arrays.as_ref().map_or(0, |arrays| arrays.first.len());
+        items
+            + self.objects.as_ref().map_or(0, |objects| objects.named.len() + objects.others.len())
+    }
+
     /// Whether some value fits, given for each node whether some value fits that.
     fn is_possible(&self, can_fit: &[bool]) -> bool {
         if let Some(values) = &self.values {

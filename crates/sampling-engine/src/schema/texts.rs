@@ -39,6 +39,8 @@ impl Texts<'_> {
         const FUEL_PER_WORK: usize = 4;
         /// The work of setting a question up.
         const LEAST_WORK: usize = 32;
+        /// The most bytes of expressions in one question. Parsing them takes a hundred times as much, and no fuel.
+        const MOST_BYTES: usize = 64 << 10;
 
         if work.left_for_searches == 0 {
             return true;
@@ -56,6 +58,10 @@ impl Texts<'_> {
         parts.extend(self.wanted.iter().map(|wanted| regex(wanted)));
         parts.extend(self.unwanted.iter().map(|unwanted| RegexAst::Not(regex(unwanted).into())));
 
+        if bytes > MOST_BYTES {
+            work.left_for_searches = work.left_for_searches.saturating_sub(bytes / FUEL_PER_WORK);
+            return true;
+        }
         let mut builder = RegexBuilder::new();
         let all = builder.mk(&RegexAst::And(parts));
         let mut answer = all.and_then(|all| builder.to_regex_limited(all, FUEL)).ok();

@@ -5,10 +5,13 @@ use std::collections::HashSet;
 use sampling_params::{ParamsError, SamplingParams, ToolChoice, Warning, refuse, require};
 use serde_json::{Value, json};
 
-use crate::schema::{Options, Schema, WorkLimit};
+use crate::schema::{Options, Schema, WorkLimit, parse_document};
 
 /// The most warnings about one list of tools. One more then says how many were left out.
 const MOST_WARNINGS: usize = 64;
+
+/// The most entries in a list of tools. An entry can be a dozen bytes long, and yet takes kilobytes to hold and compile.
+const MOST_TOOLS: usize = 4096;
 
 /// A function that a request offers.
 #[derive(Debug)]
@@ -125,12 +128,14 @@ pub(crate) fn read_tools(
     closes_objects: bool,
     warnings: &mut Vec<Warning>,
 ) -> Result<Vec<Tool>, ParamsError> {
-    let entries: Vec<Value> = match serde_json::from_str(list) {
+    let entries: Vec<Value> = match parse_document(list) {
         Ok(Value::Array(entries)) => entries,
         Ok(Value::Object(_)) => refuse!("tools", "a map", "a list"),
         Ok(other) => refuse!("tools", format!("{:.80}", other.to_string()), "a list"),
         Err(error) => refuse!("tools", "malformed", "a list in JSON ({error})"),
     };
+    let count = format_args!("a list of {}", entries.len());
+    require!(entries.len() <= MOST_TOOLS, "tools", count, "a list of at most {MOST_TOOLS}");
     let mut reader =
         ToolReader { closes_objects, work: WorkLimit::for_bytes(list.len()), warnings: Vec::new() };
     let mut tools = Vec::new();

@@ -5,6 +5,8 @@
 use std::collections::HashMap;
 use std::fmt::{self, Write};
 
+use super::size::Size;
+use crate::grammar::Budget;
 use crate::grammar::literals::quoted;
 use crate::vocabulary::marker::{Marker, Symbol};
 
@@ -40,12 +42,29 @@ pub(in crate::grammar) struct Lark {
     /// The results of [`remembered`](Self::remembered), by their keys.
     remembered: HashMap<String, Expr>,
     rule_count: usize,
+    pub(super) size: Size,
 }
 
 impl Lark {
+    /// Starts a grammar whose size is limited by `budget`. That of a default one is limited by the default budget.
+    pub(in crate::grammar) fn within(budget: &Budget) -> Self {
+        Self { size: Size::within(budget), ..Self::default() }
+    }
+
+    /// Whether the grammar is too large. It is then refused, so whatever is written from here on can be wrong, and
+    /// costly steps are skipped.
+    pub(super) fn is_full(&self) -> bool {
+        self.size.is_past_limit()
+    }
+
     pub(super) fn terminal(&mut self, body: String) -> Expr {
+        self.size.add_bytes(body.len());
+        if self.is_full() {
+            return Expr::text("");
+        }
         let count = self.terminals.len();
         let name = self.terminals.entry(body).or_insert_with_key(|body| {
+            self.size.add_terminal(body);
             _ = writeln!(self.lines, "V{count}:{body}");
             format!("V{count}")
         });
@@ -63,6 +82,10 @@ impl Lark {
         key: String,
         write: impl FnOnce(&mut Self) -> Expr,
     ) -> Expr {
+        self.size.add_bytes(key.len());
+        if self.is_full() {
+            return Expr::text("");
+        }
         if let Some(known) = self.remembered.get(&key) {
             return known.clone();
         }
@@ -78,6 +101,11 @@ impl Lark {
     }
 
     pub(super) fn define(&mut self, name: &str, body: impl fmt::Display) {
+        if self.is_full() {
+            return;
+        }
+        let body = body.to_string();
+        self.size.add_rule(&body);
         _ = writeln!(self.lines, "{name}:{body}");
     }
 

@@ -5,11 +5,12 @@
 //!
 //! - `writer` follows a schema's graph, and `tagged` adds the notation in which each argument stands between tags.
 //! - `members` has the rules for which properties come, and `numbers`, `strings` and `spelling` have the terminals.
-//! - `style` has JSON's white space and separators, and `lark` collects the lines.
+//! - `style` has JSON's white space and separators, and `lark` collects the lines, within the limit of `size`.
 
 mod lark;
 mod members;
 mod numbers;
+mod size;
 mod spelling;
 mod strings;
 mod style;
@@ -18,8 +19,9 @@ mod writer;
 
 use serde_json::Value;
 
+use super::Budget;
 use super::source::selector;
-use crate::schema::{Options, Schema, WorkLimit};
+use crate::schema::{Options, Schema, WorkLimit, parse_document};
 use crate::tools::notation::Notation;
 use crate::tools::offer::Tool;
 use crate::vocabulary::TokenTable;
@@ -65,7 +67,9 @@ impl Values<'_> {
         if writer.lists_excluded {
             return Err("it lists a key or a string that holds one of the excludes".into());
         }
-        Ok(lark.rule(root).to_string())
+        let name = lark.rule(root).to_string();
+        lark.size.check()?;
+        Ok(name)
     }
 }
 
@@ -75,8 +79,9 @@ pub(super) fn json_to_lark(
     closes_objects: bool,
     takes_leading_space: bool,
     table: &TokenTable,
+    budget: &Budget,
 ) -> Result<String, String> {
-    let document: Value = serde_json::from_str(text).map_err(|error| error.to_string())?;
+    let document = parse_document(text)?;
     let values = Values {
         document: &document,
         options: Options { closes_objects, ..Options::default() },
@@ -84,13 +89,14 @@ pub(super) fn json_to_lark(
         notation: &Notation::Json,
         closings: &[],
     };
-    let mut lark = Lark::default();
+    let mut lark = Lark::within(budget);
     let root = values.write(&mut lark, table, &mut WorkLimit::for_bytes(text.len()))?;
     let space = if takes_leading_space {
         lark.regex(&style::space_up_to(style::LONGEST_SPACE))
     } else {
         Expr::text("")
     };
+    lark.size.check()?;
     Ok(format!("start: {space} {root}\n{}", lark.lines))
 }
 
@@ -98,16 +104,24 @@ pub(super) fn json_to_lark(
 ///
 /// A text of the grammar is a tool's [`selector`], its arguments, and then anything at all. The last part lets a token
 /// run on past the arguments, where the reading of the output judges it.
-pub(super) fn arguments_to_lark(tools: &[Tool], notation: &Notation, table: &TokenTable) -> String {
+pub(super) fn arguments_to_lark(
+    tools: &[Tool],
+    notation: &Notation,
+    table: &TokenTable,
+    budget: &Budget,
+) -> Result<String, String> {
     let closings = match notation {
         Notation::Tagged(tags) => std::slice::from_ref(&tags.closing),
         _ => &[],
     };
-    let mut lark = Lark::default();
+    let mut lark = Lark::within(budget);
+    lark.size.make_room_for_tools(tools.len());
     let style = Style::default();
     let mut writer = Writer::new(&mut lark, table, notation, &style);
     let mut choices = Vec::new();
     for tool in tools {
+        // The request keeps a copy of each schema, to read its calls with.
+        writer.lark.size.add_bytes(tool.schema.bytes());
         writer.has_any_order = !tool.is_strict;
         choices.push(write_arguments(&mut writer, &tool.schema, notation, closings));
         writer.finish(&tool.schema);
@@ -125,7 +139,8 @@ pub(super) fn arguments_to_lark(tools: &[Tool], notation: &Notation, table: &Tok
         };
         choices = choices.chunks(10).map(group).collect();
     }
-    format!("start: {} /(?s:.*)/\n{}", joined(&choices, "|"), lark.lines)
+    lark.size.check()?;
+    Ok(format!("start: {} /(?s:.*)/\n{}", joined(&choices, "|"), lark.lines))
 }
 
 fn write_arguments(

@@ -7,6 +7,7 @@ use regex_syntax::hir::{Class, ClassUnicode, ClassUnicodeRange, Hir, HirKind};
 
 use super::lark::{Expr, Lark};
 use crate::grammar::literals::class_pattern;
+use crate::schema::pattern::Pattern;
 
 /// The letters that can follow a backslash in JSON, by RFC 8259.
 pub(super) const JSON_ESCAPES: &str = "\"\\/bfnrtu";
@@ -24,7 +25,7 @@ pub(super) enum Spelling<'a> {
 }
 
 /// Which characters can be written by their number.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Numbered {
     All,
     /// All but the [plain](is_plain) characters. This is for keys, listed values and formats, where no model numbers a
@@ -43,9 +44,7 @@ fn class_of(ranges: &[(char, char)]) -> ClassUnicode {
 impl Spelling<'_> {
     /// Matches any one character.
     pub(super) fn any_character(self, lark: &mut Lark, numbered: Numbered) -> Expr {
-        // Nearly every schema needs this terminal, and working out its expression each time would add up.
-        let key = format!("{self:?} {}", numbered == Numbered::All);
-        lark.remembered(key, |lark| self.class(lark, &class_of(&[('\0', char::MAX)]), numbered))
+        self.class(lark, &class_of(&[('\0', char::MAX)]), numbered)
     }
 
     /// Matches exactly `text`.
@@ -55,7 +54,9 @@ impl Spelling<'_> {
         };
         let mut parts = Vec::new();
         let mut rest = text;
-        while let Some(first) = rest.chars().next() {
+        while let Some(first) = rest.chars().next()
+            && !lark.is_full()
+        {
             let run_len =
                 rest.find(|character| !stands_for_itself(character)).unwrap_or(rest.len());
             parts.push(match run_len {
@@ -67,8 +68,14 @@ impl Spelling<'_> {
         lark.fuse(&parts)
     }
 
+    /// Matches the strings that meet `pattern`.
+    pub(super) fn pattern(self, lark: &mut Lark, pattern: &Pattern, numbered: Numbered) -> Expr {
+        let key = format!("{self:?} {numbered:?} {} {}", pattern.is_format, pattern.source);
+        lark.remembered(key, |lark| self.expression(lark, &pattern.expression, numbered))
+    }
+
     /// Matches the strings that `expression` matches as a whole. The expression has no assertions.
-    pub(super) fn expression(self, lark: &mut Lark, expression: &Hir, numbered: Numbered) -> Expr {
+    fn expression(self, lark: &mut Lark, expression: &Hir, numbered: Numbered) -> Expr {
         let mut each_of = |parts: &[Hir]| -> Vec<Expr> {
             parts.iter().map(|part| self.expression(lark, part, numbered)).collect()
         };
@@ -101,6 +108,12 @@ impl Spelling<'_> {
 
     /// Matches one character of `class`.
     fn class(self, lark: &mut Lark, class: &ClassUnicode, numbered: Numbered) -> Expr {
+        // Most classes come many times, and spelling one out takes far longer than finding it again.
+        let key = format!("{self:?} {numbered:?} {}", class_pattern(class));
+        lark.remembered(key, |lark| self.spell_class(lark, class, numbered))
+    }
+
+    fn spell_class(self, lark: &mut Lark, class: &ClassUnicode, numbered: Numbered) -> Expr {
         let Self::Escaped { quote, letters } = self else {
             return lark.regex(&class_pattern(class));
         };

@@ -21,13 +21,16 @@ pub(super) enum Content<'a> {
 impl Content<'_> {
     /// Matches these strings as they are written between their quotation marks.
     pub(super) fn write(self, lark: &mut Lark, spelling: Spelling<'_>) -> Expr {
+        if lark.is_full() {
+            return Expr::text("");
+        }
         match self {
             Self::Meeting(strings) => {
                 let mut wanted = Vec::new();
                 for pattern in &strings.patterns {
                     let numbered =
                         if pattern.is_format { Numbered::NotPlain } else { Numbered::All };
-                    wanted.push(spelling.expression(lark, &pattern.expression, numbered));
+                    wanted.push(spelling.pattern(lark, pattern, numbered));
                 }
                 if wanted.is_empty() || !strings.lengths.is_any() {
                     let character = spelling.any_character(lark, Numbered::All);
@@ -57,7 +60,7 @@ impl Content<'_> {
                     .map(|property| spelling.literal(lark, &property.key, numbered))
                     .collect();
                 for (pattern, &is_match) in objects.patterns.iter().zip(&others.matches) {
-                    let keys = spelling.expression(lark, &pattern.expression, numbered);
+                    let keys = spelling.pattern(lark, pattern, numbered);
                     let list = if is_match { &mut wanted } else { &mut unwanted };
                     list.push(keys);
                 }

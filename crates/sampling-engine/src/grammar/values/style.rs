@@ -13,6 +13,10 @@ pub(super) const LONGEST_SPACE: usize = 100;
 /// The most bytes of white space between two tags, or between a tag and a value that is no string.
 const LONGEST_GAP: usize = 20;
 
+/// The most bytes in an expression of `x-guidance`. It is copied into all the punctuation, and a few bytes can name a
+/// large class.
+const LONGEST_EXPRESSION: usize = 100;
+
 /// How JSON is laid out. The regular expressions have their slashes escaped.
 #[derive(Clone, Debug)]
 pub(in crate::grammar) struct Style {
@@ -62,9 +66,14 @@ impl Style {
         let options: JsonCompileOptions = serde_json::from_value(options.clone())
             .map_err(|error| format!("x-guidance: {error}"))?;
         // Each expression becomes a part of a longer one, so it has to be whole by itself.
-        let embedded = |pattern: &str| match regex_syntax::parse(pattern) {
-            Ok(_) => Ok(format!("(?:{})", regex_to_lark(pattern, ""))),
-            Err(error) => Err(format!("x-guidance: {error}")),
+        let embedded = |pattern: &str| {
+            if pattern.len() > LONGEST_EXPRESSION {
+                return Err(format!(
+                    "x-guidance: an expression can have at most {LONGEST_EXPRESSION} bytes"
+                ));
+            }
+            regex_syntax::parse(pattern).map_err(|error| format!("x-guidance: {error}"))?;
+            Ok(format!("(?:{})", regex_to_lark(pattern, "")))
         };
         let space = match &options.whitespace_pattern {
             Some(pattern) => embedded(pattern)? + "?",

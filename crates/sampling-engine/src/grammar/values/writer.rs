@@ -61,7 +61,9 @@ impl<'a> Writer<'a> {
 
     /// Writes all the rules that have been asked for, after which the writer can go on to another schema.
     pub(super) fn finish(&mut self, schema: &Schema) {
-        while let Some((node, name)) = self.unwritten.pop() {
+        while let Some((node, name)) = self.unwritten.pop()
+            && !self.lark.is_full()
+        {
             let options = self.options(schema, node);
             let body = self.lark.any_of(options);
             self.lark.define(&name, body);
@@ -104,6 +106,9 @@ impl<'a> Writer<'a> {
         branch: &Branch,
         takes_python_words: bool,
     ) -> Vec<Expr> {
+        if self.lark.is_full() {
+            return Vec::new();
+        }
         let mut constants = Vec::new();
         let mut options = Vec::new();
         if let Some(values) = &branch.values {
@@ -233,21 +238,27 @@ impl<'a> Writer<'a> {
 
         // The first item has no comma, so it is written by itself even if the schema does not single it out.
         let single_count = arrays.first.len().max(1).min(most.unwrap_or(usize::MAX));
-        let mut items = String::new();
+        // The pieces of the current rule are collected from the last item back.
+        let mut pieces = Vec::new();
         if most.is_none_or(|most| most > single_count) {
             let later = format!("({comma} {})", self.node(schema, arrays.rest));
-            items = repetition(
+            self.lark.size.add_repetition(fewest);
+            self.lark.size.add_repetition(most.map_or(0, |most| most - fewest.min(most)));
+            pieces.push(repetition(
                 later,
                 fewest.saturating_sub(single_count),
                 most.map(|most| most - single_count),
-            );
+            ));
         }
+        let in_order = |pieces: &mut Vec<String>| Vec::from_iter(pieces.drain(..).rev()).join(" ");
         for index in (1..single_count).rev() {
-            items = format!("{comma} {} {items}", self.node(schema, arrays.item(index)));
+            pieces.push(format!("{comma} {}", self.node(schema, arrays.item(index))));
             if index >= fewest {
-                items = self.lark.rule(format!("({items})?")).to_string();
+                let optional = self.lark.rule(format!("({})?", in_order(&mut pieces)));
+                pieces.push(optional.to_string());
             }
         }
+        let items = in_order(&mut pieces);
         let mut options = Vec::new();
         if single_count > 0 {
             options.push(format!("{} {items} {close}", self.node(schema, arrays.item(0))));
