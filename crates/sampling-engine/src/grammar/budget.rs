@@ -8,8 +8,10 @@
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[cfg_attr(not(feature = "guided"), allow(dead_code))]
 pub(crate) struct Budget {
-    /// The most symbols in the grammar's rules.
-    pub(crate) symbols: usize,
+    /// The most steps that compiling may take, as the module `allowance` counts them.
+    pub(crate) compile_steps: usize,
+    /// The most fuel that compiling may spend on each of its passes over the terminals.
+    pub(crate) compile_fuel: u64,
     /// The most steps that completing one rule may take, as the module `weight` estimates them from
     /// the rules alone.
     pub(crate) completion_steps: u64,
@@ -20,6 +22,8 @@ pub(crate) struct Budget {
     /// The most fuel for one mask, on a lexer that has nothing cached. A million takes about a
     /// tenth of a second.
     pub(crate) mask_fuel: u64,
+    /// The most work for one mask or one accepted token, as the module `walk` counts it.
+    pub(crate) token_work: u64,
     /// The most memory that a lexer may add to its compiled size, for the output and one mask.
     pub(crate) lexer_bytes: usize,
     /// The most steps of the parser for the whole output, counted from its bytes and items. This
@@ -38,24 +42,28 @@ pub(crate) struct CacheLimits {
 }
 
 impl Budget {
-    /// The budget of a trusted request. Its limits on symbols and items are llguidance's defaults.
+    /// The budget of a trusted request. Its limits on items are llguidance's defaults.
     pub(crate) const DEFAULT: Self = Self {
-        symbols: 500_000,
+        compile_steps: 256 << 20,
+        compile_fuel: 2_000_000,
         completion_steps: 100_000_000,
         row_items: 2_000,
         mask_items: 50_000,
         mask_fuel: 1_000_000,
+        token_work: 600_000_000,
         lexer_bytes: 512 << 20,
         output_work: u64::MAX,
     };
 
     /// The budget under `untrusted_limits()`.
     pub(crate) const UNTRUSTED: Self = Self {
-        symbols: 100_000,
+        compile_steps: 32 << 20,
+        compile_fuel: 500_000,
         completion_steps: 4_000_000,
         row_items: 400,
         mask_items: 6_000,
         mask_fuel: 150_000,
+        token_work: 12_000_000,
         lexer_bytes: 12 << 20,
         output_work: 400_000,
     };

@@ -12,7 +12,8 @@ use super::lexer::LexerSupply;
 use super::matcher::{GrammarMatcher, MatcherContext};
 use super::parser::{self, CompiledGrammar};
 use super::text_start::AtTextStart;
-use super::triggered::{Triggered, Triggers};
+use super::triggers::{Triggered, Triggers};
+use super::work::Tally;
 use super::{Beginnings, Budget, CacheLimits, Constraint, Lead, Origin, Source, locked};
 use crate::BoxError;
 use crate::callbacks::contained;
@@ -194,6 +195,9 @@ impl GrammarOrigin {
                 index: index.clone(),
                 budget: self.budget,
                 stop_tokens: self.stop_tokens.clone(),
+                tally: Tally::default(),
+                takes_bytes_as_tokens: compiled.takes_bytes_as_tokens,
+                unlisted_state_bytes: compiled.unlisted_state_bytes,
             })
         });
         Ok(GrammarMatcher::new(context.clone()))
@@ -236,6 +240,10 @@ impl Origin for GrammarOrigin {
 
     fn survives_errors(&self) -> bool {
         true
+    }
+
+    fn work_done(&self) -> u64 {
+        self.context.get().map_or(0, |context| context.tally.total())
     }
 }
 

@@ -11,8 +11,10 @@
 use std::sync::{Arc, OnceLock};
 
 use llguidance::ParserFactory;
-use llguidance::earley::SlicedBiasComputer;
-use llguidance::toktrie::{ApproximateTokEnv, InferenceCapabilities, TokEnv, TokRxInfo, TokTrie};
+use llguidance::derivre::Regex;
+use llguidance::toktrie::{
+    ApproximateTokEnv, InferenceCapabilities, SimpleVob, TokEnv, TokRxInfo, TokTrie,
+};
 
 use crate::vocabulary::TokenTable;
 
@@ -22,9 +24,34 @@ const LONGEST_TOKEN: usize = 1024;
 /// The byte that starts each special token in llguidance's trie.
 const SPECIAL_MARKER: u8 = TokTrie::SPECIAL_TOKEN_MARKER;
 
-/// llguidance allows a whole *slice* of the vocabulary at once where a terminal takes all its tokens. Its own slices suit
-/// JSON's strings. This one also suits Python's, and text that runs up to a tag.
-const UNQUOTED_TEXT_SLICE: &str = r#"[^"'<\\\x00-\x1F\x7F]+"#;
+/// The patterns of the [`Slice`]s, largest first. The second suits Python's strings and text that runs up to a tag, and
+/// the others suit JSON's strings.
+const SLICE_PATTERNS: [&str; 4] = [
+    r#"[^"\\\x00-\x1F\x7F]+"#,
+    r#"[^"'<\\\x00-\x1F\x7F]+"#,
+    r#"[^"\\\x00-\x1F\x7F]{1,30}"#,
+    r#"[^"\\\x00-\x1F\x7F]{1,10}"#,
+];
+
+/// The tokens that match a pattern. Where a terminal takes every text of that pattern, a mask allows them all at once,
+/// and has to try only the other tokens.
+pub(super) struct Slice {
+    pub(super) members: SimpleVob,
+    pub(super) others: TokTrie,
+}
+
+impl Slice {
+    fn new(pattern: &str, trie: &TokTrie) -> Result<Self, String> {
+        let mut regex = Regex::new(pattern).map_err(|error| error.to_string())?;
+        let mut members = trie.alloc_token_set();
+        let mut others = trie.alloc_token_set();
+        for id in 0..trie.vocab_size() as u32 {
+            let set = if regex.is_match_bytes(trie.token(id)) { &mut members } else { &mut others };
+            set.allow_token(id);
+        }
+        Ok(Self { members, others: trie.filter(&others) })
+    }
+}
 
 /// A model's vocabulary with the extra tokens, ready for llguidance to make parsers on.
 pub(super) struct Index {
@@ -32,6 +59,10 @@ pub(super) struct Index {
     pub(super) table: Arc<TokenTable>,
     /// The size of the model's vocabulary, which is also the id of the extra end token.
     pub(super) vocab_size: u32,
+    /// The bytes of all the model's tokens together.
+    pub(super) token_bytes: usize,
+    /// Every lexer has an extra terminal for each of these, under the same number.
+    pub(super) slices: Vec<Slice>,
     /// The model's tokens that have twins, in ascending order.
     pub(super) twinned: Vec<u32>,
     /// The result of [`text_start_trie`](Self::text_start_trie), which few samplers need.
@@ -50,15 +81,25 @@ impl Index {
         let trie = TokTrie::from(&TokRxInfo::new(entries.len() as u32, end_token), &entries);
         // This environment forces no tokenisation, so a mask allows every way to spell the output.
         let tokens: TokEnv = Arc::new(ApproximateTokEnv::new(trie));
-        let mut slices = SlicedBiasComputer::general_slices();
-        slices.push(UNQUOTED_TEXT_SLICE.into());
-        let mut factory = ParserFactory::new(&tokens, InferenceCapabilities::default(), &slices)
+        let slices = SLICE_PATTERNS.iter().map(|pattern| Slice::new(pattern, tokens.tok_trie()));
+        let slices = slices.collect::<Result<_, _>>()?;
+        let patterns = SLICE_PATTERNS.map(String::from);
+        let mut factory = ParserFactory::new(&tokens, InferenceCapabilities::default(), &patterns)
             .map_err(|error| error.to_string())?;
         factory.quiet();
 
         // The masks around a marker need this order. Sorting here keeps that work off the thread that decodes.
         table.walk(|_, _| false);
-        Ok(Self { factory, table, vocab_size, twinned, text_start_trie: OnceLock::new() })
+        let token_bytes = (0..vocab_size).map(|id| table.bytes_of(id).len()).sum();
+        Ok(Self {
+            factory,
+            table,
+            vocab_size,
+            token_bytes,
+            slices,
+            twinned,
+            text_start_trie: OnceLock::new(),
+        })
     }
 
     /// The id of the extra token whose text is just `byte`.

@@ -17,6 +17,7 @@ use llguidance::earley::{BiasComputer, ParserRecognizer};
 use llguidance::toktrie::{SimpleVob, TokEnv, TokTrie};
 
 use super::locked;
+use super::work::{self, Tally};
 
 /// A lexer, with the account of what it has cost. Its mutex is held during all work on it.
 pub(super) struct Lexer {
@@ -46,9 +47,10 @@ impl LexerSupply {
     }
 
     /// Makes a lexer that no sample has used.
-    pub(super) fn fresh(&self) -> Arc<Mutex<Lexer>> {
+    pub(super) fn fresh(&self, tally: &Tally) -> Arc<Mutex<Lexer>> {
         let initial_parser = locked(&self.compiled).deep_clone();
         let compiled_bytes = initial_parser.parser.lexer_stats().num_bytes;
+        tally.add(work::PER_COPIED_BYTE * compiled_bytes as u64);
         Arc::new(Mutex::new(Lexer {
             initial_parser,
             mask_fuel_used: 0,
@@ -58,12 +60,12 @@ impl LexerSupply {
     }
 
     /// Returns the lexer that the samples share, after replacing it if it is spent.
-    pub(super) fn shared(&self) -> Arc<Mutex<Lexer>> {
+    pub(super) fn shared(&self, tally: &Tally) -> Arc<Mutex<Lexer>> {
         let mut shared = locked(&self.shared);
         if shared.as_ref().is_some_and(|lexer| locked(lexer).is_spent) {
             *shared = None;
         }
-        shared.get_or_insert_with(|| self.fresh()).clone()
+        shared.get_or_insert_with(|| self.fresh(tally)).clone()
     }
 
     /// Makes `lexer` the one that samples join from now on.

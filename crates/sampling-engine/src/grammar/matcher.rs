@@ -8,12 +8,16 @@
 use std::sync::{Arc, Mutex};
 
 use llguidance::TokenParser;
-use llguidance::earley::{BiasComputer, ParserRecognizer};
-use llguidance::toktrie::{SimpleVob, TokTrie};
+use llguidance::earley::ParserStats;
+use llguidance::earley::regexvec::LexerStats;
+use llguidance::toktrie::{Recognizer, SimpleVob};
 
 use super::index::Index;
 use super::lexer::{Lexer, LexerSupply, Refueller};
+use super::masks::{self, Place};
 use super::parser::short_message;
+use super::walk::{Meter, Walk};
+use super::work::{self, Tally, row_work};
 use super::{Budget, Constraint, locked};
 use crate::BoxError;
 
@@ -33,6 +37,24 @@ pub(super) struct MatcherContext {
     pub(super) budget: Budget,
     /// The tokens that end the request's sequences.
     pub(super) stop_tokens: Arc<[u32]>,
+    pub(super) tally: Tally,
+    /// Whether the grammar has a range of ids that covers the index's tokens for single bytes.
+    pub(super) takes_bytes_as_tokens: bool,
+    /// The memory of each state of the lexer that llguidance leaves out of its own estimate.
+    pub(super) unlisted_state_bytes: usize,
+}
+
+/// The bytes of a token from the offset `start` on.
+#[derive(Clone, Copy)]
+pub(super) struct TokenEnd {
+    pub(super) id: u32,
+    pub(super) start: u32,
+}
+
+/// A text, and some tokens to try after it.
+pub(super) struct Trial<'a> {
+    pub(super) text: &'a [u8],
+    pub(super) tokens: &'a [TokenEnd],
 }
 
 /// A compiled grammar that has taken some tokens.
@@ -92,6 +114,10 @@ impl GrammarMatcher {
         Self { context, live: None, taken: Vec::new(), is_finished: false }
     }
 
+    pub(super) fn context(&self) -> &MatcherContext {
+        &self.context
+    }
+
     pub(super) fn index(&self) -> Arc<Index> {
         self.context.index.clone()
     }
@@ -104,16 +130,37 @@ impl GrammarMatcher {
 
     /// Whether the grammar allows `bytes` as the next text.
     pub(super) fn allows_bytes(&mut self, bytes: &[u8]) -> Result<bool, String> {
-        // llguidance reserves this byte for special tokens. It is never part of valid UTF-8.
-        if bytes.contains(&TokTrie::SPECIAL_TOKEN_MARKER) {
-            return Ok(false);
-        }
-        let index = &self.context.index;
-        let tokens: Vec<u32> = bytes.iter().map(|&byte| index.byte_token(byte)).collect();
-        let valid_count = self.run(FuelUse::Uncounted, |parser| {
-            parser.validate_tokens_raw(&tokens).map_err(short_message)
-        })?;
-        Ok(valid_count == tokens.len())
+        let context = self.context.clone();
+        self.run(FuelUse::Uncounted, |parser, meter| {
+            let mut is_allowed = false;
+            try_texts(parser, &context, meter, &[], [bytes], |verdict| is_allowed = verdict)?;
+            Ok(is_allowed)
+        })
+    }
+
+    /// Returns the tokens that the grammar refuses after the text of their trial. All the trials together have the
+    /// budget of one mask, and each text is read only once.
+    pub(super) fn refused_tokens(&mut self, trials: &[Trial<'_>]) -> Result<Vec<u32>, String> {
+        let context = self.context.clone();
+        let bytes_of = |end: &TokenEnd| &context.index.table.bytes_of(end.id)[end.start as usize..];
+        self.run(FuelUse::Counted, |parser, meter| {
+            Refueller::new(parser).refuel(parser);
+            let mut refused = Vec::new();
+            for Trial { text, tokens } in trials {
+                let mut ids = tokens.iter().map(|end| end.id);
+                try_texts(
+                    parser,
+                    &context,
+                    meter,
+                    text,
+                    tokens.iter().map(bytes_of),
+                    |is_allowed| {
+                        refused.extend(ids.next().filter(|_| !is_allowed));
+                    },
+                )?;
+            }
+            Ok(refused)
+        })
     }
 
     /// Takes text that is not a whole token, one byte at a time. If any byte is refused, the
@@ -130,21 +177,14 @@ impl GrammarMatcher {
         Ok(())
     }
 
-    /// Writes the mask of the next token to `words`. The bytes of the tokens come from `trie`, or
-    /// from the parser's own trie if that is `None`.
-    pub(super) fn mask(
-        &mut self,
-        words: &mut [u32],
-        trie: Option<&TokTrie>,
-    ) -> Result<(), BoxError> {
+    /// Writes the mask of the next token to `words`.
+    pub(super) fn mask(&mut self, words: &mut [u32], place: Place) -> Result<(), BoxError> {
         let context = self.context.clone();
-        let mask = self.run(FuelUse::Counted, |parser| {
-            let mut mask = match trie {
-                None => parser.compute_mask().map_err(short_message)?,
-                Some(trie) => mask_from_trie(parser, trie)?,
-            };
+        context.tally.add(work::PER_MASK_WORD * words.len() as u64);
+        let mask = self.run(FuelUse::Counted, |parser, meter| {
+            let mut mask = masks::allowed_tokens(parser, &context.index, place, meter)?;
             allow_named_tokens(&mut mask, &context.index);
-            decide_stop_tokens(&mut mask, parser, &context);
+            decide_stop_tokens(&mut mask, parser, &context, meter)?;
             Ok(mask)
         })?;
         words.copy_from_slice(&mask.as_slice()[..words.len()]);
@@ -155,7 +195,8 @@ impl GrammarMatcher {
     /// error the matcher is as it was.
     fn take(&mut self, token: u32) -> Result<(), BoxError> {
         let index = self.index();
-        let consumed = self.run(FuelUse::Uncounted, |parser| consume(parser, &index, token))?;
+        let consumed =
+            self.run(FuelUse::Uncounted, |parser, meter| consume(parser, &index, token, meter))?;
         let consumed = consumed.ok_or(REFUSAL)?;
 
         let earlier_work = self.taken.last().map_or(0, |last| last.total_work);
@@ -179,12 +220,12 @@ impl GrammarMatcher {
     fn run<T>(
         &mut self,
         fuel_use: FuelUse,
-        work: impl Fn(&mut TokenParser) -> Result<T, String>,
+        work: impl Fn(&mut TokenParser, &mut Meter) -> Result<T, String>,
     ) -> Result<T, String> {
         let usable = self.live.take().filter(|live| !locked(&live.lexer).is_spent);
         let (parser, lexer) = match usable {
             Some(live) => (Some(live.parser), live.lexer),
-            None => (None, self.context.lexers.shared()),
+            None => (None, self.context.lexers.shared(&self.context.tally)),
         };
         if let LexerAttempt::Done(result) = self.attempt(&lexer, parser, fuel_use, &work) {
             return result;
@@ -192,7 +233,7 @@ impl GrammarMatcher {
 
         // The spent lexer can be large, so it is released before another one grows.
         drop(lexer);
-        let fresh = self.context.lexers.fresh();
+        let fresh = self.context.lexers.fresh(&self.context.tally);
         match self.attempt(&fresh, None, fuel_use, &work) {
             LexerAttempt::Done(result) => {
                 self.context.lexers.share(fresh);
@@ -209,9 +250,9 @@ impl GrammarMatcher {
         shared_lexer: &Arc<Mutex<Lexer>>,
         parser: Option<TokenParser>,
         fuel_use: FuelUse,
-        work: &impl Fn(&mut TokenParser) -> Result<T, String>,
+        work: &impl Fn(&mut TokenParser, &mut Meter) -> Result<T, String>,
     ) -> LexerAttempt<T> {
-        let Budget { mask_fuel, lexer_bytes, .. } = self.context.budget;
+        let Budget { mask_fuel, lexer_bytes, token_work, .. } = self.context.budget;
         let mut lexer = locked(shared_lexer);
         if lexer.is_spent {
             return LexerAttempt::Spent("its lexer has been used up".into());
@@ -221,23 +262,28 @@ impl GrammarMatcher {
 
         let needs_replay = parser.is_none();
         let mut parser = parser.unwrap_or_else(|| lexer.initial_parser.clone());
-        let replayed = if needs_replay { self.replay(&mut parser) } else { Ok(()) };
-        let fuel_before = match fuel_use {
-            FuelUse::Counted => Some(parser.parser.lexer_stats().total_fuel_spent),
-            FuelUse::Uncounted => None,
-        };
-        let result = replayed.and_then(|()| work(&mut parser));
+        let fuel_at_start = parser.parser.lexer_stats().total_fuel_spent;
+        let mut fuel_before_work = fuel_at_start;
+        let mut replayed = Ok(());
+        if needs_replay {
+            replayed = self.replay(&mut parser, lexer.compiled_bytes);
+            fuel_before_work = parser.parser.lexer_stats().total_fuel_spent;
+        }
+        let mut meter = Meter::new(token_work);
+        let result = replayed.and_then(|()| work(&mut parser, &mut meter));
 
         let stats = parser.parser.lexer_stats();
-        if let Some(fuel_before) = fuel_before {
-            lexer.mask_fuel_used += (stats.total_fuel_spent - fuel_before) as u64;
+        let fuel = (stats.total_fuel_spent - fuel_at_start) as u64;
+        self.context.tally.add(work::PER_CALL + meter.total() + work::PER_FUEL * fuel);
+        if fuel_use == FuelUse::Counted {
+            lexer.mask_fuel_used += (stats.total_fuel_spent - fuel_before_work) as u64;
         }
         if stats.error || lexer.mask_fuel_used > mask_fuel {
             return LexerAttempt::Spent(format!(
                 "it is too complex: one token takes more than the limit of {mask_fuel} steps of its lexer"
             ));
         }
-        if stats.num_bytes.saturating_sub(lexer.compiled_bytes) > lexer_bytes {
+        if self.growth(&stats, lexer.compiled_bytes) > lexer_bytes {
             return LexerAttempt::Spent(format!(
                 "it is too complex: its lexer grows by more than the limit of {lexer_bytes} bytes"
             ));
@@ -249,14 +295,29 @@ impl GrammarMatcher {
         LexerAttempt::Done(result)
     }
 
-    /// Gives all the tokens taken so far to a parser that has consumed none.
-    fn replay(&self, parser: &mut TokenParser) -> Result<(), String> {
+    /// The memory that a lexer has added to its `compiled_bytes`.
+    fn growth(&self, stats: &LexerStats, compiled_bytes: usize) -> usize {
+        let bytes = stats.num_bytes + stats.num_states * self.context.unlisted_state_bytes;
+        bytes.saturating_sub(compiled_bytes)
+    }
+
+    /// Gives all the tokens taken so far to a parser that has consumed none. It stops early if the lexer is spent.
+    fn replay(&self, parser: &mut TokenParser, compiled_bytes: usize) -> Result<(), String> {
         let refueller = Refueller::new(parser);
         for tokens in self.taken.chunks(TOKENS_PER_REFUEL) {
+            if self.growth(&parser.parser.lexer_stats(), compiled_bytes)
+                > self.context.budget.lexer_bytes
+            {
+                return Err("its lexer has been used up".into());
+            }
             refueller.refuel(parser);
+            let before = parser.parser_stats().clone();
             for token in tokens {
                 parser.consume_token(token.id).map_err(short_message)?;
             }
+            self.context
+                .tally
+                .add(work::PER_TAKEN_TOKEN * tokens.len() as u64 + work_since(&before, parser));
         }
         refueller.refuel(parser);
         Ok(())
@@ -274,13 +335,77 @@ impl LiveParser {
     }
 }
 
+/// The work of the rows that `parser` has made and the bytes that it has taken, since it had the counts `before`.
+fn work_since(before: &ParserStats, parser: &TokenParser) -> u64 {
+    let now = parser.parser_stats();
+    let bytes = (now.definitive_bytes - before.definitive_bytes) as u64;
+    work::PER_TRIED_BYTE * bytes
+        + row_work(now.rows - before.rows, now.all_items - before.all_items)
+}
+
+/// Calls `verdict` for each of `texts`, with whether the grammar allows `start` and then that text.
+fn try_texts<'t>(
+    parser: &mut TokenParser,
+    context: &MatcherContext,
+    meter: &mut Meter,
+    start: &[u8],
+    texts: impl IntoIterator<Item = &'t [u8]>,
+    mut verdict: impl FnMut(bool),
+) -> Result<(), String> {
+    if context.takes_bytes_as_tokens {
+        // Only llguidance's check of whole tokens looks at ranges of ids, and it cannot go on from a text.
+        for text in texts {
+            let tokens: Vec<u32> =
+                start.iter().chain(text).map(|&byte| context.index.byte_token(byte)).collect();
+            meter.charge(work::PER_TAKEN_TOKEN * tokens.len() as u64);
+            meter.check()?;
+            let before = parser.parser_stats().clone();
+            verdict(parser.validate_tokens_raw(&tokens).map_err(short_message)? == tokens.len());
+            meter.charge(work_since(&before, parser));
+        }
+        return meter.check();
+    }
+    meter.charge(work::PER_TRIED_BYTE * start.len() as u64);
+    with_walk(parser, meter, |walk| {
+        let allows_start = walk.push_all(start) == start.len();
+        for text in texts {
+            verdict(allows_start && walk.allows(text));
+        }
+    })
+}
+
+/// Runs `work` on a walk from where `parser` is, and leaves the parser there. It fails if that exhausts `meter`.
+fn with_walk(
+    parser: &mut TokenParser,
+    meter: &mut Meter,
+    work: impl FnOnce(&mut Walk<'_, '_>),
+) -> Result<(), String> {
+    parser.parser.with_recognizer(|parser| {
+        let mut walk = Walk::new(parser, meter);
+        walk.trie_started("");
+        work(&mut walk);
+        walk.trie_finished();
+    });
+    meter.check()
+}
+
 /// Has the parser consume the first spelling of `token` that the grammar allows. Returns `None` if
 /// the grammar allows no spelling.
 fn consume(
     parser: &mut TokenParser,
     index: &Index,
     token: u32,
+    meter: &mut Meter,
 ) -> Result<Option<Consumed>, String> {
+    // llguidance looks at the size of a row only after the whole token. So a token of several bytes is first tried
+    // under the meter, which is then charged as much again for taking it.
+    let bytes = index.factory.tok_env().tok_trie().token(token);
+    if bytes.len() > 1 {
+        with_walk(parser, meter, |walk| _ = walk.push_all(bytes))?;
+        meter.charge(meter.total());
+        meter.check()?;
+    }
+    meter.charge(work::PER_TAKEN_TOKEN);
     for id in index.spellings(token) {
         if !parser.validate_token(id).map_err(short_message)? {
             continue;
@@ -319,7 +444,12 @@ fn allow_named_tokens(mask: &mut SimpleVob, index: &Index) {
 /// A stop token ends the sequence, so it is allowed only where the output would be valid. That is
 /// so if the output is valid already, or if the grammar names the stop token as its last symbol. A
 /// last symbol such as "any token but this one" covers the stop token without naming it.
-fn decide_stop_tokens(mask: &mut SimpleVob, parser: &mut TokenParser, context: &MatcherContext) {
+fn decide_stop_tokens(
+    mask: &mut SimpleVob,
+    parser: &mut TokenParser,
+    context: &MatcherContext,
+    meter: &mut Meter,
+) -> Result<(), String> {
     let index = &context.index;
     let is_valid_already = parser.is_accepting();
     for &token in context.stop_tokens.iter() {
@@ -328,51 +458,27 @@ fn decide_stop_tokens(mask: &mut SimpleVob, parser: &mut TokenParser, context: &
             index.spellings(token).filter(|&id| id != token || index.table.is_special(id));
         let is_allowed = is_valid_already
             || (mask.is_allowed(token)
-                && names.any(|id| is_valid_after(parser, id))
-                && !is_valid_after(parser, index.unnamed_token()));
+                && names.any(|id| is_valid_after(parser, id, meter))
+                && !is_valid_after(parser, index.unnamed_token(), meter));
         mask.set(token as usize, is_allowed);
+        meter.check()?;
     }
+    Ok(())
 }
 
 /// Whether the output would be a whole match of the grammar after the token `id`.
-fn is_valid_after(parser: &TokenParser, id: u32) -> bool {
+fn is_valid_after(parser: &TokenParser, id: u32, meter: &mut Meter) -> bool {
+    // A copy of the parser has all the bytes of the output, and a few words for each.
+    meter.charge(4 * work::PER_TAKEN_TOKEN + 4 * parser.parser.get_bytes().len() as u64);
     let mut after = parser.clone();
     after.validate_token(id).is_ok_and(|is_valid| is_valid)
         && after.consume_token(id).is_ok()
         && after.is_accepting()
 }
 
-/// Has llguidance make a mask from a trie that is not the parser's own.
-struct OtherTrie<'a>(&'a TokTrie);
-
-impl BiasComputer for OtherTrie<'_> {
-    fn compute_bias(&self, parser: &mut ParserRecognizer<'_>, start: &[u8]) -> SimpleVob {
-        let mut mask = self.0.alloc_token_set();
-        self.0.add_bias(parser, &mut mask, start);
-        mask
-    }
-
-    fn trie(&self) -> &TokTrie {
-        self.0
-    }
-}
-
-/// Makes the mask of the next token, with the bytes that the tokens have in `trie`.
-fn mask_from_trie(parser: &mut TokenParser, trie: &TokTrie) -> Result<SimpleVob, String> {
-    // llguidance's cached mask does not record which trie it came from, so the cache is cleared
-    // both before and after.
-    parser.invalidate_bias_cache();
-    let mask = parser.parser.compute_bias(&OtherTrie(trie), b"");
-    parser.invalidate_bias_cache();
-    match parser.parser.get_error() {
-        Some(error) => Err(error.message()),
-        None => Ok(mask),
-    }
-}
-
 impl Constraint for GrammarMatcher {
     fn fill_mask(&mut self, words: &mut [u32]) -> Result<(), BoxError> {
-        self.mask(words, None)
+        self.mask(words, Place::Within)
     }
 
     fn accept(&mut self, token: u32) -> Result<(), BoxError> {

@@ -6,13 +6,16 @@
 //! snapshots and a grammar that compiles late therefore need no code of their own.
 //!
 //! - `cursor` moves a constraint from one output to another.
-//! - `compiler` compiles grammars on other threads and caches them. `parser` translates a `source` for
-//!   llguidance, with `rules` for GBNF and structural tags, and `values` for schemas. `index`
-//!   translates the vocabulary.
-//! - `matcher` is the constraint that runs a compiled grammar, on a lexer from `lexer`.
-//!   `triggered` and `text_start` wrap a matcher whose text begins in a special way.
-//! - `budget` says what a grammar may cost. `depth` and `weight` refuse a costly one early.
+//! - `compiler` compiles grammars on other threads and caches them. `parser` translates a `source` to
+//!   Lark, with `rules` for GBNF and structural tags, and `values` for schemas. `lark` compiles that for
+//!   llguidance, with `patterns` and `terminals` for its lexer. `index` translates the vocabulary.
+//! - `matcher` is the constraint that runs a compiled grammar, on a lexer from `lexer`, with `masks`.
+//!   `triggers` and `text_start` wrap a matcher whose text begins in a special way.
+//! - `budget` says what a grammar may cost. `allowance` counts the cost of compiling, and `depth` and
+//!   `weight` refuse costly rules. `walk` counts the cost of running, at the prices in `work`.
 
+#[cfg(feature = "guided")]
+mod allowance;
 mod budget;
 #[cfg(feature = "guided")]
 mod compiler;
@@ -25,24 +28,36 @@ mod depth;
 #[cfg(feature = "guided")]
 mod index;
 #[cfg(feature = "guided")]
+mod lark;
+#[cfg(feature = "guided")]
 mod lexer;
 #[cfg(feature = "guided")]
 mod literals;
+#[cfg(feature = "guided")]
+mod masks;
 #[cfg(feature = "guided")]
 mod matcher;
 #[cfg(feature = "guided")]
 mod parser;
 #[cfg(feature = "guided")]
+mod patterns;
+#[cfg(feature = "guided")]
 mod rules;
 mod source;
 #[cfg(feature = "guided")]
+mod terminals;
+#[cfg(feature = "guided")]
 mod text_start;
 #[cfg(feature = "guided")]
-mod triggered;
+mod triggers;
 #[cfg(feature = "guided")]
 mod values;
 #[cfg(feature = "guided")]
+mod walk;
+#[cfg(feature = "guided")]
 mod weight;
+#[cfg(feature = "guided")]
+mod work;
 
 use std::fmt;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
@@ -130,6 +145,11 @@ pub(crate) trait Origin: Send + Sync {
     fn survives_errors(&self) -> bool {
         false
     }
+
+    /// See [`Enforcer::work_done`].
+    fn work_done(&self) -> u64 {
+        0
+    }
 }
 
 /// The caller's constraint, in the state in which it was attached. It is only ever forked. The
@@ -194,8 +214,10 @@ impl Enforcer {
         self.origin.is_ready()
     }
 
+    /// The work that the grammar has done so far for all the samples of the request, in units of roughly a nanosecond.
+    /// It never falls, leaves out compiling, and is 0 for a caller's constraint.
     pub(crate) fn work_done(&self) -> u64 {
-        0
+        self.origin.work_done()
     }
 
     /// Waits until the grammar has compiled, and fails if it is invalid.

@@ -3,16 +3,24 @@
 use std::fmt::Display;
 use std::sync::{Arc, Mutex};
 
-use llguidance::api::{GrammarInit, ParserLimits, TopLevelGrammar};
+use llguidance::api::{GrammarInit, ParserLimits};
+use llguidance::earley::lexerspec::{LexemeIdx, LexerSpec};
 use llguidance::{Logger, TokenParser};
 use sampling_params::Grammar;
 
+use super::allowance::Allowance;
 use super::index::Index;
-use super::literals::quoted;
+use super::lark::{Author, Lowered, Lowering};
+use super::patterns::{self, Alphabet};
 use super::rules::{gbnf, tags};
-use super::{Budget, Source, SourceKind, depth, values, weight};
+use super::{Budget, Source, SourceKind, values, weight};
 use crate::tools::offer::read_tools;
-use crate::vocabulary::TokenTable;
+
+/// llguidance tries the whole vocabulary in advance on each terminal whose weight is above this.
+const HEAVY_TERMINAL: u32 = 1000;
+
+/// With more heavy terminals than this, that work is left to the masks that need it.
+const MOST_PREPARED_TERMINALS: usize = 16;
 
 /// The most characters kept of one of llguidance's messages. A message quotes the grammar, which
 /// can be huge.
@@ -31,6 +39,10 @@ pub(super) struct CompiledGrammar {
     pub(super) parser: Arc<Mutex<TokenParser>>,
     /// An estimate of the memory that the parser holds.
     pub(super) bytes: usize,
+    /// Whether the grammar has a range of ids that covers the index's tokens for single bytes.
+    pub(super) takes_bytes_as_tokens: bool,
+    /// The memory of each state of the lexer that llguidance leaves out of its own estimate.
+    pub(super) unlisted_state_bytes: usize,
 }
 
 /// Compiles `source`, or says why it is invalid or past `budget`.
@@ -39,22 +51,25 @@ pub(super) fn compile(
     source: &Source,
     budget: &Budget,
 ) -> Result<CompiledGrammar, String> {
-    let translated = GrammarInit::Serialized(translate(source, &index.table, budget)?);
-    let limits = parser_limits(budget);
+    let Lowered { mut rules, lexer } = lower(index, source, &Allowance::new(budget.compile_steps))?;
+    let mut limits = parser_limits(budget);
 
     // Making a parser already builds its first row. Unless that row is known to be small, the rules
     // are compiled a second time, to weigh them before that.
     if !has_small_first_row(source) {
-        let tokens = Some(index.factory.tok_env().clone());
-        let rules = translated
-            .clone()
-            .to_cgrammar(tokens, &mut silent_logger(), limits.clone(), Vec::new())
-            .map_err(short_message)?;
-        weight::check(&rules, budget)?;
+        rules = rules.optimize();
+        weight::check(&rules.compile(lexer.clone(), &limits).map_err(short_message)?, budget)?;
     }
+    limits.precompute_large_lexemes = rehearse_lexer(&lexer, &limits)? <= MOST_PREPARED_TERMINALS;
+    let takes_bytes_as_tokens =
+        lexer.lexemes.iter().any(|lexeme| lexeme.contains_token(index.byte_token(0)));
+    // Each state has a bit for every terminal.
+    let unlisted_state_bytes = lexer.lexemes.len() / 8;
+
+    let grammar = GrammarInit::Internal(rules, lexer);
     let mut parser = index
         .factory
-        .create_parser_from_init_ext(translated, silent_logger(), Default::default(), limits)
+        .create_parser_from_init_ext(grammar, Logger::new(0, 0), Default::default(), limits)
         .map_err(short_message)?;
     let symbols = weight::check(parser.parser.grammar(), budget)?;
     parser.start_without_prompt();
@@ -62,7 +77,38 @@ pub(super) fn compile(
     // The lexer holds its expressions twice: as they were written, and as they are run.
     let lexer_bytes = 2 * parser.parser.lexer_stats().num_bytes;
     let bytes = lexer_bytes + BYTES_PER_SYMBOL * symbols + BYTES_PER_TEXT_BYTE * source.bytes();
-    Ok(CompiledGrammar { parser: Arc::new(Mutex::new(parser)), bytes })
+    Ok(CompiledGrammar {
+        parser: Arc::new(Mutex::new(parser)),
+        bytes,
+        takes_bytes_as_tokens,
+        unlisted_state_bytes,
+    })
+}
+
+/// Tries every byte as the start of every terminal, and returns the number of heavy terminals.
+///
+/// llguidance does the same when it makes a parser, but with no limit on its fuel. That can take exponential time and
+/// memory, so it is first shown here to fit the limit.
+fn rehearse_lexer(lexer: &LexerSpec, limits: &ParserLimits) -> Result<usize, String> {
+    let fuel = limits.initial_lexer_fuel;
+    let refusal = || {
+        format!(
+            "it is too complex: compiling its terminals takes more than the limit of {fuel} steps of its lexer"
+        )
+    };
+    let mut left = limits.clone();
+    let mut automaton = lexer.to_regex_vec(&mut left).map_err(|_| refusal())?;
+    automaton.set_fuel(left.initial_lexer_fuel);
+    let start = automaton.initial_state(&lexer.all_lexemes());
+    for byte in 0..=u8::MAX {
+        automaton.transition(start, byte);
+        if automaton.has_error() {
+            return Err(refusal());
+        }
+    }
+    let is_heavy =
+        |&number: &usize| automaton.lexeme_weight(LexemeIdx::new(number)) > HEAVY_TERMINAL;
+    Ok((0..lexer.lexemes.len()).filter(is_heavy).count())
 }
 
 /// A regular expression or a list of choices is a single terminal, and the arguments of tools start
@@ -75,66 +121,52 @@ fn has_small_first_row(source: &Source) -> bool {
     )
 }
 
-/// Puts a grammar of any kind into a form that llguidance reads.
-fn translate(
-    source: &Source,
-    table: &TokenTable,
-    budget: &Budget,
-) -> Result<TopLevelGrammar, String> {
+/// Puts a grammar of any kind into llguidance's own form.
+fn lower(index: &Index, source: &Source, allowance: &Allowance) -> Result<Lowered, String> {
+    let table = &index.table;
+    let lowering = Lowering::new(index, allowance, source.bytes())?;
     let (grammar, takes_leading_space) = match &source.kind {
         SourceKind::Answer { grammar, takes_leading_space } => (grammar, *takes_leading_space),
         SourceKind::Arguments { tools, notation } => {
             let tools = read_tools(tools.as_str(), source.closes_objects, &mut Vec::new())
                 .map_err(short_message)?;
-            return checked_for_depth(values::arguments_to_lark(&tools, notation, table, budget)?);
+            let lark = values::arguments_to_lark(&tools, notation, table, allowance)?;
+            drop(tools);
+            return lowering.lark(&lark, Author::Library);
         }
     };
-    match grammar {
-        Grammar::Json(schema) => checked_for_depth(values::json_to_lark(
+    let written = match grammar {
+        Grammar::Json(schema) => values::json_to_lark(
             schema.as_str(),
             source.closes_objects,
             takes_leading_space,
             table,
-            budget,
-        )?),
-        Grammar::Regex(regex) => Ok(TopLevelGrammar::from_regex(regex)),
+            allowance,
+        )?,
+        Grammar::Tags(json) => tags::to_lark(json, source.closes_objects, table, allowance)?,
+        Grammar::Rules(text) if gbnf::is_gbnf(text) => gbnf::to_lark(text, table, allowance)?,
+        Grammar::Rules(text) if text.trim_start().starts_with('{') => return lowering.list(text),
+        Grammar::Rules(text) => return lowering.lark(text, Author::Request),
+        Grammar::Regex(regex) => {
+            let expression = patterns::parse(regex, Alphabet::Characters, allowance)?;
+            return lowering.one_terminal(move |terminals| terminals.regex(&expression));
+        }
+        // As one terminal, a long list is one automaton and not a rule for each text.
         Grammar::Choice(texts) => {
-            let quoted: Vec<String> = texts.iter().map(|text| quoted(text)).collect();
-            // As one terminal, a long list is one automaton and not a rule for each text.
-            let lark = format!("start: CHOICE\nCHOICE: {}", quoted.join(" | "));
-            Ok(TopLevelGrammar::from_lark(lark))
+            return lowering.one_terminal(|terminals| {
+                let options = texts.iter().map(|text| terminals.text(text.as_bytes()));
+                let options: Vec<_> = options.collect::<Result<_, _>>()?;
+                terminals.choice(&options)
+            });
         }
-        Grammar::Rules(text) => translate_rules(text, table),
-        Grammar::Tags(json) => {
-            checked_for_depth(tags::to_lark(json, source.closes_objects, table)?)
-        }
-    }
-}
-
-/// Wraps the Lark that has been written for some schemas, unless it is too deep.
-fn checked_for_depth(lark: String) -> Result<TopLevelGrammar, String> {
-    depth::check_written_lark(&lark)?;
-    Ok(TopLevelGrammar::from_lark(lark))
-}
-
-/// Translates the `grammar` parameter, which is GBNF, Lark, or llguidance's JSON list of grammars.
-fn translate_rules(text: &str, table: &TokenTable) -> Result<TopLevelGrammar, String> {
-    if gbnf::is_gbnf(text) {
-        return Ok(TopLevelGrammar::from_lark(gbnf::to_lark(text, table)?));
-    }
-    let list = TopLevelGrammar::from_lark_or_grammar_list(text).map_err(short_message)?;
-    for grammar in &list.grammars {
-        if let Some(lark) = &grammar.lark_grammar {
-            depth::check_lark(lark)?;
-        }
-    }
-    Ok(list)
+    };
+    lowering.lark(&written, Author::Library)
 }
 
 /// The parts of a budget that llguidance enforces itself.
 fn parser_limits(budget: &Budget) -> ParserLimits {
     ParserLimits {
-        max_grammar_size: budget.symbols,
+        initial_lexer_fuel: budget.compile_fuel,
         max_items_in_row: budget.row_items,
         step_max_items: budget.mask_items,
         step_lexer_fuel: budget.mask_fuel,
@@ -143,10 +175,6 @@ fn parser_limits(budget: &Budget) -> ParserLimits {
         verbose_errors: false,
         ..ParserLimits::default()
     }
-}
-
-fn silent_logger() -> Logger {
-    Logger::new(0, 0)
 }
 
 /// Returns the text of an error, without the dumps of its state that llguidance appends, and cut

@@ -3,6 +3,7 @@
 //! SentencePiece and WordPiece decoders drop the leading space of a text's first token. The grammar
 //! has to judge the text that the user will see, so it is given the first token without that space.
 
+use super::masks::Place;
 use super::matcher::GrammarMatcher;
 use super::{Constraint, set_allowed};
 use crate::BoxError;
@@ -28,7 +29,7 @@ impl Constraint for AtTextStart {
             return self.matcher.fill_mask(words);
         }
         let index = self.matcher.index();
-        self.matcher.mask(words, Some(index.text_start_trie()))?;
+        self.matcher.mask(words, Place::TextStart)?;
         // A token that is only the dropped space adds no text, so every grammar allows it. The trie
         // cannot say so, as it holds no empty tokens.
         for id in 0..index.vocab_size {

@@ -6,7 +6,9 @@
 
 use std::collections::{HashMap, HashSet};
 
-use llguidance::earley::{CGrammar, CSymIdx};
+use llguidance::earley::{CGrammar, CSymIdx, ParamExpr};
+use petgraph::algo::kosaraju_scc;
+use petgraph::graph::DiGraph;
 
 use super::Budget;
 
@@ -18,11 +20,14 @@ const ROW_ALLOWANCE: usize = 8;
 pub(super) fn check(grammar: &CGrammar, budget: &Budget) -> Result<usize, String> {
     let Reachable { symbols, use_counts } = Reachable::find(grammar);
     let size: usize = use_counts.values().sum();
+    check_parameters(grammar, &symbols)?;
     let mut predictions = HashMap::new();
     for &symbol in &symbols {
         let name = grammar.sym_name(symbol);
 
-        let items = predicted_items(grammar, symbol, &mut predictions).min(size);
+        let items = predicted_items(grammar, symbol, &mut predictions);
+        // A row has each item once, but a parametric rule's item once for each value of the parameter.
+        let items = if grammar.sym_data(symbol).props.parametric { items } else { items.min(size) };
         if items > ROW_ALLOWANCE * budget.row_items {
             let limit = budget.row_items;
             return Err(format!(
@@ -79,11 +84,54 @@ fn alternatives_of(grammar: &CGrammar, symbol: CSymIdx) -> impl Iterator<Item = 
     grammar.rules_of(symbol).iter().map(|&rule| grammar.rule_rhs(rule).0)
 }
 
+/// The symbols that can come first in one of `symbol`'s alternatives, with their arguments. They are those at its start
+/// that can be empty, and the one after them.
+fn first_parts(grammar: &CGrammar, symbol: CSymIdx) -> impl Iterator<Item = (CSymIdx, &ParamExpr)> {
+    grammar.rules_of(symbol).iter().flat_map(move |&rule| {
+        let (parts, arguments, _) = grammar.rule_rhs(rule);
+        let can_be_empty = |&&part: &&CSymIdx| {
+            let data = grammar.sym_data(part);
+            data.is_nullable || !data.cond_nullable.is_empty()
+        };
+        let count = parts.iter().take_while(can_be_empty).count() + 1;
+        parts.iter().copied().zip(arguments).take(count)
+    })
+}
+
+/// Fails if a rule can start with itself after changing its parameter. One row could then have all 2⁶⁴ values.
+fn check_parameters(grammar: &CGrammar, symbols: &[CSymIdx]) -> Result<(), String> {
+    if !grammar.parametric() {
+        return Ok(());
+    }
+    let number = |symbol: CSymIdx| symbol.as_index() as u32;
+    let edges = symbols.iter().flat_map(|&symbol| {
+        first_parts(grammar, symbol).map(move |(first, _)| (number(symbol), number(first)))
+    });
+    let starts_with: DiGraph<(), ()> = DiGraph::from_edges(edges);
+    let mut circles = vec![0; starts_with.node_count()];
+    for (circle, members) in kosaraju_scc(&starts_with).into_iter().enumerate() {
+        for member in members {
+            circles[member.index()] = circle;
+        }
+    }
+    for &symbol in symbols {
+        for (first, argument) in first_parts(grammar, symbol) {
+            let changes_parameter = argument.needs_param() && !argument.is_self_ref();
+            if changes_parameter && circles[symbol.as_index()] == circles[first.as_index()] {
+                let name = grammar.sym_name(first);
+                return Err(format!(
+                    "rule {name:.60} can start with itself under another parameter"
+                ));
+            }
+        }
+    }
+    Ok(())
+}
+
 /// Estimates how many items the parser adds to a row when it expects `symbol`. `known` holds the
 /// estimates made so far.
 ///
-/// An alternative adds an item for each symbol that can come first in it: those at its start that
-/// can be empty, and the one after them. Each of those symbols is then expected in turn.
+/// There is an item for each of its [`first_parts`], and each of those is then expected in turn.
 fn predicted_items(
     grammar: &CGrammar,
     symbol: CSymIdx,
@@ -96,15 +144,11 @@ fn predicted_items(
     known.insert(symbol, 0);
     let mut items = 0usize;
     let mut expected = HashSet::new();
-    for alternative in alternatives_of(grammar, symbol) {
-        let nullable_count =
-            alternative.iter().take_while(|&&first| grammar.sym_data(first).is_nullable).count();
-        for &first in alternative.iter().take(nullable_count + 1) {
-            if expected.insert(first) {
-                items = items.saturating_add(predicted_items(grammar, first, known));
-            }
-            items = items.saturating_add(1);
+    for (first, argument) in first_parts(grammar, symbol) {
+        if expected.insert((first, argument)) {
+            items = items.saturating_add(predicted_items(grammar, first, known));
         }
+        items = items.saturating_add(1);
     }
     known.insert(symbol, items);
     items

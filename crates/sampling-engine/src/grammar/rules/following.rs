@@ -38,6 +38,11 @@ impl ByteSet {
         of_tokens.insert_all(self)
     }
 
+    /// Whether the set has one of `bytes`.
+    pub(super) fn has_any(self, bytes: &[u8]) -> bool {
+        bytes.iter().any(|&byte| self.0[usize::from(byte / 32)] & (1 << (byte % 32)) != 0)
+    }
+
     /// Adds the bytes of `other`, and returns whether any of them was new.
     fn insert_all(&mut self, other: Self) -> bool {
         let before = *self;
@@ -50,17 +55,22 @@ impl ByteSet {
 
 /// Returns, for each node, a set that has every byte that can come next after it.
 ///
-/// Each pass adds the number of nodes to `work`. If that goes past `most_work`, the search gives
+/// Each pass adds the size of the nodes to `work`. If that goes past `most_work`, the search gives
 /// up and says that any byte can follow any node.
-pub(super) fn following_bytes(rules: &Rules, work: &mut usize, most_work: usize) -> Vec<ByteSet> {
+pub(super) fn following_bytes(
+    rules: &Rules<'_>,
+    work: &mut usize,
+    most_work: usize,
+) -> Vec<ByteSet> {
     let count = rules.nodes.len();
     let mut facts = NodeFacts {
         can_be_empty: vec![false; count],
         first_bytes: vec![ByteSet::EMPTY; count],
         following_bytes: vec![ByteSet::EMPTY; count],
     };
+    let size: usize = rules.nodes.iter().map(|node| 1 + node.heap_bytes() / 64).sum();
     loop {
-        *work += count;
+        *work += size;
         if *work > most_work {
             return vec![ByteSet::ALL; count];
         }

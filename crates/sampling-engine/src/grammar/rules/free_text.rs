@@ -24,7 +24,7 @@ pub(super) struct FreeText {
 /// The rule of each state of an automaton, which matches the texts that lead to that state.
 type States = BTreeMap<String, NodeId>;
 
-impl Rules {
+impl Rules<'_> {
     /// Returns a node that matches any text of at most `most` characters that holds none of `excluded`.
     pub(super) fn free_text(&mut self, excluded: &[&str], most: Option<u32>) -> NodeId {
         let character = self.any_character();
@@ -90,30 +90,31 @@ impl Rules {
         self.add(Node::Except { kept, removed })
     }
 
-    /// Replaces every free text of unlimited length by rules of the parser. Returns `None` if they exclude too much.
-    pub(super) fn spell_out_free_texts(&mut self) -> Option<()> {
+    /// Replaces every free text of unlimited length by rules of the parser. Returns false if they exclude too much.
+    pub(super) fn spell_out_free_texts(&mut self) -> Result<bool, String> {
         let mut automata: HashMap<BTreeSet<String>, States> = HashMap::new();
         let mut bytes = 0;
         for FreeText { node, excluded, end } in std::mem::take(&mut self.free_texts) {
             if !automata.contains_key(&excluded) {
                 bytes += excluded.iter().map(String::len).sum::<usize>();
                 if bytes > MOST_SPELLED_BYTES {
-                    return None;
+                    return Ok(false);
                 }
-                automata.insert(excluded.clone(), self.automaton(&excluded));
+                automata.insert(excluded.clone(), self.automaton(&excluded)?);
             }
+            self.allowance.check_room_for(0)?;
             let mut start = end.unwrap_or_default();
             let last = start.pop().map(|last| self.text(&last.to_string()));
             let states = automata[&excluded].iter().filter(|(state, _)| state.ends_with(&start));
             let text = self.choice(states.map(|(_, &rule)| rule).collect());
             self.nodes[node] = Node::Sequence([text].into_iter().chain(last).collect());
         }
-        Some(())
+        Ok(true)
     }
 
     /// Writes the automaton of the texts that hold none of `excluded`. Its rules recurse on the left, which costs the
     /// parser the same for every character, however long the text is.
-    fn automaton(&mut self, excluded: &BTreeSet<String>) -> States {
+    fn automaton(&mut self, excluded: &BTreeSet<String>) -> Result<States, String> {
         let mut states = States::from([(String::new(), self.add(Node::Rule(0)))]);
         for text in excluded {
             for (len, _) in text.char_indices() {
@@ -126,6 +127,7 @@ impl Rules {
         let named: BTreeSet<char> = excluded.iter().flat_map(|text| text.chars()).collect();
         let mut ways_in = BTreeMap::from([("", vec![self.sequence([])])]);
         for (state, &rule) in &states {
+            self.allowance.check_room_for(0)?;
             // Every character leads back to the first state, unless it is found to do something else.
             let mut elsewhere = ClassUnicode::empty();
             for &character in &named {
@@ -147,6 +149,6 @@ impl Rules {
         for (state, ways) in ways_in {
             self.nodes[states[state]] = Node::Rule(self.choice(ways));
         }
-        states
+        Ok(states)
     }
 }

@@ -6,6 +6,7 @@ use regex_syntax::hir::{ClassUnicode, ClassUnicodeRange};
 
 use super::tokens::{TokenSet, token_with_id, token_with_text};
 use super::{Node, NodeId, Rules, Times};
+use crate::grammar::allowance::Allowance;
 use crate::vocabulary::TokenTable;
 
 /// The most brackets around a term, and the most repetitions after one. Reading a rule recurses
@@ -23,15 +24,23 @@ pub(in super::super) fn is_gbnf(text: &str) -> bool {
 }
 
 /// Translates a grammar in GBNF to llguidance's Lark.
-pub(in super::super) fn to_lark(text: &str, table: &TokenTable) -> Result<String, String> {
-    let mut rules = Rules::default();
+pub(in super::super) fn to_lark(
+    text: &str,
+    table: &TokenTable,
+    allowance: &Allowance,
+) -> Result<String, String> {
+    let mut rules = Rules::new(allowance);
     let root = read(text, &mut rules, table)?;
     rules.into_lark(root, table)
 }
 
 /// Adds the nodes of a grammar to `rules`, and returns its rule `root`. An error gives the line and
 /// the column of the fault.
-pub(super) fn read(text: &str, rules: &mut Rules, table: &TokenTable) -> Result<NodeId, String> {
+pub(super) fn read(
+    text: &str,
+    rules: &mut Rules<'_>,
+    table: &TokenTable,
+) -> Result<NodeId, String> {
     let mut reader = GbnfReader::new(text, rules, table);
     reader.grammar().map_err(|fault| {
         let before = &text[..text.len() - reader.rest.len()];
@@ -41,11 +50,11 @@ pub(super) fn read(text: &str, rules: &mut Rules, table: &TokenTable) -> Result<
     })
 }
 
-struct GbnfReader<'a> {
+struct GbnfReader<'a, 'r> {
     /// The text that has not been read. It never starts with white space or a comment, except
     /// inside a quoted text or a class. After an error, it starts at the fault.
     rest: &'a str,
-    rules: &'a mut Rules,
+    rules: &'a mut Rules<'r>,
     table: &'a TokenTable,
     /// Every name that has been used or defined. The map is ordered so that, of several undefined
     /// names, the same one is always reported.
@@ -104,8 +113,8 @@ fn character_range(first: u32, last: u32) -> Option<ClassUnicodeRange> {
     Some(ClassUnicodeRange::new(first, last))
 }
 
-impl<'a> GbnfReader<'a> {
-    fn new(text: &'a str, rules: &'a mut Rules, table: &'a TokenTable) -> Self {
+impl<'a, 'r> GbnfReader<'a, 'r> {
+    fn new(text: &'a str, rules: &'a mut Rules<'r>, table: &'a TokenTable) -> Self {
         let rest = skip_space(text.trim_start_matches(BYTE_ORDER_MARK));
         Self { rest, rules, table, names: BTreeMap::new() }
     }
@@ -174,6 +183,7 @@ impl<'a> GbnfReader<'a> {
             while !self.is_at_end_of_alternative() {
                 terms.push(self.term(depth)?);
             }
+            self.rules.allowance.check_room_for(0)?;
             alternatives.push(self.rules.sequence(terms));
             if !self.take("|") {
                 return Ok(self.rules.choice(alternatives));
@@ -184,6 +194,7 @@ impl<'a> GbnfReader<'a> {
     /// Reads an atom and the repetitions after it. Each repetition applies to all that comes before
     /// it in the term, so `a+?` means `(a+)?`.
     fn term(&mut self, depth: usize) -> Result<NodeId, String> {
+        self.rules.allowance.check_room_for(0)?;
         let mut term = self.atom(depth)?;
         for _ in 0..=DEEPEST_NESTING {
             match self.repetition()? {

@@ -29,11 +29,11 @@ impl LarkSymbol {
 /// Writes the grammar that starts at `root`. `is_terminal` says which nodes are terminals where a
 /// rule of the parser uses them.
 pub(super) fn write(
-    rules: &Rules,
+    rules: &Rules<'_>,
     root: NodeId,
     is_terminal: &[bool],
     table: &TokenTable,
-) -> String {
+) -> Result<String, String> {
     let sets = rules
         .nodes
         .iter()
@@ -53,9 +53,11 @@ pub(super) fn write(
             }
             child_names.push(child.name());
         }
-        lark += &format!("{}: {}\n", symbol.name(), body(node, &child_names, &tokens));
+        let line = format!("{}: {}\n", symbol.name(), body(node, &child_names, &tokens));
+        rules.allowance.spend(2 * line.len())?;
+        lark += &line;
     }
-    lark
+    Ok(lark)
 }
 
 /// The right-hand side of a node's line.

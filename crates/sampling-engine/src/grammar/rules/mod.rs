@@ -13,17 +13,22 @@ mod following;
 mod free_text;
 pub(super) mod gbnf;
 mod lark;
+mod numbers;
 mod pattern;
 pub(super) mod tags;
 mod tokens;
 
 use regex_syntax::hir::{ClassUnicode, ClassUnicodeRange};
 
+use super::allowance::Allowance;
 use super::depth::{self, Uses};
 use super::values::Lark;
 use crate::vocabulary::TokenTable;
 use free_text::FreeText;
 use tokens::TokenSet;
+
+/// The memory of one node, with all that is found out about it.
+const STEPS_PER_NODE: usize = 250;
 
 /// The index of a node in its [`Rules`].
 type NodeId = usize;
@@ -66,6 +71,17 @@ impl Times {
 }
 
 impl Node {
+    /// The memory that the node holds beside its own size.
+    fn heap_bytes(&self) -> usize {
+        match self {
+            Self::Text(text) => text.len(),
+            Self::Class(class) => size_of_val(class.ranges()),
+            Self::Sequence(parts) | Self::Choice(parts) => 4 * size_of_val(&parts[..]),
+            Self::Token(TokenSet::AllBut(ids) | TokenSet::SpecialBut(ids)) => size_of_val(&ids[..]),
+            _ => 0,
+        }
+    }
+
     fn children(&self) -> Vec<NodeId> {
         match *self {
             Self::Sequence(ref parts) | Self::Choice(ref parts) => parts.clone(),
@@ -85,17 +101,23 @@ struct TailSplit {
 }
 
 /// A grammar as a graph of nodes.
-#[derive(Default)]
-struct Rules {
+struct Rules<'a> {
     nodes: Vec<Node>,
     /// The lines that have been written for the schemas in the grammar.
     values: Lark,
     /// The free texts that can be spelled out, should the lexer be unable to match them.
     free_texts: Vec<FreeText>,
+    /// Adding a node draws on this and cannot fail, so whatever adds many nodes has to check it.
+    allowance: &'a Allowance,
 }
 
-impl Rules {
+impl<'a> Rules<'a> {
+    fn new(allowance: &'a Allowance) -> Self {
+        Self { nodes: Vec::new(), values: Lark::new(allowance), free_texts: Vec::new(), allowance }
+    }
+
     fn add(&mut self, node: Node) -> NodeId {
+        self.allowance.record(STEPS_PER_NODE + node.heap_bytes());
         self.nodes.push(node);
         self.nodes.len() - 1
     }
@@ -194,19 +216,21 @@ impl Rules {
 
     /// Writes the grammar that starts at `root` in llguidance's Lark.
     fn into_lark(mut self, root: NodeId, table: &TokenTable) -> Result<String, String> {
-        self.read_token_loops_as_text(table);
+        self.spell_out_numbers()?;
+        self.read_token_loops_as_text(table)?;
         let mut is_terminal = self.terminals(root)?;
-        if is_terminal.is_none() && self.spell_out_free_texts().is_some() {
+        if is_terminal.is_none() && self.spell_out_free_texts()? {
             is_terminal = self.terminals(root)?;
         }
         let is_terminal = is_terminal.ok_or(
             "free text that excludes something, and has max_chars or excludes very much, must be followed by fixed text that it excludes",
         )?;
-        Ok(lark::write(&self, root, &is_terminal, table) + &self.values.lines)
+        Ok(lark::write(&self, root, &is_terminal, table)? + &self.values.lines)
     }
 
     /// Returns whether each node is a terminal, or `None` if the lexer would run past the end of some free text.
     fn terminals(&mut self, root: NodeId) -> Result<Option<Vec<bool>>, String> {
+        self.allowance.check_room_for(0)?;
         // The steps below recurse over the graph, so its depth is checked first.
         depth::check(&self.uses())?;
         let mut known = vec![None; self.nodes.len()];

@@ -3,16 +3,18 @@
 use regex_syntax::hir::{Class, Hir, HirKind, Look};
 
 use super::{Node, NodeId, Rules, Times};
+use crate::grammar::patterns::{self, Alphabet};
 
-impl Rules {
+impl Rules<'_> {
     /// Adds the nodes of a regular expression, and returns its root. The expression has to match a
     /// whole text, so `^` and `$` are ignored.
     pub(super) fn pattern(&mut self, pattern: &str) -> Result<NodeId, String> {
-        let expression = regex_syntax::parse(pattern).map_err(|error| error.to_string())?;
+        let expression = patterns::parse(pattern, Alphabet::Characters, self.allowance)?;
         self.expression(&expression)
     }
 
     fn expression(&mut self, expression: &Hir) -> Result<NodeId, String> {
+        self.allowance.check_room_for(0)?;
         let node = match expression.kind() {
             HirKind::Empty | HirKind::Look(Look::Start | Look::End) => Node::Sequence(Vec::new()),
             HirKind::Literal(text) => Node::Text(String::from_utf8_lossy(&text.0).into()),

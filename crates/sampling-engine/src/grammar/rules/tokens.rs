@@ -33,13 +33,13 @@ pub(super) fn token_with_text(text: &str, table: &TokenTable) -> Result<u32, Str
         .ok_or_else(|| format!("{text:.80} is not the text of one token"))
 }
 
-impl Rules {
+impl Rules<'_> {
     /// Rewrites each endless loop over "any token but these" that text can follow, as in `!<end>* "done"`.
     ///
     /// Where a token could be read both as a token and as text, llguidance takes it for a token, and so would never
     /// leave such a loop. The loop therefore becomes free text with special tokens in it. An ordinary token that it
     /// excludes is then excluded by its text.
-    pub(super) fn read_token_loops_as_text(&mut self, table: &TokenTable) {
+    pub(super) fn read_token_loops_as_text(&mut self, table: &TokenTable) -> Result<(), String> {
         let loops: Vec<(NodeId, NodeId, u32)> = (0..self.nodes.len())
             .filter_map(|id| match self.nodes[id] {
                 Node::Repeat(inner, Times { fewest, most: None }) => Some((id, inner, fewest)),
@@ -48,11 +48,12 @@ impl Rules {
             .filter(|&(_, inner, _)| self.excluded_by(inner).is_some())
             .collect();
         if loops.is_empty() {
-            return;
+            return Ok(());
         }
         let follows = following_bytes(self, &mut 0, TOTAL_WORK);
         let mut rewritten = HashMap::new();
         for (id, token, fewest) in loops.into_iter().filter(|&(id, ..)| follows[id].has_text()) {
+            self.allowance.check_room_for(0)?;
             let excluded = self.excluded_by(token).unwrap_or_default().to_vec();
             let ordinary = excluded.iter().filter(|&&id| !table.is_special(id));
             let texts: Result<Vec<&str>, _> =
@@ -74,6 +75,7 @@ impl Rules {
                 *parts = parts.iter().flat_map(spliced).collect();
             }
         }
+        Ok(())
     }
 
     /// The tokens that a node leaves out, if it matches any one token but those, itself or as a rule's whole body.

@@ -1,14 +1,14 @@
 //! Writing llguidance's Lark, one named line at a time.
-//!
-//! The lines have few spaces, because llguidance takes as long to read a space as to read a name.
 
 use std::collections::HashMap;
 use std::fmt::{self, Write};
 
-use super::size::Size;
-use crate::grammar::Budget;
+use crate::grammar::allowance::Allowance;
 use crate::grammar::literals::quoted;
 use crate::vocabulary::marker::{Marker, Symbol};
+
+/// The steps to write one line and to remember it, apart from its bytes.
+const STEPS_PER_LINE: usize = 100;
 
 /// A name or a short expression in Lark.
 #[derive(Clone, Debug)]
@@ -34,7 +34,6 @@ impl fmt::Display for Expr {
 }
 
 /// The lines of a grammar. Their names start with `v` or `V`, so that other lines can be added to them.
-#[derive(Default)]
 pub(in crate::grammar) struct Lark {
     pub(in crate::grammar) lines: String,
     /// The name of each terminal, by its body. The tools of one request have many in common.
@@ -42,29 +41,40 @@ pub(in crate::grammar) struct Lark {
     /// The results of [`remembered`](Self::remembered), by their keys.
     remembered: HashMap<String, Expr>,
     rule_count: usize,
-    pub(super) size: Size,
+    pub(super) allowance: Allowance,
 }
 
 impl Lark {
-    /// Starts a grammar whose size is limited by `budget`. That of a default one is limited by the default budget.
-    pub(in crate::grammar) fn within(budget: &Budget) -> Self {
-        Self { size: Size::within(budget), ..Self::default() }
+    /// Starts a grammar that has no lines, and whose writing is paid for from `allowance`.
+    pub(in crate::grammar) fn new(allowance: &Allowance) -> Self {
+        Self {
+            lines: String::new(),
+            terminals: HashMap::new(),
+            remembered: HashMap::new(),
+            rule_count: 0,
+            allowance: allowance.clone(),
+        }
     }
 
     /// Whether the grammar is too large. It is then refused, so whatever is written from here on can be wrong, and
     /// costly steps are skipped.
     pub(super) fn is_full(&self) -> bool {
-        self.size.is_past_limit()
+        self.allowance.left() == 0
+    }
+
+    /// Fails if the grammar is too large.
+    pub(super) fn check(&self) -> Result<(), String> {
+        if self.is_full() { Err(self.allowance.refusal()) } else { Ok(()) }
     }
 
     pub(super) fn terminal(&mut self, body: String) -> Expr {
-        self.size.add_bytes(body.len());
+        self.allowance.record(body.len());
         if self.is_full() {
             return Expr::text("");
         }
         let count = self.terminals.len();
         let name = self.terminals.entry(body).or_insert_with_key(|body| {
-            self.size.add_terminal(body);
+            self.allowance.record(STEPS_PER_LINE + 2 * body.len());
             _ = writeln!(self.lines, "V{count}:{body}");
             format!("V{count}")
         });
@@ -82,7 +92,7 @@ impl Lark {
         key: String,
         write: impl FnOnce(&mut Self) -> Expr,
     ) -> Expr {
-        self.size.add_bytes(key.len());
+        self.allowance.record(key.len());
         if self.is_full() {
             return Expr::text("");
         }
@@ -105,7 +115,7 @@ impl Lark {
             return;
         }
         let body = body.to_string();
-        self.size.add_rule(&body);
+        self.allowance.record(STEPS_PER_LINE + 2 * body.len());
         _ = writeln!(self.lines, "{name}:{body}");
     }
 

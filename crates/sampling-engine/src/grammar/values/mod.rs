@@ -5,12 +5,11 @@
 //!
 //! - `writer` follows a schema's graph, and `tagged` adds the notation in which each argument stands between tags.
 //! - `members` has the rules for which properties come, and `numbers`, `strings` and `spelling` have the terminals.
-//! - `style` has JSON's white space and separators, and `lark` collects the lines, within the limit of `size`.
+//! - `style` has JSON's white space and separators, and `lark` collects the lines.
 
 mod lark;
 mod members;
 mod numbers;
-mod size;
 mod spelling;
 mod strings;
 mod style;
@@ -19,7 +18,7 @@ mod writer;
 
 use serde_json::Value;
 
-use super::Budget;
+use super::allowance::Allowance;
 use super::source::selector;
 use crate::schema::{Options, Schema, WorkLimit, parse_document};
 use crate::tools::notation::Notation;
@@ -68,7 +67,7 @@ impl Values<'_> {
             return Err("it lists a key or a string that holds one of the excludes".into());
         }
         let name = lark.rule(root).to_string();
-        lark.size.check()?;
+        lark.check()?;
         Ok(name)
     }
 }
@@ -79,7 +78,7 @@ pub(super) fn json_to_lark(
     closes_objects: bool,
     takes_leading_space: bool,
     table: &TokenTable,
-    budget: &Budget,
+    allowance: &Allowance,
 ) -> Result<String, String> {
     let document = parse_document(text)?;
     let values = Values {
@@ -89,15 +88,34 @@ pub(super) fn json_to_lark(
         notation: &Notation::Json,
         closings: &[],
     };
-    let mut lark = Lark::within(budget);
+    let mut lark = Lark::new(allowance);
     let root = values.write(&mut lark, table, &mut WorkLimit::for_bytes(text.len()))?;
     let space = if takes_leading_space {
         lark.regex(&style::space_up_to(style::LONGEST_SPACE))
     } else {
         Expr::text("")
     };
-    lark.size.check()?;
+    lark.check()?;
     Ok(format!("start: {space} {root}\n{}", lark.lines))
+}
+
+/// Translates a schema that is a sub-grammar of one in Lark. All such schemas of a request share `work`.
+pub(super) fn nested_json_to_lark(
+    document: &Value,
+    table: &TokenTable,
+    work: &mut WorkLimit,
+    allowance: &Allowance,
+) -> Result<String, String> {
+    let values = Values {
+        document,
+        options: Options::default(),
+        style: Style::of_schema(document)?,
+        notation: &Notation::Json,
+        closings: &[],
+    };
+    let mut lark = Lark::new(allowance);
+    let root = values.write(&mut lark, table, work)?;
+    Ok(format!("start: {root}\n{}", lark.lines))
 }
 
 /// Writes one grammar for the arguments of all the `tools`.
@@ -108,20 +126,19 @@ pub(super) fn arguments_to_lark(
     tools: &[Tool],
     notation: &Notation,
     table: &TokenTable,
-    budget: &Budget,
+    allowance: &Allowance,
 ) -> Result<String, String> {
     let closings = match notation {
         Notation::Tagged(tags) => std::slice::from_ref(&tags.closing),
         _ => &[],
     };
-    let mut lark = Lark::within(budget);
-    lark.size.make_room_for_tools(tools.len());
+    let mut lark = Lark::new(allowance);
     let style = Style::default();
     let mut writer = Writer::new(&mut lark, table, notation, &style);
     let mut choices = Vec::new();
     for tool in tools {
         // The request keeps a copy of each schema, to read its calls with.
-        writer.lark.size.add_bytes(tool.schema.bytes());
+        allowance.record(tool.schema.bytes());
         writer.has_any_order = !tool.is_strict;
         choices.push(write_arguments(&mut writer, &tool.schema, notation, closings));
         writer.finish(&tool.schema);
@@ -139,7 +156,7 @@ pub(super) fn arguments_to_lark(
         };
         choices = choices.chunks(10).map(group).collect();
     }
-    lark.size.check()?;
+    lark.check()?;
     Ok(format!("start: {} /(?s:.*)/\n{}", joined(&choices, "|"), lark.lines))
 }
 

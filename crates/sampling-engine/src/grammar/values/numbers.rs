@@ -3,7 +3,7 @@
 //! A number is a sign and a *magnitude*. Every range of magnitudes is made from two expressions for each of its ends:
 //! the magnitudes below that end, and those equal to it. A lexer can intersect and negate those.
 
-use serde_json::{Number, json};
+use serde_json::Number;
 
 use super::lark::{Expr, Lark};
 use crate::schema::numbers::{Bound, Ending, Numbers, Step, decimal_digits};
@@ -100,29 +100,34 @@ fn listed_multiples(
     lark.regex(&counts.map(option).collect::<Vec<_>>().join("|"))
 }
 
-/// Only llguidance's own compiler of schemas can make a lexer that counts remainders, so these multiples are handed to
-/// that. It wants all the decimal places of a step written out. So each smaller number of places gets a step of its
-/// own, which lets 0.3 be a multiple of 0.15.
+/// Matches multiples by having the lexer count remainders. It wants all the decimal places of a step written out. So
+/// each smaller number of places gets a step of its own, which lets 0.3 be a multiple of 0.15.
 fn counted_multiples(lark: &mut Lark, numbers: &Numbers, step: Step) -> Expr {
     let mut options = Vec::new();
     for places in 0..=step.places {
         let Some(step) = step.common_with(Step { digits: 1, places }) else { continue };
         let Some([first, last]) = numbers.counted_range(step) else { continue };
-        let Some(counted) = step.as_counted() else { continue };
-        let value = |count: i128| count as f64 / 10u64.pow(step.places) as f64;
-        let mut option = json!({
-            "type": if step.places == 0 { "integer" } else { "number" },
-            "multipleOf": counted,
-        });
-        for (keyword, count) in [("minimum", first), ("maximum", last)] {
-            if let Some(count) = count {
-                option[keyword] = value(count).into();
-            }
+        if step.as_counted().is_none() {
+            continue;
         }
-        options.push(option);
+        let bound = |count: i128| {
+            let number = match step.places {
+                0 => Number::from(count as i64),
+                places => Number::from_f64(count as f64 / 10u64.pow(places) as f64)?,
+            };
+            Some(Bound { number, is_included: true })
+        };
+        let range = Numbers {
+            lowest: first.and_then(bound),
+            highest: last.and_then(bound),
+            are_whole: step.places == 0,
+            multiple_of: None,
+        };
+        let multiples = format!("\"-\"? %multiples {} {}", step.digits, step.places);
+        let wanted = [write(lark, &range), lark.terminal(multiples)];
+        options.push(lark.all_of(&wanted, Vec::new()));
     }
-    let schema = json!({"anyOf": options, "x-guidance": {"whitespace_flexible": false}});
-    lark.rule(format!("%json {schema}"))
+    lark.any_of(options)
 }
 
 /// Returns the magnitudes from that of `smallest` to that of `largest`. With `multiples`, they have to match that too.

@@ -242,8 +242,6 @@ impl<'a> Writer<'a> {
         let mut pieces = Vec::new();
         if most.is_none_or(|most| most > single_count) {
             let later = format!("({comma} {})", self.node(schema, arrays.rest));
-            self.lark.size.add_repetition(fewest);
-            self.lark.size.add_repetition(most.map_or(0, |most| most - fewest.min(most)));
             pieces.push(repetition(
                 later,
                 fewest.saturating_sub(single_count),

@@ -3,10 +3,22 @@
 //! They are `triggered_tags` and `dispatch`, whose triggers are texts, and `token_triggered_tags` and `token_dispatch`,
 //! whose triggers are tokens.
 
+use std::collections::BTreeMap;
+
 use super::located::Located;
 use super::{Ends, TagReader};
 use crate::grammar::rules::tokens::TokenSet;
 use crate::grammar::rules::{Node, NodeId, Times};
+
+/// With more triggers than this, free text is written as false starts if it can be.
+const MOST_FUSED_TRIGGERS: usize = 8;
+
+/// A text that starts with a trigger, and the node of what follows that text.
+struct Triggered<'a> {
+    trigger: &'a str,
+    begin: &'a str,
+    rest: NodeId,
+}
 
 /// The parts from which any of these formats is put together.
 struct Dispatch {
@@ -54,16 +66,17 @@ impl TagReader<'_> {
         let triggers = format.at("triggers").items()?;
         let triggers: Vec<&str> = triggers.iter().map(Located::text).collect::<Result<_, _>>()?;
         let excluded = [&triggers[..], &format.at("excludes").texts()?, &ends.texts].concat();
-        let mut dispatch = Dispatch::new(self.rules.free_text(&excluded, None));
+        let finder = TriggerFinder::new(triggers);
+        let mut all = Vec::new();
         for tag in format.at("tags").items()? {
             let begin = tag.at("begin").text()?;
-            let Some(trigger) = only_trigger_of(begin, &triggers) else {
+            self.rules.allowance.spend(finder.steps_for(begin))?;
+            let Some(trigger) = finder.only_trigger_of(begin) else {
                 return Err(tag.fault("its begin must start with exactly one of the triggers"));
             };
-            let rest = self.tag_after_begin(&tag)?;
-            self.add_text_trigger(&mut dispatch, begin, trigger.len(), rest, &excluded);
+            all.push(Triggered { trigger, begin, rest: self.tag_after_begin(&tag)? });
         }
-        Ok(dispatch)
+        self.after_free_text(&all, &excluded)
     }
 
     fn text_dispatch(&mut self, format: &Located<'_>, ends: &Ends<'_>) -> Result<Dispatch, String> {
@@ -75,41 +88,59 @@ impl TagReader<'_> {
                 text => excluded.push(text),
             }
         }
-        let mut dispatch = Dispatch::new(self.rules.free_text(&excluded, None));
+        let mut all = Vec::new();
         for [trigger, content] in &rules {
             let trigger = trigger.text()?;
-            let rest = self.format(content, ends)?;
-            self.add_text_trigger(&mut dispatch, trigger, trigger.len(), rest, &excluded);
+            all.push(Triggered { trigger, begin: trigger, rest: self.format(content, ends)? });
         }
-        Ok(dispatch)
+        self.after_free_text(&all, &excluded)
     }
 
-    /// Adds the text `begin`, whose first `trigger_len` bytes are a trigger, and then `rest`.
-    ///
-    /// A greedy lexer would carry free text on into the first characters of a trigger. So the text and the trigger that
-    /// ends it are made one terminal.
-    fn add_text_trigger(
+    /// Puts free text that holds none of `excluded` before each of `all`.
+    fn after_free_text(
         &mut self,
-        dispatch: &mut Dispatch,
-        begin: &str,
-        trigger_len: usize,
-        rest: NodeId,
+        all: &[Triggered<'_>],
         excluded: &[&str],
-    ) {
-        let whole = self.rules.fixed_text(begin, self.table);
-        let at_once = self.rules.sequence([whole, rest]);
-        dispatch.at_once.push(at_once);
-        // A special token is never cut in two, and free text ends before it anyway.
-        let has_special = (0..trigger_len)
-            .any(|at| self.table.special_token_starting(&begin.as_bytes()[at..]).is_some());
-        dispatch.after_text.push(if has_special {
-            self.rules.sequence([dispatch.free_text, at_once])
-        } else {
-            let text = self.rules.text_through(&begin[..trigger_len], excluded);
-            let remainder = self.rules.fixed_text(&begin[trigger_len..], self.table);
-            let remainder = self.rules.sequence([remainder, rest]);
-            self.rules.sequence([text, remainder])
-        });
+    ) -> Result<Dispatch, String> {
+        let mut at_once = Vec::new();
+        let mut by_trigger: BTreeMap<&str, Vec<usize>> = BTreeMap::new();
+        for (number, triggered) in all.iter().enumerate() {
+            let begin = self.rules.fixed_text(triggered.begin, self.table);
+            at_once.push(self.rules.sequence([begin, triggered.rest]));
+            by_trigger.entry(triggered.trigger).or_default().push(number);
+        }
+        if by_trigger.len() > MOST_FUSED_TRIGGERS
+            && let Some(free_text) = self.rules.text_with_false_starts(excluded)?
+        {
+            let any = self.rules.choice(at_once.clone());
+            let after_text = vec![self.rules.sequence([free_text, any])];
+            return Ok(Dispatch { free_text, at_once, after_text });
+        }
+
+        let free_text = self.rules.free_text(excluded, None);
+        let mut after_text = Vec::new();
+        for (trigger, numbers) in by_trigger {
+            // A greedy lexer would carry free text on into the first characters of a trigger. So the text and the
+            // trigger that ends it are made one terminal, which all the tags of that trigger share.
+            let mut text_through = None;
+            for number in numbers {
+                self.rules.allowance.check_room_for(0)?;
+                let Triggered { begin, rest, .. } = all[number];
+                // A special token is never cut in two, and free text ends before it anyway.
+                let has_special = (0..trigger.len())
+                    .any(|at| self.table.special_token_starting(&begin.as_bytes()[at..]).is_some());
+                after_text.push(if has_special {
+                    self.rules.sequence([free_text, at_once[number]])
+                } else {
+                    let text = *text_through
+                        .get_or_insert_with(|| self.rules.text_through(trigger, excluded));
+                    let remainder = self.rules.fixed_text(&begin[trigger.len()..], self.table);
+                    let remainder = self.rules.sequence([remainder, rest]);
+                    self.rules.sequence([text, remainder])
+                });
+            }
+        }
+        Ok(Dispatch { free_text, at_once, after_text })
     }
 
     /// Reads a `token_triggered_tags` or a `token_dispatch`.
@@ -145,12 +176,6 @@ impl TagReader<'_> {
     }
 }
 
-impl Dispatch {
-    fn new(free_text: NodeId) -> Self {
-        Self { free_text, at_once: Vec::new(), after_text: Vec::new() }
-    }
-}
-
 /// Reads a list of rules, each of which is a trigger and a format.
 fn pairs<'a>(rules: &Located<'a>) -> Result<Vec<[Located<'a>; 2]>, String> {
     let pair = |rule: Located<'a>| {
@@ -159,13 +184,33 @@ fn pairs<'a>(rules: &Located<'a>) -> Result<Vec<[Located<'a>; 2]>, String> {
     rules.items()?.into_iter().map(pair).collect()
 }
 
-/// Returns the trigger that `begin` starts with, or `None` unless there is exactly one. An empty
-/// trigger does not count.
-fn only_trigger_of<'a>(begin: &str, triggers: &[&'a str]) -> Option<&'a str> {
-    let mut matching = triggers
-        .iter()
-        .copied()
-        .filter(|trigger| !trigger.is_empty() && begin.starts_with(trigger));
-    let first = matching.next()?;
-    if matching.next().is_some() { None } else { Some(first) }
+/// Finds the trigger of a tag without comparing it with every trigger.
+struct TriggerFinder<'a> {
+    /// How many times each trigger is listed. An empty trigger does not count.
+    counts: BTreeMap<&'a str, usize>,
+    longest: usize,
+}
+
+impl<'a> TriggerFinder<'a> {
+    fn new(triggers: Vec<&'a str>) -> Self {
+        let longest = triggers.iter().map(|trigger| trigger.len()).max().unwrap_or(0);
+        let mut counts = BTreeMap::new();
+        for trigger in triggers {
+            *counts.entry(trigger).or_default() += 1;
+        }
+        Self { counts, longest }
+    }
+
+    /// The steps that looking up every start of `begin` takes.
+    fn steps_for(&self, begin: &str) -> usize {
+        self.longest.min(begin.len()).saturating_pow(2) / 64
+    }
+
+    /// Returns the trigger that `begin` starts with, or `None` unless there is exactly one.
+    fn only_trigger_of(&self, begin: &str) -> Option<&'a str> {
+        let starts = (1..=self.longest.min(begin.len())).filter_map(|len| begin.get(..len));
+        let mut matching = starts.filter_map(|start| self.counts.get_key_value(start));
+        let (&first, &count) = matching.next()?;
+        if count > 1 || matching.next().is_some() { None } else { Some(first) }
+    }
 }

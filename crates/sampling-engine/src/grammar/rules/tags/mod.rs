@@ -8,13 +8,17 @@
 //! ```
 
 mod dispatch;
+mod false_starts;
 mod located;
 mod text;
+
+use std::borrow::Cow;
 
 use serde_json::{Value, json};
 
 use super::tokens::TokenSet;
 use super::{Node, NodeId, Rules, Times, gbnf};
+use crate::grammar::allowance::{Allowance, STEPS_PER_JSON_BYTE};
 use crate::grammar::values::{Style, Values};
 use crate::schema::{Options, WorkLimit};
 use crate::tools::notation::{ArgumentSyntax, Notation};
@@ -57,18 +61,20 @@ pub(in super::super) fn to_lark(
     json: &str,
     closes_objects: bool,
     table: &TokenTable,
+    allowance: &Allowance,
 ) -> Result<String, String> {
+    allowance.spend(STEPS_PER_JSON_BYTE * json.len())?;
     let tag: Value = serde_json::from_str(json).map_err(|error| error.to_string())?;
     let root = Located::new(&tag, "structural_tag");
     root.check_type("structural_tag")?;
     let format = if tag["structures"].is_null() {
         root.check_keys(&["format"])?;
-        tag.get("format").ok_or("it has neither structures nor a format")?.clone()
+        Cow::Borrowed(tag.get("format").ok_or("it has neither structures nor a format")?)
     } else {
-        format_of_structures(&root)?
+        Cow::Owned(format_of_structures(&root)?)
     };
     let work = WorkLimit::for_bytes(json.len());
-    let mut reader = TagReader { rules: Rules::default(), table, closes_objects, work };
+    let mut reader = TagReader { rules: Rules::new(allowance), table, closes_objects, work };
     let format = Located::new(&format, "format");
     let root = if needs_closing(&format)? {
         // The empty closing lets white space follow the last argument.
@@ -103,7 +109,7 @@ struct Ends<'a> {
 
 /// Turns formats into nodes.
 struct TagReader<'a> {
-    rules: Rules,
+    rules: Rules<'a>,
     table: &'a TokenTable,
     closes_objects: bool,
     /// The work that all the tag's schemas share.
@@ -113,6 +119,8 @@ struct TagReader<'a> {
 impl TagReader<'_> {
     /// Reads a format of any type.
     fn format(&mut self, format: &Located<'_>, ends: &Ends<'_>) -> Result<NodeId, String> {
+        // Any format can copy the ends.
+        self.rules.allowance.spend(size_of_val(&ends.texts[..]))?;
         match checked_type(format)? {
             "optional" => self.repeated(format, Times::OPTIONAL, ends),
             "star" => self.repeated(format, Times::ZERO_OR_MORE, ends),
@@ -223,9 +231,11 @@ impl TagReader<'_> {
         };
         let values =
             Values { document: document.value, options, style, notation: &notation, closings };
+        let written_before = self.rules.values.lines.len();
         let rule = values
             .write(&mut self.rules.values, self.table, &mut self.work)
             .map_err(|cause| document.fault(cause))?;
+        self.rules.allowance.spend(2 * (self.rules.values.lines.len() - written_before))?;
         Ok(self
             .rules
             .add(Node::Values { rule, is_tagged: matches!(notation, Notation::Tagged(_)) }))

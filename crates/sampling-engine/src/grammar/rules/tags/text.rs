@@ -4,7 +4,7 @@ use crate::grammar::rules::tokens::TokenSet;
 use crate::grammar::rules::{Node, NodeId, Rules};
 use crate::vocabulary::TokenTable;
 
-impl Rules {
+impl Rules<'_> {
     /// Returns a node that matches exactly `text`, with each special token in it as that token.
     pub(super) fn fixed_text(&mut self, text: &str, table: &TokenTable) -> NodeId {
         let mut parts = Vec::new();
