@@ -1,6 +1,8 @@
 //! What one request can cost under the untrusted limits, with all its settings together. The allocator counts for the
 //! whole process, so these tests are a program of their own, and take turns.
 
+#[path = "../benches/limits/grammars.rs"]
+mod grammars;
 #[path = "../benches/limits/search.rs"]
 mod search;
 #[path = "../benches/limits/workload.rs"]
@@ -232,4 +234,47 @@ fn the_tokens_that_could_end_the_thinking_are_judged_once_for_all_samples_and_st
     let settings =
         json!({"n": 32, "regex": "[a-z]*!", "reasoning_end": "q", "allowed_token_ids": [98, 99]});
     run(&sampler(), &settings, 5).unwrap();
+}
+
+#[test]
+fn the_costliest_grammars_run_or_fail_within_the_memory_of_a_request() {
+    let sampler = sampler();
+    for (name, settings) in grammars::costliest() {
+        let peak = peak_of(|| {
+            if let Err(error) = run(&sampler, &settings, 8) {
+                let message = error.to_string();
+                assert!(!message.contains("panic"), "{name}: {message}");
+                // These are large, but are what people really send.
+                let is_ordinary = ["structural_tag, 300 triggers", "500 tools"].contains(&name);
+                assert!(!is_ordinary || settings["n"] != 1, "{name}: {message}");
+            }
+        });
+        assert!(peak <= 64 << 20, "{name} takes {peak} bytes");
+    }
+}
+
+#[test]
+fn a_trigger_that_most_tokens_would_complete_stays_within_the_work_of_a_step() {
+    let settings = json!({
+        "grammar": "root ::= [^!]+ \"!\"", "grammar_triggers": ["^[^!]{200,}[a-z]"], "allowed_token_ids": [97, 98],
+    });
+    run(&sampler(), &settings, 250).unwrap();
+}
+
+#[test]
+fn the_default_limits_also_bound_a_grammar() {
+    let _turn = sampler();
+    let sampler = Sampler::builder(WIDTH).vocabulary(workload::Words::new()).build();
+    run(&sampler, &json!({"regex": "a"}), 1).unwrap();
+
+    // Each of these classes has hundreds of ranges.
+    let peak = peak_of(|| _ = run(&sampler, &json!({"regex": r"\w".repeat(29_000)}), 1));
+    assert!(peak < 64 << 20, "{peak}");
+
+    for settings in
+        [json!({"regex": r"\w".repeat(400_000)}), json!({"grammar": "start: x\nx: x x | /[a-z]/"})]
+    {
+        let error = run(&sampler, &settings, 500).unwrap_err().to_string();
+        assert!(error.contains("limit"), "{error}");
+    }
 }

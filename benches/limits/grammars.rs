@@ -24,7 +24,33 @@ pub fn costliest() -> Vec<(&'static str, Value)> {
             joined(uses, "\n", |at| format!("y{at}: \"{at};\" |"))
         )
     };
+    let tags = |count: usize| {
+        let triggers = Vec::from_iter((0..count).map(|at| format!("<{at}>")));
+        let content = json!({"type": "const_string", "value": "a"});
+        let tag = |begin: &String| json!({"begin": begin, "content": content, "end": "x"});
+        let tags = Vec::from_iter(triggers.iter().map(tag));
+        json!({"format": {"type": "triggered_tags", "triggers": triggers, "tags": tags}})
+    };
+    let tool = |at: usize| {
+        let properties = (0..5).map(|place| (word(5 * at + place, 8), json!({"type": "string"})));
+        json!({"name": word(at, 9), "parameters": {"properties": Map::from_iter(properties)}})
+    };
     let grammars = [
+        ("structural_tag, 300 triggers", json!({"structural_tag": tags(300)})),
+        ("structural_tag, 2,500 triggers", json!({"structural_tag": tags(2500)})),
+        (
+            "grammar_triggers that most tokens complete",
+            json!({"grammar": "root ::= [^!]+ \"!\"", "grammar_triggers": ["^[^!]{200,}[a-z]"], "banned_token_ids": [33]}),
+        ),
+        (
+            "grammar_triggers of many states",
+            json!({"regex": "[a-z]*!", "grammar_triggers": ["[a-m][a-z]{200}!"], "banned_token_ids": [33]}),
+        ),
+        (
+            "500 tools",
+            json!({"tools": Value::from_iter((0..500).map(tool)), "tool_choice": "required"}),
+        ),
+        ("regex of 58 KB", json!({"regex": r"\w".repeat(29_000)})),
         ("choice", json!({"choice": words(5000, 50)})),
         ("regex of many states", json!({"regex": "[ab]*a[ab]{24}c", "banned_token_ids": [99]})),
         (

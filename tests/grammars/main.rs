@@ -1,4 +1,4 @@
-//! The texts that JSON Schemas, structural tags and GBNF's tokens allow, as the masks of a tiny vocabulary show them.
+//! The texts that JSON Schemas, structural tags, Lark and GBNF allow, as the masks of a tiny vocabulary show them.
 
 mod combinations;
 mod containers;
@@ -7,12 +7,15 @@ mod differential;
 mod gbnf_tokens;
 mod generated;
 mod judge;
+mod lark;
 mod layout;
 mod model;
 mod numbers;
 mod refusals;
+mod same_text;
 mod strings;
 mod tag_dispatch;
 mod tag_formats;
+mod tag_numbers;
 mod tag_styles;
 mod typical_schemas;

@@ -131,6 +131,17 @@ impl Grammar {
         (0..).zip(row).filter(|(_, logit)| logit.is_finite()).map(|(id, _)| id).collect()
     }
 
+    /// The ASCII bytes that can follow `text`, and whether the output can end there.
+    pub fn after(&self, text: &[u8]) -> (Vec<u8>, bool) {
+        let mut sequence = self.start.clone();
+        text.iter().for_each(|&byte| sequence.push(byte.into()).unwrap());
+        if sequence.finish_reason().is_some() {
+            return (Vec::new(), true);
+        }
+        let mask = self.mask(&sequence);
+        ((0..128).filter(|&byte| mask.contains(&byte.into())).collect(), mask.contains(&STOP))
+    }
+
     /// Whether the masks allow these tokens as a whole output. A start that they allow must have a way on.
     pub fn takes_tokens(&self, tokens: &[u32]) -> bool {
         let mut sequence = self.start.clone();

@@ -162,3 +162,11 @@ fn a_worker_without_a_vocabulary_hands_over_its_first_token_and_a_hopeless_logpr
         ("ab", Some(&FinishReason::StopToken(3)))
     );
 }
+
+#[test]
+fn the_error_for_a_malformed_state_does_not_quote_a_watermark_key() {
+    let state = json!("hashing_key: 987654321").to_string();
+    let stored = json!({"version": 1, "crc32": crc32fast::hash(state.as_bytes()), "state": state});
+    let error = Sampler::new(10).restore(&serde_json::from_value(stored).unwrap()).unwrap_err();
+    assert!(error.to_string().contains("hashing_key: <number>"), "{error}");
+}

@@ -199,11 +199,10 @@ impl<'a> Lowering<'a> {
         symbol: SymIdx,
     ) -> Result<(), String> {
         let rule = &scope.document.rules[name];
-        let attributes = rule.attributes.as_deref().filter(|attributes| {
-            attributes.ending.is_some()
-                || attributes.max_tokens.is_some()
-                || attributes.has_temperature
-        });
+        let attributes = rule
+            .attributes
+            .as_deref()
+            .filter(|attributes| attributes.ending.is_some() || attributes.max_tokens.is_some());
         let alternatives = match attributes {
             None => self.alternatives(scope, &rule.body)?,
             Some(Attributes { max_tokens: Some(0), .. }) => vec![(ParamCond::True, Vec::new())],

@@ -171,9 +171,8 @@ impl<'a> LarkReader<'a, '_> {
                 ("max_tokens", true) => {
                     attributes.max_tokens = Some(self.scanner.count::<u32>()? as usize);
                 }
-                ("temperature", true) => {
-                    self.scanner.decimal()?;
-                    attributes.has_temperature = true;
+                ("temperature", _) => {
+                    return Err("a rule cannot have a temperature of its own".into());
                 }
                 _ => return Err(format!("the attribute {name:.60} is not known in this form")),
             }

@@ -128,12 +128,6 @@ impl<'a> Scanner<'a> {
         Ok(bits)
     }
 
-    /// Takes a number that can have a sign, a fraction and an exponent.
-    pub(super) fn decimal(&mut self) -> Result<f64, String> {
-        let len = self.run_len(0, |byte| b"0123456789+-.eE".contains(&byte));
-        self.advance(len).parse().map_err(|_| "expected a number".into())
-    }
-
     /// Takes a literal that is between two of the next byte, and then any of the letters in `flags`.
     pub(super) fn delimited(&mut self, flags: &str) -> Result<&'a str, String> {
         let bytes = self.rest.as_bytes();

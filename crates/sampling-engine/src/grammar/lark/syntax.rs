@@ -45,8 +45,6 @@ pub(in crate::grammar) struct Rule<'a> {
 pub(super) struct Attributes<'a> {
     pub(super) ending: Option<Ending<'a>>,
     pub(super) max_tokens: Option<usize>,
-    /// Whether there is a `temperature`. Its value has no effect, but it makes the rule one terminal.
-    pub(super) has_temperature: bool,
 }
 
 /// What ends a rule that is one terminal.

@@ -50,9 +50,14 @@ impl Rules<'_> {
             return Ok(());
         }
         let follows = following_bytes(self, &mut 0, TOTAL_WORK);
-        let at_risk: Vec<NodeId> = (0..self.nodes.len())
-            .filter(|&id| is_json(&self.nodes[id]) && follows[id].has_any(NUMBER_BYTES))
-            .collect();
+        let mut at_risk: Vec<(NodeId, String)> = Vec::new();
+        for (id, node) in self.nodes.iter().enumerate() {
+            if let Node::Values { rule, is_tagged: false, .. } = node
+                && follows[id].has_any(NUMBER_BYTES)
+            {
+                at_risk.push((id, rule.to_string()));
+            }
+        }
         if at_risk.is_empty() {
             return Ok(());
         }
@@ -61,9 +66,8 @@ impl Rules<'_> {
         let document = lark::read(&lines, Author::Library, self.allowance)?;
         let mut scope = TerminalScope::new(&document, self.allowance);
         let mut terminals = Terminals::new(self.allowance)?;
-        for id in at_risk {
-            let Node::Values { rule, .. } = self.nodes[id].clone() else { continue };
-            let alternatives = alternatives_of(&document, &rule);
+        for &(id, ref rule) in &at_risk {
+            let alternatives = alternatives_of(&document, rule);
             let mut scalars = Vec::new();
             for (_, term) in &alternatives.terminals {
                 scalars.push(scope.build(&mut terminals, term)?);
@@ -73,7 +77,7 @@ impl Rules<'_> {
             }
             let scalars = terminals.choice(&scalars)?;
             if let Some(states) = self.automaton_if_greedy(&terminals, scalars, follows[id])? {
-                let others = self.without_numbers(&rule, &alternatives);
+                let others = self.without_numbers(rule, &alternatives);
                 self.nodes[id] = Node::Choice(vec![self.rules_of(&states), others]);
             }
         }

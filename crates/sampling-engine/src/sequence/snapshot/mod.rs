@@ -3,6 +3,7 @@
 mod first_release;
 mod v1;
 
+use sampling_params::without_watermark_keys;
 use serde::{Deserialize, Serialize};
 
 use super::Sequence;
@@ -125,7 +126,10 @@ impl Snapshot {
             _ if crc32fast::hash(self.state.as_bytes()) != self.crc32 => {
                 Err(corrupt("its checksum does not match"))
             }
-            _ => serde_json::from_str::<v1::State>(&self.state).map_err(corrupt)?.open(setup),
+            // The parser's message can quote the request's watermark key.
+            _ => serde_json::from_str::<v1::State>(&self.state)
+                .map_err(|error| corrupt(without_watermark_keys(&error.to_string())))?
+                .open(setup),
         }
     }
 }

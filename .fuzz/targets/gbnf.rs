@@ -1,0 +1,17 @@
+//! Any GBNF is refused, or takes again what was drawn under its masks.
+//!
+//! An input is the text after `root ::=`.
+
+#![no_main]
+
+mod guided;
+mod speller;
+
+use sampling_engine::SamplingParams;
+
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
+    if !speller::mentions_panic(bytes) {
+        let text = format!("root ::={}", String::from_utf8_lossy(bytes));
+        guided::compiled(SamplingParams::builder().grammar(text), bytes);
+    }
+});
