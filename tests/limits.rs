@@ -278,3 +278,32 @@ fn the_default_limits_also_bound_a_grammar() {
         assert!(error.contains("limit"), "{error}");
     }
 }
+
+#[test]
+fn five_hundred_tools_fit_the_memory_of_a_request_in_every_syntax() {
+    let _turn = sampler();
+    let tool = |at: usize| {
+        let properties = json!({
+            word(at, 6): {"type": "string"},
+            word(at + 500, 7): {"type": "integer", "minimum": 1, "maximum": 100},
+            word(at + 1000, 8): {"enum": ["newest", "oldest", word(at, 5)]},
+            word(at + 1500, 9): {"type": "array", "items": {"type": "string"}},
+            word(at + 2000, 10): {"type": "boolean"},
+        });
+        json!({"name": word(at, 9), "parameters": {"properties": properties}})
+    };
+    let settings =
+        json!({"tools": Value::from_iter((0..500).map(tool)), "tool_choice": "required", "n": 4});
+    for (name, format) in [
+        ("hermes", ToolFormat::HERMES),
+        ("qwen-xml", ToolFormat::QWEN_XML),
+        ("pythonic", ToolFormat::PYTHONIC),
+        ("gemma-4", ToolFormat::GEMMA_4),
+    ] {
+        let builder = Sampler::builder(WIDTH).vocabulary(workload::Words::new());
+        let sampler = builder.tool_format(format).untrusted_limits().build();
+        run(&sampler, &json!({"regex": "a"}), 1).unwrap();
+        let peak = peak_of(|| run(&sampler, &settings, 60).unwrap());
+        assert!(peak <= 64 << 20, "{name} takes {peak} bytes");
+    }
+}

@@ -35,7 +35,19 @@ pub fn costliest() -> Vec<(&'static str, Value)> {
         let properties = (0..5).map(|place| (word(5 * at + place, 8), json!({"type": "string"})));
         json!({"name": word(at, 9), "parameters": {"properties": Map::from_iter(properties)}})
     };
+    let terminals = |count: usize, body: &dyn Fn(usize) -> String| {
+        let names = joined(count, " ", |at| format!("T{at}"));
+        format!("start: {names}\n{}", joined(count, "\n", |at| format!("T{at}: {}", body(at))))
+    };
+    let all_but_a_word = |at: usize| format!("/[ -~]+/ & ~/.*{}.*/", word(at, 9));
     let grammars = [
+        ("grammar, 1,900 intersections", json!({"grammar": terminals(1900, &all_but_a_word)})),
+        (
+            "grammar, an intersection that is hard to decide",
+            json!({"grammar": "start: T\nT: /[ab]*a[ab]{30}/ & ~/[ab]*a[ab]{29}[abc]/"}),
+        ),
+        ("choice of 25,000", json!({"choice": words(25_000, 10)})),
+        ("choice of 8,000", json!({"choice": words(8_000, 30)})),
         ("structural_tag, 300 triggers", json!({"structural_tag": tags(300)})),
         ("structural_tag, 2,500 triggers", json!({"structural_tag": tags(2500)})),
         (
@@ -51,7 +63,7 @@ pub fn costliest() -> Vec<(&'static str, Value)> {
             json!({"tools": Value::from_iter((0..500).map(tool)), "tool_choice": "required"}),
         ),
         ("regex of 58 KB", json!({"regex": r"\w".repeat(29_000)})),
-        ("choice", json!({"choice": words(5000, 50)})),
+        ("choice of 5,000", json!({"choice": words(5000, 50)})),
         ("regex of many states", json!({"regex": "[ab]*a[ab]{24}c", "banned_token_ids": [99]})),
         (
             "regex whose masks are costly",

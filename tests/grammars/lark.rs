@@ -128,3 +128,9 @@ fn a_schema_in_lark_follows_the_rules_of_any_other() {
         .refuses(&["=1;"]);
     assert!(refusal(lark(r#"{"uniqueItems": true}"#)).contains("uniqueItems cannot be enforced"));
 }
+
+#[test]
+fn a_grammar_that_no_text_fits_says_so() {
+    let grammar = Grammar::new(json!({"grammar": "start: T\nT: /a+/ & /b+/"}));
+    assert!(grammar.first_error().contains("it allows no token here"));
+}

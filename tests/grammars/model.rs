@@ -131,6 +131,12 @@ impl Grammar {
         (0..).zip(row).filter(|(_, logit)| logit.is_finite()).map(|(id, _)| id).collect()
     }
 
+    /// The message of the error that the first mask fails with.
+    pub fn first_error(&self) -> String {
+        let logits = Tensor::zeros(PIECES.len(), DType::F32, &Device::Cpu).unwrap();
+        SAMPLER.filtered_logits(&logits, [&self.start]).unwrap().remove(0).unwrap_err().to_string()
+    }
+
     /// The ASCII bytes that can follow `text`, and whether the output can end there.
     pub fn after(&self, text: &[u8]) -> (Vec<u8>, bool) {
         let mut sequence = self.start.clone();

@@ -41,7 +41,7 @@ fn too_many_repetitions_after_one_term_are_refused_with_their_place() {
 
 #[test]
 fn rules_that_nest_too_deeply_are_refused_in_every_form() {
-    let marked = gbnf_chain(4000, &"?".repeat(200));
+    let marked = gbnf_chain(400, &"?".repeat(200));
     let circle = lark_chain('r', 60_000, 0) + " | \"(\" r0 \")\"";
     let with_json = chain(20_000, |own, next| format!("r{own}: %json {{\"const\":true}} r{next}"));
     for settings in [

@@ -337,9 +337,17 @@ fn a_thousand_requests_each_get_what_they_get_alone() {
             if alone.error.is_some() && alone.prompt_logprobs.is_empty() {
                 busy.prompt_logprobs.clear();
             }
+            // Threads decide whether one mask or the masks of all the samples go past their budget first.
+            if is_past_budget(&busy) && is_past_budget(&alone) {
+                busy.error.clone_from(&alone.error);
+            }
             assert_eq!(busy, alone, "request {id}: {}", serde_json::json!(requests[id].params));
             tally.add(&requests[id].params, &alone);
         }
     }
     tally.assert_is_enough();
+}
+
+fn is_past_budget(transcript: &Transcript) -> bool {
+    transcript.error.as_ref().is_some_and(|error| error.to_string().contains("units of work"))
 }

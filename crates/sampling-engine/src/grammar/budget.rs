@@ -45,7 +45,7 @@ impl Budget {
     /// The budget of a trusted request. Its limits on items are llguidance's defaults.
     pub(crate) const DEFAULT: Self = Self {
         compile_steps: 256 << 20,
-        compile_fuel: 2_000_000,
+        compile_fuel: 8_000_000,
         completion_steps: 100_000_000,
         row_items: 2_000,
         mask_items: 50_000,
@@ -57,8 +57,8 @@ impl Budget {
 
     /// The budget under `untrusted_limits()`.
     pub(crate) const UNTRUSTED: Self = Self {
-        compile_steps: 32 << 20,
-        compile_fuel: 500_000,
+        compile_steps: 44 << 20,
+        compile_fuel: 1_600_000,
         completion_steps: 4_000_000,
         row_items: 400,
         mask_items: 6_000,

@@ -284,8 +284,9 @@ mod tests {
     #[test]
     fn the_deepest_grammars_fit_the_stacks_of_both_pools() {
         let marks = "?".repeat(200);
-        let small: String = (0..38).map(|own| format!("r{own}::=r{}{marks}\n", own + 1)).collect();
-        let small = Grammar::Rules(format!("root::=r0\n{small}r38::=\"a\""));
+        // Each mark is two levels: a bracket and its repetition.
+        let small: String = (0..24).map(|own| format!("r{own}::=r{}{marks}\n", own + 1)).collect();
+        let small = Grammar::Rules(format!("root::=r0\n{small}r24::=\"a\""));
         let large: String = (0..9990).map(|own| format!("r{own}:r{}\n", own + 1)).collect();
         let large = Grammar::Rules(format!("start:r0\n{large}r9990:\"a\""));
         assert!(small.bytes() <= SMALL_BYTES && large.bytes() > SMALL_BYTES);

@@ -50,7 +50,7 @@ impl LexerSupply {
     pub(super) fn fresh(&self, tally: &Tally) -> Arc<Mutex<Lexer>> {
         let initial_parser = locked(&self.compiled).deep_clone();
         let compiled_bytes = initial_parser.parser.lexer_stats().num_bytes;
-        tally.add(work::PER_COPIED_BYTE * compiled_bytes as u64);
+        tally.add(work::PER_COPIED_KIB * (compiled_bytes >> 10) as u64);
         Arc::new(Mutex::new(Lexer {
             initial_parser,
             mask_fuel_used: 0,

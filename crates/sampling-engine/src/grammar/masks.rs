@@ -3,6 +3,7 @@
 use std::sync::{Arc, Mutex};
 
 use llguidance::TokenParser;
+use llguidance::api::StopReason;
 use llguidance::earley::{BiasComputer, ParserRecognizer};
 use llguidance::toktrie::{SimpleVob, TokTrie};
 
@@ -41,7 +42,10 @@ pub(super) fn allowed_tokens(
     let mask = match place {
         Place::Within => {
             parser.bias_computer = maker.clone();
-            parser.compute_mask().map_err(short_message)
+            parser.compute_mask().map_err(|error| match parser.stop_reason() {
+                StopReason::NoExtensionBias => "it allows no token here".into(),
+                _ => short_message(error),
+            })
         }
         Place::TextStart => {
             // llguidance's cached mask does not record which trie it came from, so the cache is cleared

@@ -22,6 +22,10 @@ const HEAVY_TERMINAL: u32 = 1000;
 /// With more heavy terminals than this, that work is left to the masks that need it.
 const MOST_PREPARED_TERMINALS: usize = 16;
 
+/// The heavy terminals get one in this many of the steps of [`Budget::compile_fuel`]. Preparing them makes many states
+/// of the lexer, so each of those steps holds more memory than any other.
+const PREPARING_SHARE: u64 = 3;
+
 /// The most characters kept of one of llguidance's messages. A message quotes the grammar, which
 /// can be huge.
 const LONGEST_MESSAGE: usize = 1000;
@@ -60,7 +64,11 @@ pub(super) fn compile(
         rules = rules.optimize();
         weight::check(&rules.compile(lexer.clone(), &limits).map_err(short_message)?, budget)?;
     }
-    limits.precompute_large_lexemes = rehearse_lexer(&lexer, &limits)? <= MOST_PREPARED_TERMINALS;
+    let Rehearsal { heavy_count, building_fuel } = rehearse_lexer(&lexer, &limits)?;
+    limits.precompute_large_lexemes = heavy_count <= MOST_PREPARED_TERMINALS;
+    // llguidance gives the heavy terminals whatever fuel is left after it has built the lexer.
+    let preparing_fuel = budget.compile_fuel / PREPARING_SHARE;
+    limits.initial_lexer_fuel = building_fuel + preparing_fuel;
     let takes_bytes_as_tokens =
         lexer.lexemes.iter().any(|lexeme| lexeme.contains_token(index.byte_token(0)));
     // Each state has a bit for every terminal.
@@ -70,7 +78,10 @@ pub(super) fn compile(
     let mut parser = index
         .factory
         .create_parser_from_init_ext(grammar, Logger::new(0, 0), Default::default(), limits)
-        .map_err(short_message)?;
+        .map_err(|error| match short_message(error) {
+            message if message.starts_with("lexer precomputation") => past_fuel(preparing_fuel),
+            message => message,
+        })?;
     let symbols = weight::check(parser.parser.grammar(), budget)?;
     parser.start_without_prompt();
 
@@ -85,30 +96,43 @@ pub(super) fn compile(
     })
 }
 
-/// Tries every byte as the start of every terminal, and returns the number of heavy terminals.
+/// What building a lexer has shown.
+struct Rehearsal {
+    /// The number of terminals whose weight is above [`HEAVY_TERMINAL`].
+    heavy_count: usize,
+    /// The fuel to build the lexer, before any byte is tried.
+    building_fuel: u64,
+}
+
+/// The error for terminals that need more than `fuel` to compile.
+fn past_fuel(fuel: u64) -> String {
+    format!(
+        "it is too complex: compiling its terminals takes more than the limit of {fuel} steps of its lexer"
+    )
+}
+
+/// Builds the lexer, and tries every byte as the start of every terminal.
 ///
 /// llguidance does the same when it makes a parser, but with no limit on its fuel. That can take exponential time and
 /// memory, so it is first shown here to fit the limit.
-fn rehearse_lexer(lexer: &LexerSpec, limits: &ParserLimits) -> Result<usize, String> {
+fn rehearse_lexer(lexer: &LexerSpec, limits: &ParserLimits) -> Result<Rehearsal, String> {
     let fuel = limits.initial_lexer_fuel;
-    let refusal = || {
-        format!(
-            "it is too complex: compiling its terminals takes more than the limit of {fuel} steps of its lexer"
-        )
-    };
     let mut left = limits.clone();
-    let mut automaton = lexer.to_regex_vec(&mut left).map_err(|_| refusal())?;
+    let mut automaton = lexer.to_regex_vec(&mut left).map_err(|_| past_fuel(fuel))?;
     automaton.set_fuel(left.initial_lexer_fuel);
     let start = automaton.initial_state(&lexer.all_lexemes());
     for byte in 0..=u8::MAX {
         automaton.transition(start, byte);
         if automaton.has_error() {
-            return Err(refusal());
+            return Err(past_fuel(fuel));
         }
     }
     let is_heavy =
         |&number: &usize| automaton.lexeme_weight(LexemeIdx::new(number)) > HEAVY_TERMINAL;
-    Ok((0..lexer.lexemes.len()).filter(is_heavy).count())
+    Ok(Rehearsal {
+        heavy_count: (0..lexer.lexemes.len()).filter(is_heavy).count(),
+        building_fuel: fuel - left.initial_lexer_fuel,
+    })
 }
 
 /// A regular expression or a list of choices is a single terminal, and the arguments of tools start

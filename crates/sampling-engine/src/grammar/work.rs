@@ -16,8 +16,8 @@ pub(super) const PER_LEXER_STATE: u64 = 600;
 pub(super) const PER_TERMINAL_AND_BYTE: u64 = 16;
 /// One step of the lexer's fuel.
 pub(super) const PER_FUEL: u64 = 80;
-/// Copying one byte of a compiled lexer.
-pub(super) const PER_COPIED_BYTE: u64 = 1;
+/// Copying one KiB of a compiled lexer, by llguidance's estimate of its size, which is several times too high.
+pub(super) const PER_COPIED_KIB: u64 = 400;
 /// Following one state of the triggers' automaton.
 pub(super) const PER_TRIGGER_STATE: u64 = 10;
 /// Looking up one byte of a token in the triggers' table.

@@ -4,9 +4,8 @@ use std::collections::HashMap;
 
 use serde_json::Value;
 
-use super::keywords::copying_work;
 use super::numbers::compare;
-use super::work::COMPARISONS_PER_WORK;
+use super::work::{COMPARISONS_PER_WORK, copying_work};
 use super::{Branch, NOTHING, NodeId, Objects, Schema};
 
 impl Schema {

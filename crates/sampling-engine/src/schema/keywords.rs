@@ -16,7 +16,7 @@ use super::pattern::Pattern;
 use super::pattern_work;
 use super::read::Reader;
 use super::texts::Texts;
-use super::work::COMPARISONS_PER_WORK;
+use super::work::{COMPARISONS_PER_WORK, copying_work};
 use super::{Arrays, Branch, ENDLESS_LENGTH, Lengths, NOTHING, Objects, Others, Property, Strings};
 
 const TYPES: [&str; 7] = ["null", "boolean", "integer", "number", "string", "array", "object"];
@@ -450,19 +450,4 @@ impl<'a> PropertyRules<'a> {
         }
         subschemas
     }
-}
-
-/// The work of copying a value.
-pub(super) fn copying_work(value: &Value) -> usize {
-    const VALUE_WORK: usize = 8;
-    VALUE_WORK
-        + match value {
-            Value::String(text) => text.len(),
-            Value::Array(items) => items.iter().map(copying_work).sum(),
-            Value::Object(members) => members
-                .iter()
-                .map(|(key, member)| 2 * VALUE_WORK + key.len() + copying_work(member))
-                .sum(),
-            _ => 0,
-        }
 }

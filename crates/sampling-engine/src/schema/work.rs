@@ -3,6 +3,8 @@
 //! A unit of work stands for about ten bytes that are held, or for a few dozen simple steps. Each step of the reading
 //! is paid for before it is taken.
 
+use serde_json::Value;
+
 /// The work that any document allows, however short it is.
 const BASE_WORK: usize = 200_000;
 /// The further work that each byte of a document allows.
@@ -45,4 +47,19 @@ impl WorkLimit {
     pub(super) fn comparisons_left(&self) -> usize {
         (self.left + 1) * COMPARISONS_PER_WORK - 1
     }
+}
+
+/// The work of copying a value.
+pub(super) fn copying_work(value: &Value) -> usize {
+    const VALUE_WORK: usize = 8;
+    VALUE_WORK
+        + match value {
+            Value::String(text) => text.len(),
+            Value::Array(items) => items.iter().map(copying_work).sum(),
+            Value::Object(members) => members
+                .iter()
+                .map(|(key, member)| 2 * VALUE_WORK + key.len() + copying_work(member))
+                .sum(),
+            _ => 0,
+        }
 }
