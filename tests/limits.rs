@@ -246,7 +246,7 @@ fn the_costliest_grammars_run_or_fail_within_the_memory_of_a_request() {
                 assert!(!message.contains("panic"), "{name}: {message}");
                 // These are large, but are what people really send.
                 let is_ordinary = ["structural_tag, 300 triggers", "500 tools"].contains(&name);
-                assert!(!is_ordinary || settings["n"] != 1, "{name}: {message}");
+                assert!(!is_ordinary || settings["n"] == 32, "{name}: {message}");
             }
         });
         assert!(peak <= 64 << 20, "{name} takes {peak} bytes");

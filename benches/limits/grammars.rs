@@ -89,10 +89,11 @@ pub fn costliest() -> Vec<(&'static str, Value)> {
     let mut requests = Vec::new();
     for (name, mut body) in grammars {
         body["seed"] = json!(1);
-        for count in [1, 32] {
-            body["n"] = json!(count);
-            requests.push((name, body.clone()));
-        }
+        requests.push((name, body.clone()));
+        // Each sample's memory grows with its output, so these stop where the estimate of a request's cost does.
+        body["n"] = json!(32);
+        body["max_tokens"] = json!(512);
+        requests.push((name, body));
     }
     requests
 }

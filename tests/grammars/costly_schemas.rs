@@ -59,8 +59,9 @@ fn a_grammar_that_would_be_too_large_is_not_compiled() {
     let mut many_classes = object(150, |at| json!({"type": "string", "pattern": letters(at)}));
     many_classes["description"] = "to buy work with ".repeat(1000).into();
     assert_refused(many_classes, "too large");
-    assert_refused(object(2000, |at| json!({"maxItems": 2_000_000_000 - at})), "too large");
-    // These constants have more symbols than llguidance can number.
+    // These have more symbols than llguidance can number.
+    let long_arrays = object(2000, |at| json!({"maxItems": 2_000_000_000 - at}));
+    assert_refused(long_arrays, "past the limit of 65000");
     let constants = Vec::from_iter((0..14_000).map(|at| json!({"a": at})));
     assert_refused(json!({"enum": constants}), "past the limit of 65000");
 }

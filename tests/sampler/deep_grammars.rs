@@ -49,7 +49,7 @@ fn rules_that_nest_too_deeply_are_refused_in_every_form() {
         json!({"structural_tag": {"format": {"type": "grammar", "grammar": marked}}}),
         json!({"grammar": lark_chain('r', 60_000, 0)}),
         json!({"grammar": lark_chain('T', 60_000, 0)}),
-        json!({"grammar": lark_chain('r', 9000, 25)}),
+        json!({"grammar": lark_chain('r', 1000, 25).replace(')', ")?")}),
         json!({"grammar": circle}),
         json!({"grammar": format!("start: r0\n{with_json}")}),
         json!({"grammar": format!("start: %lark {{\n{}\n}}", lark_chain('r', 60_000, 0))}),
@@ -65,7 +65,7 @@ fn the_deepest_grammars_that_are_allowed_compile() {
     assert_only_x_is_allowed(gbnf_chain(9990, ""));
     assert_only_x_is_allowed(lark_chain('r', 9990, 0));
     assert_only_x_is_allowed(lark_chain('T', 9990, 0));
-    assert_only_x_is_allowed(lark_chain('r', 380, 25));
+    assert_only_x_is_allowed(lark_chain('r', 9000, 25));
 }
 
 #[test]

@@ -322,7 +322,10 @@ fn a_thousand_requests_each_get_what_they_get_alone() {
 
         for request in running.extract_if(.., |request| request.is_over()).collect::<Vec<_>>() {
             if request.is_poisoned {
-                assert!(matches!(request.transcript.error, Some(RowError::NaN { .. })));
+                // A row whose mask could not be made is never looked at, so its NaN is not found.
+                let error = &request.transcript.error;
+                let is_found = matches!(error, Some(RowError::NaN { .. }));
+                assert!(is_found || is_past_budget(&request.transcript), "{error:?}");
                 tally.poisoned += 1;
                 continue;
             }

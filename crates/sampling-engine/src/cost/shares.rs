@@ -61,7 +61,7 @@ fn add_whole_row_settings(workload: &Workload<'_>, shares: &mut Shares) {
     for (field, is_on, row_work) in [
         ("guidance_scale", params.filled().guidance_scale != 1.0, 2 * vocab_size),
         ("remove_invalid_values", params.remove_invalid_values == Some(true), vocab_size / 4),
-        ("return_timestamps", params.return_timestamps == Some(true), 2 * vocab_size),
+        ("return_timestamps", params.return_timestamps == Some(true), 3 * vocab_size),
         ("early_stop_window", params.filled().early_stop_window > 0, vocab_size / 4),
     ] {
         if is_on {
@@ -75,7 +75,7 @@ fn add_lists(workload: &Workload<'_>, shares: &mut Shares) {
     let params = workload.params;
     let bias_count = params.logit_bias.as_ref().map_or(0, |biases| biases.len());
     for (field, len, row_work, sample_work, bytes) in [
-        ("logit_bias", bias_count, 3, 0, 130),
+        ("logit_bias", bias_count, 7, 0, 130),
         ("allowed_token_ids", len_of(&params.allowed_token_ids), 3, 0, 60),
         ("banned_token_ids", len_of(&params.banned_token_ids), 3, 0, 70),
         ("begin_banned_token_ids", len_of(&params.begin_banned_token_ids), 0, 3, 60),
@@ -142,7 +142,7 @@ fn most_biased(params: &SamplingParams, workload: &Workload<'_>) -> usize {
 
 fn add_ngrams(workload: &Workload<'_>, shares: &mut Shares) {
     let params = workload.params;
-    let search = |len: usize| Share { row_work: len, sample_work: 4 * len, ..Share::default() };
+    let search = |len: usize| Share { row_work: len, sample_work: 7 * len, ..Share::default() };
     match params.filled().no_repeat_ngram_size {
         0 => {}
         1 => {

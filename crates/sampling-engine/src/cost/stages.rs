@@ -77,7 +77,7 @@ fn of_step(step: Step, survivors: usize, workload: &Workload<'_>) -> (&'static s
             let window = workload.history_len().min(dry.window);
             let share = Share {
                 row_work: 2 * window,
-                sample_work: 6 * window,
+                sample_work: 14 * window,
                 sample_bytes: 4 * window,
                 ..Share::default()
             };

@@ -17,6 +17,7 @@ use llguidance::earley::{BiasComputer, ParserRecognizer};
 use llguidance::toktrie::{SimpleVob, TokEnv, TokTrie};
 
 use super::locked;
+use super::walk::Visits;
 use super::work::{self, Tally};
 
 /// A lexer, with the account of what it has cost. Its mutex is held during all work on it.
@@ -28,6 +29,7 @@ pub(super) struct Lexer {
     pub(super) mask_fuel_used: u64,
     /// The lexer's size as it was compiled. That grows with the grammar, and not with any output.
     pub(super) compiled_bytes: usize,
+    pub(super) visits: Visits,
     /// Whether the lexer has gone past its budget or seen a panic, and so must not be used again.
     pub(super) is_spent: bool,
 }
@@ -55,6 +57,7 @@ impl LexerSupply {
             initial_parser,
             mask_fuel_used: 0,
             compiled_bytes,
+            visits: Visits::default(),
             is_spent: false,
         }))
     }

@@ -270,7 +270,9 @@ impl GrammarMatcher {
             fuel_before_work = parser.parser.lexer_stats().total_fuel_spent;
         }
         let mut meter = Meter::new(token_work);
+        meter.visits = std::mem::take(&mut lexer.visits);
         let result = replayed.and_then(|()| work(&mut parser, &mut meter));
+        lexer.visits = std::mem::take(&mut meter.visits);
 
         let stats = parser.parser.lexer_stats();
         let fuel = (stats.total_fuel_spent - fuel_at_start) as u64;

@@ -13,6 +13,7 @@ use super::index::Index;
 use super::lark::{Author, Lowered, Lowering};
 use super::patterns::{self, Alphabet};
 use super::rules::{gbnf, tags};
+use super::walk::Visit;
 use super::{Budget, Source, SourceKind, values, weight};
 use crate::tools::offer::read_tools;
 
@@ -71,8 +72,8 @@ pub(super) fn compile(
     limits.initial_lexer_fuel = building_fuel + preparing_fuel;
     let takes_bytes_as_tokens =
         lexer.lexemes.iter().any(|lexeme| lexeme.contains_token(index.byte_token(0)));
-    // Each state has a bit for every terminal.
-    let unlisted_state_bytes = lexer.lexemes.len() / 8;
+    // Each state has a bit for every terminal, and a record of the latest walk through it.
+    let unlisted_state_bytes = lexer.lexemes.len() / 8 + size_of::<Visit>();
 
     let grammar = GrammarInit::Internal(rules, lexer);
     let mut parser = index

@@ -6,7 +6,6 @@
 //!
 //! It counts what the walk would cost on a lexer with nothing cached, so the count does not depend on other samples.
 
-use llguidance::HashMap;
 use llguidance::derivre::StateID;
 use llguidance::earley::ParserRecognizer;
 use llguidance::toktrie::Recognizer;
@@ -20,11 +19,13 @@ pub(super) struct Meter {
     charged: u64,
     /// The bytes that have been tried. The vocabulary bounds them, so they do not count towards the limit.
     bytes: u64,
+    /// The visits of the lexer that is walked on. They are lent to the meter for as long as it is used.
+    pub(super) visits: Visits,
 }
 
 impl Meter {
     pub(super) fn new(limit: u64) -> Self {
-        Self { limit, charged: 0, bytes: 0 }
+        Self { limit, charged: 0, bytes: 0, visits: Visits::default() }
     }
 
     pub(super) fn charge(&mut self, work: u64) {
@@ -53,36 +54,41 @@ impl Meter {
     }
 }
 
-/// A parser that is being tried, with the meter that pays for it.
-pub(super) struct Walk<'a, 'p> {
-    parser: &'a mut ParserRecognizer<'p>,
-    pub(super) meter: &'a mut Meter,
-    /// The parser's counts of rows and of items, as far as they have been charged.
-    rows: usize,
-    items: usize,
-    /// The state of the lexer that the last byte was tried in.
-    current: (StateID, Visited),
-    /// The other states that bytes have been tried in.
-    others: HashMap<StateID, Visited>,
+/// What the walks on one lexer have done in each of its states. The lexer keeps it, so that a walk need not allocate.
+#[derive(Default)]
+pub(super) struct Visits {
+    /// The number of walks that have started.
+    walk_count: u64,
+    by_state: Vec<Visit>,
 }
 
-/// What a walk has done in one state of the lexer.
+/// What the latest walk that came to one state of the lexer has done there.
 #[derive(Clone, Copy, Default)]
-struct Visited {
-    /// The number of terminals that can still match, each of which is asked about every new byte.
-    terminals: u64,
+pub(super) struct Visit {
+    /// The number of that walk, counted from 1.
+    walk: u64,
+    /// The work of a byte that is new to the state. Each terminal that can still match is asked about it.
+    byte_work: u64,
     /// A bit for each byte that has been tried.
     bytes: [u64; 4],
 }
 
+/// A parser that is being tried, with the meter that pays for it.
+pub(super) struct Walk<'a, 'p> {
+    parser: &'a mut ParserRecognizer<'p>,
+    meter: &'a mut Meter,
+    /// The parser's counts of rows and of items, as far as they have been charged.
+    rows: usize,
+    items: usize,
+}
+
 impl<'a, 'p> Walk<'a, 'p> {
     pub(super) fn new(parser: &'a mut ParserRecognizer<'p>, meter: &'a mut Meter) -> Self {
-        let state = parser.lexer_state();
-        let current = (state, first_visit(parser, state));
+        meter.visits.walk_count += 1;
         let stats = parser.stats_mut();
         let rows = stats.rows;
         let items = stats.all_items;
-        Self { parser, meter, rows, items, current, others: HashMap::default() }
+        Self { parser, meter, rows, items }
     }
 
     /// Moves on by as many of `bytes` as the grammar allows, and returns how many that is.
@@ -98,31 +104,40 @@ impl<'a, 'p> Walk<'a, 'p> {
         pushed == bytes.len()
     }
 
-    #[inline]
+    #[inline(always)]
     fn charge_lexer(&mut self, byte: u8) {
         let state = self.parser.lexer_state();
-        if state != self.current.0 {
-            self.enter(state);
-        }
-        let visited = &mut self.current.1;
-        let word = &mut visited.bytes[usize::from(byte / 64)];
+        let visits = &mut self.meter.visits;
+        let visit = match visits.by_state.get_mut(state.as_usize()) {
+            Some(visit) if visit.walk == visits.walk_count => visit,
+            _ => self.enter(state),
+        };
+        let word = &mut visit.bytes[usize::from(byte / 64)];
         let bit = 1 << (byte % 64);
-        if *word & bit == 0 {
-            *word |= bit;
-            self.meter.charge(work::PER_TERMINAL_AND_BYTE * visited.terminals);
+        let work = if *word & bit == 0 { visit.byte_work } else { 0 };
+        *word |= bit;
+        self.meter.charge(work);
+    }
+
+    /// Starts this walk's visit to `state`.
+    #[cold]
+    fn enter(&mut self, state: StateID) -> &mut Visit {
+        self.meter.charge(work::PER_LEXER_STATE);
+        let Visits { walk_count, by_state } = &mut self.meter.visits;
+        if by_state.len() <= state.as_usize() {
+            by_state.resize(state.as_usize() + 1, Visit::default());
         }
+        let visit = &mut by_state[state.as_usize()];
+        if visit.walk == 0 {
+            let terminals = self.parser.lexer().possible_lexemes(state).iter().count();
+            visit.byte_work = work::PER_TERMINAL_AND_BYTE * terminals as u64;
+        }
+        visit.walk = *walk_count;
+        visit.bytes = [0; 4];
+        visit
     }
 
-    fn enter(&mut self, state: StateID) {
-        self.others.insert(self.current.0, self.current.1);
-        let visited = self.others.get(&state).copied().unwrap_or_else(|| {
-            self.meter.charge(work::PER_LEXER_STATE);
-            first_visit(self.parser, state)
-        });
-        self.current = (state, visited);
-    }
-
-    #[inline]
+    #[inline(always)]
     fn charge_parser(&mut self) {
         let stats = self.parser.stats_mut();
         if stats.rows != self.rows {
@@ -133,13 +148,8 @@ impl<'a, 'p> Walk<'a, 'p> {
     }
 }
 
-fn first_visit(parser: &ParserRecognizer<'_>, state: StateID) -> Visited {
-    let terminals = parser.lexer().possible_lexemes(state).iter().count() as u64;
-    Visited { terminals, bytes: [0; 4] }
-}
-
 impl Recognizer for Walk<'_, '_> {
-    #[inline]
+    #[inline(always)]
     fn try_push_byte(&mut self, byte: u8) -> bool {
         if self.meter.is_exhausted() {
             return false;
@@ -151,7 +161,7 @@ impl Recognizer for Walk<'_, '_> {
         is_allowed
     }
 
-    #[inline]
+    #[inline(always)]
     fn pop_bytes(&mut self, count: usize) {
         self.parser.pop_bytes(count);
     }

@@ -11,7 +11,7 @@ use crate::grammar::{Beginnings, Enforcer, Lead, Output, selector};
 use crate::reading::{Event, Layout, Piece, Reading};
 
 /// The [work](crate::Cost::work) of one verdict, of each byte that it reads, and of each question that it asks a grammar.
-const VERDICT_WORK: u64 = 100;
+const VERDICT_WORK: u64 = 300;
 const BYTE_WORK: u64 = 20;
 const QUESTION_WORK: u64 = 700;
 /// The work of applying a verdict that is known already.

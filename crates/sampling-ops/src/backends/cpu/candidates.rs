@@ -70,8 +70,9 @@ impl Candidates {
     pub(super) fn edit(&mut self, level: Level, edits: Edits<'_>) {
         let change = edits.change();
         let mut removed_any = false;
+        let mut finder = Finder::default();
         edits.for_each(|id, amount| {
-            if let Some(index) = self.index_of(id) {
+            if let Some(index) = finder.index_of(id, &self.ids) {
                 self.logits[index] = change(self.logits[index], amount);
                 removed_any |= self.logits[index] == f32::NEG_INFINITY;
             }
@@ -171,4 +172,43 @@ fn keys_of<'a>(level: Level, key: Key, logits: &'a [f32], buffer: &'a mut Vec<f3
     buffer.resize(logits.len(), 0.0);
     simd::map_survivors(level, logits, buffer, move |logit| key.of(logit));
     buffer
+}
+
+/// Finds several tokens in one list of ascending ids. It is quickest if they are asked for in ascending order too.
+#[derive(Default)]
+pub(super) struct Finder {
+    last_id: u32,
+    /// The number of listed ids that are below `last_id`.
+    below_count: usize,
+}
+
+impl Finder {
+    /// Returns the position of token `id` in `ids`, or `None` if it is not listed.
+    #[inline]
+    pub(super) fn index_of(&mut self, id: u32, ids: &[u32]) -> Option<usize> {
+        if id < self.last_id {
+            *self = Self::default();
+        }
+        // The ids are distinct, so no more of them lie between two tokens than the difference of those two. With a bias
+        // on every token, that leaves one place to look at.
+        let later = &ids[self.below_count..];
+        let between = &later[..later.len().min((id - self.last_id) as usize)];
+        self.below_count += between.partition_point(|&listed| listed < id);
+        self.last_id = id;
+        (ids.get(self.below_count) == Some(&id)).then_some(self.below_count)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_finder_agrees_with_a_binary_search_in_any_order() {
+        let ids = [0, 1, 2, 5, 6, 40, 41, 99];
+        let mut finder = Finder::default();
+        for id in (0..101).chain((0..101).map(|at| at * 37 % 101)).chain([5, 5]) {
+            assert_eq!(finder.index_of(id, &ids), ids.binary_search(&id).ok(), "{id}");
+        }
+    }
 }

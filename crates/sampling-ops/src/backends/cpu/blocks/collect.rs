@@ -5,7 +5,7 @@
 //! and scaled. The bitmask, and the *patches* that hold the edited tokens' logits, correct the comparison's bits before
 //! any id is listed. [`super`] says how a row of blocks is kept.
 
-use super::super::candidates::Candidates;
+use super::super::candidates::{Candidates, Finder};
 use super::Blocks;
 use crate::BLOCK;
 use crate::simd::search::{Hits, WORD, set_bits};
@@ -41,9 +41,10 @@ impl Blocks<'_> {
             simd::scale(self.level, &mut list.logits, scale);
         }
         // The list has the source's logits so far, which are out of date for edited tokens.
+        let mut finder = Finder::default();
         for &(id, logit) in self.scratch.patches.all() {
             if logit >= floor
-                && let Some(at) = list.index_of(id)
+                && let Some(at) = finder.index_of(id, &list.ids)
             {
                 list.logits[at] = logit;
             }
