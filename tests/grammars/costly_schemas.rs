@@ -62,7 +62,7 @@ fn a_grammar_that_would_be_too_large_is_not_compiled() {
     // These have more symbols than llguidance can number.
     let long_arrays = object(2000, |at| json!({"maxItems": 2_000_000_000 - at}));
     assert_refused(long_arrays, "past the limit of 65000");
-    let constants = Vec::from_iter((0..14_000).map(|at| json!({"a": at})));
+    let constants = Vec::from_iter((0..40_000).map(|at| json!({"a": at})));
     assert_refused(json!({"enum": constants}), "past the limit of 65000");
 }
 

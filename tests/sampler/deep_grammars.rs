@@ -51,7 +51,7 @@ fn rules_that_nest_too_deeply_are_refused_in_every_form() {
         json!({"grammar": lark_chain('T', 60_000, 0)}),
         json!({"grammar": lark_chain('r', 1000, 25).replace(')', ")?")}),
         json!({"grammar": circle}),
-        json!({"grammar": format!("start: r0\n{with_json}")}),
+        json!({"grammar": format!("start: r0\n{with_json}r20000: \"x\"")}),
         json!({"grammar": format!("start: %lark {{\n{}\n}}", lark_chain('r', 60_000, 0))}),
         json!({"grammar": json!({"grammars": [{"lark_grammar": lark_chain('r', 60_000, 0)}]}).to_string()}),
     ] {

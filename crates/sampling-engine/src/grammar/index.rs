@@ -24,14 +24,13 @@ const LONGEST_TOKEN: usize = 1024;
 /// The byte that starts each special token in llguidance's trie.
 const SPECIAL_MARKER: u8 = TokTrie::SPECIAL_TOKEN_MARKER;
 
-/// The patterns of the [`Slice`]s, largest first. The second suits Python's strings and text that runs up to a tag, the
-/// last suits white space, and the others suit JSON's strings.
-const SLICE_PATTERNS: [&str; 5] = [
+/// The patterns of the [`Slice`]s, largest first. The second suits Python's strings and text that runs up to a tag, and
+/// the others suit JSON's strings.
+const SLICE_PATTERNS: [&str; 4] = [
     r#"[^"\\\x00-\x1F\x7F]+"#,
     r#"[^"'<\\\x00-\x1F\x7F]+"#,
     r#"[^"\\\x00-\x1F\x7F]{1,30}"#,
     r#"[^"\\\x00-\x1F\x7F]{1,10}"#,
-    r"[ \t\n\r]{1,40}",
 ];
 
 /// The tokens that match a pattern. Where a terminal takes every text of that pattern, a mask allows them all at once,

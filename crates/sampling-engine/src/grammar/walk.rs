@@ -114,9 +114,11 @@ impl<'a, 'p> Walk<'a, 'p> {
         };
         let word = &mut visit.bytes[usize::from(byte / 64)];
         let bit = 1 << (byte % 64);
-        let work = if *word & bit == 0 { visit.byte_work } else { 0 };
-        *word |= bit;
-        self.meter.charge(work);
+        if *word & bit == 0 {
+            *word |= bit;
+            let work = visit.byte_work;
+            self.meter.charge(work);
+        }
     }
 
     /// Starts this walk's visit to `state`.
@@ -149,7 +151,8 @@ impl<'a, 'p> Walk<'a, 'p> {
 }
 
 impl Recognizer for Walk<'_, '_> {
-    #[inline(always)]
+    // The loop over the trie was measured to be a fifth slower with this inlined.
+    #[inline(never)]
     fn try_push_byte(&mut self, byte: u8) -> bool {
         if self.meter.is_exhausted() {
             return false;
