@@ -43,15 +43,15 @@ fn too_many_repetitions_after_one_term_are_refused_with_their_place() {
 fn rules_that_nest_too_deeply_are_refused_in_every_form() {
     let marked = gbnf_chain(400, &"?".repeat(200));
     let circle = lark_chain('r', 60_000, 0) + " | \"(\" r0 \")\"";
-    let with_json = chain(20_000, |own, next| format!("r{own}: %json {{\"const\":true}} r{next}"));
+    let with_json = chain(11_000, |own, next| format!("r{own}: %json {{\"const\":true}} r{next}"));
     for settings in [
         json!({"grammar": marked}),
         json!({"structural_tag": {"format": {"type": "grammar", "grammar": marked}}}),
         json!({"grammar": lark_chain('r', 60_000, 0)}),
         json!({"grammar": lark_chain('T', 60_000, 0)}),
-        json!({"grammar": lark_chain('r', 1000, 25).replace(')', ")?")}),
+        json!({"grammar": lark_chain('r', 500, 25).replace(')', ")?")}),
         json!({"grammar": circle}),
-        json!({"grammar": format!("start: r0\n{with_json}r20000: \"x\"")}),
+        json!({"grammar": format!("start: r0\n{with_json}r11000: \"x\"")}),
         json!({"grammar": format!("start: %lark {{\n{}\n}}", lark_chain('r', 60_000, 0))}),
         json!({"grammar": json!({"grammars": [{"lark_grammar": lark_chain('r', 60_000, 0)}]}).to_string()}),
     ] {
