@@ -160,6 +160,7 @@ fn ordinary_requests_are_admitted_and_run() {
         json!({"type": "function", "function": {"name": word(at, 9), "parameters": {"properties": Map::from_iter(properties)}}})
     };
     let tools = Value::from_iter((0..500).map(tool));
+    let optional = Map::from_iter((0..120).map(|at| (word(at, 9), json!({"type": "integer"}))));
     let schema =
         json!({"type": "object", "properties": {"name": {"type": "string"}}, "required": ["name"]});
     for settings in [
@@ -170,6 +171,7 @@ fn ordinary_requests_are_admitted_and_run() {
         json!({"n": 16, "json_schema": schema, "top_p": 0.9, "reasoning_end": "</think>"}),
         json!({"n": 4, "tools": tools, "tool_choice": "required", "top_p": 0.9}),
         json!({"tools": tools, "json_schema": schema}),
+        json!({"json_schema": {"type": "object", "properties": optional}, "banned_token_ids": [125]}),
         json!({"n": 4, "watermarking_config": {"ngram_len": 5, "keys": Vec::from_iter(0..9)}}),
         json!({"n": 128, "top_k": 40, "watermarking_config": {"ngram_len": 5, "keys": Vec::from_iter(0..30)}}),
         json!({"n": 8, "dry_multiplier": 0.8, "xtc_probability": 0.5, "tfs": 0.95, "banned_strings": Vec::from_iter((0..2000).map(|at| word(at, 20)))}),
@@ -306,4 +308,16 @@ fn five_hundred_tools_fit_the_memory_of_a_request_in_every_syntax() {
         let peak = peak_of(|| run(&sampler, &settings, 60).unwrap());
         assert!(peak <= 64 << 20, "{name} takes {peak} bytes");
     }
+}
+
+#[test]
+fn the_operators_mark_is_paid_for_only_by_further_samples() {
+    let _turn = sampler();
+    let mark =
+        params(&json!({"watermarking_config": {"ngram_len": 5, "keys": Vec::from_iter(0..30)}}));
+    let builder = Sampler::builder(WIDTH).vocabulary(workload::Words::new()).untrusted_limits();
+    let sampler = builder.watermark(&mark).unwrap().build();
+    sampler.group(&params(&json!({"json_schema": {}, "n": 2})), &[1]).unwrap();
+    let error = sampler.group(&params(&json!({"n": 16})), &[1]).unwrap_err().to_string();
+    assert!(error.starts_with("n is") && !error.contains("watermark"), "{error}");
 }

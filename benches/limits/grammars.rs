@@ -62,6 +62,18 @@ pub fn costliest() -> Vec<(&'static str, Value)> {
             "500 tools",
             json!({"tools": Value::from_iter((0..500).map(tool)), "tool_choice": "required"}),
         ),
+        (
+            "a marker that many tokens start with",
+            json!({"regex": ".*", "reasoning_start": "a", "reasoning_end": "</think>"}),
+        ),
+        (
+            "grammar, a rule for each letter",
+            json!({"grammar": "start: letter+\nletter: /[a-m]/ | /[n-z]/"}),
+        ),
+        (
+            "grammar, rules for a third of the letters",
+            json!({"grammar": "start: letter+\nletter: /[a-d]/ | /[e-i]/"}),
+        ),
         ("regex of 58 KB", json!({"regex": r"\w".repeat(29_000)})),
         ("choice of 5,000", json!({"choice": words(5000, 50)})),
         ("regex of many states", json!({"regex": "[ab]*a[ab]{24}c", "banned_token_ids": [99]})),

@@ -75,3 +75,9 @@ fn references_to_one_definition_share_its_rules() {
         .allows(&[r#"{"p1":{"p9":{}}}"#])
         .refuses(&[r#"{"p1":{"p9":1}}"#]);
 }
+
+#[test]
+fn an_object_can_have_hundreds_of_optional_properties() {
+    Grammar::of_schema(object(600, |_| json!({"type": "string"})))
+        .allows(&[r#"{"p0":"a","p1":"b","p599":""}"#]);
+}

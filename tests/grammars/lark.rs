@@ -109,6 +109,9 @@ fn generated_grammars_have_the_same_masks() {
 fn a_fault_is_named_with_its_place() {
     for (lark, fault) in [
         ("start: \"a\"\nrest: (\"b\"", "expected ), at line 2, column 11"),
+        ("start: myRule", "all in small letters, or all in capitals"),
+        ("start: A\nA.2: \"a\"", "priorities and templates are not supported"),
+        ("%import python.NAME", "only the module common"),
         ("start: missing", "missing is not defined"),
         ("start: \"a\"\nstart: \"b\"", "start is defined twice"),
         ("start: \"a\"{3,2}", "a range runs backwards"),

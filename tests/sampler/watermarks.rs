@@ -5,8 +5,8 @@ use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 use runner::model::{Model, ModelFlags};
 use runner::serving::{Engine, Request};
-use sampling_engine::Sampler;
 use sampling_engine::watermark::detect;
+use sampling_engine::{BoxError, Sampler, Vocabulary};
 use statrs::distribution::{ContinuousCDF, Normal};
 
 use crate::draws::p_value;
@@ -92,6 +92,34 @@ fn a_text_that_repeats_itself_is_no_more_evidence_than_its_first_round() {
 
 fn marking(mark: &str) -> Sampler {
     Sampler::builder(WIDTH).path(FUSED).watermark(&params(mark)).unwrap().build()
+}
+
+#[test]
+fn a_banned_string_that_has_every_token_drawn_twice_does_not_remove_the_operators_mark() {
+    /// Token 0 is `~`, and every other token is `a`.
+    struct Tilde;
+    impl Vocabulary for Tilde {
+        fn token_bytes(&self, id: u32) -> Option<&[u8]> {
+            Some(if id == 0 { b"~" } else { b"a" })
+        }
+        fn encode(&self, _: &str) -> Result<Vec<u32>, BoxError> {
+            Ok(Vec::new())
+        }
+    }
+
+    let request = params("seed: 1\nmax_tokens: 100\nlogit_bias: {0: 100}\nbanned_strings: ['~']");
+    for mark in MARKS {
+        let builder = Sampler::builder(WIDTH).vocabulary(Tilde);
+        let sampler = builder.watermark(&params(mark)).unwrap().build();
+        let mut sequence = sampler.sequence(&request, &[1]).unwrap();
+        let mut steps = 0;
+        while sequence.finish_reason().is_none() {
+            sampler.step(&tensor(&[0f32; WIDTH]), [&mut sequence]).unwrap().remove(0).unwrap();
+            steps += 1;
+        }
+        assert_eq!((steps, sequence.output().len()), (200, 100));
+        assert!(chance(mark, sequence.output(), WIDTH) < 1e-3, "{mark}");
+    }
 }
 
 #[test]

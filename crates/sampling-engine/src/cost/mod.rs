@@ -62,6 +62,8 @@ pub(crate) struct Workload<'a> {
     pub(crate) longest_output: Option<usize>,
     /// Whether the sampler or the request has markers for the thinking, or the sampler has a format of calls.
     pub(crate) has_markup: bool,
+    /// Whether the watermark in `params` is the sampler's.
+    pub(crate) has_operators_mark: bool,
 }
 
 impl Workload<'_> {
@@ -122,6 +124,11 @@ impl Estimate {
         let mut estimate =
             Self { by_setting: Vec::new(), samples: (field, count), metered_work: 0 };
         for (name, share) in shares::of(workload) {
+            // The operator has chosen to pay for its mark on one row for each thread. What more samples add is put down
+            // to their number, as the request has no say in the mark.
+            let is_operators = workload.has_operators_mark && name.starts_with("watermark");
+            let (name, count) =
+                if is_operators { (field, count.saturating_sub(THREADS)) } else { (name, count) };
             let work = [
                 times(share.row_work, count.div_ceil(THREADS)),
                 times(share.sample_work, count),
@@ -163,7 +170,7 @@ impl Estimate {
         Err(ParamsError::invalid(
             field,
             format!(
-                "{} of the request's {total} {unit}, with {samples_field} {count}",
+                "costing {} of the request's {total} {unit}, with {samples_field} {count}",
                 amount(own)
             ),
             format!("small enough for the request to take at most {limit}, this sampler's limit"),

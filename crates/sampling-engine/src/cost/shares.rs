@@ -7,7 +7,7 @@ use sampling_params::{SamplingParams, WatermarkingConfig};
 
 use super::{Share, Workload, stages};
 
-/// The work that a grammar's own budgets let one mask take.
+/// The work that is kept free for masks. It covers one mask that is at its budgets of both work and fuel.
 const GRAMMAR_WORK: usize = 30_000_000;
 /// The memory that the budgets let a grammar's lexer grow by, with some to spare.
 const LEXER_BYTES: usize = 14 << 20;

@@ -42,13 +42,13 @@ pub(crate) struct CacheLimits {
 }
 
 impl Budget {
-    /// The budget of a trusted request. Its limits on items are llguidance's defaults.
+    /// The budget of a trusted request. Its limit on the items in a row is llguidance's default.
     pub(crate) const DEFAULT: Self = Self {
         compile_steps: 256 << 20,
         compile_fuel: 8_000_000,
         completion_steps: 100_000_000,
         row_items: 2_000,
-        mask_items: 50_000,
+        mask_items: 2_000_000,
         mask_fuel: 1_000_000,
         token_work: 600_000_000,
         lexer_bytes: 512 << 20,
@@ -61,7 +61,7 @@ impl Budget {
         compile_fuel: 1_600_000,
         completion_steps: 4_000_000,
         row_items: 400,
-        mask_items: 6_000,
+        mask_items: 60_000,
         mask_fuel: 150_000,
         token_work: 12_000_000,
         lexer_bytes: 12 << 20,

@@ -196,6 +196,7 @@ impl GrammarOrigin {
                 budget: self.budget,
                 stop_tokens: self.stop_tokens.clone(),
                 tally: Tally::default(),
+                row_price: compiled.row_price,
                 takes_bytes_as_tokens: compiled.takes_bytes_as_tokens,
                 unlisted_state_bytes: compiled.unlisted_state_bytes,
             })

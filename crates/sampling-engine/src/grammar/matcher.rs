@@ -17,7 +17,7 @@ use super::lexer::{Lexer, LexerSupply, Refueller};
 use super::masks::{self, Place};
 use super::parser::short_message;
 use super::walk::{Meter, Walk};
-use super::work::{self, Tally, row_work};
+use super::work::{self, RowPrice, Tally};
 use super::{Budget, Constraint, locked};
 use crate::BoxError;
 
@@ -38,6 +38,7 @@ pub(super) struct MatcherContext {
     /// The tokens that end the request's sequences.
     pub(super) stop_tokens: Arc<[u32]>,
     pub(super) tally: Tally,
+    pub(super) row_price: RowPrice,
     /// Whether the grammar has a range of ids that covers the index's tokens for single bytes.
     pub(super) takes_bytes_as_tokens: bool,
     /// The memory of each state of the lexer that llguidance leaves out of its own estimate.
@@ -270,6 +271,7 @@ impl GrammarMatcher {
             fuel_before_work = parser.parser.lexer_stats().total_fuel_spent;
         }
         let mut meter = Meter::new(token_work);
+        meter.row_price = self.context.row_price;
         meter.visits = std::mem::take(&mut lexer.visits);
         let result = replayed.and_then(|()| work(&mut parser, &mut meter));
         lexer.visits = std::mem::take(&mut meter.visits);
@@ -317,9 +319,8 @@ impl GrammarMatcher {
             for token in tokens {
                 parser.consume_token(token.id).map_err(short_message)?;
             }
-            self.context
-                .tally
-                .add(work::PER_TAKEN_TOKEN * tokens.len() as u64 + work_since(&before, parser));
+            let parser_work = work_since(&before, parser, self.context.row_price);
+            self.context.tally.add(work::PER_TAKEN_TOKEN * tokens.len() as u64 + parser_work);
         }
         refueller.refuel(parser);
         Ok(())
@@ -338,11 +339,11 @@ impl LiveParser {
 }
 
 /// The work of the rows that `parser` has made and the bytes that it has taken, since it had the counts `before`.
-fn work_since(before: &ParserStats, parser: &TokenParser) -> u64 {
+fn work_since(before: &ParserStats, parser: &TokenParser, row_price: RowPrice) -> u64 {
     let now = parser.parser_stats();
     let bytes = (now.definitive_bytes - before.definitive_bytes) as u64;
     work::PER_TRIED_BYTE * bytes
-        + row_work(now.rows - before.rows, now.all_items - before.all_items)
+        + row_price.work(now.rows - before.rows, now.all_items - before.all_items)
 }
 
 /// Calls `verdict` for each of `texts`, with whether the grammar allows `start` and then that text.
@@ -363,7 +364,7 @@ fn try_texts<'t>(
             meter.check()?;
             let before = parser.parser_stats().clone();
             verdict(parser.validate_tokens_raw(&tokens).map_err(short_message)? == tokens.len());
-            meter.charge(work_since(&before, parser));
+            meter.charge(work_since(&before, parser, context.row_price));
         }
         return meter.check();
     }

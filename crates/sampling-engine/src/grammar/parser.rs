@@ -14,6 +14,8 @@ use super::lark::{Author, Lowered, Lowering};
 use super::patterns::{self, Alphabet};
 use super::rules::{gbnf, tags};
 use super::walk::Visit;
+use super::weight::Weight;
+use super::work::RowPrice;
 use super::{Budget, Source, SourceKind, values, weight};
 use crate::tools::offer::read_tools;
 
@@ -48,6 +50,7 @@ pub(super) struct CompiledGrammar {
     pub(super) takes_bytes_as_tokens: bool,
     /// The memory of each state of the lexer that llguidance leaves out of its own estimate.
     pub(super) unlisted_state_bytes: usize,
+    pub(super) row_price: RowPrice,
 }
 
 /// Compiles `source`, or says why it is invalid or past `budget`.
@@ -83,7 +86,15 @@ pub(super) fn compile(
             message if message.starts_with("lexer precomputation") => past_fuel(preparing_fuel),
             message => message,
         })?;
-    let symbols = weight::check(parser.parser.grammar(), budget)?;
+    let Weight { symbols, completion_steps } = weight::check(parser.parser.grammar(), budget)?;
+    // A value's brackets fix where it starts, so a row completes each rule of a schema only once. That keeps a row
+    // cheap that is wide only because an object has hundreds of optional properties.
+    let row_price = match source.kind {
+        SourceKind::Answer { grammar: Grammar::Json(_), .. } | SourceKind::Arguments { .. } => {
+            RowPrice { most_repeated_work: completion_steps }
+        }
+        SourceKind::Answer { .. } => RowPrice::OF_ANY_GRAMMAR,
+    };
     parser.start_without_prompt();
 
     // The lexer holds its expressions twice: as they were written, and as they are run.
@@ -94,6 +105,7 @@ pub(super) fn compile(
         bytes,
         takes_bytes_as_tokens,
         unlisted_state_bytes,
+        row_price,
     })
 }
 
@@ -209,5 +221,10 @@ pub(super) fn short_message(error: impl Display) -> String {
     let text = format!("{error:#}");
     let first_dump = DUMP_STARTS.into_iter().filter_map(|start| text.find(start)).min();
     let message = text[..first_dump.unwrap_or(text.len())].trim_end();
-    message.chars().take(LONGEST_MESSAGE).collect()
+    let mut message: String = message.chars().take(LONGEST_MESSAGE).collect();
+    // llguidance's own advice is only about recursion, but a long list of alternatives is the usual cause.
+    if message.contains("Current row has") {
+        message += ", or write a long list of texts as one terminal";
+    }
+    message
 }

@@ -10,7 +10,7 @@ use llguidance::derivre::StateID;
 use llguidance::earley::ParserRecognizer;
 use llguidance::toktrie::Recognizer;
 
-use super::work::{self, row_work};
+use super::work::{self, RowPrice};
 
 /// The account of one walk, or of several that share a limit. Its unit is that of the module [`work`].
 pub(super) struct Meter {
@@ -21,11 +21,18 @@ pub(super) struct Meter {
     bytes: u64,
     /// The visits of the lexer that is walked on. They are lent to the meter for as long as it is used.
     pub(super) visits: Visits,
+    pub(super) row_price: RowPrice,
 }
 
 impl Meter {
     pub(super) fn new(limit: u64) -> Self {
-        Self { limit, charged: 0, bytes: 0, visits: Visits::default() }
+        Self {
+            limit,
+            charged: 0,
+            bytes: 0,
+            visits: Visits::default(),
+            row_price: RowPrice::OF_ANY_GRAMMAR,
+        }
     }
 
     pub(super) fn charge(&mut self, work: u64) {
@@ -143,7 +150,9 @@ impl<'a, 'p> Walk<'a, 'p> {
     fn charge_parser(&mut self) {
         let stats = self.parser.stats_mut();
         if stats.rows != self.rows {
-            self.meter.charge(row_work(stats.rows - self.rows, stats.all_items - self.items));
+            let work =
+                self.meter.row_price.work(stats.rows - self.rows, stats.all_items - self.items);
+            self.meter.charge(work);
             self.rows = stats.rows;
             self.items = stats.all_items;
         }

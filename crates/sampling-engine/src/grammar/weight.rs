@@ -16,12 +16,21 @@ use super::Budget;
 /// way to reach it.
 const ROW_ALLOWANCE: usize = 8;
 
-/// Returns the number of symbols in the grammar's rules, or says why the grammar is too heavy.
-pub(super) fn check(grammar: &CGrammar, budget: &Budget) -> Result<usize, String> {
+/// What a grammar's rules show of its costs.
+pub(super) struct Weight {
+    /// The number of symbols in the rules.
+    pub(super) symbols: usize,
+    /// The steps to complete every rule once.
+    pub(super) completion_steps: u64,
+}
+
+/// Returns the grammar's weight, or says why it is too heavy.
+pub(super) fn check(grammar: &CGrammar, budget: &Budget) -> Result<Weight, String> {
     let Reachable { symbols, use_counts } = Reachable::find(grammar);
     let size: usize = use_counts.values().sum();
     check_parameters(grammar, &symbols)?;
     let mut predictions = HashMap::new();
+    let mut completion_steps = 0;
     for &symbol in &symbols {
         let name = grammar.sym_name(symbol);
 
@@ -48,8 +57,9 @@ pub(super) fn check(grammar: &CGrammar, budget: &Budget) -> Result<usize, String
                  for one token, and the limit is {limit}"
             ));
         }
+        completion_steps += steps;
     }
-    Ok(size)
+    Ok(Weight { symbols: size, completion_steps })
 }
 
 /// The symbols that can be reached from a grammar's start.

@@ -23,13 +23,26 @@ pub(super) const PER_TRIGGER_STATE: u64 = 10;
 /// Looking up one byte of a token in the triggers' table.
 pub(super) const PER_TRIGGER_BYTE: u64 = 5;
 
-/// The work of making `rows` rows of the parser that have `items` in all.
-///
-/// The parser compares each new item with all the others in its row. In an ambiguous grammar, it also finds each item
-/// once for every rule that ends there.
-pub(super) fn row_work(rows: usize, items: usize) -> u64 {
-    let width = (items / rows.max(1)).min(1 << 20) as u64;
-    (rows as u64).saturating_mul(200 + 20 * width + width.pow(2) / 2 + width.pow(3) / 32)
+/// What the rows of one grammar's parser cost.
+#[derive(Clone, Copy)]
+pub(super) struct RowPrice {
+    /// The most work that one row can spend on finding items that it has already.
+    pub(super) most_repeated_work: u64,
+}
+
+impl RowPrice {
+    /// The price for a grammar that could be ambiguous in any way.
+    pub(super) const OF_ANY_GRAMMAR: Self = Self { most_repeated_work: u64::MAX };
+
+    /// The work of making `rows` rows that have `items` in all.
+    ///
+    /// The parser compares each new item with all the others in its row. In an ambiguous grammar, it also finds each
+    /// item once for every rule that ends there.
+    pub(super) fn work(self, rows: usize, items: usize) -> u64 {
+        let width = (items / rows.max(1)).min(1 << 20) as u64;
+        let repeated_work = (width.pow(3) / 32).min(self.most_repeated_work);
+        (rows as u64).saturating_mul(200 + 20 * width + width.pow(2) / 2 + repeated_work)
+    }
 }
 
 /// The work that all the samples of one request have done.

@@ -67,6 +67,7 @@ impl Admitted {
             has_markup: has_own_markers
                 || setup.thinking_markers.is_some()
                 || setup.tool_format.is_some(),
+            has_operators_mark: self.marked_params.is_some(),
         })
     }
 

@@ -23,6 +23,9 @@ impl Marking {
         match (&settings.watermarking_config, settings.keyed_gumbel()) {
             (Some(config), _) => Ok(Self::Steered(config.clone())),
             (_, Some(config)) => Ok(Self::Keyed(config.clone())),
+            _ if settings.watermark_config.is_some() => {
+                refuse!("watermarking", false, "true or not set, for the sampler to mark with")
+            }
             _ => refuse!(
                 "watermarking_config",
                 "not set",

@@ -84,8 +84,8 @@ pub(super) trait EffectRule: Send + Sync {
 pub(crate) struct Upcoming<'a> {
     /// The tokens before the draw. A rule that reads them has [`Need::LastToken`], so none of them is missing.
     pub(crate) history: &'a History,
-    /// How many draws at this position have been discarded.
-    pub(crate) attempt: u32,
+    /// Whether an earlier draw at this position was discarded, so that this one must not repeat its noise.
+    pub(crate) needs_new_noise: bool,
     /// The width of the model's logits, with their padding.
     pub(crate) width: usize,
     /// Whether a mask forces the draw's token.

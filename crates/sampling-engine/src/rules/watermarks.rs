@@ -78,7 +78,7 @@ impl EffectRule for KeyedGumbel {
         let context = &output[start..];
         // The same context gives the same noise, and so would bring the same token again. A second attempt and a
         // context that has come before therefore get a plain draw.
-        if draw.attempt == 0 && !has_come_before(self, context, draw.history) {
+        if !draw.needs_new_noise && !has_come_before(self, context, draw.history) {
             effects.push(Effect::DrawKeyed(KeyedNoise::new(self.key, context)));
         }
     }

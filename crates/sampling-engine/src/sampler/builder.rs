@@ -109,7 +109,8 @@ impl SamplerBuilder {
     ///
     /// A request can neither change this mark nor see it. Its own watermark is dropped with a warning, and neither
     /// [`Sequence::params`] nor a snapshot holds the key. A beam search is refused, and so are processed logprobs under a
-    /// green list or SynthID, and a selector under the keyed draw.
+    /// green list or SynthID, and a selector under the keyed draw. A mark needs draws that have some choice, so an output
+    /// at a very low temperature or with `top_k: 1` shows little or none of it.
     ///
     /// # Errors
     ///

@@ -199,6 +199,10 @@ impl Sampler {
     pub fn prepare_masks<'a>(&self, sequences: impl IntoIterator<Item = &'a Sequence>) {
         let is_due = |sequence: &&Sequence| sequence.is_constrained() && sequence.is_ready();
         let due: Vec<&Sequence> = sequences.into_iter().filter(is_due).collect();
+        // A step waits for a mask that is being made, so this call too has only the budget of one step.
+        for sequence in &due {
+            sequence.request().meter.start_step();
+        }
         due.into_par_iter().for_each(Sequence::prepare_mask);
     }
 

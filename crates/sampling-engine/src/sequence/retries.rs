@@ -70,6 +70,11 @@ impl Retries {
     fn resume(&mut self, journal: &Journal) -> u32 {
         let place = journal.len();
         self.vetoed = self.bans_at(place, journal).to_vec();
+        self.attempt_at(place)
+    }
+
+    /// The attempt that the rewinds of banned strings have given to `place`.
+    pub(super) fn attempt_at(&self, place: usize) -> u32 {
         self.by_place.get(&place).map_or(0, |retry| retry.attempt % ATTEMPTS)
     }
 

@@ -103,9 +103,14 @@ impl<'a> Shaping<'a> {
             self.growth = Some((f64::from(factor).powf(steps as f64) as f32).min(f32::MAX));
         }
         if request.settings.has_effects() {
+            let attempt = sequence.key_after(ahead).attempt();
+            // A banned string can have every token drawn twice, which would rid a request of the operator's mark. The
+            // same noise cannot bring the same token there, as the rewind has banned it.
+            let keeps_mark = request.setup.marking.is_some()
+                && attempt == sequence.retries.attempt_at(history.output.len());
             self.effects = request.settings.effects(&Upcoming {
                 history,
-                attempt: sequence.key_after(ahead).attempt(),
+                needs_new_noise: attempt > 0 && !keeps_mark,
                 width,
                 is_forced: matches!(self.masks, StepMasks::Forced(_)),
                 has_second_row: sequence.negative_prompt().is_some(),

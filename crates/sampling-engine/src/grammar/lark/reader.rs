@@ -112,7 +112,7 @@ impl<'a> LarkReader<'a, '_> {
             let regex = common_terminal(name).ok_or(format!("there is no common.{name:.60}"))?;
             define_terminal(document, own_name, Term::Regex(regex))
         };
-        self.scanner.expect("common")?;
+        self.scanner.expect("common").map_err(|_| "only the module common can be imported")?;
         if self.scanner.take(".") {
             let name = self.scanner.name()?;
             return import(name, if self.scanner.take("->") { self.scanner.name()? } else { name });
@@ -133,6 +133,9 @@ impl<'a> LarkReader<'a, '_> {
         self.scanner.take("!");
         self.scanner.take("?");
         let name = self.scanner.name()?;
+        if self.scanner.rest.starts_with(['.', '{']) {
+            return Err("priorities and templates are not supported".into());
+        }
         if !is_rule_name(name) {
             self.scanner.expect(":")?;
             return define_terminal(document, name, self.alternatives(depth)?);
@@ -305,8 +308,11 @@ impl<'a> LarkReader<'a, '_> {
             self.scanner.expect("}")?;
             Term::Nested(document.into())
         } else {
-            let name =
-                scanner.name().map_err(|_| "expected a string, a regex, a name or a bracket")?;
+            if !scanner.rest.starts_with(|first: char| first.is_ascii_alphabetic() || first == '_')
+            {
+                return Err("expected a string, a regex, a name or a bracket".into());
+            }
+            let name = scanner.name()?;
             if scanner.take("::") {
                 Term::Call(name, scanner.argument()?)
             } else {

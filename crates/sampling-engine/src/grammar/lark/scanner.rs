@@ -101,6 +101,9 @@ impl<'a> Scanner<'a> {
             _ => return Err("expected a name".into()),
         };
         let len = self.run_len(start, |byte| is_letter(&byte) || b"0123456789_-".contains(&byte));
+        if self.rest.as_bytes().get(start + len).is_some_and(u8::is_ascii_alphabetic) {
+            return Err("a name must be all in small letters, or all in capitals".into());
+        }
         Ok(self.advance(start + len))
     }
 

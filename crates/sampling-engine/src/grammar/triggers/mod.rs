@@ -40,7 +40,8 @@ pub(super) struct Triggers {
 /// The waking tokens of the threads for which a mask has been made.
 #[derive(Default)]
 struct KnownWaking {
-    by_threads: HashMap<Threads, Arc<Waking>>,
+    /// A search that went past its budget is kept too, so that the other samples do not repeat it.
+    by_threads: HashMap<Threads, Result<Arc<Waking>, String>>,
     /// The size of the keys and the values together.
     size: usize,
 }
@@ -78,22 +79,22 @@ impl Triggers {
     fn waking(&self, threads: &Threads, context: &MatcherContext) -> Result<Arc<Waking>, String> {
         let mut known = locked(&self.known);
         if let Some(waking) = known.by_threads.get(threads) {
-            return Ok(waking.clone());
+            return waking.clone();
         }
         let index = &context.index;
         let mut meter = Meter::new(context.budget.token_work / 2);
         let waking = waking::find(&self.nfa, threads, index, &mut meter);
         context.tally.add(meter.total() + work::PER_TRIGGER_BYTE * index.token_bytes as u64);
-        let waking = Arc::new(waking?);
+        let waking = waking.map(Arc::new);
 
         // With some patterns, every token is a waking token at each of many positions. Emptying the
         // map keeps its memory in proportion to the vocabulary.
         if known.size > index.vocab_size as usize {
             *known = KnownWaking::default();
         }
-        known.size += threads.words() + waking.size();
+        known.size += threads.words() + waking.as_ref().map_or(0, |waking| waking.size());
         known.by_threads.insert(threads.clone(), waking.clone());
-        Ok(waking)
+        waking
     }
 }
 

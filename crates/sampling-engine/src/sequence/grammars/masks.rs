@@ -63,12 +63,13 @@ impl Grammars {
         let before_answer = match (reading.arguments(), &self.of_arguments) {
             (Some((tool, start)), Some(enforcer)) => {
                 allowed.narrow_to(so_far.mask(enforcer, Stretch::Arguments(tool, start))?);
-                judge_tokens_past_arguments(outline, &mut judge, &mut allowed)?;
-                Vec::new()
+                judge_tokens_past_arguments(outline, &mut judge, &mut allowed).map(|()| Vec::new())
             }
-            _ => self.mask_outside_arguments(so_far, outline, &mut judge, &mut allowed)?,
+            _ => self.mask_outside_arguments(so_far, outline, &mut judge, &mut allowed),
         };
+        // Work that has failed counts too, or else each of the other samples would do it again.
         meter.add_markup_work(judge.own_work());
+        let before_answer = before_answer?;
         if let Some(enforcer) = self.attached.as_ref().filter(|_| !reading.is_thinking()) {
             so_far.narrow_to_answer(&mut allowed, enforcer, reading, reading.is_undecided())?;
             for token in before_answer.into_iter().filter(|_| reading.is_undecided()) {
