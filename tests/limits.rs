@@ -12,7 +12,9 @@ use std::collections::BTreeSet;
 use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 
 use peak_alloc::PeakAlloc;
-use sampling_engine::{Dialect, ParamsError, Sampler, SamplingParams, ToolFormat};
+use sampling_engine::{
+    BoxError, Dialect, ParamsError, Sampler, SamplingParams, ToolFormat, Vocabulary,
+};
 use search::{MOST_BYTES, MOST_WORK};
 use serde_json::{Map, Value, json};
 use workload::{WIDTH, admit, prompt, row, step, word};
@@ -320,4 +322,36 @@ fn the_operators_mark_is_paid_for_only_by_further_samples() {
     sampler.group(&params(&json!({"json_schema": {}, "n": 2})), &[1]).unwrap();
     let error = sampler.group(&params(&json!({"n": 16})), &[1]).unwrap_err().to_string();
     assert!(error.starts_with("n is") && !error.contains("watermark"), "{error}");
+}
+
+#[test]
+fn verdicts_that_go_past_the_budget_leave_none_for_the_other_samples() {
+    /// The first token is `!`, and every other starts with the marker that opens the thinking.
+    struct Openers(Vec<String>);
+    impl Vocabulary for Openers {
+        fn token_bytes(&self, id: u32) -> Option<&[u8]> {
+            self.0.get(id as usize).map(String::as_bytes)
+        }
+        fn encode(&self, _: &str) -> Result<Vec<u32>, BoxError> {
+            Ok(vec![1])
+        }
+    }
+
+    let _turn = sampler();
+    let pieces = ["!".into(), "<".into()].into_iter().chain((2..WIDTH).map(|at| format!("<{at}")));
+    let sampler =
+        Sampler::builder(WIDTH).vocabulary(Openers(pieces.collect())).untrusted_limits().build();
+    let settings = json!({"reasoning_start": "<", "reasoning_end": "!!", "regex": "!+", "n": 2});
+    let group = admit(&sampler, &settings.to_string(), &[0]).unwrap();
+    let at_start = group.running().next().unwrap();
+    let mut in_answer = at_start.clone();
+    in_answer.push(0).unwrap();
+    let row = row().unwrap();
+    let fails = |sequence| sampler.sample(&row, [sequence]).unwrap()[0].is_err();
+
+    // Preparing a mask starts the count of a step.
+    sampler.prepare_masks([&in_answer]);
+    assert!(!fails(&in_answer));
+    assert!(fails(at_start));
+    assert!(fails(&in_answer));
 }

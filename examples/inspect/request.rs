@@ -70,7 +70,12 @@ impl Request {
     }
 
     pub fn warnings(&self) -> impl Iterator<Item = &Warning> {
-        self.parsed.warnings.iter().chain(self.sequence.warnings())
+        // The sampler here has no model's tool format. That is no fault of a request whose tools the model is free not
+        // to call.
+        let is_about_format =
+            |warning: &&Warning| matches!(warning, Warning::NoEffect { key, .. } if key == "tools");
+        let of_sampler = self.sequence.warnings().iter().filter(move |it| !is_about_format(it));
+        self.parsed.warnings.iter().chain(of_sampler)
     }
 }
 

@@ -161,6 +161,15 @@ fn the_view_shows_what_each_stage_kept() {
 }
 
 #[test]
+fn tools_give_a_warning_only_if_a_call_is_demanded() {
+    for (choice, is_warned) in [("auto", false), ("required", true)] {
+        let params = json!({"tools": [{"name": "f"}], "tool_choice": choice});
+        let view = inspect_text(&json!({"logits": [0, 0], "params": params}).to_string(), &[]);
+        assert_eq!(view.contains("warning"), is_warned, "{view}");
+    }
+}
+
+#[test]
 fn the_view_shows_the_selector_and_the_samplers_own_warnings() {
     let request = r#"{"logits": [0, 0], "params": {"dry_multiplier": 1, "mirostat": 2}}"#;
     let view = inspect_text(request, &[]);
