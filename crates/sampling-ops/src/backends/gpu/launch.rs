@@ -5,13 +5,13 @@
 //! | words | hold |
 //! |---|---|
 //! | 3 | the number of jobs, of tokens to keep on the device, and of blocks in a row |
-//! | 1 for each job | the place in the words where the job starts |
+//! | 1 for each job, and 1 more | the place in the words where each job starts, and where the last one ends |
 //! | 1 for each kept token | the token if the host knows it, or else `NONE` |
 //! | each job in turn | its record's place and length, its token's place among the kept tokens, and its [program](super::encode) |
 //! | 1 for each summary | the place of a [view](super::view) that the first launch must summarise |
 //!
-//! The *scratch* is a buffer of floats that never leaves the device. It starts with one row of
-//! block maxima for each group of the second launch, and the views' summaries follow.
+//! The *scratch* is a buffer of floats that never leaves the device. It starts with room for one
+//! row's notes for each group of the second launch, and the views' summaries follow.
 //!
 //! The *records* are the floats that are read back, with one record for each job.
 
@@ -137,7 +137,7 @@ pub(super) struct Builder {
 impl Builder {
     /// Starts a launch of exactly `jobs` jobs, on rows that hold `tokens`. `jobs` must be at least 1.
     pub(super) fn new(device: &Device, tokens: Range<usize>, jobs: usize, kept: Kept<'_>) -> Self {
-        let mut words = vec![0; JOB_STARTS + jobs];
+        let mut words = vec![0; JOB_STARTS + jobs + 1];
         words.reserve(RESERVED_WORDS_PER_JOB * jobs);
         let mut places = vec![NONE; jobs];
         let batch = if let Kept::Tokens(batch) = kept { batch } else { &[] };
@@ -161,7 +161,7 @@ impl Builder {
             views: 0..0,
             chunks: 0,
             groups,
-            scratch_len: groups * blocks,
+            scratch_len: groups * blocks * view::NOTE_KINDS,
             records_len: 0,
             kept: match kept {
                 Kept::Nothing => None,
@@ -305,6 +305,8 @@ impl Builder {
     /// the kernel's u32 offsets.
     pub(super) fn finish(self) -> Result<Launch> {
         let mut launch = self.launch;
+        let jobs = launch.words[JOB_COUNT] as usize;
+        launch.words[JOB_STARTS + jobs] = launch.words.len() as u32;
         launch.views = launch.words.len()..launch.words.len() + self.summarised.len();
         launch.words.extend(self.summarised);
         let tiles = self.widest.div_ceil(TILE);

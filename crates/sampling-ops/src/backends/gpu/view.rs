@@ -5,7 +5,9 @@
 //! here are offsets into those words, and must match the enum in `kernel/source.h`.
 //!
 //! The masks and edits that directly follow a view in its program are *foreseen*: the first launch
-//! applies them too, so the summary describes the row as it is after them.
+//! applies them too, so the summary describes the row as it is after them. So is one division after
+//! those, at whose temperature the summary's sums are taken, and so is resolving the infinities. Where
+//! the row's top is an ordinary number, the second launch takes all these ops in with the view.
 
 use candle_core::DType;
 
@@ -24,23 +26,47 @@ pub(super) const SUMMARY: usize = 5;
 pub(super) const DETAIL: usize = 6;
 /// The offset of the temperature at which the summary's masses are taken, as the bits of an f32.
 pub(super) const TEMPERATURE: usize = 7;
-/// The offset of the number of words that the foreseen ops take up.
-pub(super) const FORESEEN: usize = 8;
+/// The offset of the number of words up to the end of the last foreseen mask or edit.
+pub(super) const EDITS_LENGTH: usize = 8;
+/// The offset of the number of words that all the foreseen ops take up.
+pub(super) const FORESEEN_LENGTH: usize = 9;
 /// The length of a view, in words.
-pub(super) const VIEW_WORDS: usize = 9;
+pub(super) const VIEW_WORDS: usize = 10;
 
-/// What a summary notes about each block. `Masses` includes `Maxima`, and `Moments` includes both.
-/// The order must match the enum in `kernel/source.h`.
-#[derive(Clone, Copy, PartialEq)]
+/// How much the notes on a row's blocks tell. Each detail up to `Spreads` includes those before it.
+/// The order must match the enum in `kernel/notes.h`.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Detail {
+    /// Nothing is known. An op can need this little, but no summary has it.
+    Nothing,
     /// The block's largest logit.
     Maxima,
+    /// A bound on the block's mass, which is what a cut leaves of `Masses`. An op can need it, but no
+    /// summary has it.
+    MassBounds,
     /// The sum of the block's weights, against its own maximum.
     Masses,
-    /// The sum of each token's weight times its depth, from which the entropy follows.
+    /// The number of survivors, and the sum of each one's weight times its depth. The entropy follows
+    /// from those.
     Moments,
+    /// The sums of the survivors' depths and of their squares, from which their variance follows.
+    Spreads,
     /// The plain sum of the block, for a row of a draft's probabilities.
     Sums,
+}
+
+/// The most numbers that are noted about a block, which is at [`Detail::Spreads`].
+pub(super) const NOTE_KINDS: usize = 6;
+
+impl Detail {
+    /// Returns the least detail that a summary can have, of those that include this one.
+    pub(super) fn in_summary(self) -> Self {
+        match self {
+            Self::Nothing => Self::Maxima,
+            Self::MassBounds => Self::Masses,
+            detail => detail,
+        }
+    }
 }
 
 /// Returns a view at a temperature of 1, which has yet to be pointed at its row.
@@ -81,7 +107,12 @@ pub(super) fn set_address(view: &mut [u32], address: u64) {
 
 /// Returns how many numbers the view's summary has for each block.
 pub(super) fn notes_per_block(view: &[u32]) -> usize {
-    if view[DETAIL] == Detail::Sums as u32 { 1 } else { view[DETAIL] as usize + 1 }
+    match view[DETAIL] {
+        detail if detail == Detail::Masses as u32 => 2,
+        detail if detail == Detail::Moments as u32 => 4,
+        detail if detail == Detail::Spreads as u32 => NOTE_KINDS,
+        _ => 1,
+    }
 }
 
 /// Whether the summary of `view` has all that `other` needs, so that the two can share it. Each
@@ -96,5 +127,5 @@ pub(super) fn covers(view: &[u32], other: &[u32]) -> bool {
 
 /// Returns the words of the masks and edits that the first launch applies to the view's row.
 fn foreseen_ops(view: &[u32]) -> &[u32] {
-    &view[VIEW_WORDS..][..view[FORESEEN] as usize]
+    &view[VIEW_WORDS..][..view[EDITS_LENGTH] as usize]
 }

@@ -3,7 +3,7 @@
 
 use super::super::LIST_CAPACITY;
 use super::super::view::{self, ADDRESS, BITS, DTYPE, Detail};
-use super::{Code, Encoder, NO_ID, OP_HEADER, OpenView};
+use super::{Code, Encoder, NO_ID, OpenView};
 use crate::program::Effect;
 use crate::program::filter::{FilterOp, Output, Table, TableRule};
 use crate::program::op::{Cut, Op, Precision};
@@ -104,12 +104,9 @@ impl FilterEncoder<'_> {
         self.encoder.add(Op::Measure(Precision::Quick));
     }
 
-    /// Appends an op that the first launch can do nothing for, and returns the place of its arguments.
+    /// Appends an op that needs no notes, and returns the place of its arguments.
     fn write(&mut self, code: Code, arguments: &[u32]) -> usize {
-        self.encoder.close_view(Detail::Maxima);
-        let start = self.encoder.words.len() + OP_HEADER;
-        self.encoder.write(code, arguments);
-        start
+        self.encoder.write(code, Detail::Nothing, arguments)
     }
 
     fn add(&mut self, op: FilterOp<'_>) {
@@ -121,7 +118,7 @@ impl FilterEncoder<'_> {
                 self.write(Code::KeepRanges, &[first.start, first.end, second.start, second.end]);
             }
             FilterOp::Shared(Op::Effect(&Effect::PreferFrom(first))) => {
-                self.write(Code::PreferFrom, &[first]);
+                self.encoder.write(Code::PreferFrom, Detail::Masses, &[first]);
             }
             FilterOp::Shared(op) => {
                 self.has_resolved |= matches!(op, Op::ResolveInfinities { .. });
@@ -139,10 +136,10 @@ impl FilterEncoder<'_> {
                 self.encoded.blanks.push(Blank::Table(start + edit.len(), ids));
             }
             FilterOp::RemoveLeaders { probability, min_keep, spared } => {
-                self.encoder.close_view(Detail::Masses);
                 // `NO_ID` in place of the number of spared tokens says that a table follows.
                 let leading = [self.encoder.count_word(min_keep), probability.to_bits(), NO_ID];
-                let start = self.write(Code::RemoveLeaders, &[&leading[..], &BLANK_TABLE].concat());
+                let arguments = [&leading[..], &BLANK_TABLE].concat();
+                let start = self.encoder.write(Code::RemoveLeaders, Detail::Masses, &arguments);
                 self.encoded.blanks.push(Blank::Table(start + leading.len(), spared));
             }
             FilterOp::Guide { .. } => unreachable!("guidance is only ever a program's first op"),
@@ -157,7 +154,7 @@ impl FilterEncoder<'_> {
         let start = self.write(Code::EditByTable, &edit_words(rule));
         self.encoded.blanks.push(Blank::Table(start, table));
         if let Some(view) = view {
-            self.encoder.foresee(view.start);
+            self.encoder.foresee_edit(view.start);
             self.encoder.open_view = Some(view);
         }
     }

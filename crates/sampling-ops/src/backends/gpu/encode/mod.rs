@@ -1,8 +1,8 @@
 //! A job's program as u32 words. The GPU kernel runs these words, and the ranks of a sharded
 //! sampler compare them.
 //!
-//! Each op is its code, its number of arguments, and those arguments, with floats as their bits.
-//! `kernel/program.h` reads them.
+//! Each op is its code, its number of arguments, the [detail](Detail) of the notes that it needs on a
+//! wide row, and then its arguments, with floats as their bits. `kernel/program.h` reads them.
 //!
 //! The arguments of a restart are a [view] of the row, which tells the first launch what to note
 //! about each block. The best notes depend on the ops that follow. So the encoder keeps the latest
@@ -14,7 +14,8 @@ use std::ops::{Range, RangeInclusive};
 
 use sampling_params::range::GREEDY_BELOW;
 
-use super::view::{self, DETAIL, Detail, FORESEEN, TEMPERATURE, VIEW_WORDS};
+use super::LIST_CAPACITY;
+use super::view::{self, DETAIL, Detail, EDITS_LENGTH, FORESEEN_LENGTH, TEMPERATURE, VIEW_WORDS};
 use crate::BLOCK;
 use crate::noise::DrawKey;
 use crate::program::op::{Cut, Edits, Op, Precision, Weight};
@@ -26,8 +27,9 @@ include!("../kernel/codes.h");
 
 /// The temperatures at which the first launch can weigh a block without overflow.
 const SUMMARY_TEMPERATURES: RangeInclusive<f32> = 1e-5..=1e5;
-/// The words that come before an op's arguments, which are its code and its number of arguments.
-const OP_HEADER: usize = 2;
+/// The words that come before an op's arguments, which are its code, its number of arguments and the
+/// detail that it needs.
+const OP_HEADER: usize = 3;
 /// The arguments of a rejection that come before its draft's view: five words of noise, the
 /// drafted token, the uniform number and the tolerance.
 const REJECTION_WORDS: usize = 8;
@@ -50,7 +52,7 @@ pub fn encode(job: &Job<'_>, goal: Goal, vocab_size: usize, words: &mut Vec<u32>
             encoder.add(op);
         }
     });
-    encoder.write(Code::End, &[]);
+    encoder.write(Code::End, Detail::Nothing, &[]);
 }
 
 /// Appends the program that answers `question` about `part`.
@@ -70,16 +72,15 @@ pub(super) fn encode_survey(
         encoder.add(op);
     }
     if *wants_masses {
-        encoder.close_view(Detail::Masses);
         let place_in_record = HEADER + LISTING_HEADER + named.len() + 2 * leaders;
-        encoder.write(Code::WriteMasses, &[place_in_record as u32]);
+        encoder.write(Code::WriteMasses, Detail::Masses, &[place_in_record as u32]);
     }
     let least = least.unwrap_or(f32::NEG_INFINITY);
     let leading = [least.to_bits(), *leaders as u32, named.len() as u32];
     let named = named.iter().map(|&id| encoder.in_window(id).unwrap_or(NO_ID));
     let arguments: Vec<u32> = leading.into_iter().chain(named).collect();
-    encoder.write(Code::Survey, &arguments);
-    encoder.write(Code::End, &[]);
+    encoder.write(Code::Survey, Detail::Maxima, &arguments);
+    encoder.write(Code::End, Detail::Nothing, &[]);
 }
 
 /// Returns the place in `words` of each view of a program. The program starts at `start`, and must
@@ -138,15 +139,20 @@ impl Encoder<'_> {
         self.words.extend([0; OP_HEADER]);
         let arguments_start = self.words.len();
         let code = self.write_arguments(op);
-        self.words[op_start] = code as u32;
-        self.words[op_start + 1] = (self.words.len() - arguments_start) as u32;
-        self.plan_view(op, arguments_start);
+        let length = self.words.len() - arguments_start;
+        let header = [code as u32, length as u32, detail_for(op) as u32];
+        self.words[op_start..arguments_start].copy_from_slice(&header);
+        self.plan_view(op, op_start);
     }
 
-    /// Appends an op that only the kernel has, and for which there is no [`Op`].
-    fn write(&mut self, code: Code, arguments: &[u32]) {
-        self.words.extend([code as u32, arguments.len() as u32]);
+    /// Appends an op that only the kernel has, and for which there is no [`Op`]. It closes the open view
+    /// with the detail that the op `needs`, and returns the place of the op's arguments.
+    fn write(&mut self, code: Code, needs: Detail, arguments: &[u32]) -> usize {
+        self.close_view(needs);
+        self.words.extend([code as u32, arguments.len() as u32, needs as u32]);
+        let start = self.words.len();
         self.words.extend_from_slice(arguments);
+        start
     }
 
     /// Has the first launch do all that it can for `op`, which has just been appended.
@@ -154,34 +160,44 @@ impl Encoder<'_> {
     /// A restart opens a view. The first launch can apply the masks and edits that follow it, and
     /// then one division. Resolving the infinities, or taking a token without a draw, leaves the
     /// view open. Any other op closes it, with the detail that this op needs.
-    fn plan_view(&mut self, op: Op<'_>, arguments_start: usize) {
-        match (op, self.open_view) {
-            (Op::Restart, _) => {
-                self.open_view = Some(OpenView { start: arguments_start, is_divided: false });
+    fn plan_view(&mut self, op: Op<'_>, op_start: usize) {
+        if let Op::Restart = op {
+            self.open_view = Some(OpenView { start: op_start + OP_HEADER, is_divided: false });
+        }
+        let Some(view) = self.open_view else { return };
+        let foreseen = self.words[view.start + FORESEEN_LENGTH] as usize;
+        let is_next = op_start == view.start + VIEW_WORDS + foreseen;
+        let can_change = is_next && !view.is_divided;
+        match op {
+            Op::Mask(..) | Op::Edit(_) if can_change => self.foresee_edit(view.start),
+            Op::Divide(temperature) if can_change && SUMMARY_TEMPERATURES.contains(&temperature) => {
+                self.words[view.start + TEMPERATURE] = temperature.to_bits();
+                self.open_view = Some(OpenView { is_divided: true, ..view });
+                self.foresee(view.start);
             }
-            (Op::Mask(..) | Op::Edit(_), Some(OpenView { start, is_divided: false })) => {
-                self.foresee(start);
-            }
-            (Op::Divide(temperature), Some(OpenView { start, is_divided: false }))
-                if SUMMARY_TEMPERATURES.contains(&temperature) =>
-            {
-                self.words[start + TEMPERATURE] = temperature.to_bits();
-                self.open_view = Some(OpenView { start, is_divided: true });
-            }
-            (Op::ResolveInfinities { .. } | Op::TakeFirst | Op::Take(_), _) => {}
+            Op::ResolveInfinities { .. } if is_next => self.foresee(view.start),
+            Op::Restart | Op::ResolveInfinities { .. } | Op::TakeFirst | Op::Take(_) => {}
+            // So many tokens stay a wide row, from which a draw needs the masses.
+            Op::Keep(Cut::Count, count) if count > LIST_CAPACITY => self.close_view(Detail::Masses),
             _ => self.close_view(detail_for(op)),
         }
     }
 
-    /// Has the first launch apply the masks and edits from the view at `words[view]` up to the latest op.
+    /// Makes the latest op one of the foreseen ops of the view at `words[view]`.
     fn foresee(&mut self, view: usize) {
-        self.words[view + FORESEEN] = (self.words.len() - view - VIEW_WORDS) as u32;
+        self.words[view + FORESEEN_LENGTH] = (self.words.len() - view - VIEW_WORDS) as u32;
+    }
+
+    /// Has the first launch apply the latest op, a mask or an edit, to the view at `words[view]`.
+    fn foresee_edit(&mut self, view: usize) {
+        self.foresee(view);
+        self.words[view + EDITS_LENGTH] = self.words[view + FORESEEN_LENGTH];
     }
 
     /// Closes the open view, if there is one, and has its summary note `detail`.
     fn close_view(&mut self, detail: Detail) {
         if let Some(view) = self.open_view.take() {
-            self.words[view.start + DETAIL] = detail as u32;
+            self.words[view.start + DETAIL] = detail.in_summary() as u32;
         }
     }
 
@@ -323,8 +339,9 @@ impl Encoder<'_> {
 
     /// Appends the arguments of an edit, as `kernel/edits.h` reads them.
     ///
-    /// Four words come first: the divisor, the factor, whether the edit can ban, and the base-2
-    /// logarithm of a bucket's length. An index follows, and then each token with its amount.
+    /// Five words come first: the divisor, the factor, whether the edit can ban, whether it can raise a
+    /// logit, and the base-2 logarithm of a bucket's length. An index follows, and then each token with
+    /// its amount.
     ///
     /// The ids are divided into buckets, so that a thread searches only a few of the tokens. The
     /// index says where each bucket's tokens start among the arguments, and where the last
@@ -337,7 +354,10 @@ impl Encoder<'_> {
 
         let arguments_start = self.words.len();
         self.words.extend(edits.factors().map(f32::to_bits));
-        self.words.extend([edits.can_ban().into(), bucket_bits]);
+        self.words.push(edits.can_ban().into());
+        let can_raise_place = self.words.len();
+        let mut can_raise = edits.factors().iter().any(|&factor| factor < 1.0);
+        self.words.extend([0, bucket_bits]);
         let index_start = self.words.len();
         self.words.resize(index_start + buckets + 1, 0);
 
@@ -355,25 +375,28 @@ impl Encoder<'_> {
             let Some(id) = self.in_window(id) else { return };
             start_buckets_through(id as usize >> bucket_bits, self.words);
             self.words.extend([id, amount.to_bits()]);
+            can_raise |= amount > 0.0;
         });
+        self.words[can_raise_place] = can_raise.into();
         start_buckets_through(buckets, self.words);
         Code::Edit
     }
 }
 
-/// Returns what the first launch must note about each block, so that `op` needs no pass of its own
-/// over the row.
+/// Returns what the notes on the blocks of a wide row must tell for `op` to run.
 fn detail_for(op: Op<'_>) -> Detail {
     match op {
+        Op::Keep(Cut::Deviations(_), _) => Detail::Spreads,
         Op::Keep(Cut::Typical(_), _) | Op::DivideByEntropy { .. } => Detail::Moments,
         Op::Keep(Cut::Threshold(threshold), _) if threshold.needs_mean_depth() => Detail::Moments,
         Op::Keep(Cut::Threshold(threshold), _) if threshold.needs_mass() => Detail::Masses,
         Op::Keep(Cut::Mass(_), _) | Op::Measure(Precision::Quick | Precision::Exact) => {
             Detail::Masses
         }
-        Op::Peak(_) | Op::RemoveLeaders { .. } | Op::Draw(_) | Op::Reject(..) | Op::Stand => {
-            Detail::Masses
-        }
+        Op::Peak(_) | Op::RemoveLeaders { .. } | Op::Reject(..) | Op::Stand => Detail::Masses,
+        Op::Draw(_) => Detail::MassBounds,
+        Op::Restart | Op::Force(_) | Op::Mask(..) | Op::Edit(_) | Op::Repair => Detail::Nothing,
+        Op::Take(_) | Op::Report(_) | Op::WriteRow => Detail::Nothing,
         _ => Detail::Maxima,
     }
 }

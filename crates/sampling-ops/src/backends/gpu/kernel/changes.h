@@ -42,17 +42,19 @@ struct Order {
 // Returns a token's rank in an order. A removed token gets 0, which is below every survivor. In the typical order
 // the key is minus the distance from the mean depth, so the best possible key is 0.
 FN u64 rank_in(Order order, Item item) {
-    if (item.logit == GONE) return 0;
-    if (!order.is_typical) return rank_of(item.logit, item.id);
-    return rank_of(larger(-magnitude(depth_of(item.logit, order.top) - order.mean_depth), -LARGEST), item.id);
+    float typical_key = larger(-magnitude(depth_of(item.logit, order.top) - order.mean_depth), -LARGEST);
+    u64 rank = rank_of(order.is_typical ? typical_key : item.logit, item.id);
+    return item.logit != GONE ? rank : 0;
 }
+
+FN bool is_between(u64 rank, u64 low, u64 high) { return (rank >= low) & (rank <= high); }
 
 // Returns a logit below which no token reaches `rank`, so that blocks below it can stay closed. In the typical
 // order the bound is lowered a little, to allow for rounding.
 FN float lowest_logit(Order order, u64 rank) {
-    if (!order.is_typical) return key_of_rank(rank);
-    float rounding = 0.01f + 1e-6f * magnitude(order.top) - 1e-6f * key_of_rank(rank);
-    return larger(order.top + (order.mean_depth + key_of_rank(rank) - rounding), -LARGEST);
+    float key = key_of_rank(rank), rounding = 0.01f + 1e-6f * magnitude(order.top) - 1e-6f * key;
+    float typical_logit = larger(order.top + (order.mean_depth + key - rounding), -LARGEST);
+    return order.is_typical ? typical_logit : key;
 }
 
 FN Change change_of(u32 kind, float a, float b, float c) {
@@ -62,8 +64,7 @@ FN Change change_of(u32 kind, float a, float b, float c) {
 
 FN Change no_change() { return change_of(NO_CHANGE, 0.0f, 0.0f, 0.0f); }
 
-// Makes the change (logit - shift) / divisor - offset. It never reverses two logits, so it can be applied to the
-// blocks' maxima without opening the blocks.
+// Makes the change (logit - shift) / divisor - offset.
 FN Change affine(float shift, float divisor, float offset) { return change_of(AFFINE, shift, divisor, offset); }
 FN float by_affine(Change change, float logit) {
     return magnitude(logit) == INFINITE ? logit : kept_finite((logit - change.a) / change.b - change.c);
@@ -132,8 +133,11 @@ FN Order order_of(Change change) {
     return order;
 }
 
-// Returns a token's logit after a change that is not a mask, an edit, a table or affine.
+// Returns one token's logit after a change.
 FN float mapped(Change change, Item item, Memory memory) {
+    if (change.kind == EDITS) return edit_token(item.id, item.logit, memory.words + change.low);
+    if (change.kind == AFFINE) return by_affine(change, item.logit);
+    if (change.kind == KEEP_RANKS) return is_between(rank_of(item.logit, item.id), change.low, change.high) ? item.logit : GONE;
 #if FOR_FILTERS
     if (change.kind == REPAIR) return by_repair(change, item);
     if (change.kind == WITHOUT_NAN) return is_nan_bits(item.logit) ? GONE : item.logit;
@@ -142,11 +146,12 @@ FN float mapped(Change change, Item item, Memory memory) {
     if (item.logit == INFINITE && (change.kind == CUBIC || change.kind == PEAK)) return INFINITE;
 #endif
     if (item.logit == GONE) return GONE;
+    if (change.kind == MASK) return (memory.words[change.low + item.id / 32u] >> item.id % 32u & 1u) != 0u ? item.logit : GONE;
+    if (FOR_FILTERS && change.kind == TABLE) return by_table(memory, memory.words + change.low, item.id, item.logit);
     if (change.kind == ONLY_INFINITE) return item.logit == INFINITE ? 0.0f : GONE;
     if (change.kind == CUBIC) return by_cubic(change, item.logit);
     if (change.kind == PEAK) return by_peak(change, item.logit);
-    u64 rank = rank_in(order_of(change), item);
-    return rank >= change.low && rank <= change.high ? item.logit : GONE;
+    return is_between(rank_in(order_of(change), item), change.low, change.high) ? item.logit : GONE;
 }
 
 // Packs a change into CHANGE_WORDS words of shared memory. `stored_change` is its inverse.
@@ -167,23 +172,45 @@ FN Change stored_change(SHARED const u32 *words) {
     return change;
 }
 
-// Returns the octet after the links of the chain from `from` up to `to`. `first` is the octet's first token, and
-// must be in the vocabulary.
-OUTLINED Octet changed(Octet octet, u32 first, SHARED const u32 *chain, Memory memory, u32 from, u32 to) {
-    ROLLED for (u32 link = from; link < to; link++) {
-        Change change = stored_change(chain + link * CHANGE_WORDS);
-        if (change.kind == MASK) {
+// Returns a token's logit after the links of the chain from `from` up to `to`. The token must be in the vocabulary.
+OUTLINED float changed_token(Item item, Chain chain, Memory memory, u32 from, u32 to) {
+    ROLLED for (u32 link = from; link < to; link++) item.logit = mapped(stored_change(chain->links[link]), item, memory);
+    return item.logit;
+}
+
+// Applies a change to each token of an octet. Where the caller has tested the change's kind, the compiler drops the
+// other kinds and runs the eight tokens side by side.
+FN void map_octet(THREAD Octet &octet, u32 first, Change change, Memory memory) {
+    FOR_EIGHT {
+        Item item = {first + place, octet.logits[place]};
+        octet.logits[place] = mapped(change, item, memory);
+    }
+}
+
+// Returns the octet after the first `links` links of the chain. `first` is the octet's first token, and must be in
+// the vocabulary.
+OUTLINED Octet changed(Octet octet, u32 first, Chain chain, Memory memory, u32 links) {
+    ROLLED for (u32 link = 0; link < links; link++) {
+        Change change = stored_change(chain->links[link]);
+        if (change.kind == AFFINE) {
+            map_octet(octet, first, change, memory);
+        } else if (change.kind == MASK) {
             mask_octet(octet, first, memory.words + change.low);
         } else if (change.kind == EDITS) {
             edit_octet(octet, first, memory.words + change.low);
-        } else if (change.kind == AFFINE) {
-            FOR_EIGHT octet.logits[place] = by_affine(change, octet.logits[place]);
+        } else if (change.kind == KEEP_RANKS) {
+            map_octet(octet, first, change, memory);
+        } else if (change.kind == CUBIC) {
+            map_octet(octet, first, change, memory);
+        } else if (change.kind == PEAK) {
+            map_octet(octet, first, change, memory);
         } else if (FOR_FILTERS && change.kind == TABLE) {
             edit_octet_by_table(octet, first, memory, memory.words + change.low);
         } else {
+            // The rarer kinds take one token at a time, which keeps the code small.
             ROLLED for (u32 id = first; id < first + OCTET; id++) {
                 Item item = {id, octet.logits[0]};
-                rotate(octet, mapped(change, item, memory));
+                rotate(octet, changed_token(item, chain, memory, link, link + 1u));
             }
         }
     }

@@ -13,72 +13,100 @@ FN float threshold_weight(GLOBAL const float *terms, Moments moments) {
 //
 // `values` is the three terms of each of two weights, and then an offset. The least depth that is kept is the
 // logarithm of the lower weight, plus the offset. The row's moments are computed only if a term uses them.
-FN u64 end_by_threshold(THREAD const Row &row, GLOBAL const float *values) {
-    Moments moments = {1.0f, 0.0f};
-    bool needs_mean = values[2] != 0.0f || values[5] != 0.0f;
-    if (needs_mean || values[1] != 0.0f || values[4] != 0.0f) moments = moments_of(row, needs_mean ? MOMENTS : MASSES);
-    float depth = log_of(smaller(threshold_weight(values, moments), threshold_weight(values + 3, moments))) + values[6];
-    return depth <= 0.0f ? last_rank_with(at_least(row.top, depth)) : NO_RANK;
+FN u64 end_by_threshold(Row row, GLOBAL const float *values) {
+    float weight = smaller(values[0], values[3]), offset = values[6];
+    bool needs_mean = (values[2] != 0.0f) | (values[5] != 0.0f);
+    if (needs_mean | (values[1] != 0.0f) | (values[4] != 0.0f)) {
+        Moments moments = {1.0f, 0.0f};
+        if (needs_mean) moments = moments_of(row);
+        else moments.mass = mass_of(row);
+        weight = smaller(threshold_weight(values, moments), threshold_weight(values + 3, moments));
+    }
+    float depth = log_of(weight) + offset;
+    return depth <= 0.0f ? last_rank_with(at_least(row->top, depth)) : NO_RANK;
 }
 
-// Runs the cut `op` with its parameters `values`, and keeps at least `min_keep` tokens.
-//
-// Each kind of cut is first turned into a Need, and one call then finds that prefix. If the prefix is found in the
-// list, the row becomes that list. Otherwise `change` is set to the cut, which the caller must apply. The result is
+// Cuts the row to the shortest prefix in `order` that meets `need`. `mass` is as for `find_prefix`.
+FN void keep_prefix(Row row, Order order, Need need, float mass) {
+    if (need.count >= vocab_size_of(row)) return;
+    Prefix prefix = find_prefix(row, order, need, mass);
+    if (prefix.listed != 0u) become_list(row, prefix.listed, SORTED);
+    else apply(row, keep_ranks(order, prefix.last, NO_RANK));
+}
+
+// Cuts the row to its `count` best tokens.
+OUTLINED void keep_count(Row row, u32 count) {
+    Need need = {count, 0.0f, NO_RANK};
+    keep_prefix(row, by_logit(row), need, 0.0f);
+}
+
+// Cuts the row to its best tokens that have `share` of its mass, or with `is_typical` to its most typical ones. At least
+// `min_keep` tokens stay.
+OUTLINED void keep_share(Row row, bool is_typical, float share, u32 min_keep) {
+    u32 listed = row->listed;
+    if (!is_typical & (listed != NONE)) {
+        // One prefix sum gives both the mass of a list and the end of the cut.
+        u32 count = Larger().of(count_by_weight(row, listed, share, true), min_keep);
+        return become_list(row, count < listed ? count : listed, SORTED);
+    }
+    Moments moments = {1.0f, 0.0f};
+    if (is_typical) moments = moments_of(row);
+    else moments.mass = mass_of(row);
+    Order order = {is_typical, row->top, moments.mean_depth};
+    Need need = {min_keep, share * moments.mass, NO_RANK};
+    keep_prefix(row, order, need, moments.mass);
+}
+
+// Cuts the row to the tokens whose ranks by logit are at least `last`, and to no fewer than `min_keep`.
+OUTLINED void keep_from(Row row, u64 last, u32 min_keep) {
+    // The best token reaches any threshold but NO_RANK. So with no more to keep, the threshold is itself the cut's end.
+    bool is_end = (min_keep == 1u) & (last != NO_RANK);
+    if (is_end & !is_list(row)) {
+        u32 listed = collect(row, by_logit(row), last, NO_RANK, NONE);
+        if (listed != NONE) become_list(row, listed, UNSORTED);
+        else apply(row, keep_ranks(by_logit(row), last, NO_RANK));
+    } else if (is_end & (row->detail == SORTED)) {
+        become_list(row, count_by_rank(row.group, row->listed, last), SORTED);
+    } else {
+        Need need = {min_keep, 0.0f, last};
+        keep_prefix(row, by_logit(row), need, 0.0f);
+    }
+}
+
+// Runs one of the cuts in `sorted.h` with its parameter `value`, and keeps at least `min_keep` tokens. The result is
 // false if the kernel cannot make the cut, which is when a cut by curvature has more survivors than the list holds,
 // and `spare`, a buffer as long as the row, is null.
-FN bool cut(THREAD Row &row, u32 op, GLOBAL const float *values, u32 min_keep, GLOBAL float *spare, THREAD Change &change) {
-    Order order = by_logit(row);
-    Need need = {min_keep, 0.0f, NO_RANK};
-    Moments moments = {1.0f, 0.0f};
-    if (op == KeepEntropy || is_by_curvature(op) || op == KeepZipf) {
-        // A cut by curvature needs every survivor in order. The other two need only the leading ranks.
-        Need leaders = {LEADING_RANKS, 0.0f, is_by_curvature(op) ? last_rank_with(-LARGEST) : NO_RANK};
-        if (is_by_curvature(op)) leaders.count = 1u;
-        u32 listed = find_prefix(row, order, leaders, 0.0f).listed;
-        if (listed == 0u && spare == nullptr) return false;
-        row.is_sorted = true;
-        u32 count = listed != 0u ? count_from_sorted(row, op, listed, values[0]) : count_long_list_by_curvature(row, op, values[0], spare);
-        need.count = count > min_keep ? count : min_keep;
-        if (need.count <= listed) {
-            become_list(row, need.count);
-            return true;
-        }
-    } else if (op == KeepDeviations) {
-        need.last = last_rank_with(sigma_floor(row, values[0]));
-    } else if (op == KeepThreshold) {
-        need.last = end_by_threshold(row, values);
-    } else if (op == KeepMass || op == KeepTypical) {
-        order.is_typical = op == KeepTypical;
-        moments = moments_of(row, order.is_typical ? MOMENTS : MASSES);
-        order.mean_depth = moments.mean_depth;
-        need.weight = values[0] * moments.mass;
-    }
-
-    if (need.count >= row.vocab_size) return true;
-    Prefix prefix = find_prefix(row, order, need, moments.mass);
-    if (prefix.listed != 0u) become_list(row, prefix.listed);
-    else change = keep_ranks(order, prefix.last, NO_RANK);
+OUTLINED bool keep_by_shape(Row row, u32 op, float value, u32 min_keep, GLOBAL float *spare) {
+    // A cut by curvature needs every survivor in order. The other two need only the leading ranks.
+    Need all = {1u, 0.0f, LOWEST_RANK};
+    u32 listed = is_by_curvature(op) ? list_prefix(row, all, 0.0f) : first_ranks(row, LEADING_RANKS).listed;
+    if (listed == 0u && spare == nullptr) return false;
+    u32 count = listed != 0u ? count_from_sorted(row, op, listed, value) : count_long_list_by_curvature(row, op, value, spare);
+    count = Larger().of(count, min_keep);
+    if (count <= listed) become_list(row, count, SORTED);
+    else keep_count(row, count);
     return true;
 }
 
 // Returns the change of XTC. Of the tokens whose probabilities reach `threshold`, it removes all but the last. It
 // removes nothing if fewer than `min_keep` tokens would remain, or if a spared token would go. `spared` is a count
 // and then that many tokens, or NONE and then a table whose entries are not 0 for the spared tokens.
-FN Change remove_leaders(THREAD const Row &row, float threshold, u32 min_keep, GLOBAL const u32 *spared) {
+OUTLINED Change remove_leaders(Row row, float threshold, u32 min_keep, GLOBAL const u32 *spared) {
     float depth = log_of(threshold * mass_of(row));
     if (depth > 0.0f) return no_change();
-    float least = at_least(row.top, depth), removed = count_from(row, least) - 1.0f;
-    if (removed == 0.0f || (min_keep > 1u && count_from(row, -LARGEST) - removed < (float)min_keep)) return no_change();
-
     // Reductions find only maxima, so the lowest rank is found as the greatest of the inverted ranks.
     u64 inverted = 0, best_spared = 0;
+    float least = at_least(row->top, depth), leaders = 0.0f;
     bool has_table = FOR_FILTERS && spared[0] == NONE;
     FOR_SURVIVORS(row, least) {
         u64 rank = rank_of(walk.item.logit, walk.item.id);
         inverted = better(inverted, ~rank);
+        leaders += 1.0f;
         if (has_table && entry_of(row.memory, spared + 1, walk.item.id) != 0.0f) best_spared = better(best_spared, rank);
     }
+    float removed = group_sum(row.group, leaders) - 1.0f;
+    if (removed == 0.0f || (min_keep > 1u && count_from(row, -LARGEST) - removed < (float)min_keep)) return no_change();
+
     u64 last = ~best_rank(row.group, inverted);
     FOR_SHARE(row.group, has_table ? 0u : spared[0]) {
         Item item = {spared[at + 1u], logit_of(row, spared[at + 1u])};
@@ -89,14 +117,22 @@ FN Change remove_leaders(THREAD const Row &row, float threshold, u32 min_keep, G
 }
 
 // Returns the change that removes the tokens below the id `first`, if the others together are likelier than each one
-// of them.
-FN Change prefer_from(THREAD const Row &row, u32 first) {
+// of them. In a wide row, only the block in which `first` lies is opened, and the notes speak for the others.
+OUTLINED Change prefer_from(Row row, u32 first) {
     float best_other = GONE;
     Sum preferred = {0.0f, 0.0f};
-    FOR_SURVIVORS(row, -LARGEST) {
-        if (walk.item.id < first) best_other = larger(best_other, walk.item.logit);
-        else add_to(preferred, weight_of(walk.item.logit, row.top));
+    FOR_SHARE(row.group, is_list(row) ? row->listed : (u32)BLOCK) {
+        Item item = {first / BLOCK * BLOCK + at, GONE};
+        if (is_list(row)) item = item_of(row.group.shared->list[at]);
+        else item.logit = logit_of(row, item.id);
+        if (item.id < first) best_other = larger(best_other, item.logit);
+        else add_to(preferred, weight_of(item.logit, row->top));
+    }
+    Notes notes = notes_of(row);
+    FOR_SHARE(row.group, is_list(row) ? 0u : notes.blocks) {
+        if (at < first / BLOCK) best_other = larger(best_other, divided(ending_of(row), noted(notes, MAXIMUM, at)));
+        if (at > first / BLOCK) add_to(preferred, mass_of_block(notes, at));
     }
     best_other = group_max(row.group, best_other);
-    return group_sum(row.group, preferred.total) > weight_of(best_other, row.top) ? keep_ids(first, NONE, 0u, 0u) : no_change();
+    return group_sum(row.group, preferred.total) > weight_of(best_other, row->top) ? keep_ids(first, NONE, 0u, 0u) : no_change();
 }

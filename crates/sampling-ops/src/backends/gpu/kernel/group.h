@@ -7,18 +7,20 @@ enum {
     MOST_CHANGES = 64,
     // The size of a Change, as `store_change` packs it.
     CHANGE_WORDS = 8,
-    // A search sums its bins in runs of this many.
-    RUN = 16
+    // The most blocks that can be chosen to be opened. If more are wanted, every block is opened.
+    MOST_CHOSEN = 1024,
+    // The length of a warp's ring. Up to 95 ids wait in it, and lanes may still be reading the 32 before them.
+    RING = 128,
+    // The number of bins that can hold a weight. A draw from a list has one for each block.
+    WEIGHED_BINS = 1024
 };
 
 // The memory that the threads of one group of the second launch share.
-struct Shared {
+struct alignas(16) Shared {
     // The list of tokens, as ranks that `rank_of` makes from their logits.
     u64 list[LIST_CAPACITY];
     // Working space. It usually holds the weight of each entry of the list.
     float floats[LIST_CAPACITY];
-    // How many places have been taken while tokens are being gathered.
-    Counter gathered;
 
     // Each warp's value in a reduction. Reductions take turns between two sets of slots, so that each needs only
     // one barrier: no thread can overwrite a set that a slower thread has yet to read.
@@ -26,27 +28,46 @@ struct Shared {
     // For each thread, the set of slots that its latest reduction used.
     u8 turns[THREADS];
 
-    // The histogram of a search, with one bin for each thread. A bin's weight is 64 bits, and is kept in two halves
-    // because Metal has no 64-bit atomics.
+    // The blocks that a walk opens, in ascending order.
+    u16 chosen[MOST_CHOSEN];
+    // During a walk, each warp has a ring of RING ids here, for the tokens that it has found and has yet to visit.
+    u32 rings[WARPS * RING];
+
+    // A histogram. A guess and a search use one bin for each thread. A bin's weight is an integer that is kept in two
+    // parts, because Metal has no 64-bit atomics.
     Counter bin_count[THREADS];
-    Counter bin_low[THREADS];
-    Counter bin_high[THREADS];
-    // The total of each run of RUN bins.
-    u64 by_run[RUN];
+    Counter bin_low[WEIGHED_BINS];
+    Counter bin_high[WEIGHED_BINS];
+    // How many places have been taken while tokens are being gathered.
+    Counter gathered;
+    // The total before the bin in which a search reaches its target, and the number of tokens in that bin.
+    u64 crossing_before;
+    u32 crossing_count;
 
-    // The row's chain of changes, oldest first.
-    u32 changes[MOST_CHANGES * CHANGE_WORDS];
+    RowState row;
 
-    // The mass that the latest Measure op found.
+    // The job's token.
+    u32 token;
+    // The top, the logarithm of the mass, and the mass that the latest Measure op found.
+    float measured_top;
+    float measured_log_mass;
     float measured_mass;
-    // The normalizer of guidance's second row, as the Remember op left it.
+    // The top and the logarithm of the mass of guidance's second row, as the Remember op left them.
     float second_top;
     float second_log_mass;
 };
 
+// A row's chain of changes, oldest first. The third launch has one too, so it is apart from `Shared`.
+struct alignas(16) SharedChain {
+    // The op that fills the chain can add the two changes of an ending before its own.
+    u32 links[MOST_CHANGES + 2][CHANGE_WORDS];
+};
+typedef InShared<SharedChain> Chain;
+
 // One thread's handle on its group. `index` is the thread's number, from 0 to THREADS - 1.
 struct Group {
-    SHARED Shared *shared;
+    InShared<Shared> shared;
+    Chain chain;
     u32 index;
 };
 
@@ -65,7 +86,12 @@ FN Pair unpacked(u64 bits) {
 
 // Joins two lanes' values in a fold, by taking the larger.
 struct Larger {
-    template <typename Word> METHOD Word of(Word a, Word b) const { return a > b ? a : b; }
+    METHOD u32 of(u32 a, u32 b) const { return a > b ? a : b; }
+};
+
+// Joins two lanes' integers in a scan, by adding them.
+struct Total {
+    template <typename Word> METHOD Word of(Word a, Word b) const { return a + b; }
 };
 
 // Joins two lanes' values in a fold, by adding the floats whose bits they hold. A u64 holds two floats.
@@ -77,50 +103,93 @@ struct Plus {
 FN u64 better(u64 rank, u64 other) { return rank > other ? rank : other; }
 FN u32 lane_of(Group group) { return group.index % LANES; }
 FN u32 warp_of(Group group) { return group.index / LANES; }
-FN float warp_max(Group group, float value) { return from_ordered(fold_lanes<Larger, LANES>(ordered(value), lane_of(group))); }
 FN float warp_sum(Group group, float value) { return float_from_bits(fold_lanes<Plus, LANES>(bits_of(value), lane_of(group))); }
 
-// Publishes the value of each warp's last lane, and returns the values of all the warps. Every thread must call it,
-// and it acts as a barrier.
-FN SHARED const u64 *of_each_warp(Group group, u64 value) {
-    SHARED u64 *slots = group.shared->by_warp[group.shared->turns[group.index] ^= 1u];
+// Returns the slots for this thread's next reduction. A reduction asks for them first, so that the answer arrives while
+// it works within the warp.
+FN SHARED u64 *next_slots(Group group) { return group.shared->by_warp[group.shared->turns[group.index] ^= 1u]; }
+
+// Publishes the value of each warp's last lane in `slots`. Every thread must call it, and it acts as a barrier.
+FN void publish(Group group, SHARED u64 *slots, u64 value) {
     if (lane_of(group) == LANES - 1u) slots[warp_of(group)] = value;
     BARRIER();
-    return slots;
 }
 
-// Joins the values of all the threads, first within each warp and then across warps. Every thread gets the result.
-template <typename Join> OUTLINED u64 reduce(Group group, u64 value) {
-    SHARED const u64 *warps = of_each_warp(group, fold_lanes<Join, LANES>(value, lane_of(group)));
-    u64 all = warps[0];
-    UNROLLED for (u32 warp = 1; warp < WARPS; warp++) all = Join().of(all, (u64)warps[warp]);
-    return all;
+// Gives every lane the greatest of the warp's ranks.
+FN u64 best_in_warp(u64 rank) {
+    u32 high = largest_in_warp((u32)(rank >> 32));
+    return (u64)high << 32 | largest_in_warp((u32)(rank >> 32) == high ? (u32)rank : 0u);
 }
 
-FN u64 best_rank(Group group, u64 rank) { return reduce<Larger>(group, rank); }
-FN float group_max(Group group, float value) { return from_ordered((u32)best_rank(group, ordered(value))); }
-FN Pair group_sums(Group group, float first, float second) { return unpacked(reduce<Plus>(group, packed(first, second))); }
+// Gives every thread the greatest of all the threads' ranks.
+OUTLINED u64 best_rank(Group group, u64 rank) {
+    SHARED u64 *slots = next_slots(group);
+    publish(group, slots, best_in_warp(rank));
+    return best_in_warp(slots[group.index % WARPS]);
+}
+
+// Gives every thread the largest of all the threads' integers.
+FN u32 group_largest(Group group, u32 value) {
+    SHARED u64 *slots = next_slots(group);
+    publish(group, slots, largest_in_warp(value));
+    return largest_in_warp((u32)slots[group.index % WARPS]);
+}
+
+FN float group_max(Group group, float value) { return from_ordered(group_largest(group, ordered(value))); }
+
+// Gives every thread the sum of all the threads' integers.
+FN u32 group_total(Group group, u32 value) {
+    SHARED u64 *slots = next_slots(group);
+    publish(group, slots, total_in_warp(value));
+    return total_in_warp(lane_of(group) < WARPS ? (u32)slots[group.index % WARPS] : 0u);
+}
+
+// Gives every thread two sums over the group, which are taken first within each warp and then across the warps.
+OUTLINED Pair group_sums(Group group, float first, float second) {
+    SHARED u64 *slots = next_slots(group);
+    publish(group, slots, fold_lanes<Plus, LANES>(packed(first, second), lane_of(group)));
+    u64 all = slots[0];
+    UNROLLED for (u32 warp = 1; warp < WARPS; warp++) all = Plus().of(all, (u64)slots[warp]);
+    return unpacked(all);
+}
+
 FN float group_sum(Group group, float value) { return group_sums(group, value, 0.0f).first; }
 
 // Gives every thread the value of thread 0.
-FN u32 from_first(Group group, u32 value) { return (u32)of_each_warp(group, from_lane(value, 0u))[0]; }
+FN u32 from_first(Group group, u32 value) { return group_largest(group, group.index == 0u ? value : 0u); }
 
-// A prefix sum over the group. `first` is the sum of the values of the threads before this one, and `second` is the
-// sum of all. Each warp scans its own lanes by shuffles, and then adds the totals of the warps before it.
-OUTLINED Pair sums_before(Group group, float value) {
+// One thread's place in a prefix sum over the group.
+template <typename Word> struct Scan {
+    // The sum of the values of the threads before this one.
+    Word before;
+    Word all;
+};
+
+// Takes a prefix sum over the group. Each warp scans its own lanes by shuffles, and then adds the totals of the warps
+// before it. A Word of 0 must stand for a value of 0.
+template <typename Join, typename Word> OUTLINED Scan<Word> scan(Group group, Word value) {
+    SHARED u64 *slots = next_slots(group);
     u32 lane = lane_of(group);
     UNROLLED for (u32 step = 1; step < LANES; step *= 2u) {
-        float earlier = float_from_bits(from_lane(bits_of(value), (lane - step) % LANES));
-        value += lane >= step ? earlier : 0.0f;
+        Word earlier = from_lane(value, (lane - step) % LANES);
+        value = Join().of(value, lane >= step ? earlier : (Word)0);
     }
-    float in_warp = float_from_bits(from_lane(bits_of(value), (lane - 1u) % LANES));
-    SHARED const u64 *warps = of_each_warp(group, bits_of(value));
-    Pair sums = {0.0f, 0.0f};
+    Word in_warp = from_lane(value, (lane - 1u) % LANES);
+    publish(group, slots, value);
+    Scan<Word> sums = {0, 0};
     UNROLLED for (u32 warp = 0; warp < WARPS; warp++) {
-        if (warp == warp_of(group)) sums.first = sums.second + (lane > 0u ? in_warp : 0.0f);
-        sums.second += float_from_bits((u32)warps[warp]);
+        if (warp == warp_of(group)) sums.before = sums.all;
+        sums.all = Join().of(sums.all, (Word)slots[warp]);
     }
+    sums.before = Join().of(sums.before, lane > 0u ? in_warp : (Word)0);
     return sums;
+}
+
+// Takes a prefix sum of floats. `first` is the sum over the threads before this one, and `second` is the sum of all.
+FN Pair sums_before(Group group, float value) {
+    Scan<u32> sums = scan<Plus>(group, bits_of(value));
+    Pair pair = {float_from_bits(sums.before), float_from_bits(sums.all)};
+    return pair;
 }
 
 // Runs the body for this thread's share of the indices below `count`. The index is called `at`.

@@ -1,14 +1,14 @@
 // Sorting more tokens than the list in shared memory holds. A filter does so in its own output, which has room for
 // them. A step has no such room, and hands the row back to the host.
 
-// Writes the logits of a row that are at least `least` to `logits`, from the largest down, and returns their number.
+// Writes the logits of a wide row that are at least `least` to `logits`, from the largest down, and returns their number.
 // If `ids` is not null, each token's id goes to the same place there, and equal logits are in order of id.
 //
 // The sort is a bitonic network. The first pass of each merge compares the places that mirror each other in their
 // run, so that every comparison puts the better token first. The places past the end can then be left out, as they
 // would hold the worst tokens and never move.
-FN u32 sort_long_list(THREAD const Row &row, float least, GLOBAL float *logits, GLOBAL u32 *ids) {
-    start_gathering(row.group);
+OUTLINED u32 sort_long_list(Row row, float least, GLOBAL float *logits, GLOBAL u32 *ids) {
+    reset_gathered(row.group);
     u32 count = 0;
     FOR_SURVIVORS(row, least) {
         count = add_to_counter(&row.group.shared->gathered, 1u) + 1u;
@@ -16,7 +16,7 @@ FN u32 sort_long_list(THREAD const Row &row, float least, GLOBAL float *logits, 
         if (ids != nullptr) ids[count - 1u] = walk.item.id;
     }
     // Each thread has the counter's value after its own last token, so the largest of those is the total.
-    count = (u32)best_rank(row.group, count);
+    count = group_largest(row.group, count);
 
     ROLLED for (u32 run = 2; run / 2u < count; run *= 2u) {
         ROLLED for (u32 distance = run / 2u; distance > 0u; distance /= 2u) {
@@ -54,12 +54,12 @@ FN float drop_after(GLOBAL const float *sorted, u32 count, u32 at) {
 //
 // This is `count_by_curvature` in `cpu/row/truncate.rs`. It sorts the tokens down to ever greater depths, until the
 // remaining ones are too light to move the cut.
-FN u32 count_long_list_by_curvature(THREAD const Row &row, u32 op, float share, GLOBAL float *spare) {
-    u32 ranks = op == KeepCurvature ? row.vocab_size : (u32)count_from(row, -LARGEST);
+FN u32 count_long_list_by_curvature(Row row, u32 op, float share, GLOBAL float *spare) {
+    u32 ranks = op == KeepCurvature ? vocab_size_of(row) : (u32)count_from(row, -LARGEST);
     // The depths are about 9, 13, 19 and 27 below the top, as on the CPU. The round after those takes every survivor.
     ROLLED for (float depth = 9.0f;; depth *= 1.45f) {
         bool is_all = depth > 30.0f;
-        u32 listed = sort_long_list(row, is_all ? -LARGEST : at_least(row.top, -depth), spare, nullptr);
+        u32 listed = sort_long_list(row, is_all ? -LARGEST : at_least(row->top, -depth), spare, nullptr);
         u32 bends = (listed + 2u < ranks ? listed + 2u : ranks) - 2u;
         // The unlisted weights descend from at most e^-depth. A weight is in three second differences, with factors
         // whose sizes add up to 4. So the slack is the most by which they move any sum of second differences.

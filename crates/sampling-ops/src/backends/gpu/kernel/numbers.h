@@ -4,8 +4,8 @@
 // The platform files before them define the types, address spaces, loads, barrier, shuffles and atomics. Nothing
 // uses f64, which Metal lacks.
 //
-// A step is two launches. `summary.h` reads every logit once, on the whole card, and notes each block's maximum and
-// mass. `program.h` then runs each job on one group of threads, which opens only the blocks that those notes cannot
+// A step is two launches. `summary.h` reads every logit once, on the whole card, and takes notes on each block,
+// such as its maximum and mass. `program.h` then runs each job on one group of threads, which opens only the blocks that those notes cannot
 // rule out. A filter that returns whole rows has a third launch, `write.h`, in which the whole card writes them.
 //
 // The source is built twice, with one of the macros FOR_STEPS and FOR_FILTERS set to 1 and the other to 0. Neither
@@ -29,6 +29,10 @@
 // This semicolon ends the enum in `codes.h`. It cannot be in that file, because Rust does not allow it.
 ;
 
+// The first words of an op: its code, its number of arguments, and the detail of the notes that it needs on a wide
+// row. The arguments follow.
+enum { OP_CODE, OP_LENGTH, OP_NEEDS, OP_HEADER };
+
 enum {
     BLOCK = 256,
     // The group that runs a job has a thread for each token of a block.
@@ -36,10 +40,7 @@ enum {
     LANES = 32,
     WARPS = THREADS / LANES,
     // The most tokens that a row can have as a list in shared memory.
-    LIST_CAPACITY = 1024,
-    // The largest token id, which fills the low ID_BITS bits of a rank.
-    LAST_ID = 0xffffff,
-    ID_BITS = 24
+    LIST_CAPACITY = 1024
 };
 
 // NONE stands for a missing token or place. LARGEST is the largest finite float, so every survivor's logit is at
@@ -48,6 +49,11 @@ enum {
 #define GONE float_from_bits(0xff800000u)
 #define INFINITE float_from_bits(0x7f800000u)
 #define LARGEST 3.402823466e38f
+// NO_RANK is above every token's rank.
+#define NO_RANK (~(u64)0)
+// BITS_PER_NAT is log2(e), which turns a depth into an exponent of two. NATS_PER_BIT is its inverse.
+#define BITS_PER_NAT 1.44269504f
+#define NATS_PER_BIT 0.69314718f
 
 // Clamps x to the finite floats, so that an overflow cannot remove a token or make it infinite.
 FN float kept_finite(float x) { return larger(smaller(x, LARGEST), -LARGEST); }
@@ -58,24 +64,32 @@ FN bool is_nan_bits(float x) { return (bits_of(x) & 0x7fffffffu) > 0x7f800000u; 
 // Returns an integer that orders as the float does, with -0 equal to +0. `from_ordered` is its inverse.
 FN u32 ordered(float x) {
     u32 bits = bits_of(x) == 0x80000000u ? 0u : bits_of(x);
-    return bits >> 31 != 0u ? ~bits : bits | 0x80000000u;
+    return bits ^ ((u32)((int)bits >> 31) | 0x80000000u);
 }
 
-FN float from_ordered(u32 key) { return float_from_bits(key >> 31 != 0u ? key & 0x7fffffffu : ~key); }
+FN float from_ordered(u32 key) { return float_from_bits(key ^ ((u32)((int)~key >> 31) | 0x80000000u)); }
 
 // Packs a key, which is usually a logit, and a token id into one integer. A larger key gives a greater rank, and of
 // equal keys the lower id does. So no two tokens tie, and one comparison orders them.
-FN u64 rank_of(float key, u32 id) { return (u64)ordered(key) << ID_BITS | (u64)((u32)LAST_ID - id); }
+FN u64 rank_of(float key, u32 id) { return (u64)ordered(key) << 32 | ~id; }
 // Returns the lowest rank that has this key. A token reaches that rank exactly when its key is at least `key`.
-FN u64 last_rank_with(float key) { return rank_of(key, LAST_ID); }
-FN float key_of_rank(u64 rank) { return from_ordered((u32)(rank >> ID_BITS)); }
-FN u32 id_of_rank(u64 rank) { return (u32)LAST_ID - ((u32)rank & (u32)LAST_ID); }
+FN u64 last_rank_with(float key) { return rank_of(key, NONE); }
+FN float key_of_rank(u64 rank) { return from_ordered((u32)(rank >> 32)); }
+FN u32 id_of_rank(u64 rank) { return ~(u32)rank; }
 
 // Returns the lowest float that is at least top + depth, where depth is at most 0. The plain sum could round down,
 // and so admit a token that is too deep.
 FN float at_least(float top, float depth) {
     float sum = larger(top + depth, -LARGEST);
     return sum - top < depth ? smaller(from_ordered(ordered(sum) + 1u), top) : sum;
+}
+
+// Returns x / divisor, where `reciprocal` is 1 / divisor and neither is near the ends of the range. One correction of
+// the product by its exact remainder gives the very quotient that a division does, with no branch. Only where x is
+// below 1e-30 in size, so that the remainder underflows, can its last bit differ.
+FN float quotient(float x, float divisor, float reciprocal) {
+    float product = x * reciprocal;
+    return magnitude(product) <= LARGEST ? fused(fused(-product, divisor, x), reciprocal, product) : product;
 }
 
 // Returns ln(1 + x), accurately for small x. Metal has no log1p, so this uses Kahan's correction for the rounding

@@ -11,6 +11,22 @@ struct Normalizer {
     float log_mass;
 };
 
+// Returns the normalizer that the latest Measure op found.
+FN Normalizer normalizer_of(Row row) {
+    Normalizer normalizer = {row.group.shared->measured_top, row.group.shared->measured_log_mass};
+    return normalizer;
+}
+
+// Sets the normalizer from the row. Without `needs_mass`, it leaves logits as they are.
+OUTLINED void measure(Row row, bool needs_mass) {
+    bool has_mass = needs_mass && row->top != GONE;
+    float mass = has_mass ? mass_of(row) : 1.0f;
+    if (row.group.index != 0u) return;
+    row.group.shared->measured_top = has_mass ? row->top : 0.0f;
+    row.group.shared->measured_log_mass = log_of(mass);
+    row.group.shared->measured_mass = mass;
+}
+
 FN float normalized(Normalizer normalizer, float logit) {
     return by_affine(affine(normalizer.top, 1.0f, normalizer.log_mass), logit);
 }
@@ -20,9 +36,9 @@ FN float normalized(Normalizer normalizer, float logit) {
 // `asked` is the number of best tokens to list, the number of named tokens, and then the named tokens' ids. The
 // listing is `logit`, the count of logits that reach it, the normalizer, the named tokens' logits, and then the ids
 // and the logits of the best tokens. The host normalises and sorts them.
-FN void write_listing(THREAD const Row &row, float logit, Normalizer normalizer, GLOBAL const u32 *asked, GLOBAL float *record) {
+OUTLINED void write_listing(Row row, float logit, Normalizer normalizer, GLOBAL const u32 *asked, GLOBAL float *record) {
     u32 top = asked[0], named = asked[1];
-    float rank = logit == GONE ? (float)row.vocab_size : count_from(row, logit);
+    float rank = logit == GONE ? (float)vocab_size_of(row) : count_from(row, logit);
     if (row.group.index == 0u) {
         record[0] = logit;
         record[1] = rank;
@@ -30,7 +46,7 @@ FN void write_listing(THREAD const Row &row, float logit, Normalizer normalizer,
         record[3] = normalizer.log_mass;
     }
     FOR_SHARE(row.group, named) record[LISTING_HEADER + at] = logit_of(row, asked[2u + at]);
-    if (top == 0u || row.top == GONE) return;
+    if (top == 0u || row->top == GONE) return;
 
     GLOBAL float *ids = record + LISTING_HEADER + named;
     Prefix prefix = first_ranks(row, top);
@@ -41,7 +57,7 @@ FN void write_listing(THREAD const Row &row, float logit, Normalizer normalizer,
     if (prefix.listed != 0u) return;
 
     // The best tokens did not come as a list, so they go straight into the record, in any order.
-    start_gathering(row.group);
+    reset_gathered(row.group);
     float least = key_of_rank(prefix.last);
     FOR_SURVIVORS(row, least) {
         if (rank_of(walk.item.logit, walk.item.id) < prefix.last) continue;
@@ -52,33 +68,38 @@ FN void write_listing(THREAD const Row &row, float logit, Normalizer normalizer,
     }
 }
 
-// Writes the mass of each block of a wide row, against the row's top. The masses come from the summary if it still
-// has them, and otherwise from opening each block.
-FN void write_masses(THREAD const Row &row, GLOBAL float *masses) {
-    FOR_OWN_BLOCKS(row) masses[block] = row.detail >= MASSES ? mass_of_block(row, block) : 0.0f;
-    FOR_CHOSEN_BLOCKS(row, row.detail < MASSES && maximum_of(row, block) != GONE) {
-        Octet octet = octet_at(row, first_of(row, block));
-        float mass = 0.0f;
-        FOR_EIGHT mass += weight_of(octet.logits[place], row.top);
-        mass = warp_sum(row.group, mass);
-        if (owns(row.group, block)) masses[block] = mass;
-    }
+// Writes the mass of each block of a wide row, against the row's top.
+OUTLINED void write_masses(Row row, GLOBAL float *masses) {
+    Notes notes = notes_of(row);
+    FOR_OWN_BLOCKS(row.group, notes) masses[block] = mass_of_block(notes, block);
 }
 
 // Writes the token's place in the order by logit, and the total probability of the tokens before it. The place
 // counts from 1, and is 0 if the token does not survive.
-FN void write_standing(THREAD const Row &row, u32 token, GLOBAL float *record) {
-    float logit = shared_logit_of(row, token), mass = mass_of(row);
-    Pair before = {-1.0f, 0.0f};
-    if (logit != GONE) before = reaching(row, rank_of(logit, token) + 1u, true);
+OUTLINED void write_standing(Row row, u32 token, GLOBAL float *record) {
+    float logit = shared_logit_of(row, token), mass = mass_of(row), count = 0.0f;
+    Sum weight = {0.0f, 0.0f};
+    if (logit != GONE) FOR_SURVIVORS(row, logit) {
+        if (rank_of(walk.item.logit, walk.item.id) <= rank_of(logit, token)) continue;
+        count += 1.0f;
+        add_to(weight, weight_of(walk.item.logit, row->top));
+    }
+    Pair before = group_sums(row.group, count, weight.total);
     if (row.group.index != 0u) return;
-    record[RANK] = before.first + 1.0f;
+    record[RANK] = logit != GONE ? before.first + 1.0f : 0.0f;
     record[SHARE_BEFORE] = before.second / mass;
 }
 
 // Writes the whole row as it now stands, with GONE for each removed token.
-FN void write_row(THREAD const Row &row, GLOBAL float *logits) {
-    FOR_SHARE(row.group, row.vocab_size) logits[at] = GONE;
+OUTLINED void write_row(Row row, GLOBAL float *logits) {
+    if (!is_list(row)) {
+        FOR_SHARE(row.group, (vocab_size_of(row) + OCTET - 1u) / OCTET) {
+            Octet octet = octet_at(row, at * OCTET);
+            FOR_EIGHT if (at * OCTET + place < vocab_size_of(row)) logits[at * OCTET + place] = octet.logits[place];
+        }
+        return;
+    }
+    FOR_SHARE(row.group, vocab_size_of(row)) logits[at] = GONE;
     BARRIER();
-    FOR_SURVIVORS(row, -LARGEST) logits[walk.item.id] = walk.item.logit;
+    FOR_SHARE(row.group, row->listed) logits[id_of_rank(row.group.shared->list[at])] = key_of_rank(row.group.shared->list[at]);
 }

@@ -4,84 +4,181 @@
 // The search keeps a range of ranks that may hold the end. Each pass spreads the tokens of that range over 256
 // bins, and adds the bins up from the best until they reach the target. The bin in which they do becomes the next
 // range, until a single token decides. If the whole range falls short of the target, the search goes on with a
-// range further down.
+// range further down. Once the tokens of a range fit the list, the later passes read that and not the wide row.
 
-// Converts a weight to an integer, so that sums of weights are exact in any order. The scale is a power of two at
-// which a whole row's sum fits in 63 bits. Every survivor weighs at least 1.
-FN u64 fixed_point(THREAD const Row &row, float weight) {
-    // The exponent of the float gives the number of bits in the vocabulary's size.
-    u32 row_bits = (bits_of((float)row.vocab_size) >> 23) - 126u;
-    u64 fixed = (u64)(weight * float_from_bits((127u + 62u - row_bits) << 23));
-    return fixed > 0 ? fixed : 1;
+// Returns the factor that turns a weight into an integer, so that sums of weights are exact in any order. It is a power
+// of two at which a whole row's sum fits in 63 bits.
+FN float fixed_scale_of(Row row) { return float_from_bits((127u + 61u - highest_bit(vocab_size_of(row))) << 23); }
+
+// Converts a weight to an integer. Every survivor weighs at least 1.
+FN u64 fixed_point(float weight, float scale) { return (u64)larger(weight * scale, 1.0f); }
+
+// The ranks from `low` to `high`, and how they are spread over the bins. Bin 0 has the best ranks.
+//
+// A narrow range is spread by the bits of its ranks, with 2^shift of them in a bin. Those bits would spend most bins
+// on the floats near 0, so a wide range is spread evenly by key instead. A key's *step* is then key * steps_per_unit,
+// rounded down, which is exact because the factor is a power of two.
+struct Range {
+    u64 low;
+    u64 high;
+    u32 shift;
+    // With 0, the range is spread by bits.
+    float steps_per_unit;
+    // The step of bin 0. Any higher steps are in that bin too.
+    float first_step;
+};
+
+// Spreads the ranks from `low` to `high` over the bins. With `ends_low`, the end is expected near `low`, so the lowest
+// part of a wide range gets all the bins but one.
+FN Range range_of(u64 low, u64 high, bool ends_low) {
+    u64 length = high - low;
+    u32 bits = length >> 32 != 0 ? highest_bit((u32)(length >> 32)) + 33u : highest_bit((u32)length | 1u) + 1u;
+    Range range = {low, high, bits > 8u ? bits - 8u : 0u, 0.0f, 0.0f};
+    float lowest = key_of_rank(low), width = key_of_rank(high) - lowest;
+    // Within these limits, a step is an integer that a float holds, and no key underflows on its way to its step.
+    if (width >= 0.25f && width <= 250.0f && magnitude(lowest) < 1000.0f) {
+        float steps = ends_low ? 4.0f * (float)THREADS : (float)(THREADS - 2);
+        range.steps_per_unit = float_from_bits(bits_of(steps / width) & 0x7f800000u);
+        range.first_step = rounded_down(lowest * range.steps_per_unit) + (float)(THREADS - 1);
+    }
+    return range;
 }
 
-// Returns what a bin adds towards the target: its fixed-point weight if `by_mass`, and otherwise its count.
-FN u64 bin_weight(SHARED Shared *shared, bool by_mass, u32 bin) {
-    if (!by_mass) return read_counter(&shared->bin_count[bin]);
-    return (u64)read_counter(&shared->bin_high[bin]) << 32 | read_counter(&shared->bin_low[bin]);
+FN u32 bin_of(Range range, u64 rank) {
+    float by_key = smaller(larger(range.first_step - rounded_down(key_of_rank(rank) * range.steps_per_unit), 0.0f), (float)(THREADS - 1));
+    return range.steps_per_unit != 0.0f ? (u32)by_key : (u32)((range.high - rank) >> range.shift);
 }
 
-// Fills the histogram with the tokens whose ranks are from `high` down to `low`. Bin 0 has the best ranks, and each
-// bin spans 2^shift of them. Each run of bins is then summed into `by_run`.
-FN void fill_bins(THREAD const Row &row, Order order, bool by_mass, u64 low, u64 high, u32 shift) {
-    SHARED Shared *shared = row.group.shared;
-    u32 own = row.group.index;
-    BARRIER();
-    write_counter(&shared->bin_count[own], 0u);
-    write_counter(&shared->bin_low[own], 0u);
-    write_counter(&shared->bin_high[own], 0u);
-    BARRIER();
-    float least = lowest_logit(order, low);
-    FOR_SURVIVORS(row, least) {
-        u64 rank = rank_in(order, walk.item);
-        if (rank < low || rank > high) continue;
-        u32 bin = (u32)((high - rank) >> shift);
-        add_to_counter(&shared->bin_count[bin], 1u);
-        if (by_mass) {
-            u64 weight = fixed_point(row, weight_of(walk.item.logit, row.top));
-            u32 before = add_to_counter(&shared->bin_low[bin], (u32)weight);
-            u32 carry = before + (u32)weight < before ? 1u : 0u;
-            add_to_counter(&shared->bin_high[bin], (u32)(weight >> 32) + carry);
-        }
+// Returns the range of one bin's ranks, spread over all the bins.
+FN Range narrowed(Range range, u32 bin, u32 vocab_size) {
+    u64 low = range.low, high = range.high;
+    if (range.steps_per_unit == 0.0f) {
+        high -= (u64)bin << range.shift;
+        if ((high - low) >> range.shift != 0) low = high - (((u64)1 << range.shift) - 1);
+    } else {
+        float step = range.first_step - (float)bin, width = 1.0f / range.steps_per_unit;
+        u64 next_up = last_rank_with((step + 1.0f) * width);
+        low = better(low, last_rank_with(step * width));
+        if (bin != 0u && next_up <= high) high = next_up - 1;
+    }
+    // Only the ids tell apart tokens that share a key, and most ids are past the vocabulary.
+    if (low >> 32 == high >> 32) low = better(low, high >> 32 << 32 | ~(vocab_size - 1u));
+    return range_of(low, high, false);
+}
+
+// Adds a token to the histogram if it is in `range`. Its weight is added up only if `fixed_scale` is not 0.
+FN void add_to_bins(Group group, Order order, float fixed_scale, Range range, Item item) {
+    u64 rank = rank_in(order, item);
+    u32 bin = bin_of(range, rank);
+    u64 weight = fixed_point(weight_of(item.logit, order.top), fixed_scale);
+    if (!is_between(rank, range.low, range.high)) return;
+    add_to_counter(&group.shared->bin_count[bin], 1u);
+    if (fixed_scale == 0.0f) return;
+    u32 before = add_to_counter(&group.shared->bin_low[bin], (u32)weight);
+    add_to_counter(&group.shared->bin_high[bin], (u32)(weight >> 32) + (before + (u32)weight < before ? 1u : 0u));
+}
+
+// Fills the histogram with the tokens that are in `range`, among the first `listed` entries of the list or, with NONE,
+// in the wide row.
+OUTLINED void fill_bins(Row row, Order order, bool by_mass, Range range, u32 listed) {
+    InShared<Shared> shared = row.group.shared;
+    float fixed_scale = by_mass ? fixed_scale_of(row) : 0.0f;
+    write_counter(&shared->bin_count[row.group.index], 0u);
+    write_counter(&shared->bin_low[row.group.index], 0u);
+    write_counter(&shared->bin_high[row.group.index], 0u);
+    if (listed != NONE) {
+        BARRIER();
+        FOR_SHARE(row.group, listed) add_to_bins(row.group, order, fixed_scale, range, item_of(shared->list[at]));
+    } else {
+        Walk walk = walk_of(row, span_of_ranks(order, range.low, range.high));
+        ROLLED while (advance(row, walk)) add_to_bins(row.group, order, fixed_scale, range, walk.item);
     }
     BARRIER();
-    if (own < RUN) {
-        u64 run = 0;
-        for (u32 bin = own * RUN; bin < (own + 1u) * RUN; bin++) run += bin_weight(shared, by_mass, bin);
-        shared->by_run[own] = run;
-    }
-    BARRIER();
 }
 
-// Returns a rank that ends the shortest prefix which has `target` tokens, or with `by_mass` that fixed-point
-// weight. The prefix is the tokens whose ranks are at least the result, and is the whole row if the row falls
-// short. `least` is a guess at the prefix's lowest key, and any guess gives the same prefix.
-FN u64 search(THREAD const Row &row, Order order, bool by_mass, u64 target, float least) {
-    SHARED Shared *shared = row.group.shared;
-    float best = order.is_typical ? 0.0f : row.top, depth = 6.0f;
-    // The range is from `high` down to `low`, and `before` is the count or the weight of the tokens above it.
-    u64 high = rank_of(best, 0u), low = last_rank_with(least), before = 0;
-    for (;;) {
-        u32 shift = 0, run = 0;
-        while ((high - low) >> shift >= THREADS) shift++;
-        fill_bins(row, order, by_mass, low, high, shift);
-        for (; run < RUN && before + shared->by_run[run] < target; run++) before += shared->by_run[run];
+// The bin in which the sum of the bins reaches a target.
+struct Crossing {
+    // THREADS if all the bins together fall short.
+    u32 bin;
+    // The number of tokens in the bin.
+    u32 count;
+    // The number of tokens in the bins before it, which may be too low if it is at least MANY, and what those bins add
+    // towards the target.
+    u32 count_before;
+    u64 before;
+};
 
-        // The range falls short of the target. Unless it reached the lowest key, the next range lies below it.
-        if (run == RUN) {
-            if (low <= last_rank_with(-LARGEST)) return low;
-            for (high = low - 1; low > high;) {
-                depth *= 1.6f;
-                low = last_rank_with(depth > 50.0f ? -LARGEST : larger(best - depth, -LARGEST));
-            }
+// A number of tokens that is far more than the list holds.
+enum { MANY = 16384 };
+
+// Finds where the bins' weights, or without `by_mass` their counts, reach `target`.
+FN Crossing find_crossing(Group group, bool by_mass, u64 target) {
+    InShared<Shared> shared = group.shared;
+    u32 count = read_counter(&shared->bin_count[group.index]);
+    u64 own = by_mass ? (u64)read_counter(&shared->bin_high[group.index]) << 32 | read_counter(&shared->bin_low[group.index]) : count;
+    Scan<u64> sums = scan<Total>(group, own);
+    // The sums ascend, so the bins before the crossing are those that fall short. One thread has the crossing itself,
+    // unless all of them do.
+    bool is_short = sums.before + own < target;
+    if (!is_short && sums.before < target) {
+        shared->crossing_before = sums.before;
+        shared->crossing_count = count;
+    }
+    // One sum has the number of those bins in its low 9 bits, and of their tokens above them. A bin's tokens count only
+    // up to MANY, so that the sum cannot overflow.
+    u32 earlier = group_total(group, is_short ? (count < MANY ? count : (u32)MANY) << 9 | 1u : 0u);
+    Crossing crossing = {earlier % 512u, 0u, earlier >> 9, sums.all};
+    if (crossing.bin < THREADS) {
+        crossing.before = shared->crossing_before;
+        crossing.count = shared->crossing_count;
+    }
+    return crossing;
+}
+
+// Returns the range to search after `range` has fallen short. `best` is the best possible key.
+FN Range range_below(Range range, float best) {
+    u64 high = range.low - 1, low = range.low;
+    float depth = best - key_of_rank(low);
+    ROLLED while (low > high) {
+        depth = depth * 1.25f + 1.0f;
+        low = last_rank_with(depth <= 50.0f ? larger(best - depth, -LARGEST) : -LARGEST);
+    }
+    return range_of(low, high, false);
+}
+
+// Where a prefix ends. The prefix is the tokens whose ranks are at least `last`. Their `count` may be too low if it is
+// at least MANY.
+struct PrefixEnd {
+    u64 last;
+    u32 count;
+};
+
+// Finds the shortest prefix that has `target` tokens, or with `by_mass` that fixed-point weight. It is the whole row
+// if the row falls short. `least` is a guess at the prefix's lowest key, and `may_fit` says that the tokens which reach
+// it may fit the list. Any guess gives the same prefix. The list is overwritten, unless the row is that list.
+OUTLINED PrefixEnd search(Row row, Order order, bool by_mass, u64 target, float least, bool may_fit) {
+    float best = order.is_typical ? 0.0f : row->top;
+    u32 listed = row->listed;
+    Range range = range_of(last_rank_with(smaller(least, best)), rank_of(best, 0u), !may_fit);
+    // `count` is the number of tokens above the range, and `target` is what they leave to be reached.
+    ROLLED for (u32 count = 0;;) {
+        if (listed == NONE && may_fit) listed = collect(row, order, range.low, range.high, NONE);
+        fill_bins(row, order, by_mass, range, listed);
+        Crossing crossing = find_crossing(row.group, by_mass, target);
+        target -= crossing.before;
+        count += crossing.count_before;
+
+        PrefixEnd end = {range.low, count + crossing.count};
+        if (crossing.bin == THREADS) {
+            if (range.low <= last_rank_with(-LARGEST)) return end;
+            range = range_below(range, best);
+            listed = row->listed;
+            may_fit = count < LIST_CAPACITY / 2;
             continue;
         }
-        // The target is reached in this run. The range narrows to the bin in which that happens.
-        u32 bin = run * RUN;
-        for (; before + bin_weight(shared, by_mass, bin) < target; bin++) before += bin_weight(shared, by_mass, bin);
-        u32 count = read_counter(&shared->bin_count[bin]);
-        high -= (u64)bin << shift;
-        if ((high - low) >> shift != 0) low = high - (((u64)1 << shift) - 1);
-        if (count == 1u || (!by_mass && before + count == target)) return low;
+        range = narrowed(range, crossing.bin, vocab_size_of(row));
+        end.last = range.low;
+        if (crossing.count == 1u || (!by_mass && crossing.count == target)) return end;
+        may_fit = crossing.count <= LIST_CAPACITY;
     }
 }

@@ -79,13 +79,13 @@ FN u32 one_rank_earlier(u32 count, u32 survivors) {
 
 // Returns to every thread the number of tokens that `op` keeps, from the first `listed` entries of the sorted list.
 // `value` is the op's parameter.
-FN u32 count_from_sorted(THREAD const Row &row, u32 op, u32 listed, float value) {
+FN u32 count_from_sorted(Row row, u32 op, u32 listed, float value) {
     SHARED const u64 *ranks = row.group.shared->list;
     u32 count = 0;
     if (row.group.index == 0u) {
-        if (is_by_curvature(op)) count = count_by_curvature(ranks, listed, op == KeepCurvature ? row.vocab_size : listed, value);
+        if (is_by_curvature(op)) count = count_by_curvature(ranks, listed, op == KeepCurvature ? vocab_size_of(row) : listed, value);
         else if (op == KeepEntropy) count = count_by_entropy(ranks, listed, value);
-        else count = count_by_zipf(ranks, listed, row.vocab_size, value);
+        else count = count_by_zipf(ranks, listed, vocab_size_of(row), value);
         if (op == KeepSurvivorCurvature) count = one_rank_earlier(count, listed);
     }
     return from_first(row.group, count);

@@ -4,12 +4,8 @@
 // bitmask in the scratch.
 enum { F32, BF16, F16, U8, U32, I64, BITS };
 
-// What the first launch notes about each block, as in `Detail` of `view.rs`. MASSES includes MAXIMA, and MOMENTS
-// includes both. SUMS is for a row of a draft's probabilities.
-enum { MAXIMA, MASSES, MOMENTS, SUMS };
-
 // The offsets of a view's words. A view names one row and its summary, and `view.rs` explains each word.
-enum { ADDRESS_LOW, ADDRESS_HIGH, DTYPE, FIRST_ID, END_ID, SUMMARY, DETAIL, TEMPERATURE, FORESEEN, VIEW_WORDS };
+enum { ADDRESS_LOW, ADDRESS_HIGH, DTYPE, FIRST_ID, END_ID, SUMMARY, DETAIL, TEMPERATURE, EDITS_LENGTH, FORESEEN_LENGTH, VIEW_WORDS };
 
 enum { OCTET = 8 };
 
@@ -20,10 +16,8 @@ struct Memory {
     Tensors tensors;
 };
 
-// Returns a pointer to the address that is in the first two of `words`.
-FN GLOBAL const u8 *pointer_in(Memory memory, GLOBAL const u32 *words) {
-    return locate(memory.tensors, (u64)words[ADDRESS_HIGH] << 32 | words[ADDRESS_LOW]);
-}
+// Returns the address that is in the first two of `words`.
+FN u64 address_in(GLOBAL const u32 *words) { return (u64)words[ADDRESS_HIGH] << 32 | words[ADDRESS_LOW]; }
 
 // A row in the caller's memory. It holds the tokens from `first` up to `end`, and `start` is the address of token
 // `first`. That token is 0, except in a shard that starts in the middle of a block.
@@ -51,15 +45,26 @@ FN GLOBAL const u8 *address_of(Source source, u32 id) {
     return source.start + ((int)id - (int)source.first) * (int)bytes_of(source.dtype);
 }
 
+FN Source source_at(Memory memory, u64 address, u32 dtype, u32 first, u32 end) {
+    Source source = {locate(memory.tensors, address), dtype, first, end, ((u32)address - first * bytes_of(dtype)) % 16u == 0u};
+    return source;
+}
+
 // Returns the row that a view names.
 FN Source source_of(Memory memory, GLOBAL const u32 *view) {
-    Source source;
-    source.dtype = view[DTYPE];
-    source.first = view[FIRST_ID];
-    source.end = view[END_ID];
-    source.start = pointer_in(memory, view);
-    source.is_aligned = (view[ADDRESS_LOW] - source.first * bytes_of(source.dtype)) % 16u == 0u;
-    return source;
+    return source_at(memory, address_in(view), view[DTYPE], view[FIRST_ID], view[END_ID]);
+}
+
+// Loads one token's logit, or returns GONE if the token is not in the source.
+FN float load_logit(Source source, u32 id) {
+    bool is_there = id - source.first < source.end - source.first;
+    COUNT_LOADS(is_there);
+    // At most one of the two loads runs, and neither needs a branch.
+    u32 at = id - source.first;
+    float wide = is_there & (source.dtype == F32) ? ((GLOBAL const float *)source.start)[at] : GONE;
+    u16 bits = is_there & (source.dtype != F32) ? ((GLOBAL const u16 *)source.start)[at] : (u16)0u;
+    float as_bf16 = float_from_bits((u32)bits << 16), as_f16 = float_from_half(bits);
+    return !is_there | (source.dtype == F32) ? wide : source.dtype == BF16 ? as_bf16 : as_f16;
 }
 
 // Returns `octet.logits[wanted]`. An index that is not a constant would move the octet from registers to memory, so
@@ -83,7 +88,10 @@ FN float highest_of(Octet octet) {
 }
 
 // Returns one of the four words of a 16-byte load.
-FN u32 word_of(uint4 chunk, u32 index) { return index == 0u ? chunk.x : index == 1u ? chunk.y : index == 2u ? chunk.z : chunk.w; }
+FN u32 word_of(uint4 chunk, u32 index) {
+    u32 low = (index & 1u) == 0u ? chunk.x : chunk.y, high = (index & 1u) == 0u ? chunk.z : chunk.w;
+    return (index & 2u) == 0u ? low : high;
+}
 
 // Loads COUNT octets that start STRIDE tokens apart, from token `first` on, and converts them to floats.
 //
@@ -141,9 +149,19 @@ template <u32 COUNT, u32 STRIDE> FN void load_octets(Source source, u32 first, T
 #undef FOR_OCTETS
 }
 
-// Loads the octet that starts at token `first`, from the row of the view at `words[view]`. No change is applied.
-OUTLINED Octet load_octet(Memory memory, u32 view, u32 first) {
+// Loads the octet that starts at token `first`. No change is applied.
+OUTLINED Octet load_octet(Source source, u32 first) {
     Octet octet;
-    load_octets<1, 0>(source_of(memory, memory.words + view), first, &octet);
+    load_octets<1, 0>(source, first, &octet);
     return octet;
+}
+
+// The bytes that a cache fetches together.
+enum { LINE_BYTES = 128 };
+
+// Asks for `length` words to be brought into the cache, so that later loads need not each wait for memory in turn.
+// Thread number `index` asks for one line, so only as many lines are fetched as the group has threads.
+FN void prefetch_words(GLOBAL const u32 *words, u32 length, u32 index) {
+    u32 at = index * (LINE_BYTES / 4u);
+    if (at < length + LINE_BYTES / 4u) prefetch((GLOBAL const u8 *)(words + (at < length ? at : length - 1u)));
 }

@@ -13,7 +13,7 @@ enum { ALLOW, BAN, BIAS, REPETITION, FAVOUR, COUNTS, REPEATS, GROW };
 FN float entry_of(Memory memory, GLOBAL const u32 *table, u32 at) {
     u32 dtype = table[DTYPE];
     if (dtype == BITS) return (float)(((GLOBAL const u32 *)memory.scratch)[table[ADDRESS_LOW] + at / 32u] >> at % 32u & 1u);
-    GLOBAL const u8 *start = pointer_in(memory, table);
+    GLOBAL const u8 *start = locate(memory.tensors, address_in(table));
     if (dtype == U8) return (float)start[at];
     if (dtype == BF16) return float_from_bits((u32)((GLOBAL const u16 *)start)[at] << 16);
     if (dtype == F16) return float_from_half(((GLOBAL const u16 *)start)[at]);

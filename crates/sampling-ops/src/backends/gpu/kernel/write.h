@@ -10,12 +10,11 @@ enum { WRITTEN_TILE = THREADS * OCTET };
 
 struct SharedTile {
     float logits[WRITTEN_TILE];
-    u32 changes[MOST_CHANGES * CHANGE_WORDS];
 };
 
 // Writes tile number `tile` of the row of job number `job`. `arguments` are those of the job's HandOver op, and
 // `index` is the thread's number.
-FN void write_tile(Memory memory, GLOBAL const u32 *arguments, GLOBAL float *rows, u32 job, u32 tile, SHARED SharedTile *shared, u32 index) {
+FN void write_tile(Memory memory, GLOBAL const u32 *arguments, GLOBAL float *rows, u32 job, u32 tile, InShared<SharedTile> shared, Chain chain, u32 index) {
     GLOBAL const u32 *handover = (GLOBAL const u32 *)memory.scratch + arguments[HANDOVER], *handed = handover + HANDED_WORDS;
     Source source = source_of(memory, memory.words + handover[HANDED_VIEW]);
     u32 nans = handover[HANDED_NANS], count = handover[HANDED_COUNT], start = tile * WRITTEN_TILE, first = start + index * OCTET;
@@ -25,9 +24,9 @@ FN void write_tile(Memory memory, GLOBAL const u32 *arguments, GLOBAL float *row
     FOR_EIGHT own.logits[place] = GONE;
     Octet octet = own;
     if (first < source.end && (!is_list || nans == NANS_AS_IN_SOURCE)) load_octets<1, 0>(source, first, &own);
-    ROLLED for (u32 at = index; !is_list && at < count * CHANGE_WORDS; at += THREADS) shared->changes[at] = handed[at];
+    ROLLED for (u32 at = index; !is_list && at < count * CHANGE_WORDS; at += THREADS) chain->links[at / CHANGE_WORDS][at % CHANGE_WORDS] = handed[at];
     BARRIER();
-    if (first < source.end && !is_list) octet = changed(own, first, shared->changes, memory, 0u, count);
+    if (first < source.end && !is_list) octet = changed(own, first, chain, memory, count);
     FOR_EIGHT {
         bool is_nan = nans == NANS_EVERYWHERE || (nans == NANS_AS_IN_SOURCE && is_nan_bits(own.logits[place]));
         shared->logits[index * OCTET + place] = is_nan ? NOT_A_NUMBER : octet.logits[place];

@@ -18,9 +18,18 @@ typedef u32 Counter;
 #define GLOBAL
 #define SHARED
 #define THREAD
+// BARRIER waits for the whole group, and WARP_BARRIER for the warp. Each orders the memory accesses of those threads.
 #define BARRIER() __syncthreads()
+#define WARP_BARRIER() __syncwarp()
 // Only the emulator counts the logits that are loaded.
 #define COUNT_LOADS(count) (void)0
+
+// A pointer to a T in shared memory. On CUDA it is the 32-bit address there, by which even a function that is not
+// inlined reaches the memory with the quick instructions.
+template <typename T> struct InShared {
+    u32 address;
+    METHOD T *operator->() const { return (T *)__cvta_shared_to_generic(address); }
+};
 
 FN u32 bits_of(float x) { return __float_as_uint(x); }
 FN float float_from_bits(u32 bits) { return __uint_as_float(bits); }
@@ -39,6 +48,14 @@ FN float quick_power_of_two(float x) {
     asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
     return x;
 }
+// Returns the hardware's approximation of log2(x), which is within 1e-6 of it near x = 1.
+FN float quick_log_two(float x) {
+    asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+// Returns a * b + c with a single rounding.
+FN float fused(float a, float b, float c) { return fmaf(a, b, c); }
+FN float rounded_down(float x) { return floorf(x); }
 FN float exp_of(float x) { return expf(x); }
 FN float log_of(float x) { return logf(x); }
 FN float root_of(float x) { return sqrtf(x); }
@@ -56,8 +73,27 @@ FN void prefetch(const u8 *address) { asm volatile("prefetch.global.L1 [%0];" : 
 FN u32 from_lane(u32 value, u32 lane) { return __shfl_sync(0xffffffffu, value, (int)lane); }
 // Returns a bit for each lane whose `vote` is true. The whole warp must call it.
 FN u32 ballot(bool vote) { return __ballot_sync(0xffffffffu, vote); }
-// Returns the index of the lowest set bit. `bits` must not be 0.
-FN u32 lowest_bit(u32 bits) { return (u32)__ffs((int)bits) - 1u; }
+// Gives every lane the largest `value` of the warp. The whole warp must call it.
+FN u32 largest_in_warp(u32 value) {
+#if __CUDA_ARCH__ >= 800
+    return __reduce_max_sync(0xffffffffu, value);
+#else
+    UNROLLED for (int step = 16; step > 0; step /= 2) value = max(value, __shfl_xor_sync(0xffffffffu, value, step));
+    return value;
+#endif
+}
+// Gives every lane the sum of the warp's values. The whole warp must call it.
+FN u32 total_in_warp(u32 value) {
+#if __CUDA_ARCH__ >= 800
+    return __reduce_add_sync(0xffffffffu, value);
+#else
+    UNROLLED for (int step = 16; step > 0; step /= 2) value += __shfl_xor_sync(0xffffffffu, value, step);
+    return value;
+#endif
+}
+// Returns the index of the highest set bit. `bits` must not be 0.
+FN u32 highest_bit(u32 bits) { return 31u - (u32)__clz((int)bits); }
+FN u32 count_bits(u32 bits) { return (u32)__popc(bits); }
 // Adds to a counter atomically, and returns the value that it had before.
 FN u32 add_to_counter(Counter *counter, u32 amount) { return atomicAdd(counter, amount); }
 FN u32 read_counter(Counter *counter) { return *(volatile Counter *)counter; }

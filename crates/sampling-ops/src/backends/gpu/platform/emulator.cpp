@@ -23,6 +23,8 @@ struct alignas(16) uint4 {
 };
 
 struct Shared;
+struct SharedChain;
+struct SharedStage;
 struct SharedTile;
 
 // The three launches, numbered as in `Entry` of `emulator.rs`.
@@ -51,6 +53,8 @@ struct Launch {
     Arguments arguments;
     Shared *shared;
     SharedTile *tile;
+    SharedChain *chain;
+    SharedStage *stage;
     Fibers *fibers;
     u32 column;
     u32 row;
@@ -62,6 +66,10 @@ thread_local Launch launch;
 // Waits at a barrier, unless it is the one to leave out. `site` numbers the barriers in the order of the source.
 void barrier_at(int site) {
     if (site != launch.arguments.skipped_barrier) launch.fibers->barrier(site);
+}
+
+void warp_barrier_at(int site) {
+    if (site != launch.arguments.skipped_barrier) launch.fibers->warp_barrier();
 }
 
 UNWATCHED void count_loads(u32 count) { launch.loads += count; }
@@ -77,7 +85,13 @@ UNWATCHED void count_loads(u32 count) { launch.loads += count; }
 #define SHARED
 #define THREAD
 #define BARRIER() barrier_at(__COUNTER__)
+#define WARP_BARRIER() warp_barrier_at(__COUNTER__)
 #define COUNT_LOADS(count) count_loads(count)
+
+template <typename T> struct InShared {
+    SHARED T *pointer;
+    METHOD SHARED T *operator->() const { return pointer; }
+};
 
 FN u32 bits_of(float x) {
     u32 bits;
@@ -102,6 +116,9 @@ FN float larger(float a, float b) { return a > b || b != b ? a : b; }
 FN float smaller(float a, float b) { return a < b || b != b ? a : b; }
 FN float magnitude(float x) { return std::fabs(x); }
 FN float quick_power_of_two(float x) { return x < -126.0f ? 0.0f : std::exp2(x); }
+FN float quick_log_two(float x) { return std::log2(x); }
+FN float fused(float a, float b, float c) { return std::fma(a, b, c); }
+FN float rounded_down(float x) { return std::floor(x); }
 FN float exp_of(float x) { return std::exp(x); }
 FN float log_of(float x) { return std::log(x); }
 FN float root_of(float x) { return std::sqrt(x); }
@@ -126,9 +143,23 @@ UNWATCHED void count_votes(u64 *votes) {
     for (int lane = 1; lane < Fibers::WARP; lane++) votes[0] |= votes[lane] << lane;
 }
 
+// Leaves the largest of all the lanes' values in `values[0]`.
+UNWATCHED void find_largest(u64 *values) {
+    for (int lane = 1; lane < Fibers::WARP; lane++) values[0] = values[lane] > values[0] ? values[lane] : values[0];
+}
+
+// Leaves the sum of all the lanes' values in `values[0]`.
+UNWATCHED void find_total(u64 *values) {
+    for (int lane = 1; lane < Fibers::WARP; lane++) values[0] += values[lane];
+}
+
 FN u32 from_lane(u32 value, u32 lane) { return u32(launch.fibers->exchange(value, int(lane), nullptr)); }
+FN u64 from_lane(u64 value, u32 lane) { return launch.fibers->exchange(value, int(lane), nullptr); }
 FN u32 ballot(bool vote) { return u32(launch.fibers->exchange(vote, 0, count_votes)); }
-FN u32 lowest_bit(u32 bits) { return u32(__builtin_ctz(bits)); }
+FN u32 largest_in_warp(u32 value) { return u32(launch.fibers->exchange(value, 0, find_largest)); }
+FN u32 total_in_warp(u32 value) { return u32(launch.fibers->exchange(value, 0, find_total)); }
+FN u32 highest_bit(u32 bits) { return 31u - u32(__builtin_clz(bits)); }
+FN u32 count_bits(u32 bits) { return u32(__builtin_popcount(bits)); }
 FN u32 add_to_counter(Counter *counter, u32 amount) { return __atomic_fetch_add(counter, amount, __ATOMIC_RELAXED); }
 FN u32 read_counter(Counter *counter) { return __atomic_load_n(counter, __ATOMIC_RELAXED); }
 FN void write_counter(Counter *counter, u32 value) { __atomic_store_n(counter, value, __ATOMIC_RELAXED); }
@@ -161,18 +192,26 @@ template <typename Join, u32 WIDTH, typename Word> FN Word fold_lanes(Word value
 #include "../kernel/source.h"
 #include "../kernel/edits.h"
 #include "../kernel/tables.h"
+#include "../kernel/state.h"
 #include "../kernel/group.h"
+#include "../kernel/notes.h"
 #include "../kernel/summary.h"
 #include "../kernel/changes.h"
+#include "../kernel/ending.h"
 #include "../kernel/row.h"
+#include "../kernel/walk.h"
+#include "../kernel/rescan.h"
+#include "../kernel/restart.h"
 #include "../kernel/statistics.h"
 #include "../kernel/list.h"
+#include "../kernel/revise.h"
+#include "../kernel/guess.h"
 #include "../kernel/search.h"
 #include "../kernel/prefix.h"
 #include "../kernel/sorted.h"
 #include "../kernel/long_list.h"
 #include "../kernel/cuts.h"
-#include "../kernel/revise.h"
+#include "../kernel/noise.h"
 #include "../kernel/draw.h"
 #include "../kernel/records.h"
 #include "../kernel/filters.h"
@@ -180,17 +219,17 @@ template <typename Join, u32 WIDTH, typename Word> FN Word fold_lanes(Word value
 #include "../kernel/write.h"
 
 static_assert(int(THREADS) == int(Fibers::COUNT) && int(LANES) == int(Fibers::WARP), "the group's shape");
-static_assert(sizeof(Shared) <= 32 * 1024, "Metal has no more threadgroup memory");
+static_assert(sizeof(Shared) + sizeof(SharedChain) <= 32 * 1024, "Metal has no more threadgroup memory");
 
 // The body of each fiber, which plays one thread of the current group.
 void run_thread() {
     const Arguments &given = launch.arguments;
     Memory memory = {given.words, given.scratch, {}};
     u32 index = u32(launch.fibers->index());
-    if (given.entry == FINISH_ROWS) return finish(memory, given.floats, given.kept, Group{launch.shared, index}, launch.column, given.columns);
+    if (given.entry == FINISH_ROWS) return finish(memory, given.floats, given.kept, Group{{launch.shared}, {launch.chain}, index}, launch.column, given.columns);
     const u32 *own_words = given.words + given.places[launch.column];
-    if (given.entry == SUMMARISE_ROWS) summarise(memory, own_words, launch.row, given.rows, index);
-    else write_tile(memory, own_words, given.floats, launch.column, launch.row, launch.tile, index);
+    if (given.entry == SUMMARISE_ROWS) summarise(memory, own_words, launch.row, given.rows, {launch.stage}, index);
+    else write_tile(memory, own_words, given.floats, launch.column, launch.row, {launch.tile}, {launch.chain}, index);
 }
 
 }  // namespace
@@ -200,13 +239,16 @@ extern "C" int64_t sampling_emulate(const Arguments *arguments) {
     bool is_first = arguments->entry == SUMMARISE_ROWS;
     std::unique_ptr<Shared> shared(arguments->entry == FINISH_ROWS ? new Shared : nullptr);
     std::unique_ptr<SharedTile> tile(arguments->entry == WRITE_ROWS ? new SharedTile : nullptr);
-    launch = {*arguments, shared.get(), tile.get(), &Fibers::of_this_thread(), 0, 0, 0};
+    std::unique_ptr<SharedChain> chain(is_first ? nullptr : new SharedChain);
+    std::unique_ptr<SharedStage> stage(is_first ? new SharedStage : nullptr);
+    launch = {*arguments, shared.get(), tile.get(), chain.get(), stage.get(), &Fibers::of_this_thread(), 0, 0, 0};
     u64 seed = arguments->seed;
     for (launch.column = 0; launch.column < arguments->columns; launch.column++) {
         for (launch.row = 0; launch.row < arguments->rows; launch.row++, seed++) {
             // A GPU's shared memory starts with whatever was there.
             if (shared) std::memset(shared.get(), int(seed * 37), sizeof(Shared));
             if (tile) std::memset(tile.get(), int(seed * 37), sizeof(SharedTile));
+            if (chain) std::memset(chain.get(), int(seed * 37), sizeof(SharedChain));
             if (!launch.fibers->run(run_thread, is_first ? int(LANES) : int(THREADS), seed)) return -1;
         }
     }

@@ -74,6 +74,15 @@ public:
         FOR_RACE_DETECTOR(__tsan_acquire(meeting));
     }
 
+    // Waits for all the lanes of the warp, and orders their memory accesses.
+    UNWATCHED void warp_barrier() {
+        char *meeting = &warp_meetings[current / WARP][shuffles[current]++ % 2];
+        (void)meeting;
+        FOR_RACE_DETECTOR(__tsan_release(meeting));
+        wait_in(in_warp[current / WARP], WARP);
+        FOR_RACE_DETECTOR(__tsan_acquire(meeting));
+    }
+
     // Waits for all the lanes of the warp, and returns the value of lane `from`. If `mix` is not null, the last
     // lane to arrive runs it on all the values before any lane takes one.
     UNWATCHED uint64_t exchange(uint64_t value, int from, void (*mix)(uint64_t *)) {
@@ -218,7 +227,7 @@ private:
     uint64_t shuffled[2][COUNT];
     // ThreadSanitizer's handles on the fibers, and addresses that stand for the times when they meet.
     void *watched[COUNT + 1];
-    char started, ended, meetings[2];
+    char started, ended, meetings[2], warp_meetings[WARPS][2];
 };
 
 thread_local Fibers *Fibers::running;

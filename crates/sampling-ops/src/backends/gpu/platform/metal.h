@@ -23,7 +23,13 @@ typedef metal::atomic_uint Counter;
 #define SHARED threadgroup
 #define THREAD thread
 #define BARRIER() metal::threadgroup_barrier(metal::mem_flags::mem_threadgroup | metal::mem_flags::mem_device)
+#define WARP_BARRIER() metal::simdgroup_barrier(metal::mem_flags::mem_threadgroup)
 #define COUNT_LOADS(count) (void)0
+
+template <typename T> struct InShared {
+    SHARED T *pointer;
+    METHOD SHARED T *operator->() const { return pointer; }
+};
 
 FN u32 bits_of(float x) { return as_type<u32>(x); }
 FN float float_from_bits(u32 bits) { return as_type<float>(bits); }
@@ -33,6 +39,9 @@ FN float larger(float a, float b) { return metal::precise::fmax(a, b); }
 FN float smaller(float a, float b) { return metal::precise::fmin(a, b); }
 FN float magnitude(float x) { return metal::precise::fabs(x); }
 FN float quick_power_of_two(float x) { return metal::fast::exp2(x); }
+FN float quick_log_two(float x) { return metal::fast::log2(x); }
+FN float fused(float a, float b, float c) { return metal::precise::fma(a, b, c); }
+FN float rounded_down(float x) { return metal::precise::floor(x); }
 FN float exp_of(float x) { return metal::precise::exp(x); }
 FN float log_of(float x) { return metal::precise::log(x); }
 FN float root_of(float x) { return metal::precise::sqrt(x); }
@@ -52,7 +61,10 @@ FN void prefetch(GLOBAL const u8 *) {}
 
 FN u32 from_lane(u32 value, u32 lane) { return metal::simd_shuffle(value, (u16)lane); }
 FN u32 ballot(bool vote) { return (u32)(metal::simd_vote::vote_t)metal::simd_ballot(vote); }
-FN u32 lowest_bit(u32 bits) { return metal::ctz(bits); }
+FN u32 largest_in_warp(u32 value) { return metal::simd_max(value); }
+FN u32 total_in_warp(u32 value) { return metal::simd_sum(value); }
+FN u32 highest_bit(u32 bits) { return 31u - metal::clz(bits); }
+FN u32 count_bits(u32 bits) { return metal::popcount(bits); }
 FN u32 add_to_counter(SHARED Counter *counter, u32 amount) {
     return metal::atomic_fetch_add_explicit(counter, amount, metal::memory_order_relaxed);
 }

@@ -15,9 +15,10 @@
 kernel void summarise_rows(COMMON_BUFFERS, device const u32 *views [[buffer(2)]],
                            uint2 position [[threadgroup_position_in_grid]], uint2 grid [[threadgroups_per_grid]],
                            u32 lane [[thread_index_in_threadgroup]]) {
+    threadgroup SharedStage stage;
     BoundTensors tensors = BOUND_TENSORS;
     Memory memory = {words, scratch, &tensors};
-    summarise(memory, words + views[position.x], position.y, grid.y, lane);
+    summarise(memory, words + views[position.x], position.y, grid.y, {&stage}, lane);
 }
 
 // The second launch runs the jobs.
@@ -25,9 +26,10 @@ kernel void finish_rows(COMMON_BUFFERS, device float *records [[buffer(2)]], dev
                         u32 group_index [[threadgroup_position_in_grid]], u32 groups [[threadgroups_per_grid]],
                         u32 thread_index [[thread_index_in_threadgroup]]) {
     threadgroup Shared shared;
+    threadgroup SharedChain chain;
     BoundTensors tensors = BOUND_TENSORS;
     Memory memory = {words, scratch, &tensors};
-    Group group = {&shared, thread_index};
+    Group group = {{&shared}, {&chain}, thread_index};
     finish(memory, records, kept, group, group_index, groups);
 }
 
@@ -38,9 +40,10 @@ kernel void finish_rows(COMMON_BUFFERS, device float *records [[buffer(2)]], dev
 kernel void write_rows(COMMON_BUFFERS, device const u32 *handovers [[buffer(2)]], device float *rows [[buffer(3)]],
                        uint2 position [[threadgroup_position_in_grid]], u32 thread_index [[thread_index_in_threadgroup]]) {
     threadgroup SharedTile tile;
+    threadgroup SharedChain chain;
     BoundTensors tensors = BOUND_TENSORS;
     Memory memory = {words, scratch, &tensors};
-    write_tile(memory, words + handovers[position.x], rows, position.x, position.y, &tile, thread_index);
+    write_tile(memory, words + handovers[position.x], rows, position.x, position.y, {&tile}, {&chain}, thread_index);
 }
 
 #endif
