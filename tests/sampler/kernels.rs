@@ -282,7 +282,7 @@ fn the_gpu_kernel_reads_a_real_row_about_once_on_many_groups_with_little_scratch
         ("min_p: 0.05", 1.15),
         ("top_k: 40\ntop_p: 0.95", 1.15),
         (chat, 1.15),
-        ("top_p: 0.95", 1.5),
+        ("top_p: 0.95", 1.15),
     ] {
         let params = params(&format!("seed: 1\ntemperature: 0.8\n{settings}"));
         for width in [131_072, 250_002] {
@@ -297,10 +297,9 @@ fn the_gpu_kernel_reads_a_real_row_about_once_on_many_groups_with_little_scratch
                     work.loads as f64 <= most_reads * width as f64,
                     "{settings}, row {row} of {width}: {work:?}"
                 );
-                assert!(
-                    work.first_groups >= 128 && work.scratch_bytes <= 2 * width / 10,
-                    "{work:?}"
-                );
+                // The scratch is a tenth of the row, and the log of a search.
+                let most_scratch = 2 * width / 10 + (32 << 10);
+                assert!(work.first_groups >= 128 && work.scratch_bytes <= most_scratch, "{work:?}");
             }
         }
     }

@@ -4,14 +4,14 @@
 //!
 //! | words | hold |
 //! |---|---|
-//! | 3 | the number of jobs, of tokens to keep on the device, and of blocks in a row |
+//! | 3 | the number of jobs, of tokens to keep on the device, and of words of scratch for each group |
 //! | 1 for each job, and 1 more | the place in the words where each job starts, and where the last one ends |
 //! | 1 for each kept token | the token if the host knows it, or else `NONE` |
 //! | each job in turn | its record's place and length, its token's place among the kept tokens, and its [program](super::encode) |
 //! | 1 for each summary | the place of a [view](super::view) that the first launch must summarise |
 //!
 //! The *scratch* is a buffer of floats that never leaves the device. It starts with room for one
-//! row's notes for each group of the second launch, and the views' summaries follow.
+//! row's notes and a search's log for each group of the second launch, and the views' summaries follow.
 //!
 //! The *records* are the floats that are read back, with one record for each job.
 
@@ -34,9 +34,11 @@ const TILE: usize = LANES * 32;
 /// Roughly the most groups that the first launch has. It is four times what the largest cards hold
 /// at once.
 const MOST_CHUNKS: usize = 16_384;
-/// The most groups that the second launch has. With more jobs than this, a group runs several in
-/// turn.
-const MOST_GROUPS: usize = 1024;
+/// The most groups that the second launch has. It is more than the largest cards hold at once. With
+/// more jobs than this, a group runs several in turn.
+const MOST_GROUPS: usize = 512;
+/// The length of each thread's column in the log of a search. `kernel/bins.h` has the same number.
+const LOGGED_VISITS: usize = 32;
 /// How many of the latest summaries a view is compared with, to find one that it can share. This
 /// many are enough for the forks of one row.
 const RECENT_VIEWS: usize = 4;
@@ -151,8 +153,9 @@ impl Builder {
             }
         }
         let groups = jobs.min(MOST_GROUPS);
-        let blocks = tokens.end.div_ceil(BLOCK);
-        words[..JOB_STARTS].copy_from_slice(&[jobs, batch.len(), blocks].map(|word| word as u32));
+        let group_scratch = tokens.end.div_ceil(BLOCK) * view::NOTE_KINDS + LOGGED_VISITS * BLOCK;
+        let header = [jobs, batch.len(), group_scratch];
+        words[..JOB_STARTS].copy_from_slice(&header.map(|word| word as u32));
         let launch = Launch {
             device: device.clone(),
             tensors: Few::new(),
@@ -161,7 +164,7 @@ impl Builder {
             views: 0..0,
             chunks: 0,
             groups,
-            scratch_len: groups * blocks * view::NOTE_KINDS,
+            scratch_len: groups * group_scratch,
             records_len: 0,
             kept: match kept {
                 Kept::Nothing => None,

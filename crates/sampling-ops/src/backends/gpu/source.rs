@@ -36,6 +36,7 @@ macro_rules! files {
             "kernel/list.h",
             "kernel/revise.h",
             "kernel/guess.h",
+            "kernel/bins.h",
             "kernel/search.h",
             "kernel/prefix.h",
             "kernel/sorted.h",

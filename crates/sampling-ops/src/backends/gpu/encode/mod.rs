@@ -13,6 +13,7 @@ pub(super) mod filter;
 use std::ops::{Range, RangeInclusive};
 
 use sampling_params::range::GREEDY_BELOW;
+use smallvec::SmallVec;
 
 use super::LIST_CAPACITY;
 use super::view::{self, DETAIL, Detail, EDITS_LENGTH, FORESEEN_LENGTH, TEMPERATURE, VIEW_WORDS};
@@ -38,21 +39,43 @@ const NO_ID: u32 = u32::MAX;
 
 /// Appends the program of `job` to `words`.
 pub fn encode(job: &Job<'_>, goal: Goal, vocab_size: usize, words: &mut Vec<u32>) {
-    let program_start = words.len();
-    let mut peak_start = 0;
-    let mut encoder = Encoder { words, window: 0..vocab_size, open_view: None };
-    job.lower(goal, &mut |op| {
-        if let Op::Peak(_) = op {
-            peak_start = encoder.words.len();
+    let mut ops: SmallVec<[Op<'_>; 16]> = SmallVec::new();
+    let mut peak = 0;
+    job.lower(goal, &mut |op| match op {
+        // The kernel keeps no copy of the row, so it runs all that came before the peak again.
+        Op::UndoPeak => (0..peak).for_each(|earlier| ops.push(ops[earlier])),
+        Op::Peak(_) => {
+            peak = ops.len();
+            ops.push(op);
         }
-        if let Op::UndoPeak = op {
-            // The kernel keeps no copy of the row, so it runs all that came before the peak again.
-            encoder.words.extend_from_within(program_start..peak_start);
-        } else {
-            encoder.add(op);
-        }
+        _ => ops.push(op),
     });
+    drop_needless_restarts(&mut ops);
+
+    let mut encoder = Encoder { words, window: 0..vocab_size, open_view: None };
+    for op in ops {
+        encoder.add(op);
+    }
     encoder.write(Code::End, Detail::Nothing, &[]);
+}
+
+/// Removes each restart after which the row would be just as it already is, once its infinities have been
+/// resolved again. Logprobs at a temperature of 1 then take the row that the token was drawn from.
+fn drop_needless_restarts(ops: &mut SmallVec<[Op<'_>; 16]>) {
+    let is_restart =
+        |ops: &[Op<'_>]| matches!(ops, [Op::Restart, Op::ResolveInfinities { .. }, ..]);
+    // An op that needs moments does not count, as only a view of its own gives it those cheaply.
+    let only_reads = |op: &Op<'_>| {
+        matches!(op, Op::Draw(_) | Op::Reject(..) | Op::Take(_) | Op::Stand)
+            || matches!(op, Op::TakeFirst | Op::Measure(_) | Op::Report(_) | Op::List(_))
+    };
+    while is_restart(ops) {
+        let Some(next) = (2..ops.len()).find(|&at| !only_reads(&ops[at])) else { return };
+        if !is_restart(&ops[next..]) || !ops.get(next + 2).is_some_and(only_reads) {
+            return;
+        }
+        ops.drain(next..next + 2);
+    }
 }
 
 /// Appends the program that answers `question` about `part`.
@@ -170,7 +193,9 @@ impl Encoder<'_> {
         let can_change = is_next && !view.is_divided;
         match op {
             Op::Mask(..) | Op::Edit(_) if can_change => self.foresee_edit(view.start),
-            Op::Divide(temperature) if can_change && SUMMARY_TEMPERATURES.contains(&temperature) => {
+            Op::Divide(temperature)
+                if can_change && SUMMARY_TEMPERATURES.contains(&temperature) =>
+            {
                 self.words[view.start + TEMPERATURE] = temperature.to_bits();
                 self.open_view = Some(OpenView { is_divided: true, ..view });
                 self.foresee(view.start);

@@ -39,11 +39,16 @@ struct Order {
     float mean_depth;
 };
 
-// Returns a token's rank in an order. A removed token gets 0, which is below every survivor. In the typical order
-// the key is minus the distance from the mean depth, so the best possible key is 0.
+// Returns the key of a logit in an order. In the typical order it is minus the distance from the mean depth, so the best
+// possible key is 0.
+FN float key_in(Order order, float logit) {
+    float typical_key = larger(-magnitude(depth_of(logit, order.top) - order.mean_depth), -LARGEST);
+    return order.is_typical ? typical_key : logit;
+}
+
+// Returns a token's rank in an order. A removed token gets 0, which is below every survivor.
 FN u64 rank_in(Order order, Item item) {
-    float typical_key = larger(-magnitude(depth_of(item.logit, order.top) - order.mean_depth), -LARGEST);
-    u64 rank = rank_of(order.is_typical ? typical_key : item.logit, item.id);
+    u64 rank = rank_of(key_in(order, item.logit), item.id);
     return item.logit != GONE ? rank : 0;
 }
 
@@ -210,7 +215,7 @@ OUTLINED Octet changed(Octet octet, u32 first, Chain chain, Memory memory, u32 l
             // The rarer kinds take one token at a time, which keeps the code small.
             ROLLED for (u32 id = first; id < first + OCTET; id++) {
                 Item item = {id, octet.logits[0]};
-                rotate(octet, changed_token(item, chain, memory, link, link + 1u));
+                rotate(octet, mapped(change, item, memory));
             }
         }
     }

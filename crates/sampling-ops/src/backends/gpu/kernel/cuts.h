@@ -102,7 +102,7 @@ OUTLINED Change remove_leaders(Row row, float threshold, u32 min_keep, GLOBAL co
         u64 rank = rank_of(walk.item.logit, walk.item.id);
         inverted = better(inverted, ~rank);
         leaders += 1.0f;
-        if (has_table && entry_of(row.memory, spared + 1, walk.item.id) != 0.0f) best_spared = better(best_spared, rank);
+        if (has_table && entry_of(memory_of(row), spared + 1, walk.item.id) != 0.0f) best_spared = better(best_spared, rank);
     }
     float removed = group_sum(row.group, leaders) - 1.0f;
     if (removed == 0.0f || (min_keep > 1u && count_from(row, -LARGEST) - removed < (float)min_keep)) return no_change();

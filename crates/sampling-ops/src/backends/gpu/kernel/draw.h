@@ -87,7 +87,7 @@ OUTLINED u64 race_wide_blocks(Row row, Noise noise, Rival rival, float best_hope
         u32 chosen = blocks_to_open(notes, count);
         ROLLED for (u32 position = warp_of(row.group); position < chosen; position += WARPS) {
             u32 block = chosen_block(row.group, chosen, position), first = block * BLOCK + lane_of(row.group) * OCTET;
-            Octet logits = octet_at(row, first), rivals = rival_octet(row.memory, rival, first);
+            Octet logits = octet_at(row, first), rivals = rival_octet(memory_of(row), rival, first);
             float mass = 0.0f;
             FOR_EIGHT mass += weight_left(row, logits.logits[place], rival, rivals.logits[place]);
             best = better(best, entrant(warp_sum(row.group, mass), exponential(noise, BETWEEN_BLOCKS, block), block));
@@ -123,7 +123,7 @@ OUTLINED u32 draw_from_wide(Row row, Noise noise, Rival rival) {
     float token_noise = exponential(noise, BETWEEN_TOKENS, row.group.index);
 
     ROLLED for (bool has_won = false;; has_won = true) {
-        float weight = weight_left(row, logit_at(row, id), rival, rival_of(row.memory, rival, id));
+        float weight = weight_left(row, logit_at(row, id), rival, rival_of(memory_of(row), rival, id));
         float sure_score = key_of_rank(favourite) * SURE_PART;
         if (!has_won && (row->detail < MASSES || rival.scale != 0.0f)) {
             sure_score *= group_sum(row.group, weight) * quick_power_of_two(-log_mass_bound(notes, block));
@@ -161,7 +161,7 @@ OUTLINED u32 draw_from_list(Row row, Noise noise, Rival rival) {
         FOR_SHARE(row.group, listed) {
             Item item = item_of(shared->list[at]);
             u32 bin = item.id / BLOCK - first_block;
-            float weight = shared->floats[at] = weight_left(row, item.logit, rival, rival_of(row.memory, rival, item.id));
+            float weight = shared->floats[at] = weight_left(row, item.logit, rival, rival_of(memory_of(row), rival, item.id));
             float whole = rounded_down(weight * part);
             if (bin >= WEIGHED_BINS) continue;
             add_to_counter(&shared->bin_high[bin], (u32)whole);

@@ -12,7 +12,7 @@ enum { HANDED_VIEW, HANDED_NANS, HANDED_IS_LIST, HANDED_COUNT, HANDED_TOP, HANDE
 OUTLINED void hand_over(Row row, GLOBAL const u32 *arguments) {
     if (updates(row)) move_ending_to_chain(row);
     BARRIER();
-    GLOBAL u32 *handover = (GLOBAL u32 *)row.memory.scratch + arguments[HANDOVER];
+    GLOBAL u32 *handover = (GLOBAL u32 *)memory_of(row).scratch + arguments[HANDOVER];
     InShared<Shared> shared = row.group.shared;
     if (row.group.index == 0u) {
         handover[HANDED_VIEW] = row->view;
@@ -23,7 +23,7 @@ OUTLINED void hand_over(Row row, GLOBAL const u32 *arguments) {
         handover[HANDED_MASS] = bits_of(arguments[WANTS_SOFTMAX] != 0u && row->top != GONE ? shared->measured_mass : 1.0f);
     }
     if (!is_list(row)) {
-        FOR_SHARE(row.group, row->changes * CHANGE_WORDS) handover[HANDED_WORDS + at] = row.group.chain->links[at / CHANGE_WORDS][at % CHANGE_WORDS];
+        FOR_SHARE(row.group, row->changes * CHANGE_WORDS) handover[HANDED_WORDS + at] = chain_of(row)->links[at / CHANGE_WORDS][at % CHANGE_WORDS];
         return;
     }
     FOR_SHARE(row.group, row->listed) {
@@ -36,12 +36,12 @@ OUTLINED void hand_over(Row row, GLOBAL const u32 *arguments) {
 // Turns a list of ids into the bitmask of an edit by a table. `arguments` is that edit, the table of the ids, and
 // their number.
 OUTLINED void mark_ids(Row row, GLOBAL const u32 *arguments) {
-    GLOBAL u32 *bitmask = (GLOBAL u32 *)row.memory.scratch + arguments[ADDRESS_LOW];
+    GLOBAL u32 *bitmask = (GLOBAL u32 *)memory_of(row).scratch + arguments[ADDRESS_LOW];
     GLOBAL const u32 *ids = arguments + TABLE_EDIT_WORDS;
     FOR_SHARE(row.group, (vocab_size_of(row) + 31u) / 32u) bitmask[at] = 0u;
     BARRIER();
     FOR_SHARE(row.group, ids[TABLE_WORDS]) {
-        u32 id = token_in(row.memory, ids, at, vocab_size_of(row));
+        u32 id = token_in(memory_of(row), ids, at, vocab_size_of(row));
         if (id != NONE) set_bits(bitmask + id / 32u, 1u << id % 32u);
     }
 }
@@ -61,8 +61,8 @@ OUTLINED void write_ranks(Row row, u32 count, GLOBAL float *logits, GLOBAL u32 *
 // Writes the logprobs of the tokens in the first `count` entries of the table `ids`.
 OUTLINED void write_logprobs(Row row, Normalizer normalizer, GLOBAL const u32 *ids, u32 count, GLOBAL float *logprobs) {
     FOR_SHARE(row.group, count) {
-        u32 id = token_in(row.memory, ids, at, vocab_size_of(row));
-        bool is_nan = id != NONE && is_nan_bits(entry_of(row.memory, view_of(row), id));
+        u32 id = token_in(memory_of(row), ids, at, vocab_size_of(row));
+        bool is_nan = id != NONE && is_nan_bits(entry_of(memory_of(row), view_of(row), id));
         logprobs[at] = is_nan ? NOT_A_NUMBER : normalized(normalizer, logit_of(row, id));
     }
 }

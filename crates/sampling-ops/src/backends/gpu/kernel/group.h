@@ -15,6 +15,20 @@ enum {
     WEIGHED_BINS = 1024
 };
 
+// A row's chain of changes, oldest first.
+struct alignas(16) SharedChain {
+    // The op that fills the chain can add the two changes of an ending before its own.
+    u32 links[MOST_CHANGES + 2][CHANGE_WORDS];
+};
+typedef InShared<SharedChain> Chain;
+
+// The outputs of the second launch. `kept` stays on the device, and holds the batch's tokens, or with the goal of a row
+// each job's row, or a filter's ids. A filter has no records, and its output of floats takes their place.
+struct Outputs {
+    GLOBAL float *records;
+    GLOBAL u32 *kept;
+};
+
 // The memory that the threads of one group of the second launch share.
 struct alignas(16) Shared {
     // The list of tokens, as ranks that `rank_of` makes from their logits.
@@ -31,7 +45,8 @@ struct alignas(16) Shared {
     // The blocks that a walk opens, in ascending order.
     u16 chosen[MOST_CHOSEN];
     // During a walk, each warp has a ring of RING ids here, for the tokens that it has found and has yet to visit.
-    u32 rings[WARPS * RING];
+    // After it comes a spare word for each lane, to which a lane with nothing to queue writes instead of branching.
+    u32 rings[WARPS][RING + LANES];
 
     // A histogram. A guess and a search use one bin for each thread. A bin's weight is an integer that is kept in two
     // parts, because Metal has no 64-bit atomics.
@@ -45,7 +60,15 @@ struct alignas(16) Shared {
     u32 crossing_count;
 
     RowState row;
+    SharedChain chain;
+    Carried<Memory>::Slot memory;
+    Carried<Outputs>::Slot outputs;
 
+    // The job's number, the place among the launch's words where it starts, and the place of the group's own notes in
+    // the scratch.
+    u32 job;
+    u32 job_head;
+    u32 own_notes;
     // The job's token.
     u32 token;
     // The top, the logarithm of the mass, and the mass that the latest Measure op found.
@@ -57,17 +80,9 @@ struct alignas(16) Shared {
     float second_log_mass;
 };
 
-// A row's chain of changes, oldest first. The third launch has one too, so it is apart from `Shared`.
-struct alignas(16) SharedChain {
-    // The op that fills the chain can add the two changes of an ending before its own.
-    u32 links[MOST_CHANGES + 2][CHANGE_WORDS];
-};
-typedef InShared<SharedChain> Chain;
-
 // One thread's handle on its group. `index` is the thread's number, from 0 to THREADS - 1.
 struct Group {
     InShared<Shared> shared;
-    Chain chain;
     u32 index;
 };
 

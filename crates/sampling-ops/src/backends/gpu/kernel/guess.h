@@ -76,18 +76,19 @@ OUTLINED float guess_from_sample(Row row, bool by_mass, float amount) {
     u32 samples = SAMPLED_OCTETS * THREADS, octets = (vocab_size_of(row) + OCTET - 1u) / OCTET;
     float tokens_per_sampled = (float)octets / (float)samples, per_weight = tokens_per_sampled * allowed / amount;
     // A count is binned by noted depths, which are free of the temperature.
-    float unit = by_mass ? 1.0f : row->ending.reciprocal, per_unit = by_mass ? 1.0f : row->ending.divisor;
+    float unit = by_mass ? 1.0f : row->ending.reciprocal, per_unit = row->ending.divisor, top = row->top;
     start_guess(row.group);
     FOR_SHARE(row.group, samples) {
         Octet octet = octet_at(row, (2u * at + 1u) * octets / (2u * samples) * OCTET);
-        FOR_EIGHT {
-            float depth = depth_of(octet.logits[place], row->top);
-            float weight = smaller(quick_power_of_two(depth * BITS_PER_NAT) * per_weight, allowed);
-            add_to_guess(row.group, depth * per_unit, by_mass ? (u32)weight : 1u);
+        // Threads take turns to add a weight to a bin, but the hardware adds all their ones at once.
+        if (by_mass) FOR_EIGHT {
+            float depth = depth_of(octet.logits[place], top);
+            add_to_guess(row.group, depth, (u32)smaller(quick_power_of_two(depth * BITS_PER_NAT) * per_weight, allowed));
         }
+        else FOR_EIGHT add_to_guess(row.group, depth_of(octet.logits[place], top) * per_unit, 1u);
     }
-    // The margins are about three times the error of the sample.
+    // The margins are about twice the error of the sample, and the bins' width adds to them.
     float expected = amount / tokens_per_sampled;
-    u32 above = by_mass ? 0u : (u32)(expected + 3.0f * root_of(expected) + 4.0f);
-    return larger(row->top + end_guess(row.group, above, by_mass ? (u32)(0.75f * allowed) : NONE) * unit, -LARGEST);
+    u32 above = by_mass ? 0u : (u32)(expected + 2.0f * root_of(expected) + 2.0f);
+    return larger(row->top + end_guess(row.group, above, by_mass ? (u32)(0.85f * allowed) : NONE) * unit, -LARGEST);
 }

@@ -56,9 +56,6 @@ FN u32 length_in_list(Row row, Need need, u32 listed, bool is_all) {
     return length > by_rank ? length : by_rank;
 }
 
-// Returns the most blocks that a prefix can lie in, for the blocks' notes to guess it well.
-FN u32 most_sparse_blocks(Row row) { return blocks_of(row) * 3u / 4u; }
-
 // Guesses a logit just below the end of a prefix by logit, in a wide row. It returns GONE if the prefix is unlikely to
 // fit the list with the margin of a guess.
 FN float guess_short_prefix(Row row, Need need, float mass) {
@@ -66,8 +63,10 @@ FN float guess_short_prefix(Row row, Need need, float mass) {
     if (need.count > 1u) {
         if (vocab_size_of(row) <= LIST_CAPACITY) return -LARGEST;
         if (need.count > LIST_CAPACITY / 2) return GONE;
-        bool is_sparse = need.count <= most_sparse_blocks(row);
-        least = smaller(least, is_sparse ? guess_count_from_blocks(row, need.count) : guess_from_sample(row, false, (float)need.count));
+        // The blocks' guess is sure, but lists ever more tokens than it must as the count nears the number of blocks.
+        float by_count = guess_count_from_blocks(row, need.count);
+        if (need.count > blocks_of(row) / 3u) by_count = larger(by_count, guess_from_sample(row, false, (float)need.count));
+        least = smaller(least, by_count);
     }
     if (need.weight == 0.0f) return least;
     return vocab_size_of(row) <= LIST_CAPACITY ? -LARGEST : smaller(least, guess_weight_from_blocks(row, need.weight, mass));
@@ -114,7 +113,7 @@ OUTLINED u32 list_prefix(Row row, Need need, float mass) {
         least = guess_short_prefix(row, need, mass);
         // A guess at a weight that opens most of the blocks is seldom right.
         bool is_doubtful = (need.weight > 0.0f) & (vocab_size_of(row) > LIST_CAPACITY);
-        listed = least != GONE ? gather(row, by_logit(row), last_rank_with(least), is_doubtful ? most_sparse_blocks(row) : NONE) : 0u;
+        listed = least != GONE ? gather(row, by_logit(row), last_rank_with(least), is_doubtful ? blocks_of(row) / 2u : NONE) : 0u;
     } else if (row->detail != SORTED) {
         sort_list(row.group, listed);
     }

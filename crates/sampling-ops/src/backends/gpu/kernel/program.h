@@ -1,27 +1,18 @@
 // The second launch: running the programs that `encode/mod.rs` writes. `program/op.rs` says what each op does.
 
 // The first words of a launch, as `launch.rs` lays them out.
-enum { JOB_COUNT, TOKEN_COUNT, ROW_BLOCKS, JOB_STARTS };
+enum { JOB_COUNT, TOKEN_COUNT, GROUP_SCRATCH, JOB_STARTS };
 // The first words of a job: its record's place and length, and its token's place in `kept`. Its program follows. A
-// filter's job has no record, and its output of floats takes the place of the records.
+// filter's job has no record.
 enum { RECORD, RECORD_LENGTH, KEPT_PLACE, PROGRAM };
 
-// One job's place in a launch.
-struct Job {
-    u32 number;
-    // The place among the launch's words where the job starts.
-    u32 head;
-    // The place of the group's own notes in the scratch.
-    u32 own_notes;
-    GLOBAL float *records;
-    GLOBAL u32 *kept;
-};
+FN GLOBAL const u32 *head_of_job(Row row) { return memory_of(row).words + row.group.shared->job_head; }
+FN GLOBAL float *record_of(Row row) { return outputs_of(row).records + head_of_job(row)[RECORD]; }
+FN bool is_filter(Row row) { return FOR_FILTERS && (!FOR_STEPS || head_of_job(row)[RECORD_LENGTH] == 0u); }
 
-FN GLOBAL float *record_of(Memory memory, Job job) { return job.records + memory.words[job.head + RECORD]; }
-FN bool is_filter(Memory memory, Job job) { return FOR_FILTERS && (!FOR_STEPS || memory.words[job.head + RECORD_LENGTH] == 0u); }
-
-// Returns a filter's output for this job, where each job has `length` floats.
-FN GLOBAL float *floats_of(Job job, u32 length) { return job.records + (u64)job.number * length; }
+// These two return the job's part of a filter's output of floats, and of `kept`, where each job has `length` values.
+FN GLOBAL float *floats_of(Row row, u32 length) { return outputs_of(row).records + (u64)row.group.shared->job * length; }
+FN GLOBAL u32 *kept_of(Row row, u32 length) { return outputs_of(row).kept + (u64)row.group.shared->job * length; }
 
 // Sets the job's token. Only later ops read it, after their barriers.
 FN void set_token(Row row, u32 token) {
@@ -35,7 +26,7 @@ enum { DRAFTED = 5, UNIFORM, SUM_TOLERANCE, DRAFT_VIEW };
 // Returns the sum of a draft's probabilities, from the blocks' sums that the first launch noted.
 FN float draft_sum(Row row, GLOBAL const u32 *view) {
     float sum = 0.0f;
-    FOR_SHARE(row.group, blocks_of(view[END_ID])) sum += row.memory.scratch[view[SUMMARY] + at];
+    FOR_SHARE(row.group, blocks_of(view[END_ID])) sum += memory_of(row).scratch[view[SUMMARY] + at];
     return group_sum(row.group, sum);
 }
 
@@ -44,7 +35,7 @@ FN float draft_sum(Row row, GLOBAL const u32 *view) {
 // It accepts the drafted token if u * q < p, where q is the draft's probability of the token and p is the row's.
 // Otherwise it draws from the residual, max(p - q, 0), or from the row itself if the residual has no weight.
 OUTLINED u32 reject(Row row, u32 start, u32 end, GLOBAL float *record) {
-    GLOBAL const u32 *word = row.memory.words + start;
+    GLOBAL const u32 *word = memory_of(row).words + start;
     Rival rival = {end > start + DRAFT_VIEW ? start + DRAFT_VIEW : NONE, word[DRAFTED], 0.0f};
     float sum = rival.view != NONE ? draft_sum(row, word + DRAFT_VIEW) : 1.0f;
     if (is_nan_bits(sum) || magnitude(sum - 1.0f) > float_from_bits(word[SUM_TOLERANCE])) {
@@ -53,7 +44,7 @@ OUTLINED u32 reject(Row row, u32 start, u32 end, GLOBAL float *record) {
     }
     rival.scale = mass_of(row) / sum;
     float logit = shared_logit_of(row, rival.token);
-    float bar = logit == GONE ? INFINITE : float_from_bits(word[UNIFORM]) * rival_of(row.memory, rival, rival.token) * rival.scale;
+    float bar = logit == GONE ? INFINITE : float_from_bits(word[UNIFORM]) * rival_of(memory_of(row), rival, rival.token) * rival.scale;
     u32 token = bar < weight_of(logit, row->top) ? rival.token : NONE;
     ROLLED for (u32 tries = 0; tries < 2u && token == NONE; tries++, rival = no_rival()) token = draw(row, word, rival);
     set_token(row, token);
@@ -65,9 +56,8 @@ enum { GOES_ON = 100 };
 
 // Runs one of the ops that have no place of their own in `run_program`. Its arguments are the words from `start` up to
 // `end`. It returns GOES_ON, or else the status with which the job ends.
-OUTLINED u32 run_rare_op(Row row, Job job, u32 op, u32 start, u32 end) {
-    Memory memory = row.memory;
-    GLOBAL const u32 *word = memory.words + start;
+OUTLINED u32 run_rare_op(Row row, u32 op, u32 start, u32 end) {
+    GLOBAL const u32 *word = memory_of(row).words + start;
     GLOBAL const float *real = (GLOBAL const float *)word;
     // A forced token's own row, a shard or a filter's row may have no survivor to cut or divide.
     bool is_empty = row->top == GONE;
@@ -92,7 +82,7 @@ OUTLINED u32 run_rare_op(Row row, Job job, u32 op, u32 start, u32 end) {
         break;
     case KeepEntropy: case KeepCurvature: case KeepZipf: case KeepSurvivorCurvature: {
         // Only a filter that writes whole rows has a cut by curvature, so its output has room for the row.
-        GLOBAL float *spare = is_by_curvature(op) && is_filter(memory, job) ? floats_of(job, vocab_size_of(row)) : nullptr;
+        GLOBAL float *spare = is_by_curvature(op) && is_filter(row) ? floats_of(row, vocab_size_of(row)) : nullptr;
         if (!is_empty && !keep_by_shape(row, op, real[1], word[0], spare)) return NEEDS_HOST;
         break;
     }
@@ -103,15 +93,15 @@ OUTLINED u32 run_rare_op(Row row, Job job, u32 op, u32 start, u32 end) {
     case Measure: measure(row, word[0] != 0u); break;
 #if FOR_STEPS
     case Reject: {
-        u32 status = reject(row, start, end, record_of(memory, job));
+        u32 status = reject(row, start, end, record_of(row));
         return status == DRAWN ? (u32)GOES_ON : status;
     }
     case Force: force(row, word[0]); break;
     case Take: set_token(row, word[0]); break;
-    case Stand: write_standing(row, row.group.shared->token, record_of(memory, job)); break;
+    case Stand: write_standing(row, row.group.shared->token, record_of(row)); break;
     case Report: {
         float logprob = normalized(normalizer_of(row), shared_logit_of(row, row.group.shared->token));
-        if (row.group.index == 0u) record_of(memory, job)[word[0]] = logprob;
+        if (row.group.index == 0u) record_of(row)[word[0]] = logprob;
         break;
     }
     case List: case Survey: {
@@ -119,11 +109,11 @@ OUTLINED u32 run_rare_op(Row row, Job job, u32 op, u32 start, u32 end) {
         // shifted tells nothing of the whole row, so it reports +infinity, and the ranks then gather the row.
         float logit = op == List ? shared_logit_of(row, row.group.shared->token) : real[0];
         Normalizer of_shard = {row->is_shifted != 0u ? INFINITE : row->top, 0.0f};
-        write_listing(row, logit, op == List ? normalizer_of(row) : of_shard, op == List ? word : word + 1, record_of(memory, job) + HEADER);
+        write_listing(row, logit, op == List ? normalizer_of(row) : of_shard, op == List ? word : word + 1, record_of(row) + HEADER);
         break;
     }
-    case WriteMasses: write_masses(row, record_of(memory, job) + word[0]); break;
-    case WriteRow: write_row(row, (GLOBAL float *)job.kept + (u64)job.number * vocab_size_of(row)); break;
+    case WriteMasses: write_masses(row, record_of(row) + word[0]); break;
+    case WriteRow: write_row(row, (GLOBAL float *)kept_of(row, vocab_size_of(row))); break;
 #endif
 #if FOR_FILTERS
     case Repair:
@@ -148,8 +138,8 @@ OUTLINED u32 run_rare_op(Row row, Job job, u32 op, u32 start, u32 end) {
     case KeepRanges: change = keep_ids(word[0], word[1], word[2], word[3]); break;
     case PreferFrom: change = prefer_from(row, word[0]); break;
     case HandOver: hand_over(row, word); break;
-    case WriteRanks: write_ranks(row, word[0], floats_of(job, word[0]), job.kept + (u64)job.number * word[0]); break;
-    case WriteLogprobs: write_logprobs(row, normalizer_of(row), word + 1, word[0], floats_of(job, word[0])); break;
+    case WriteRanks: write_ranks(row, word[0], floats_of(row, word[0]), kept_of(row, word[0])); break;
+    case WriteLogprobs: write_logprobs(row, normalizer_of(row), word + 1, word[0], floats_of(row, word[0])); break;
 #endif
     default: return NEEDS_HOST;
     }
@@ -158,19 +148,20 @@ OUTLINED u32 run_rare_op(Row row, Job job, u32 op, u32 start, u32 end) {
 }
 
 // Gives a row what the next op needs of it: new notes if it is wide, and its order if it is a list.
-FN void prepare(Row row, u32 needed, Job job) {
-    if (!is_list(row)) return rescan(row, needed, job.own_notes);
+FN void prepare(Row row, u32 needed) {
+    if (!is_list(row)) return rescan(row, needed);
     sort_list(row.group, row->listed);
     if (row.group.index == 0u) row->detail = SORTED;
 }
 
-// Interprets one job's program, and returns its status. Every thread of the group runs the same op at the same time.
+// Interprets the program that starts at `words[next]`, and returns the job's status. Every thread of the group runs the
+// same op at the same time.
 //
 // A branch takes as long as ten instructions, so the ops of the usual programs are tested for here, in the order in
 // which those programs have them.
-FN u32 run_program(Row row, Job job) {
-    ROLLED for (u32 next = job.head + PROGRAM;;) {
-        GLOBAL const u32 *header = row.memory.words + next, *word = header + OP_HEADER;
+FN u32 run_program(Row row, u32 next) {
+    ROLLED for (;;) {
+        GLOBAL const u32 *header = memory_of(row).words + next, *word = header + OP_HEADER;
         GLOBAL const float *real = (GLOBAL const float *)word;
         u32 op = header[OP_CODE], needed = header[OP_NEEDS], start = next + OP_HEADER, end = start + header[OP_LENGTH];
         if (op == End) return DRAWN;
@@ -193,7 +184,7 @@ FN u32 run_program(Row row, Job job) {
         if ((row->detail < needed) | (row->changes >= MOST_CHANGES)) {
             if (row->changes >= MOST_CHANGES) return NEEDS_HOST;
             // The op runs in the next turn, after the barrier has published the new state.
-            prepare(row, needed, job);
+            prepare(row, needed);
             continue;
         }
 
@@ -211,48 +202,51 @@ FN u32 run_program(Row row, Job job) {
         } else if (op == TakeFirst) {
             set_token(row, id_of_rank(first_rank(row)));
         } else {
-            u32 status = run_rare_op(row, job, op, start, end);
+            u32 status = run_rare_op(row, op, start, end);
             if (status != GOES_ON) return status;
         }
     }
 }
 
+// Writes how a job ended. One thread calls it.
+FN void end_job(Row row, u32 status) {
+    // In a step, token 0 holds the place of a failed row, so that the next forward pass can run. A filter has no
+    // record that could tell of the failure, so it gives NONE.
+    u32 place = head_of_job(row)[KEPT_PLACE], token = row.group.shared->token, if_failed = is_filter(row) ? NONE : 0u;
+    GLOBAL float *record = record_of(row);
+    if (place != NONE) outputs_of(row).kept[place] = status == DRAWN ? token : if_failed;
+    if (is_filter(row)) return;
+    record[STATUS] = (float)status;
+    record[TOKEN] = (float)token;
+}
+
 // The entry of the second launch. Group number `group_index` runs every `groups`-th job in turn, so that the
 // scratch for the groups' own notes grows with the groups and not with the batch.
-//
-// `kept` is the output that stays on the device. It holds the batch's tokens, or with the goal of a row each job's
-// row, or a filter's ids.
-FN void finish(Memory memory, GLOBAL float *records, GLOBAL u32 *kept, Group group, u32 group_index, u32 groups) {
-    GLOBAL const u32 *words = memory.words;
-    Row row = {group, memory};
+FN void finish(Row row, GLOBAL const u32 *words, u32 group_index, u32 groups) {
+    Group group = row.group;
     group.shared->turns[group.index] = 0u;
     // A launch has no more groups than jobs.
-    Job job = {group_index, 0u, 0u, records, kept};
+    u32 job = group_index;
     ROLLED do {
-        job.head = words[JOB_STARTS + job.number];
-        job.own_notes = group_index * words[ROW_BLOCKS] * NOTE_KINDS;
-        prefetch_words(words + job.head, words[JOB_STARTS + job.number + 1u] - job.head, group.index);
-        GLOBAL float *record = record_of(memory, job);
-        u32 record_length = words[job.head + RECORD_LENGTH];
-        FOR_SHARE(group, record_length) record[at] = GONE;
+        u32 head = words[JOB_STARTS + job], own_notes = group_index * words[GROUP_SCRATCH];
+        prefetch_words(words + head, words[JOB_STARTS + job + 1u] - head, group.index);
         if (updates(row)) {
-            row->nans = NO_NANS;
+            group.shared->job = job;
+            group.shared->job_head = head;
+            group.shared->own_notes = own_notes;
             group.shared->token = 0u;
+            row->nans = NO_NANS;
         }
-
-        u32 status = run_program(row, job);
-        job.number += groups;
-        if (group.index != 0u) continue;
-        // In a step, token 0 holds the place of a failed row, so that the next forward pass can run. A filter has no
-        // record that could tell of the failure, so it gives NONE.
-        u32 place = words[job.head + KEPT_PLACE], token = group.shared->token, if_failed = is_filter(memory, job) ? NONE : 0u;
-        if (place != NONE) kept[place] = status == DRAWN ? token : if_failed;
-        if (is_filter(memory, job)) continue;
-        record_of(memory, job)[STATUS] = (float)status;
-        record_of(memory, job)[TOKEN] = (float)token;
-    } while (job.number < words[JOB_COUNT]);
+        GLOBAL float *record = outputs_of(row).records + words[head + RECORD];
+        u32 record_length = words[head + RECORD_LENGTH];
+        FOR_SHARE(group, record_length) record[at] = GONE;
+        u32 status = run_program(row, head + PROGRAM);
+        if (group.index == 0u) end_job(row, status);
+        job += groups;
+    } while (job < words[JOB_COUNT]);
 
     // The first group copies the tokens that the host already knew into `kept`.
     GLOBAL const u32 *known_tokens = words + JOB_STARTS + words[JOB_COUNT] + 1u;
-    FOR_SHARE(group, group_index == 0u ? words[TOKEN_COUNT] : 0u) if (known_tokens[at] != NONE) kept[at] = known_tokens[at];
+    u32 tokens = group_index == 0u ? words[TOKEN_COUNT] : 0u;
+    FOR_SHARE(group, tokens) if (known_tokens[at] != NONE) outputs_of(row).kept[at] = known_tokens[at];
 }

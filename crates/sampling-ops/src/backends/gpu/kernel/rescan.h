@@ -7,7 +7,7 @@
 
 // Appends a change to a wide row's chain. Only the thread that updates the row may call it.
 FN void append_change(Row row, Change change) {
-    store_change(row.group.chain->links[row->changes++], change);
+    store_change(chain_of(row)->links[row->changes++], change);
     row->must_apply_chain = 1u;
 }
 
@@ -50,19 +50,19 @@ FN void open_share(Row row, u32 first, THREAD Octet *octets) {
     load_octets<SHARE, STRIDE>(source_of(row), first, octets);
     if (row->changes != 0u) FOR_OWN_OCTETS {
         u32 id = first + turn * STRIDE;
-        if (id < vocab_size_of(row)) octets[turn] = changed(octets[turn], id, row.group.chain, row.memory, row->changes);
+        if (id < vocab_size_of(row)) octets[turn] = changed(octets[turn], id, chain_of(row), memory_of(row), row->changes);
     }
     Ending ending = ending_of(row);
     if (divides(ending)) FOR_OWN_OCTETS FOR_EIGHT octets[turn].logits[place] = divided(ending, octets[turn].logits[place]);
     if (cuts(ending)) FOR_OWN_OCTETS FOR_EIGHT octets[turn].logits[place] = after_cut(ending, first + turn * STRIDE + place, octets[turn].logits[place]);
 }
 
-// Gives a wide row notes that tell at least `needed`. `own_notes` is the place of the group's own in the scratch, which
-// can be where the old notes are.
-OUTLINED void rescan(Row row, u32 needed, u32 own_notes) {
+// Gives a wide row notes that tell at least `needed`. They go to the group's own place in the scratch, which can be
+// where the old notes are.
+OUTLINED void rescan(Row row, u32 needed) {
     // Masses add little to the cost of opening the blocks, and nearly every program goes on to need them.
     u32 detail = needed > MASSES ? needed : (u32)MASSES, lane = lane_of(row.group);
-    GLOBAL float *notes = row.memory.scratch + own_notes;
+    GLOBAL float *notes = memory_of(row).scratch + row.group.shared->own_notes;
     u32 chosen = choose_for_rescan(row, detail, notes);
     float top = GONE;
     FOR_OWN_TILES(row.group, chosen) {
@@ -77,6 +77,6 @@ OUTLINED void rescan(Row row, u32 needed, u32 own_notes) {
     if (row.group.index != 0u) return;
     move_ending_to_chain(row);
     row->top = row->noted_top = top;
-    row->notes = own_notes;
+    row->notes = row.group.shared->own_notes;
     row->detail = detail;
 }

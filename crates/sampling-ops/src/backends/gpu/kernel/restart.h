@@ -14,7 +14,7 @@ FN Change change_of_edit(u32 op, u32 start) {
 // Sets the state to that of the view at `words[place]`, as it is after the view's foreseen ops. Only the top is left to
 // be found. One thread calls it.
 FN void take_in_view(Row row, u32 place) {
-    GLOBAL const u32 *words = row.memory.words, *view = words + place;
+    GLOBAL const u32 *words = memory_of(row).words, *view = words + place;
     u32 start = place + VIEW_WORDS, end = start + view[EDITS_LENGTH], changes = 0, mask = NONE, must_apply_chain = 0;
     Ending ending = no_ending();
     ending.divisor = float_from_bits(view[TEMPERATURE]);
@@ -32,7 +32,7 @@ FN void take_in_view(Row row, u32 place) {
     ROLLED for (u32 op = start; op < end; op += OP_HEADER + words[op + OP_LENGTH]) {
         Change change = change_of_edit(words[op + OP_CODE], op + OP_HEADER);
         if (change.kind == NO_CHANGE) continue;
-        store_change(row.group.chain->links[changes++], change);
+        store_change(chain_of(row)->links[changes++], change);
         if (change.kind == MASK) mask = op + OP_HEADER;
         else must_apply_chain |= change.kind == EDITS ? words[op + OP_HEADER + CAN_RAISE] : 1u;
     }
@@ -56,8 +56,8 @@ FN bool is_ordinary(float top) { return magnitude(top) < 1e30f; }
 // Resets the row to the view at `words[place]`, and returns its top before any division. That is NaN if any logit is.
 // The top comes from the summary, so no logit is read. If it is ordinary, the view's foreseen ops have run too.
 OUTLINED float restart(Row row, u32 place) {
-    GLOBAL const u32 *view = row.memory.words + place;
-    Notes notes = {row.memory.scratch + view[SUMMARY], blocks_of(view[END_ID]), 0.0f, 0.0f};
+    GLOBAL const u32 *view = memory_of(row).words + place;
+    Notes notes = {memory_of(row).scratch + view[SUMMARY], blocks_of(view[END_ID]), 0.0f, 0.0f};
     prefetch_words((GLOBAL const u32 *)notes.floats, kinds_of_note(view[DETAIL]) * notes.blocks, row.group.index);
     if (row.group.index == 0u) take_in_view(row, place);
 
@@ -79,7 +79,7 @@ OUTLINED float restart(Row row, u32 place) {
 // Returns the first token that is NaN, in a row that has just been restarted and has one.
 OUTLINED u32 first_nan(Row row) {
     // The greatest inverted number is the lowest number.
-    Notes notes = {row.memory.scratch + row->notes, blocks_of(row), 0.0f, 0.0f};
+    Notes notes = {memory_of(row).scratch + row->notes, blocks_of(row), 0.0f, 0.0f};
     u32 inverted = 0;
     FOR_OWN_BLOCKS(row.group, notes) inverted = Larger().of(inverted, is_nan_bits(noted(notes, MAXIMUM, block)) ? ~block : 0u);
     u32 id = ~group_largest(row.group, inverted) * BLOCK + row.group.index;

@@ -18,7 +18,7 @@ FN void change_list(Row row, Change change) {
     BARRIER();
     FOR_SHARE(row.group, listed) {
         Item item = item_of(list[at]);
-        float logit = mapped(change, item, row.memory);
+        float logit = mapped(change, item, memory_of(row));
         list[at] = rank_of(logit, item.id);
         top = larger(top, logit);
         kept += logit != GONE ? 1u : 0u;

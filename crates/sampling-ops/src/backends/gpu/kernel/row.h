@@ -3,7 +3,8 @@
 // One thread's handle on its group's row. `row->top` and the like are the row's state, which all the threads share.
 struct Row {
     Group group;
-    Memory memory;
+    Carried<Memory> memory;
+    Carried<Outputs> outputs;
 
     METHOD SHARED RowState *operator->() const { return &group.shared->row; }
 };
@@ -15,9 +16,12 @@ FN bool updates(Row row) {
     return row.group.index == 0u;
 }
 
+FN Memory memory_of(Row row) { return row.memory.value(row.group.shared->memory); }
+FN Outputs outputs_of(Row row) { return row.outputs.value(row.group.shared->outputs); }
+FN Chain chain_of(Row row) { return in_shared(&row.group.shared->chain); }
 FN bool is_list(Row row) { return row->listed != NONE; }
-FN GLOBAL const u32 *view_of(Row row) { return row.memory.words + row->view; }
-FN Source source_of(Row row) { return source_at(row.memory, row->address, row->dtype, row->first_id, row->end_id); }
+FN GLOBAL const u32 *view_of(Row row) { return memory_of(row).words + row->view; }
+FN Source source_of(Row row) { return source_at(memory_of(row), row->address, row->dtype, row->first_id, row->end_id); }
 FN Ending ending_of(Row row) { return stored_ending(&row->ending); }
 FN u32 vocab_size_of(Row row) { return row->end_id; }
 FN u32 blocks_of(Row row) { return blocks_of(row->end_id); }
@@ -33,7 +37,7 @@ struct Notes {
 };
 
 FN Notes notes_of(Row row) {
-    Notes notes = {row.memory.scratch + row->notes, blocks_of(row), row->noted_top, row->ending.reciprocal};
+    Notes notes = {memory_of(row).scratch + row->notes, blocks_of(row), row->noted_top, row->ending.reciprocal};
     return notes;
 }
 
@@ -66,17 +70,23 @@ FN Item item_of(u64 rank) {
 OUTLINED Octet octet_at(Row row, u32 first) {
     Octet octet;
     load_octets<1, 0>(source_of(row), first, &octet);
-    if (row->changes != 0u && first < vocab_size_of(row)) octet = changed(octet, first, row.group.chain, row.memory, row->changes);
+    if (row->changes != 0u && first < vocab_size_of(row)) octet = changed(octet, first, chain_of(row), memory_of(row), row->changes);
     end_octet(octet, first, ending_of(row));
     return octet;
+}
+
+// Applies all the changes of a wide row to a token's logit from the caller's row.
+OUTLINED float changed_in_full(Row row, Item item) {
+    if (item.id >= vocab_size_of(row)) return GONE;
+    Ending ending = ending_of(row);
+    return after_cut(ending, item.id, divided(ending, changed_token(item, chain_of(row), memory_of(row), 0u, row->changes)));
 }
 
 // Loads one token's logit from a wide row, and applies the row's changes to it. An id past the vocabulary gives GONE.
 FN float logit_at(Row row, u32 id) {
     Item item = {id, load_logit(source_of(row), id)};
-    if ((row->changes != 0u) & (id < vocab_size_of(row))) item.logit = changed_token(item, row.group.chain, row.memory, 0u, row->changes);
     Ending ending = ending_of(row);
-    return after_cut(ending, id, divided(ending, item.logit));
+    return (row->changes != 0u) | cuts(ending) ? changed_in_full(row, item) : divided(ending, item.logit);
 }
 
 // Returns a token's logit in a row of either form, or GONE. It has no barrier, so one thread can call it alone.

@@ -80,22 +80,34 @@ struct Hits {
     u32 bits;
 };
 
-// Returns a bit for each of a lane's 32 logits that is below `bound`, which must be finite. The sign of a difference
-// takes half the instructions of a comparison.
-FN u32 bits_below(THREAD const Octet *octets, float bound) {
-    // With either zero as the bound this is +0, so that no logit of 0 gives a difference of -0.
-    float negated = 0.0f - bound;
+// Returns a bit for each of a lane's 32 logits at which `Test` gives a negative number. Taking a sign costs half the
+// instructions of a comparison.
+template <typename Test> FN u32 signs_of(THREAD const Octet *octets, Test test) {
     u32 bits = 0;
     FOR_OWN_OCTETS {
         u32 of_octet = 0;
-        FOR_EIGHT of_octet = of_octet << 1 | bits_of(octets[turn].logits[OCTET - 1u - place] + negated) >> 31;
+        FOR_EIGHT of_octet = of_octet << 1 | bits_of(test.of(octets[turn].logits[OCTET - 1u - place])) >> 31;
         bits |= of_octet << turn * OCTET;
     }
     return bits;
 }
 
+// Is negative for the logits below a finite bound.
+struct Below {
+    // This is 0 - bound. With either zero as the bound it is +0, so that no logit of 0 gives a difference of -0.
+    float negated_bound;
+    METHOD float of(float logit) const { return logit + negated_bound; }
+};
+
+// Is negative for the logits that are further than `radius` from `middle`.
+struct Outside {
+    float middle;
+    float radius;
+    METHOD float of(float logit) const { return radius - magnitude(logit - middle); }
+};
+
 // Finds the tokens of a tile that the row's bitmask allows, and whose logits in the caller's row are within `span`.
-// The span's floor must be finite, and its ceiling is left out.
+// The span's floor must be finite. If it has a ceiling, some tokens just outside it may be found too.
 OUTLINED Hits hits_in_source(Row row, u32 chosen, u32 tile, Span span) {
     Source source = source_of(row);
     u32 mask = row->mask, block = block_of_tile(row.group, source, chosen, tile);
@@ -103,11 +115,17 @@ OUTLINED Hits hits_in_source(Row row, u32 chosen, u32 tile, Span span) {
     if (block == NONE) return hits;
     Octet octets[SHARE];
     load_octets<SHARE, STRIDE>(source, hits.first, octets);
-    hits.bits = ~bits_below(octets, span.floor);
-    if (span.ceiling != INFINITE) hits.bits &= bits_below(octets, span.ceiling);
+    if (span.ceiling == INFINITE) {
+        Below below = {0.0f - span.floor};
+        hits.bits = ~signs_of(octets, below);
+    } else {
+        float margin = rounding_of(span.floor) + rounding_of(span.ceiling);
+        Outside outside = {0.5f * span.floor + 0.5f * span.ceiling, 0.5f * span.ceiling - 0.5f * span.floor + margin};
+        hits.bits = ~signs_of(octets, outside);
+    }
     if (mask == NONE) return hits;
     FOR_OWN_OCTETS {
-        u32 id = hits.first + turn * STRIDE, allowed = id < source.end ? row.memory.words[mask + id / 32u] >> id % 32u : 0u;
+        u32 id = hits.first + turn * STRIDE, allowed = id < source.end ? memory_of(row).words[mask + id / 32u] >> id % 32u : 0u;
         hits.bits &= ~((~allowed & 0xffu) << turn * OCTET);
     }
     return hits;
@@ -133,7 +151,8 @@ struct Walk {
     // The number of blocks to open, and the warp's next tile of them.
     u32 chosen;
     u32 tile;
-    // The span that the hits are in. It is of the caller's logits, unless the row's chain must be applied.
+    // Whether the hits are found in the row as it stands, and not in the caller's logits, and the span that they are in.
+    bool is_exact;
     Span span;
     // The lane's hits that are not yet in the warp's ring, and whether any lane of the warp has some.
     Hits hits;
@@ -151,17 +170,18 @@ FN Walk walk_of(Row row, Span span) {
     if (row->changes != 0u) noted_span.ceiling = INFINITE;
     Walk walk = {};
     walk.tile = warp_of(row.group);
-    walk.span = row->must_apply_chain != 0u ? span : noted_span;
+    walk.is_exact = row->must_apply_chain != 0u;
+    walk.span = walk.is_exact ? span : noted_span;
     walk.chosen = choose_from(row, noted_span.floor);
     return walk;
 }
 
-// Moves one hit of each lane that has any into the warp's ring.
+// Moves one hit of each lane that has any into the warp's ring, as the first token of its share and its number there.
 FN void queue_hits(Group group, THREAD Walk &walk) {
-    u32 bits = walk.hits.bits, votes = ballot(bits != 0u), number = highest_bit((bits & (0u - bits)) | 1u);
-    u32 place = walk.queued + count_bits(votes & ((1u << lane_of(group)) - 1u));
-    if (bits != 0u) group.shared->rings[warp_of(group) * RING + place % RING] = walk.hits.first + number / OCTET * STRIDE + number % OCTET;
-    walk.hits.bits = bits & (bits - 1u);
+    u32 bits = walk.hits.bits, votes = ballot(bits != 0u), lane = lane_of(group), number = highest_bit(bits | 1u);
+    u32 place = walk.queued + count_bits(votes & ((1u << lane) - 1u));
+    group.shared->rings[warp_of(group)][bits != 0u ? place % RING : RING + lane] = walk.hits.first * LANES + number;
+    walk.hits.bits = bits & ~(1u << number);
     walk.queued += count_bits(votes);
 }
 
@@ -170,8 +190,7 @@ FN void queue_hits(Group group, THREAD Walk &walk) {
 FN bool advance(Row row, THREAD Walk &walk) {
     ROLLED while ((walk.queued < walk.taken + LANES) & (walk.has_hits | (walk.tile < walk.chosen))) {
         if (!walk.has_hits) {
-            bool is_exact = row->must_apply_chain != 0u;
-            walk.hits = is_exact ? hits_in_row(row, walk.chosen, walk.tile, walk.span) : hits_in_source(row, walk.chosen, walk.tile, walk.span);
+            walk.hits = walk.is_exact ? hits_in_row(row, walk.chosen, walk.tile, walk.span) : hits_in_source(row, walk.chosen, walk.tile, walk.span);
             walk.tile += ROUND;
         }
         // Two turns take little longer than one, as neither waits for the other.
@@ -182,7 +201,9 @@ FN bool advance(Row row, THREAD Walk &walk) {
     if (walk.taken >= walk.queued) return false;
     WARP_BARRIER();
     u32 place = walk.taken + lane_of(row.group);
-    walk.item.id = place < walk.queued ? row.group.shared->rings[warp_of(row.group) * RING + place % RING] : NONE;
+    u32 hit = place < walk.queued ? row.group.shared->rings[warp_of(row.group)][place % RING] : NONE;
+    // NONE gives an id that is past any vocabulary.
+    walk.item.id = hit / LANES + hit % LANES / OCTET * STRIDE + hit % OCTET;
     walk.item.logit = logit_at(row, walk.item.id);
     walk.taken += LANES;
     return true;

@@ -10,11 +10,13 @@ enum { WRITTEN_TILE = THREADS * OCTET };
 
 struct SharedTile {
     float logits[WRITTEN_TILE];
+    SharedChain chain;
 };
 
 // Writes tile number `tile` of the row of job number `job`. `arguments` are those of the job's HandOver op, and
 // `index` is the thread's number.
-FN void write_tile(Memory memory, GLOBAL const u32 *arguments, GLOBAL float *rows, u32 job, u32 tile, InShared<SharedTile> shared, Chain chain, u32 index) {
+FN void write_tile(Memory memory, GLOBAL const u32 *arguments, GLOBAL float *rows, u32 job, u32 tile, InShared<SharedTile> shared, u32 index) {
+    Chain chain = in_shared(&shared->chain);
     GLOBAL const u32 *handover = (GLOBAL const u32 *)memory.scratch + arguments[HANDOVER], *handed = handover + HANDED_WORDS;
     Source source = source_of(memory, memory.words + handover[HANDED_VIEW]);
     u32 nans = handover[HANDED_NANS], count = handover[HANDED_COUNT], start = tile * WRITTEN_TILE, first = start + index * OCTET;

@@ -31,6 +31,15 @@ template <typename T> struct InShared {
     METHOD T *operator->() const { return (T *)__cvta_shared_to_generic(address); }
 };
 
+template <typename T> FN InShared<T> in_shared(T *pointer) { return {(u32)__cvta_generic_to_shared(pointer)}; }
+
+// A value that every thread of a group has alike, and that is passed through many calls. On CUDA a copy for each call
+// would use up the registers, so the value is kept in a slot of shared memory, which one thread must fill first.
+template <typename T> struct Carried {
+    typedef T Slot;
+    METHOD T value(const Slot &slot) const { return slot; }
+};
+
 FN u32 bits_of(float x) { return __float_as_uint(x); }
 FN float float_from_bits(u32 bits) { return __uint_as_float(bits); }
 FN float float_from_half(u16 bits) {
@@ -92,7 +101,10 @@ FN u32 total_in_warp(u32 value) {
 #endif
 }
 // Returns the index of the highest set bit. `bits` must not be 0.
-FN u32 highest_bit(u32 bits) { return 31u - (u32)__clz((int)bits); }
+FN u32 highest_bit(u32 bits) {
+    asm("bfind.u32 %0, %0;" : "+r"(bits));
+    return bits;
+}
 FN u32 count_bits(u32 bits) { return (u32)__popc(bits); }
 // Adds to a counter atomically, and returns the value that it had before.
 FN u32 add_to_counter(Counter *counter, u32 amount) { return atomicAdd(counter, amount); }

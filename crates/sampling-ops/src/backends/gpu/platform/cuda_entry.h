@@ -18,28 +18,28 @@ FN u32 opaque(u32 value) {
     return value;
 }
 
-// Returns the group's one T in shared memory.
-template <typename T> FN InShared<T> in_shared() {
-    __shared__ T only;
-    InShared<T> pointer = {opaque((u32)__cvta_generic_to_shared(&only))};
-    return pointer;
-}
-
 // The first launch has a group for each chunk of each view. Its bound makes the compiler leave registers for
 // RESIDENT_GROUPS groups.
 extern "C" __global__ void __launch_bounds__(LANES, RESIDENT_GROUPS)
 summarise_rows(const u32 *words, float *scratch, const u32 *views) {
     Memory memory = {words, scratch, {}};
-    summarise(memory, words + views[blockIdx.x], blockIdx.y, gridDim.y, in_shared<SharedStage>(), threadIdx.x);
+    __shared__ SharedStage stage;
+    summarise(memory, words + views[blockIdx.x], blockIdx.y, gridDim.y, in_shared(&stage), threadIdx.x);
 }
 
 // The second launch runs the jobs. Its bound makes the compiler leave registers for two groups on a multiprocessor.
 // The filters' ops do not fit in so few, so their build gets one group.
 extern "C" __global__ void __launch_bounds__(THREADS, FOR_FILTERS ? 1 : 2)
 finish_rows(const u32 *words, float *scratch, float *records, u32 *kept) {
+    __shared__ Shared shared;
+    // The barrier with which each job starts publishes these slots.
     Memory memory = {words, scratch, {}};
-    Group group = {in_shared<Shared>(), in_shared<SharedChain>(), opaque(threadIdx.x)};
-    finish(memory, records, kept, group, blockIdx.x, gridDim.x);
+    if (threadIdx.x == 0u) {
+        shared.memory = memory;
+        shared.outputs = {records, kept};
+    }
+    Row row = {{{opaque(in_shared(&shared).address)}, opaque(threadIdx.x)}, {}, {}};
+    finish(row, words, blockIdx.x, gridDim.x);
 }
 
 #if FOR_FILTERS
@@ -48,7 +48,8 @@ finish_rows(const u32 *words, float *scratch, float *records, u32 *kept) {
 // arguments among the words.
 extern "C" __global__ void __launch_bounds__(THREADS) write_rows(const u32 *words, float *scratch, const u32 *handovers, float *rows) {
     Memory memory = {words, scratch, {}};
-    write_tile(memory, words + handovers[blockIdx.x], rows, blockIdx.x, blockIdx.y, in_shared<SharedTile>(), in_shared<SharedChain>(), threadIdx.x);
+    __shared__ SharedTile tile;
+    write_tile(memory, words + handovers[blockIdx.x], rows, blockIdx.x, blockIdx.y, in_shared(&tile), threadIdx.x);
 }
 
 // As many words as fit among a kernel's arguments, which can have 4,096 bytes. `filtering/cuda.rs` has the same struct.

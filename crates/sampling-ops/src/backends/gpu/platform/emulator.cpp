@@ -23,7 +23,6 @@ struct alignas(16) uint4 {
 };
 
 struct Shared;
-struct SharedChain;
 struct SharedStage;
 struct SharedTile;
 
@@ -53,7 +52,6 @@ struct Launch {
     Arguments arguments;
     Shared *shared;
     SharedTile *tile;
-    SharedChain *chain;
     SharedStage *stage;
     Fibers *fibers;
     u32 column;
@@ -91,6 +89,14 @@ UNWATCHED void count_loads(u32 count) { launch.loads += count; }
 template <typename T> struct InShared {
     SHARED T *pointer;
     METHOD SHARED T *operator->() const { return pointer; }
+};
+
+template <typename T> FN InShared<T> in_shared(SHARED T *pointer) { return {pointer}; }
+
+template <typename T> struct Carried {
+    typedef u32 Slot;
+    T own;
+    METHOD T value(SHARED const Slot &) const { return own; }
 };
 
 FN u32 bits_of(float x) {
@@ -206,6 +212,7 @@ template <typename Join, u32 WIDTH, typename Word> FN Word fold_lanes(Word value
 #include "../kernel/list.h"
 #include "../kernel/revise.h"
 #include "../kernel/guess.h"
+#include "../kernel/bins.h"
 #include "../kernel/search.h"
 #include "../kernel/prefix.h"
 #include "../kernel/sorted.h"
@@ -219,17 +226,18 @@ template <typename Join, u32 WIDTH, typename Word> FN Word fold_lanes(Word value
 #include "../kernel/write.h"
 
 static_assert(int(THREADS) == int(Fibers::COUNT) && int(LANES) == int(Fibers::WARP), "the group's shape");
-static_assert(sizeof(Shared) + sizeof(SharedChain) <= 32 * 1024, "Metal has no more threadgroup memory");
+static_assert(sizeof(Shared) <= 32 * 1024, "Metal has no more threadgroup memory");
 
 // The body of each fiber, which plays one thread of the current group.
 void run_thread() {
     const Arguments &given = launch.arguments;
     Memory memory = {given.words, given.scratch, {}};
     u32 index = u32(launch.fibers->index());
-    if (given.entry == FINISH_ROWS) return finish(memory, given.floats, given.kept, Group{{launch.shared}, {launch.chain}, index}, launch.column, given.columns);
+    Row row = {{{launch.shared}, index}, {memory}, {{given.floats, given.kept}}};
+    if (given.entry == FINISH_ROWS) return finish(row, given.words, launch.column, given.columns);
     const u32 *own_words = given.words + given.places[launch.column];
     if (given.entry == SUMMARISE_ROWS) summarise(memory, own_words, launch.row, given.rows, {launch.stage}, index);
-    else write_tile(memory, own_words, given.floats, launch.column, launch.row, {launch.tile}, {launch.chain}, index);
+    else write_tile(memory, own_words, given.floats, launch.column, launch.row, {launch.tile}, index);
 }
 
 }  // namespace
@@ -239,16 +247,14 @@ extern "C" int64_t sampling_emulate(const Arguments *arguments) {
     bool is_first = arguments->entry == SUMMARISE_ROWS;
     std::unique_ptr<Shared> shared(arguments->entry == FINISH_ROWS ? new Shared : nullptr);
     std::unique_ptr<SharedTile> tile(arguments->entry == WRITE_ROWS ? new SharedTile : nullptr);
-    std::unique_ptr<SharedChain> chain(is_first ? nullptr : new SharedChain);
     std::unique_ptr<SharedStage> stage(is_first ? new SharedStage : nullptr);
-    launch = {*arguments, shared.get(), tile.get(), chain.get(), stage.get(), &Fibers::of_this_thread(), 0, 0, 0};
+    launch = {*arguments, shared.get(), tile.get(), stage.get(), &Fibers::of_this_thread(), 0, 0, 0};
     u64 seed = arguments->seed;
     for (launch.column = 0; launch.column < arguments->columns; launch.column++) {
         for (launch.row = 0; launch.row < arguments->rows; launch.row++, seed++) {
             // A GPU's shared memory starts with whatever was there.
             if (shared) std::memset(shared.get(), int(seed * 37), sizeof(Shared));
             if (tile) std::memset(tile.get(), int(seed * 37), sizeof(SharedTile));
-            if (chain) std::memset(chain.get(), int(seed * 37), sizeof(SharedChain));
             if (!launch.fibers->run(run_thread, is_first ? int(LANES) : int(THREADS), seed)) return -1;
         }
     }

@@ -31,6 +31,14 @@ template <typename T> struct InShared {
     METHOD SHARED T *operator->() const { return pointer; }
 };
 
+template <typename T> FN InShared<T> in_shared(SHARED T *pointer) { return {pointer}; }
+
+template <typename T> struct Carried {
+    typedef u32 Slot;
+    T own;
+    METHOD T value(SHARED const Slot &) const { return own; }
+};
+
 FN u32 bits_of(float x) { return as_type<u32>(x); }
 FN float float_from_bits(u32 bits) { return as_type<float>(bits); }
 FN float float_from_half(u16 bits) { return (float)as_type<half>(bits); }

@@ -26,11 +26,10 @@ kernel void finish_rows(COMMON_BUFFERS, device float *records [[buffer(2)]], dev
                         u32 group_index [[threadgroup_position_in_grid]], u32 groups [[threadgroups_per_grid]],
                         u32 thread_index [[thread_index_in_threadgroup]]) {
     threadgroup Shared shared;
-    threadgroup SharedChain chain;
     BoundTensors tensors = BOUND_TENSORS;
     Memory memory = {words, scratch, &tensors};
-    Group group = {{&shared}, {&chain}, thread_index};
-    finish(memory, records, kept, group, group_index, groups);
+    Row row = {{{&shared}, thread_index}, {memory}, {{records, kept}}};
+    finish(row, words, group_index, groups);
 }
 
 #if FOR_FILTERS
@@ -40,10 +39,9 @@ kernel void finish_rows(COMMON_BUFFERS, device float *records [[buffer(2)]], dev
 kernel void write_rows(COMMON_BUFFERS, device const u32 *handovers [[buffer(2)]], device float *rows [[buffer(3)]],
                        uint2 position [[threadgroup_position_in_grid]], u32 thread_index [[thread_index_in_threadgroup]]) {
     threadgroup SharedTile tile;
-    threadgroup SharedChain chain;
     BoundTensors tensors = BOUND_TENSORS;
     Memory memory = {words, scratch, &tensors};
-    write_tile(memory, words + handovers[position.x], rows, position.x, position.y, {&tile}, {&chain}, thread_index);
+    write_tile(memory, words + handovers[position.x], rows, position.x, position.y, {&tile}, thread_index);
 }
 
 #endif
