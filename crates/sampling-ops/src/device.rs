@@ -147,6 +147,14 @@ pub(crate) fn cuda_address(tensor: &Tensor) -> Result<u64> {
     })
 }
 
+/// Copies a vector into `target`, which must be as long, and returns that. Without a target, it returns
+/// the vector itself.
+pub(crate) fn moved_into(vector: Tensor, target: Option<&Tensor>) -> Result<Tensor> {
+    let Some(target) = target.filter(|_| vector.elem_count() > 0) else { return Ok(vector) };
+    target.slice_set(&vector, 0, 0)?;
+    Ok(target.clone())
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -48,7 +48,7 @@ pub mod backend {
     pub use crate::backends::gpu::cuda;
     #[cfg(feature = "emulator")]
     pub use crate::backends::gpu::emulator::{EmulatedWork, take_emulated_work};
-    pub use crate::backends::gpu::encode::encode;
+    pub use crate::backends::gpu::encode::encode_for_comparison;
     pub use crate::backends::gpu::kernel_supports;
     #[cfg(feature = "metal")]
     pub use crate::backends::gpu::metal;
@@ -57,7 +57,6 @@ pub mod backend {
     pub use crate::backends::router::{Route, Router};
     pub use crate::backends::sharded::shards_support;
     pub use crate::backends::sharded::wire::Wire;
-    pub use crate::backends::weighing::{Excess, draft_probabilities};
     pub use crate::compat::{penalize_tokens, tempered_probabilities};
     pub use crate::device::{as_matrix, empty, upload};
     pub use crate::head::{ComputedRows, project};

@@ -45,9 +45,8 @@ impl SamplerBuilder {
 
     /// Makes it an error for [`SamplingPath::Fused`] to fall back from a GPU to the host.
     ///
-    /// A GPU with no working kernel then fails the call with [`Error::Fallback`](crate::Error). A row that needs the
-    /// host fails alone, with [`RowError::NotOnGpu`](crate::RowError) or [`RowError::NeedsHost`](crate::RowError).
-    /// `docs/needs.md` says which settings need the host. Your own processors and stages still get their rows there.
+    /// A GPU with no working kernel then fails the call with [`Error::Fallback`](crate::Error). A working kernel runs every
+    /// setting. Your own processors and stages still get their rows on the host.
     pub fn strict_gpu(mut self, is_strict: bool) -> Self {
         let route = match self.0.path {
             SamplingPath::Fused => Route::Device,

@@ -4,6 +4,7 @@
 //! owners are asked for their tasks, all the tasks run together, and each owner's results become its *decision*. Only
 //! then are the decisions committed, so a call that fails has changed nothing.
 
+use candle_core::Tensor;
 use sampling_ops::backend::{ComputedRows, Drawn, Few, Goal, Wire};
 
 use super::Sampler;
@@ -23,6 +24,8 @@ pub(super) struct Call<'a, 'w> {
     pub(super) edits: &'a [RowEdits<'a>],
     /// The connection to the other ranks. `None` unless the call is sharded.
     pub(super) wire: Option<&'a mut Wire<'w>>,
+    /// The caller's tensor for the tokens of a call that is submitted, if it has given one.
+    pub(super) tensor_for_tokens: Option<&'a Tensor>,
 }
 
 /// The results of one owner's tasks, in the order in which it asked for them.
@@ -57,7 +60,14 @@ impl<'a, 'w> Call<'a, 'w> {
         edits: &'a [RowEdits<'a>],
         wire: Option<&'a mut Wire<'w>>,
     ) -> Self {
-        Self { sampler, logits, computed_rows: ComputedRows::default(), edits, wire }
+        Self {
+            sampler,
+            logits,
+            computed_rows: ComputedRows::default(),
+            edits,
+            wire,
+            tensor_for_tokens: None,
+        }
     }
 
     /// The logits, in the form that has a head compute each row only once in this call.

@@ -26,7 +26,7 @@ impl<'a> Call<'a, '_> {
         }
         let mut outcomes = self.sampler.router.run(&self.logits(), &[task.job(&prepared)], goal)?;
         let Some(outcome) = outcomes.pop() else { unreachable!("the router answers every job") };
-        Ok(Few::from_buf([outcome.map_err(|fault| task.sequence.explain(fault))]))
+        Ok(Few::from_buf([outcome.map_err(RowError::from)]))
     }
 
     /// What a draw with the edits at this index takes from the call.
@@ -137,7 +137,7 @@ impl<'a> Call<'a, '_> {
             let Some(outcome) = outcomes.next() else {
                 unreachable!("the router answers every job")
             };
-            outcome.map_err(|fault| ready.sequence.explain(fault))
+            outcome.map_err(RowError::from)
         };
         Ok(ready.into_iter().map(result_of).collect())
     }

@@ -31,7 +31,7 @@ use crate::{
 };
 pub use builder::SamplerBuilder;
 use call::Call;
-pub use pending::{Pending, PendingBatch, PendingGroups};
+pub use pending::{Pending, PendingBatch, PendingDraft, PendingGroups, PendingVerification};
 pub use rows::Distribution;
 pub use sharded::ShardedSampler;
 

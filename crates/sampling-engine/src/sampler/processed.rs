@@ -105,7 +105,7 @@ impl Call<'_, '_> {
         for (index, outcome) in indices.into_iter().zip(self.run_jobs(&starts, Goal::Row)?) {
             match outcome {
                 Ok(drawn) => copies[index] = drawn.row,
-                Err(fault) => ready[index].job = Err(ready[index].sequence.explain(fault)),
+                Err(fault) => ready[index].job = Err(fault.into()),
             }
         }
 
@@ -181,7 +181,7 @@ impl Call<'_, '_> {
                         drawn.entropy = raw.entropy;
                     }
                 }
-                (Err(fault), draw) => *draw = Err(ready[index].sequence.explain(fault)),
+                (Err(fault), draw) => *draw = Err(fault.into()),
                 (Ok(_), Err(_)) => unreachable!("only a token that was drawn is scored"),
             }
         }

@@ -3,17 +3,18 @@
 //! Each sequence gets a [`Check`], which knows the rules. This file runs the checks' tasks together, in rounds.
 
 use rayon::prelude::*;
-use sampling_ops::backend::{Few, Goal};
+use sampling_ops::backend::{Drawn, Few, Goal};
 use sampling_params::require;
 
 use super::Sampler;
 use super::call::{Call, Decision};
 use crate::batch::{CallKind, FittedBatch};
 use crate::rules::needs::Need;
+use crate::sequence::Task;
 use crate::sharded::agreement;
 use crate::speculation::check::{Check, OwnEdits, RoundResults};
 use crate::speculation::{Draft, Verified};
-use crate::{Batch, Error, Logits, RowEdits, Sequence};
+use crate::{Batch, Error, Logits, RowEdits, RowError, Sequence};
 
 impl Sampler {
     /// Checks each sequence's draft against the model's logits, and commits the accepted tokens and
@@ -72,7 +73,10 @@ impl Sampler {
     }
 }
 
-impl Call<'_, '_> {
+/// A check, with the index of its entry in the batch.
+pub(super) type NumberedCheck<'c, 'a> = (usize, &'c mut Check<'a>);
+
+impl<'a> Call<'a, '_> {
     /// Verifies each sequence's draft. If the call fails, every sequence goes back to where it started.
     pub(super) fn verify<'s>(
         &mut self,
@@ -80,6 +84,25 @@ impl Call<'_, '_> {
         sequences: impl IntoIterator<Item = &'s mut Sequence>,
         drafts: &[Draft],
     ) -> Result<Verified, Error> {
+        let (fitted, mut checks) = self.start_checks(batch, sequences, drafts)?;
+        // The checks commit tokens as they go, so they must be finished even if the call has failed.
+        let mut numbered: Vec<_> = checks.iter_mut().enumerate().collect();
+        let outcome = self.run_checks(&fitted, &mut numbered, true);
+        let rows = checks.into_iter().map(|check| check.finish(outcome.is_err())).collect();
+        outcome?;
+        Ok(Verified { rows })
+    }
+
+    /// Fits the batch to the call's logits, and makes a check for each of its entries.
+    pub(super) fn start_checks<'c, 's: 'c>(
+        &self,
+        batch: &'c Batch,
+        sequences: impl IntoIterator<Item = &'s mut Sequence>,
+        drafts: &'c [Draft],
+    ) -> Result<(FittedBatch<'c>, Vec<Check<'c>>), Error>
+    where
+        'a: 'c,
+    {
         let sequences: Vec<&mut Sequence> = sequences.into_iter().collect();
         let count = sequences.len();
         require!(
@@ -100,12 +123,7 @@ impl Call<'_, '_> {
             // The next sequence's edits follow those of this one's last position.
             edits.first = edits.index(entry.draft_len) + 1;
         }
-
-        // The checks commit tokens as they go, so they must be finished even if the call has failed.
-        let outcome = self.run_checks(&fitted, &mut checks);
-        let rows = checks.into_iter().map(|check| check.finish(outcome.is_err())).collect();
-        outcome?;
-        Ok(Verified { rows })
+        Ok((fitted, checks))
     }
 
     /// Whether the call has edits for each position of the batch. It fails unless the call has those, or edits for
@@ -122,29 +140,30 @@ impl Call<'_, '_> {
         Ok(self.edits.len() == positions)
     }
 
-    /// Runs every check to its end.
+    /// Runs the checks to their ends. `is_first` says that they have had no round yet.
     ///
     /// On the CPU a round takes one position of each sequence, so the rows after a rejection are never read. Where a
     /// round costs more than its rows do, it takes every position whose masks can be known early.
-    fn run_checks(
+    pub(super) fn run_checks(
         &mut self,
         batch: &FittedBatch<'_>,
-        checks: &mut [Check<'_>],
+        checks: &mut [NumberedCheck<'_, '_>],
+        mut is_first: bool,
     ) -> Result<(), Error> {
         let are_rounds_costly = self.wire.is_some()
             || self.logits.is_of_head()
             || self.sampler.router.uses_gpu(self.logits.device());
-        let mut is_first = true;
-        while is_first || !checks.iter().all(Check::is_done) {
+        while is_first || !checks.iter().all(|(_, check)| check.is_done()) {
             if are_rounds_costly {
                 self.look_ahead(checks);
             }
             self.run_round(batch, checks, is_first)?;
             is_first = false;
         }
-        for check in checks.iter_mut() {
-            check
-                .judge_as_block(batch, &mut |goal, task| Ok(self.draw(goal, &[task])?.remove(0)))?;
+        for (_, check) in checks.iter_mut() {
+            check.judge_as_block(batch, &mut |task| {
+                Ok(self.draw(Goal::Token, &[task])?.remove(0))
+            })?;
         }
         self.agree_on_checks(checks)
     }
@@ -154,40 +173,27 @@ impl Call<'_, '_> {
     fn run_round(
         &mut self,
         batch: &FittedBatch<'_>,
-        checks: &mut [Check<'_>],
+        checks: &mut [NumberedCheck<'_, '_>],
         is_first: bool,
     ) -> Result<(), Error> {
-        let numbered = checks.iter_mut().enumerate();
         let taking_part: Few<_> =
-            numbered.filter(|(_, check)| is_first || !check.is_done()).collect();
+            checks.iter_mut().filter(|(_, check)| is_first || !check.is_done()).collect();
         self.run(
             Goal::Token,
             taking_part,
-            |(entry, check), tasks| {
-                if is_first {
-                    batch.ask(*entry, check.sequence, &[], tasks)?;
-                }
-                tasks.extend(check.tasks(batch));
-                Ok(())
-            },
-            |(entry, check), draws, _| {
-                let mut prompt_logprobs = Vec::new();
-                if is_first {
-                    prompt_logprobs = batch.read(*entry, check.sequence, 0, draws)?.prompt_logprobs;
-                }
-                Ok(RoundResults { prompt_logprobs, draws: draws.collect() })
-            },
+            |(entry, check), tasks| ask_of_check(batch, *entry, check, is_first, tasks),
+            |(entry, check), draws, _| Ok(results_of_check(batch, *entry, check, is_first, draws)?),
             |(_, check), results| check.take_results(results),
         )?;
         Ok(())
     }
 
     /// In a sharded call, fails each check that has not committed the same tokens on every rank.
-    fn agree_on_checks(&mut self, checks: &mut [Check<'_>]) -> Result<(), Error> {
+    fn agree_on_checks(&mut self, checks: &mut [NumberedCheck<'_, '_>]) -> Result<(), Error> {
         let Some(wire) = &mut self.wire else { return Ok(()) };
-        let mut tokens_of_checks: Vec<_> = checks.iter().map(Check::tokens).collect();
+        let mut tokens_of_checks: Vec<_> = checks.iter().map(|(_, check)| check.tokens()).collect();
         agreement::on_tokens(wire, &mut tokens_of_checks, Vec::clone)?;
-        for (check, tokens) in checks.iter_mut().zip(tokens_of_checks) {
+        for ((_, check), tokens) in checks.iter_mut().zip(tokens_of_checks) {
             if let Err(error) = tokens {
                 check.abandon(error);
             }
@@ -196,16 +202,16 @@ impl Call<'_, '_> {
     }
 
     /// Has each check work out the masks of its later positions, if its settings let those be known early.
-    fn look_ahead(&self, checks: &mut [Check<'_>]) {
+    pub(super) fn look_ahead(&self, checks: &mut [NumberedCheck<'_, '_>]) {
         let sampler = self.sampler;
         let width = self.width();
-        let look_ahead = |check: &mut Check<'_>| {
+        let look_ahead = |(_, check): &mut NumberedCheck<'_, '_>| {
             if sampler.setting_with(Need::EachStep, check.sequence).is_none() {
                 check.look_ahead(width);
             }
         };
         // A grammar's masks are costly, so those of two or more sequences are made in parallel.
-        if checks.iter().filter(|check| check.sequence.is_constrained()).nth(1).is_some() {
+        if checks.iter().filter(|(_, check)| check.sequence.is_constrained()).nth(1).is_some() {
             checks.par_iter_mut().for_each(look_ahead);
         } else {
             for check in checks {
@@ -213,6 +219,36 @@ impl Call<'_, '_> {
             }
         }
     }
+}
+
+/// Adds the tasks of one check for a round.
+pub(super) fn ask_of_check<'t>(
+    batch: &FittedBatch<'_>,
+    entry: usize,
+    check: &'t Check<'_>,
+    is_first: bool,
+    tasks: &mut Few<Task<'t>>,
+) -> Result<(), RowError> {
+    if is_first {
+        batch.ask(entry, check.sequence, &[], tasks)?;
+    }
+    tasks.extend(check.tasks(batch));
+    Ok(())
+}
+
+/// Sorts out the `draws` of the tasks that [`ask_of_check`] added.
+pub(super) fn results_of_check(
+    batch: &FittedBatch<'_>,
+    entry: usize,
+    check: &Check<'_>,
+    is_first: bool,
+    draws: &mut impl Iterator<Item = Result<Drawn, RowError>>,
+) -> Result<RoundResults, RowError> {
+    let mut prompt_logprobs = Vec::new();
+    if is_first {
+        prompt_logprobs = batch.read(entry, check.sequence, 0, draws)?.prompt_logprobs;
+    }
+    Ok(RoundResults { prompt_logprobs, draws: draws.collect() })
 }
 
 impl Decision for RoundResults {

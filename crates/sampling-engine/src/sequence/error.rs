@@ -86,11 +86,9 @@ pub enum RowError {
         /// The sampler's vocabulary size.
         sampler: usize,
     },
-    /// Tail-free sampling met more tokens than the GPU kernel can sort. That needs the CPU kernel, which
-    /// [`strict_gpu`](crate::SamplerBuilder::strict_gpu) forbids.
-    #[error(
-        "tfs met more than 1024 tokens, which needs the host, and the sampler is strict: set a top_k of at most 1024 before it"
-    )]
+    /// The GPU kernel lacks something that the row needs, and [`strict_gpu`](crate::SamplerBuilder::strict_gpu) forbids
+    /// the CPU kernel in its place. The GPU kernel runs every setting of this version.
+    #[error("the GPU kernel cannot run this row, and the sampler is strict")]
     NeedsHost,
     /// One of the sequence's [own stages](crate::Sequence::add_stage) returned an error or panicked.
     #[error("a stage of the caller's failed: {message}")]
@@ -113,16 +111,6 @@ pub enum RowError {
         "guidance_scale needs the logits after the negative prompt too: give them with Batch::push_unconditional or RowEdits::unconditional"
     )]
     NeedsUnconditional,
-    /// The GPU kernel does not run one of the request's settings, and
-    /// [`strict_gpu`](crate::SamplerBuilder::strict_gpu) forbids the CPU kernel in its place.
-    #[error(
-        "{setting} needs the host, as the GPU kernel does not run it, and the sampler is strict"
-    )]
-    #[non_exhaustive]
-    NotOnGpu {
-        /// The first setting that the GPU kernel does not run.
-        setting: &'static str,
-    },
 }
 
 impl RowError {
@@ -143,8 +131,6 @@ impl From<RowFault> for RowError {
             RowFault::NaN(token) => Self::NaN { token },
             RowFault::NoToken => Self::NoToken,
             RowFault::NeedsHost => Self::NeedsHost,
-            // A fault does not name the setting. `Sequence::explain` knows the request, and gives the real name.
-            RowFault::Declined(_) => Self::NotOnGpu { setting: "a setting" },
             RowFault::Custom(message) => Self::Stage { message },
             RowFault::BadDraft(found) => {
                 Self::bad_draft_row(found, "probabilities that add up to 1")

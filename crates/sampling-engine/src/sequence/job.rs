@@ -3,6 +3,7 @@
 use candle_core::Tensor;
 use sampling_ops::backend::{
     CustomStage, Drawn, Few, Job, Listing, Masks, SecondRow, TokenSets, Trial, View, Wants,
+    Weighted,
 };
 
 use super::shaping::{CallInputs, Outlook, Shaping};
@@ -33,6 +34,10 @@ pub(crate) enum Pick<'a> {
     Rejection(u32, Option<&'a Tensor>),
     /// The task takes this token of the vocabulary, and finds its standing after the request's stages.
     Weighed(u32),
+    /// The task takes the drafted token, and finds the excess over the draft for block verification.
+    WithExcess(Weighted<'a>),
+    /// The task draws from the excess over the draft, with rejection sampling's own noise.
+    FromExcess(Weighted<'a>),
     /// The task only scores this token of the prompt, on the model's own row.
     ScorePrompt(u32),
     /// The task only scores this token of the output, on the model's own row.
@@ -118,6 +123,12 @@ impl<'a> Task<'a> {
             Pick::Residual => (key.for_residual(), None, None),
             Pick::Rejection(token, draft) => (key, None, Some(Trial::Rejection(token, draft))),
             Pick::Weighed(token) => (key, Some(token), Some(Trial::Standing)),
+            Pick::WithExcess(weighted) => {
+                // A token past the vocabulary has no ratio, and so is never committed. The last one stands in for it.
+                let token = weighted.token.min(request.plan.vocab_size as u32 - 1);
+                (key, Some(token), Some(Trial::Excess(weighted)))
+            }
+            Pick::FromExcess(weighted) => (key, None, Some(Trial::Residual(weighted))),
             Pick::ScorePrompt(id) => {
                 return self.scoring_job(id, request.prompt_wants().unwrap_or_default());
             }

@@ -1,8 +1,6 @@
 //! Asking a sequence what its settings need of a call.
 
-use sampling_ops::backend::RowFault;
-
-use super::{Role, RowError, Sequence};
+use super::{Role, Sequence};
 use crate::rules::guidance::{NegativePrompt, last_token};
 use crate::rules::needs::{Need, Setting};
 use crate::rules::{others, reasoning};
@@ -38,16 +36,6 @@ impl Sequence {
     /// The name of the first of the sequence's settings that has `need`, if any has.
     pub(crate) fn setting_with(&self, need: Need) -> Option<&'static str> {
         self.settings().find(|setting| setting.has(need)).map(|setting| setting.name)
-    }
-
-    /// The error for a fault in one of the sequence's rows. If a back end has declined a primitive, it names the setting.
-    pub(crate) fn explain(&self, fault: RowFault) -> RowError {
-        if let RowFault::Declined(primitive) = fault
-            && let Some(setting) = self.setting_with(Need::Primitive(primitive))
-        {
-            return RowError::NotOnGpu { setting };
-        }
-        fault.into()
     }
 
     /// The settings that are on: the request's, and then those that depend on the sequence's state.

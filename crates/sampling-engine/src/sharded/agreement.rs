@@ -9,7 +9,7 @@
 //!    of this round depends on the batch, which is safe now that the numbers of rows are known to match.
 //! 3. Every rank sends a message for each row that differs, so that all can fail that row with the same error.
 
-use sampling_ops::backend::{Goal, Job, Wire, encode};
+use sampling_ops::backend::{Goal, Job, Wire, encode_for_comparison};
 
 use crate::{Error, RowError};
 
@@ -125,7 +125,7 @@ fn digest_of_job(job: &Job<'_>, has_processors: bool, vocab_size: usize) -> u32 
     // in order that different seeds are noticed too.
     let row_words = [job.row as u32, has_processors.into()];
     let mut words = [row_words.as_slice(), &job.key.race_words()].concat();
-    encode(job, Goal::Token, vocab_size, &mut words);
+    encode_for_comparison(job, Goal::Token, vocab_size, &mut words);
     digest(&words)
 }
 

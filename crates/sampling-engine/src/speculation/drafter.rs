@@ -59,11 +59,15 @@ impl Drafter {
         self.draft.probabilities.is_some()
     }
 
+    pub(crate) fn is_for_block_verification(&self) -> bool {
+        self.draft.acceptance == Acceptance::Block
+    }
+
     /// Appends a drafted token. `probabilities` is the distribution that it was drawn from, if the drafter keeps those.
     pub(crate) fn add(&mut self, sample: &Sample, probabilities: Option<Tensor>) {
         self.sequence.apply(sample);
         self.draft.tokens.push(sample.token);
-        if self.draft.acceptance == Acceptance::Block {
+        if self.is_for_block_verification() {
             // A token's attempt is its index in the draft. A later draft reaches the same position at a lower index,
             // and so with other noise. A draft is far shorter than the limit on attempts, so this cannot fail.
             _ = self.sequence.set_attempt(self.draft.tokens.len() as u32);

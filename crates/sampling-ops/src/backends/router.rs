@@ -6,21 +6,19 @@
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Mutex, Once};
 
-use candle_core::Device;
+use candle_core::{Device, Tensor};
 
 use super::cpu::Cpu;
+use super::gpu::Gpu;
 use super::gpu::filtering::GpuFilters;
-use super::gpu::{Gpu, may_hand_back};
 use super::lock;
 use super::sharded::wire::Wire;
 use super::tensor::TensorOps;
 use super::weighing::Weighing;
-use crate::device::{check_not_capturing, is_capturing, upload};
+use crate::device::{check_not_capturing, is_capturing, moved_into, upload};
 use crate::program::filter::FilterKernel;
 use crate::program::survey::Surveyor;
-use crate::program::{
-    Backend, Few, Goal, Job, Outcome, Primitive, RowFault, Submitted, Token, split,
-};
+use crate::program::{Backend, Few, Goal, Job, Outcome, RowFault, Submitted, Token, split};
 use crate::{Error, Fallback, Logits};
 
 /// The CPU kernel, with the trials of drafted tokens. It runs any job.
@@ -84,8 +82,8 @@ pub enum Route {
 enum Destination {
     Preferred,
     Host,
-    /// The GPU kernel lacks this primitive, and a strict router may not use the host in its place.
-    Nowhere(Primitive),
+    /// The GPU kernel lacks one of the job's primitives, and a strict router may not use the host in its place.
+    Nowhere,
 }
 
 impl Router {
@@ -122,32 +120,33 @@ impl Router {
             // Without a GPU kernel, `submit` runs every job at once.
             return true;
         };
-        let is_supported =
-            self.destination_beside_gpu(&gpu, job, Goal::Token) == Destination::Preferred;
-        // A strict router lets the kernel's refusal stand, so it has nothing to run afterwards.
-        is_supported && (self.is_strict || !may_hand_back(job, logits.vocab_size()))
+        self.destination_beside_gpu(&gpu, job, Goal::Token) == Destination::Preferred
     }
 
     /// Runs jobs that [can be submitted](Self::can_submit), and does not wait for a GPU kernel.
+    ///
+    /// `tokens` go into `target` if there is one, which must be a contiguous u32 vector on the logits'
+    /// device, and exactly as long. With [`Goal::Row`], `tokens` must be empty.
     pub fn submit(
         &self,
         logits: &Logits<'_>,
         jobs: &[Job<'_>],
-        tokens: &[Token],
+        goal: Goal,
+        (tokens, target): (&[Token], Option<&Tensor>),
     ) -> Result<Submitted, Error> {
         if !jobs.is_empty()
             && let Some(gpu) = self.gpu_or_fall_back(logits.device())?
         {
             self.gpu_jobs.fetch_add(jobs.len() as u64, Relaxed);
-            return gpu.submit(logits, jobs, tokens);
+            return gpu.submit(logits, jobs, goal, (tokens, target));
         }
-        let outcomes = self.run(logits, jobs, Goal::Token)?;
+        let outcomes = self.run(logits, jobs, goal)?;
         let id_of = |token: &Token| match *token {
             Token::Known(id) => id,
             Token::OfJob(job) => outcomes[job].as_ref().map_or(0, |drawn| drawn.token),
         };
-        let tokens = upload(tokens.iter().map(id_of).collect(), tokens.len(), logits.device())?;
-        Ok(Submitted { tokens, wait: Box::new(|| Ok(outcomes)) })
+        let ids = upload(tokens.iter().map(id_of).collect(), tokens.len(), logits.device())?;
+        Ok(Submitted { tokens: moved_into(ids, target)?, wait: Box::new(|| Ok(outcomes)) })
     }
 
     /// Gives each job's outcome, where `logits` is one rank's columns. Every rank has the same jobs.
@@ -209,11 +208,12 @@ impl Router {
         };
         let destination = |job: &Job<'_>| self.destination_beside_gpu(&gpu, job, goal);
         split(jobs.into(), destination, |&destination, jobs| match destination {
-            Destination::Preferred => self.run_on_gpu(&gpu, logits, jobs, goal),
-            Destination::Host => self.run_on_host(logits, &jobs, goal),
-            Destination::Nowhere(primitive) => {
-                Ok(jobs.iter().map(|_| Err(RowFault::Declined(primitive))).collect())
+            Destination::Preferred => {
+                self.gpu_jobs.fetch_add(jobs.len() as u64, Relaxed);
+                gpu.run(logits, &jobs, goal)
             }
+            Destination::Host => self.run_on_host(logits, &jobs, goal),
+            Destination::Nowhere => Ok(jobs.iter().map(|_| Err(RowFault::NeedsHost)).collect()),
         })
     }
 
@@ -240,34 +240,9 @@ impl Router {
         match job.first_unsupported(goal, |primitive| gpu.supports(primitive)) {
             None => Destination::Preferred,
             // A caller who adds a closure has asked for the row on the host, so even a strict router takes it there.
-            Some(primitive) if self.is_strict && job.custom.is_empty() => {
-                Destination::Nowhere(primitive)
-            }
+            Some(_) if self.is_strict && job.custom.is_empty() => Destination::Nowhere,
             Some(_) => Destination::Host,
         }
-    }
-
-    /// Runs the jobs on a GPU kernel, and then on the CPU kernel those that it has handed back.
-    fn run_on_gpu(
-        &self,
-        gpu: &Gpu,
-        logits: &Logits<'_>,
-        jobs: Few<Job<'_>>,
-        goal: Goal,
-    ) -> Result<Few<Outcome>, Error> {
-        let outcomes = gpu.run(logits, &jobs, goal)?;
-        let tried = jobs.into_iter().zip(outcomes).collect();
-        let is_handed_back = |(_, outcome): &(Job<'_>, Outcome)| {
-            !self.is_strict && matches!(outcome, Err(RowFault::NeedsHost))
-        };
-        split(tried, is_handed_back, |&is_handed_back, tried| {
-            let (jobs, outcomes): (Few<Job<'_>>, Few<Outcome>) = tried.into_iter().unzip();
-            if is_handed_back {
-                return self.run_on_host(logits, &jobs, goal);
-            }
-            self.gpu_jobs.fetch_add(jobs.len() as u64, Relaxed);
-            Ok(outcomes)
-        })
     }
 
     /// The GPU kernel that this route uses for rows on `device`, if it uses one.

@@ -12,7 +12,8 @@ use candle_core::{DType, Tensor};
 
 use crate::noise::DrawKey;
 use crate::program::{
-    Backend, Drawn, Few, Goal, Job, Outcome, Primitive, RowFault, Standing, Trial, split,
+    Backend, Drawn, Excess, Few, Goal, Job, Outcome, Primitive, RowFault, Standing, Trial,
+    Weighted, split,
 };
 use crate::{Error, Logits};
 
@@ -53,17 +54,20 @@ fn run_trials(
         settled.push(match written {
             Some(Ok(Drawn { row: Some(row), .. })) => Target::new(&row)?.settle(job, backend)?,
             Some(Err(fault)) => Err(fault),
-            _ => Ok(Settled { job: *job, standing: None }),
+            _ => Ok(Settled::new(*job)),
         });
     }
     split(settled, Result::is_ok, |&is_ok, settled| {
         if !is_ok {
             return Ok(settled.into_iter().filter_map(Result::err).map(Err).collect());
         }
-        let (jobs, standings): (Vec<Job<'_>>, Vec<_>) =
-            settled.into_iter().flatten().map(|Settled { job, standing }| (job, standing)).unzip();
-        let outcomes = backend.run(logits, &jobs, Goal::Token)?.into_iter().zip(standings);
-        Ok(outcomes.map(|(outcome, standing)| Ok(Drawn { standing, ..outcome? })).collect())
+        let settled: Vec<Settled<'_>> = settled.into_iter().flatten().collect();
+        let jobs: Vec<Job<'_>> = settled.iter().map(|settled| settled.job).collect();
+        let outcomes = backend.run(logits, &jobs, Goal::Token)?.into_iter().zip(settled);
+        let answered = |(outcome, Settled { standing, excess, .. }): (Outcome, Settled<'_>)| {
+            Ok(Drawn { standing, excess, ..outcome? })
+        };
+        Ok(outcomes.map(answered).collect())
     })
 }
 
@@ -72,6 +76,14 @@ struct Settled<'a> {
     job: Job<'a>,
     /// The standing of the job's token, if its trial asked for that and the token survives.
     standing: Option<Standing>,
+    /// The excess over the draft, if the trial asked for that.
+    excess: Option<Excess>,
+}
+
+impl<'a> Settled<'a> {
+    fn new(job: Job<'a>) -> Self {
+        Self { job: Job { trial: None, ..job }, standing: None, excess: None }
+    }
 }
 
 /// The distribution p that a job would draw from.
@@ -97,32 +109,50 @@ impl Target {
     /// Runs the job's trial. The inner error is the fault of this job alone, whose draft is not a
     /// distribution.
     ///
-    /// Rejection sampling accepts the drafted token if u · q < p for a uniform number u, and
-    /// otherwise draws from the residual, max(p − q, 0). The settled job is given the token that
-    /// results. If the residual has no mass, the job is given none, and so draws from p itself.
+    /// Rejection sampling accepts the drafted token if u · q < p for a uniform number u. Otherwise
+    /// it draws from the excess, as the trial of a residual always does. The settled job is given the
+    /// token that results. If no token has any excess, the job is given none, and so draws from p itself.
     fn settle<'a>(
         &self,
         job: &Job<'a>,
         backend: &dyn Backend,
     ) -> Result<Result<Settled<'a>, RowFault>, Error> {
-        let plain = Job { trial: None, ..*job };
-        let Some(Trial::Rejection(token, draft)) = job.trial else {
+        let Some(Weighted { token, probabilities, weight }) = job.trial.and_then(Trial::weighted)
+        else {
             let standing = job.given.and_then(|token| self.standing(token));
-            return Ok(Ok(Settled { job: plain, standing }));
+            return Ok(Ok(Settled { standing, ..Settled::new(*job) }));
         };
-        let draft = match draft.map(draft_probabilities).transpose()? {
+        let draft = match probabilities.map(draft_probabilities).transpose()? {
             Some(Ok(probabilities)) => Some(probabilities),
             Some(Err(fault)) => return Ok(Err(fault)),
             None => None,
         };
-        let q = |id: u32| draft.as_ref().map_or(f32::from(id == token), |draft| draft[id as usize]);
+        let q = |id: u32| {
+            f64::from(draft.as_ref().map_or(f32::from(id == token), |draft| draft[id as usize]))
+        };
+        let excess_of = |(id, &logit)| (weight * self.probability_of(logit) - q(id)).max(0.0);
+        let excesses = (0..).zip(&self.logits).map(excess_of);
         // A token that is no survivor may be past the end of the draft, so its q is never read.
-        let is_accepted = self.survivor(token).is_some_and(|logit| {
-            job.key.acceptance_uniform() * f64::from(q(token)) < self.probability_of(logit)
-        });
+        let (own_p, own_q) =
+            self.survivor(token).map_or((0.0, 1.0), |logit| (self.probability_of(logit), q(token)));
+
+        if let Some(Trial::Excess(_)) = job.trial {
+            let excess = Some(Excess::new(excesses.sum(), own_p, own_q));
+            return Ok(Ok(Settled { excess, ..Settled::new(*job) }));
+        }
+        let is_accepted = matches!(job.trial, Some(Trial::Rejection(..)))
+            && job.key.acceptance_uniform() * own_q < own_p;
         let key = job.key.for_residual();
-        let given = if is_accepted { Some(token) } else { self.draw_residual(q, key, backend)? };
-        Ok(Ok(Settled { job: Job { given, key, ..plain }, standing: None }))
+        let given = if is_accepted {
+            Some(token)
+        } else {
+            // Dividing by the weight keeps a small excess within the range of an f32.
+            let logit_of = |excess: f64| {
+                if excess > 0.0 { ((excess / weight) as f32).ln() } else { f32::NEG_INFINITY }
+            };
+            draw_from(&excesses.map(logit_of).collect::<Vec<f32>>(), key, backend)?
+        };
+        Ok(Ok(Settled::new(Job { given, key, ..*job })))
     }
 
     fn probability_of(&self, logit: f32) -> f64 {
@@ -153,77 +183,6 @@ impl Target {
         }
         Some(Standing { rank, share_before: share as f32 })
     }
-
-    /// Draws a token in proportion to max(p − q, 0). It returns `None` if that is 0 for every
-    /// token.
-    fn draw_residual(
-        &self,
-        q: impl Fn(u32) -> f32,
-        key: DrawKey,
-        backend: &dyn Backend,
-    ) -> Result<Option<u32>, Error> {
-        let residual_logit = |(id, &logit): (u32, &f32)| {
-            let excess = self.probability_of(logit) - f64::from(q(id));
-            if excess > 0.0 { (excess as f32).ln() } else { f32::NEG_INFINITY }
-        };
-        let logits: Vec<f32> = (0..).zip(&self.logits).map(residual_logit).collect();
-        draw_from(&logits, key, backend)
-    }
-}
-
-/// What block verification needs of one position: max(w · p − q, 0) for each token, where p is the model's
-/// distribution, q is the draft's, and w is the weight of the drafted tokens before the position.
-pub struct Excess {
-    /// The excess of each token, by id.
-    of_tokens: Vec<f64>,
-    /// The sum of the excess over all the tokens.
-    pub total: f64,
-    /// The drafted token's p / q. It is `None` if the model cannot draw that token.
-    pub ratio: Option<f64>,
-}
-
-impl Excess {
-    /// Works out the excess at one position. `row` has the logits that the model would draw from,
-    /// and `draft` has the draft's [probabilities](draft_probabilities). Without `draft`, all of q
-    /// is on `token`.
-    ///
-    /// # Errors
-    ///
-    /// Fails if `row` is not an f32 vector, or cannot be read back from its device.
-    ///
-    /// # Panics
-    ///
-    /// Panics if `draft` is shorter than `row`.
-    pub fn new(
-        row: &Tensor,
-        draft: Option<&[f32]>,
-        token: u32,
-        weight: f64,
-    ) -> Result<Self, Error> {
-        let target = Target::new(row)?;
-        let q =
-            |id: u32| f64::from(draft.map_or(f32::from(id == token), |draft| draft[id as usize]));
-        let excess_of = |(id, &logit)| (weight * target.probability_of(logit) - q(id)).max(0.0);
-        let of_tokens: Vec<f64> = (0..).zip(&target.logits).map(excess_of).collect();
-        let p = target.survivor(token).map_or(0.0, |logit| target.probability_of(logit));
-        Ok(Self {
-            total: of_tokens.iter().sum(),
-            of_tokens,
-            ratio: (p > 0.0).then(|| p / q(token)),
-        })
-    }
-
-    /// Draws a token in proportion to its excess. It returns `None` if no token has any.
-    ///
-    /// # Errors
-    ///
-    /// Fails if `backend` fails.
-    pub fn draw(&self, key: DrawKey, backend: &dyn Backend) -> Result<Option<u32>, Error> {
-        let total = self.total.max(f64::MIN_POSITIVE);
-        let logits: Vec<f32> =
-            self.of_tokens.iter().map(|excess| (excess / total).ln() as f32).collect();
-        draw_from(&logits, key, backend)
-    }
 }
 
 /// Draws from one row with no masks or stages. It returns `None` if the row has no survivor.
@@ -236,12 +195,10 @@ fn draw_from(logits: &[f32], key: DrawKey, backend: &dyn Backend) -> Result<Opti
 /// Copies a draft's probabilities to the host, and scales them to add up to 1. A draft model may
 /// give its padding a share, so the sum is over the whole row.
 ///
-/// # Errors
-///
 /// The outer result fails if `draft` is not a vector, or cannot be read back from its device. The
 /// inner result is the fault of the draft's own row: a probability is negative or NaN, or the sum
 /// is too far from 1.
-pub fn draft_probabilities(draft: &Tensor) -> Result<Result<Vec<f32>, RowFault>, Error> {
+fn draft_probabilities(draft: &Tensor) -> Result<Result<Vec<f32>, RowFault>, Error> {
     let on_host = draft.force_contiguous()?.to_device(&candle_core::Device::Cpu)?;
     let values: Vec<f32> = on_host.to_dtype(DType::F32)?.to_vec1()?;
     // A negative value counts as NaN, so that the sum alone shows whether the draft is sound.

@@ -68,7 +68,7 @@ impl KeyedNoise {
         leader
     }
 
-    /// Words that are equal for equal noise.
+    /// The last three words of Philox's counter, and then its key. They are equal for equal noise.
     pub(crate) fn words(&self) -> impl Iterator<Item = u32> {
         self.counter.into_iter().chain(self.key)
     }

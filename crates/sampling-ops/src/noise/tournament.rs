@@ -88,6 +88,11 @@ impl Tournament {
         self.table[place / 32] >> (place % 32) & 1
     }
 
+    /// The number of bits in the table, and its words. Entry `j` is bit `j % 32` of word `j / 32`.
+    pub(crate) fn table(&self) -> (usize, &[u32]) {
+        (self.config.sampling_table_size, &self.table)
+    }
+
     /// Appends words that are equal for tournaments with equal bits in the context with this hash.
     pub(crate) fn write_words(&self, context_hash: i64, words: &mut Vec<u32>) {
         words.push(self.config.sampling_table_size as u32);

@@ -158,8 +158,8 @@ impl<'a> Job<'a> {
     /// Emits the choice of the token, from the row as it now stands.
     #[inline]
     fn lower_choice(&self, emit: &mut impl FnMut(Op<'a>)) {
-        if let Some(Trial::Rejection(token, draft)) = self.trial {
-            emit(Op::Reject(self.key, token, draft));
+        if let Some(trial @ (Trial::Rejection(..) | Trial::Residual(_))) = self.trial {
+            emit(Op::Try(self.key, trial));
         } else if let Some(token) = self.given {
             emit(Op::Take(token));
         } else if let Some(effect) = self.effects_in(Phase::Draw).next() {
@@ -167,8 +167,10 @@ impl<'a> Job<'a> {
         } else {
             emit(Op::Draw(self.key));
         }
-        if let Some(Trial::Standing) = self.trial {
-            emit(Op::Stand);
+        match self.trial {
+            Some(Trial::Standing) => emit(Op::Stand),
+            Some(trial @ Trial::Excess(_)) => emit(Op::Try(self.key, trial)),
+            _ => {}
         }
     }
 

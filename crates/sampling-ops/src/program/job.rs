@@ -172,9 +172,37 @@ pub enum Trial<'a> {
     /// The token can be past the vocabulary. The tensor holds q as one row that is at least as wide
     /// as the vocabulary. Without a tensor, all of q is on the drafted token.
     Rejection(u32, Option<&'a Tensor>),
+    /// The job finds the [excess](super::Excess) over a draft, and takes its [given](Job::given) token.
+    Excess(Weighted<'a>),
+    /// The job draws in proportion to the [excess](super::Excess) over a draft, or from its own
+    /// distribution if there is none.
+    Residual(Weighted<'a>),
 }
 
-impl Trial<'_> {
+/// One position of a draft under block verification.
+#[derive(Clone, Copy, Debug)]
+pub struct Weighted<'a> {
+    /// The drafted token, which can be past the vocabulary.
+    pub token: u32,
+    /// The draft's probabilities, as in [`Trial::Rejection`].
+    pub probabilities: Option<&'a Tensor>,
+    /// The weight of the drafted tokens before this one, from 0 to 1.
+    pub weight: f64,
+}
+
+impl<'a> Trial<'a> {
+    /// Returns the drafted token and its draft, unless the trial only finds a standing. Rejection sampling
+    /// is the case of a weight of 1.
+    pub(crate) fn weighted(self) -> Option<Weighted<'a>> {
+        match self {
+            Self::Standing => None,
+            Self::Rejection(token, probabilities) => {
+                Some(Weighted { token, probabilities, weight: 1.0 })
+            }
+            Self::Excess(weighted) | Self::Residual(weighted) => Some(weighted),
+        }
+    }
+
     /// How far the sum of a draft's probabilities may be from 1. The margin allows for
     /// probabilities that were rounded to bf16.
     pub(crate) const SUM_TOLERANCE: f32 = 0.02;
@@ -342,7 +370,7 @@ impl<'a> Job<'a> {
 
     /// Returns the draft's probabilities, if the job weighs a token against them.
     pub(crate) fn draft(&self) -> Option<&'a Tensor> {
-        if let Some(Trial::Rejection(_, draft)) = self.trial { draft } else { None }
+        self.trial?.weighted()?.probabilities
     }
 
     /// Returns the job's biases by ascending id. A job whose token is forced has none.

@@ -21,10 +21,10 @@ use crate::{Error, Logits};
 pub use effect::{Effect, Phase, Primitive};
 pub use job::{
     Choice, CustomStage, Goal, Job, Listing, Masks, SecondRow, TokenCount, TokenSets, Trial, View,
-    Wants, is_allowed,
+    Wants, Weighted, is_allowed,
 };
 pub use outcome::{
-    Drawn, Normalizer, Outcome, RowFault, Scores, Standing, Submitted, Token, by_rank,
+    Drawn, Excess, Normalizer, Outcome, RowFault, Scores, Standing, Submitted, Token, by_rank,
 };
 pub use split::{Few, split};
 

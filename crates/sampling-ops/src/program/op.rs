@@ -11,11 +11,10 @@
 //! A step resolves its infinities before any stage, but a [filter](super::filter) does not. So each
 //! primitive that changes a row also accepts +∞, whose depth is 0.
 
-use candle_core::Tensor;
 use sampling_params::plan::{Dry, Penalties};
 
 use super::effect::{Effect, Phase, Primitive};
-use super::job::{CustomStage, Listing, TokenCount};
+use super::job::{CustomStage, Listing, TokenCount, Trial};
 use crate::noise::DrawKey;
 use crate::plain::{adaptive_p::WIDTH, smoothing::DEEPEST};
 use crate::simd::saturate;
@@ -65,9 +64,9 @@ pub(crate) enum Op<'a> {
     Measure(Precision),
     /// Draws the token with this noise.
     Draw(DrawKey),
-    /// Sets the token by [rejection sampling](super::Trial::Rejection). The fields are the noise,
-    /// the drafted token and the draft's probabilities.
-    Reject(DrawKey, u32, Option<&'a Tensor>),
+    /// Runs a [trial](Trial) that weighs the row against a draft, with this noise. Any but
+    /// [`Trial::Excess`] sets the token, and that one answers with the excess.
+    Try(DrawKey, Trial<'a>),
     /// Makes the first rank the token.
     TakeFirst,
     /// Makes this id the token, whether or not it survives.

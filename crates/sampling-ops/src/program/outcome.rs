@@ -5,7 +5,6 @@ use std::num::NonZeroU32;
 
 use candle_core::Tensor;
 
-use super::effect::Primitive;
 use super::split::Few;
 
 /// A job's token, or why it has none.
@@ -18,10 +17,8 @@ pub enum RowFault {
     NaN(u32),
     /// No token survives the masks, an effect or a stage of the caller's.
     NoToken,
-    /// The GPU kernel met more survivors than it can sort for a cut, and the host may not take the job over.
+    /// The GPU kernel cannot run the job, and the host may not take it over.
     NeedsHost,
-    /// The GPU kernel lacks this primitive, and the host may not take the job over.
-    Declined(Primitive),
     /// A stage of the caller's failed, with this message.
     Custom(String),
     /// The draft's probabilities are not a distribution. The message says what is wrong with them.
@@ -49,6 +46,23 @@ pub struct Standing {
     pub share_before: f32,
 }
 
+/// How a job's distribution p exceeds a draft's q, after drafted tokens with the weight w. A token's
+/// excess is max(w · p − q, 0).
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Excess {
+    /// The sum of the excess over all the tokens.
+    pub total: f64,
+    /// The drafted token's p / q. It is `None` if the job cannot draw that token.
+    pub ratio: Option<f64>,
+}
+
+impl Excess {
+    /// Returns the excess with this total, where the drafted token has the probabilities `p` and `q`.
+    pub(crate) fn new(total: f64, p: f64, q: f64) -> Self {
+        Self { total, ratio: (p > 0.0).then(|| p / q) }
+    }
+}
+
 /// A job's token, and what else the job wanted. A number that the job did not want means nothing.
 #[derive(Clone, Debug, Default)]
 pub struct Drawn {
@@ -69,6 +83,8 @@ pub struct Drawn {
     pub scores: Option<Scores>,
     /// The token's standing, if the job's trial asked for it and the token survives.
     pub standing: Option<Standing>,
+    /// The excess over a draft, if the job's trial asked for it.
+    pub excess: Option<Excess>,
     /// The row that the job would draw from, as f32 logits with −∞ for removed tokens. Only
     /// [`Goal::Row`](super::Goal::Row) sets it, and the other fields then mean nothing.
     pub row: Option<Tensor>,

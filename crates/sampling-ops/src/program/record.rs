@@ -52,7 +52,7 @@ pub(crate) const DRAWN: f32 = 0.0;
 pub(crate) const NAN: f32 = 1.0;
 /// The status of a row that has no survivor.
 pub(crate) const NO_TOKEN: f32 = 2.0;
-/// The status of a job that a GPU kernel hands back to the host.
+/// The status of a job that a GPU kernel cannot run.
 pub(crate) const NEEDS_HOST: f32 = 3.0;
 /// The status of a job whose draft's probabilities are not a distribution.
 const BAD_DRAFT: f32 = 4.0;

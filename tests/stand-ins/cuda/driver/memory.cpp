@@ -6,10 +6,10 @@
 
 namespace stand_in {
 
-namespace {
-
 // Never destroyed, as other threads can still be calling when the process exits.
 PinnedMemory &pinned = *new PinnedMemory;
+
+namespace {
 
 thread_local bool is_out_of_memory;
 
@@ -94,10 +94,17 @@ CUresult cuMemFreeAsync(CUdeviceptr address, CUstream handle) {
     });
 }
 
-CUresult cuMemHostAlloc(void **result, size_t bytes, unsigned) {
+CUresult cuMemHostAlloc(void **result, size_t bytes, unsigned flags) {
     return on_current_card([=](Card &) {
         count(PINNED_ALLOCATIONS);
-        return answer(result, pinned.allocate(bytes));
+        return answer(result, pinned.allocate(bytes, (flags & CU_MEMHOSTALLOC_DEVICEMAP) != 0));
+    });
+}
+
+CUresult cuMemHostGetDevicePointer(CUdeviceptr *result, void *address, unsigned flags) {
+    return on_current_card([=](Card &) {
+        if (flags != 0 || !pinned.is_mapped(address)) return refuse(CUDA_ERROR_INVALID_VALUE, "the memory was not allocated to be mapped");
+        return answer(result, reinterpret_cast<CUdeviceptr>(address) + PinnedMemory::MAPPING);
     });
 }
 

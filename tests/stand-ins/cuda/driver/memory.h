@@ -109,13 +109,18 @@ private:
 // Host memory that a card can read and write while the host goes on.
 class PinnedMemory {
 public:
-    // Each queued copy keeps a Hold on its block, so the number of them tells whether a block is in use.
+    // The stand-in gives the card another address for pinned memory than the host has, which is this much higher. So code
+    // that takes one for the other fails.
+    static constexpr CUdeviceptr MAPPING = 0x0db0000000000000ull;
+
+    // Each queued copy or launch keeps a Hold on its block, so the number of them tells whether a block is in use.
     using Hold = std::shared_ptr<Bytes>;
 
-    void *allocate(size_t bytes) {
+    void *allocate(size_t bytes, bool is_mapped) {
         Hold block = std::make_shared<Bytes>(bytes, POISON);
         std::lock_guard<std::mutex> lock(mutex);
         blocks[block->data()] = block;
+        if (is_mapped) mapped.insert(block->data());
         return block->data();
     }
 
@@ -124,7 +129,14 @@ public:
         auto found = blocks.find(static_cast<unsigned char *>(address));
         if (found == blocks.end()) fault("a free of pinned memory that is not allocated");
         if (found->second.use_count() > 1) fault("a free of pinned memory that a queued copy still uses");
+        mapped.erase(found->first);
         blocks.erase(found);
+    }
+
+    // Whether a block starts at this address, and was allocated for the card to reach.
+    bool is_mapped(const void *address) {
+        std::lock_guard<std::mutex> lock(mutex);
+        return mapped.count(address) != 0;
     }
 
     // The block that has an address, or null if the address is pageable.
@@ -137,10 +149,10 @@ public:
         return size_t(byte - found->first) < found->second->size() ? found->second : nullptr;
     }
 
-    // Two queued copies to one place mean that a buffer was used again before the host had read it.
+    // Two queued writes to one place mean that a buffer was used again before the host had read it.
     void begin_download(const void *address) {
         std::lock_guard<std::mutex> lock(mutex);
-        if (!targets.insert(address).second) fault("a copy to pinned memory that a queued copy has yet to write");
+        if (!targets.insert(address).second) fault("a write to pinned memory that queued work has yet to write");
     }
 
     void end_download(const void *address) {
@@ -152,6 +164,9 @@ private:
     std::mutex mutex;
     std::map<const unsigned char *, Hold> blocks;
     std::set<const void *> targets;
+    std::set<const void *> mapped;
 };
+
+extern PinnedMemory &pinned;
 
 }  // namespace stand_in

@@ -37,7 +37,19 @@ const u8 *find_row(u64 address) {
 // The buffers of any of the sampler's three launches. Those that it does not have are 0.
 struct Buffers {
     CUdeviceptr words, scratch, places, floats, kept;
+    // Where the floats are if they are in the host's pinned memory.
+    float *pinned_floats = nullptr;
 };
+
+// The layout is that of `Parcel` in the kernel's cuda_entry.h.
+struct Parcel {
+    u32 count;
+    u32 words[1000];
+};
+
+void unpack(Card &card, const Parcel &parcel, CUdeviceptr target) {
+    if (u32 *words = on_host<u32>(card, target, parcel.count * sizeof(u32))) std::copy_n(parcel.words, parcel.count, words);
+}
 
 void emulate(Card &card, Entry entry, Buffers buffers, grid::Dim groups) {
     // This variable breaks the kernel on purpose, so that CI can show that the tests would notice.
@@ -49,7 +61,7 @@ void emulate(Card &card, Entry entry, Buffers buffers, grid::Dim groups) {
                            on_host<u32>(card, buffers.words),
                            on_host<float>(card, buffers.scratch),
                            on_host<u32>(card, buffers.places),
-                           on_host<float>(card, buffers.floats),
+                           buffers.pinned_floats != nullptr ? buffers.pinned_floats : on_host<float>(card, buffers.floats),
                            on_host<u32>(card, buffers.kept),
                            groups.x,
                            groups.y,
@@ -77,11 +89,34 @@ Work summarise_rows(Card &card, const Launch &launch) {
     return [&card, buffers, groups = launch.groups] { emulate(card, SUMMARISE_ROWS, buffers, groups); };
 }
 
+Work summarise_parcel(Card &card, const Launch &launch) {
+    if (!has_groups_of(launch, LANES) || launch.groups.y < 2) return {};
+    CUdeviceptr words = argument<CUdeviceptr>(launch, 1);
+    Buffers buffers = {words, argument<CUdeviceptr>(launch, 2), words + argument<u32>(launch, 3) * sizeof(u32), 0, 0};
+    // The grid's last chunk only copies the words.
+    grid::Dim groups = launch.groups;
+    groups.y--;
+    count(FIRST_GROUPS, u64(groups.x) * groups.y);
+    return [&card, parcel = argument<Parcel>(launch, 0), buffers, groups] {
+        unpack(card, parcel, buffers.words);
+        emulate(card, SUMMARISE_ROWS, buffers, groups);
+    };
+}
+
 Work finish_rows(Card &card, const Launch &launch) {
     if (!has_groups_of(launch, THREADS) || launch.groups.y != 1) return {};
     auto buffer = [&](int place) { return argument<CUdeviceptr>(launch, place); };
     Buffers buffers = {buffer(0), buffer(1), 0, buffer(2), buffer(3)};
-    return [&card, buffers, groups = launch.groups] { emulate(card, FINISH_ROWS, buffers, groups); };
+    float *mapped = reinterpret_cast<float *>(buffers.floats - PinnedMemory::MAPPING);
+    PinnedMemory::Hold held = pinned.hold(mapped);
+    if (held != nullptr) {
+        pinned.begin_download(mapped);
+        buffers.pinned_floats = mapped;
+    }
+    return [&card, buffers, held, groups = launch.groups] {
+        emulate(card, FINISH_ROWS, buffers, groups);
+        if (held != nullptr) pinned.end_download(buffers.pinned_floats);
+    };
 }
 
 Work write_rows(Card &card, const Launch &launch) {
@@ -92,15 +127,8 @@ Work write_rows(Card &card, const Launch &launch) {
 }
 
 Work put_words(Card &card, const Launch &launch) {
-    // The layout is that of `Parcel` in the kernel's cuda_entry.h.
-    struct Parcel {
-        u32 count;
-        u32 words[1000];
-    };
     if (!has_groups_of(launch, THREADS) || launch.groups.x * launch.groups.y != 1) return {};
-    return [&card, parcel = argument<Parcel>(launch, 0), target = argument<CUdeviceptr>(launch, 1)] {
-        if (u32 *words = on_host<u32>(card, target, parcel.count * sizeof(u32))) std::copy_n(parcel.words, parcel.count, words);
-    };
+    return [&card, parcel = argument<Parcel>(launch, 0), target = argument<CUdeviceptr>(launch, 1)] { unpack(card, parcel, target); };
 }
 
 Work read_chunks(Card &card, const Launch &launch) {
@@ -122,6 +150,7 @@ Work read_chunks(Card &card, const Launch &launch) {
 
 Kernel our_kernel(const std::string &name) {
     if (name == "summarise_rows") return summarise_rows;
+    if (name == "summarise_parcel") return summarise_parcel;
     if (name == "finish_rows") return finish_rows;
     if (name == "write_rows") return write_rows;
     if (name == "put_words") return put_words;

@@ -1,14 +1,13 @@
 //! Submitting a [`Batch`], whose sequences can be several steps ahead.
 
 use candle_core::Tensor;
-use sampling_ops::backend::{Few, Token};
+use sampling_ops::backend::{Few, Goal, Token};
 
 use super::super::batched::batch_row;
 use super::super::call::{Call, tasks_of};
 use super::{InFlight, PLACEHOLDER, Stamp};
 use crate::batch::{CallKind, FittedBatch};
 use crate::rules::needs::Need;
-use crate::sequence::Draws;
 use crate::{Batch, BatchRow, Error, Logits, RowEdits, RowError, Sampler, Sequence};
 
 /// A [`Batch`]'s draws, queued on the logits' device. Dropping it discards them.
@@ -78,8 +77,8 @@ impl Sampler {
     /// Queues the draws of `batch`, whose sequences can be [ahead](Batch::push_ahead), and changes nothing. This call
     /// and [`PendingBatch::wait`] are the two halves of [`sample_batch`](Self::sample_batch).
     ///
-    /// With a GPU kernel this call does not wait for the device, unless a row needs the host. `docs/needs.md` says
-    /// which settings do. Tail-free sampling may too, unless a `top_k` of at most 1,024 comes before it.
+    /// With a GPU kernel this call does not wait for the device, unless a row has a processor or a stage of the
+    /// caller's.
     ///
     /// # Errors
     ///
@@ -141,7 +140,7 @@ impl Call<'_, '_> {
         Ok(PendingBatch {
             batch: KeptBatch::new(batch, self),
             stamps: entries.iter().map(stamp_of).collect(),
-            in_flight: self.queue(&tasks, counts, tokens)?,
+            in_flight: self.queue(Goal::Token, &tasks, counts, tokens)?,
         })
     }
 }
@@ -175,27 +174,12 @@ impl PendingBatch {
         let draws_of_entries = self.in_flight.wait("the number of sequences", sequences.len())?;
         let mut rows = Vec::with_capacity(sequences.len());
         for (entry, draws) in draws_of_entries.enumerate() {
-            rows.push(finish_row(&fitted, entry, sequences[entry], &self.stamps[entry], draws));
+            let sequence = sequences[entry];
+            let draws = self.stamps[entry].check_draws(sequence, draws);
+            rows.push(
+                draws.and_then(|draws| batch_row(&fitted, entry, sequence, &mut draws.into_iter())),
+            );
         }
         Ok(rows)
     }
-}
-
-/// Makes the row of one entry from its `draws`, unless its sequence no longer matches its stamp.
-fn finish_row(
-    batch: &FittedBatch<'_>,
-    entry: usize,
-    sequence: &Sequence,
-    stamp: &Stamp,
-    draws: Result<Draws, RowError>,
-) -> Result<BatchRow, RowError> {
-    let draws = draws?;
-    // A row that was refused for being ahead says so, wherever its sequence stands.
-    let was_refused = matches!(draws[..], [Err(RowError::NeedsLastToken { .. })]);
-    if !was_refused && let Err(stale) = stamp.check(sequence) {
-        // A sequence that runs ahead can end before it reaches this draw, and that is the more useful error.
-        sequence.check_unfinished()?;
-        return Err(stale);
-    }
-    batch_row(batch, entry, sequence, &mut draws.into_iter())
 }

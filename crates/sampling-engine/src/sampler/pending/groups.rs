@@ -35,8 +35,8 @@ impl Sampler {
     /// [`step_groups`](Self::step_groups).
     ///
     /// Beams are chosen on the host, so this call waits for the rows of any beam search. With a GPU kernel it does not
-    /// wait for the rows of samples, unless one needs the host. `docs/needs.md` says
-    /// which settings do. Tail-free sampling may too, unless a `top_k` of at most 1,024 comes before it.
+    /// wait for the rows of samples, unless one has a processor or a stage of the
+    /// caller's.
     ///
     /// # Errors
     ///
@@ -106,7 +106,7 @@ impl Call<'_, '_> {
             batch: KeptBatch::new(batch, self),
             groups: queued_groups,
             parents,
-            in_flight: self.queue(&tasks, counts, tokens)?,
+            in_flight: self.queue(Goal::Token, &tasks, counts, tokens)?,
         })
     }
 

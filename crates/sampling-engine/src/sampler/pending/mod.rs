@@ -5,12 +5,16 @@
 //! makes the samples.
 
 mod batch;
+mod draft;
 mod groups;
+mod into;
 mod rows;
+mod verify;
 
 use std::fmt;
 use std::sync::Arc;
 
+use candle_core::Tensor;
 use sampling_ops::backend::{DrawKey, Drawn, Few, Goal, Job, Submitted, Token, split};
 use sampling_params::require;
 
@@ -21,8 +25,10 @@ use crate::sequence::{Draws, Task};
 use crate::sharded::agreement;
 use crate::{Error, RowError, Sequence};
 pub use batch::PendingBatch;
+pub use draft::PendingDraft;
 pub use groups::PendingGroups;
 pub use rows::Pending;
+pub use verify::PendingVerification;
 
 /// What the tensor of tokens holds for a row that has no token, so that a model can still read it.
 const PLACEHOLDER: Token = Token::Known(0);
@@ -59,6 +65,23 @@ impl Stamp {
             && self.key == sequence.key_after(0)
             && Arc::ptr_eq(&self.request, sequence.request());
         if is_fresh { Ok(()) } else { Err(RowError::StaleSample) }
+    }
+
+    /// Returns the `draws` of a sequence that may have been ahead, unless it does not stand where they expect.
+    fn check_draws(
+        &self,
+        sequence: &Sequence,
+        draws: Result<Draws, RowError>,
+    ) -> Result<Draws, RowError> {
+        let draws = draws?;
+        // A row that was refused for being ahead says so, wherever its sequence stands.
+        let was_refused = matches!(draws[..], [Err(RowError::NeedsLastToken { .. })]);
+        if !was_refused && let Err(stale) = self.check(sequence) {
+            // A sequence that runs ahead can end before it reaches this draw, and that is the more useful error.
+            sequence.check_unfinished()?;
+            return Err(stale);
+        }
+        Ok(draws)
     }
 }
 
@@ -110,8 +133,10 @@ impl Call<'_, '_> {
     /// Queues the tasks on the device, except for those that have to be drawn at once.
     ///
     /// `tokens` lists the elements of the tensor of tokens. In it, a [`Token::OfJob`] holds the index of a *task*.
+    /// With [`Goal::Row`] it must be empty, and the call must not be sharded.
     fn queue(
         &mut self,
+        goal: Goal,
         tasks: &[Task<'_>],
         counts: TaskCounts,
         tokens: Few<Token>,
@@ -119,11 +144,12 @@ impl Call<'_, '_> {
         if self.wire.is_some() {
             return self.draw_on_every_rank(tasks, counts, tokens);
         }
+        let target = if goal == Goal::Token { self.target_for(tokens.len())? } else { None };
         let router = &self.sampler.router;
         let logits = self.logits;
         let prepared = self.prepare(tasks);
 
-        // The tokens cannot wait to see which rows need the host, so any row that might is drawn first.
+        // The rows that need the host are drawn first, so that the device can be given their tokens too.
         let can_queue = |ready: &Ready<'_>| {
             !ready.has_processors
                 && ready.job.as_ref().is_ok_and(|job| router.can_submit(job, &logits))
@@ -134,11 +160,11 @@ impl Call<'_, '_> {
                 jobs.extend(ready.into_iter().flat_map(|ready| ready.job));
                 Ok(jobs.iter().map(|_| None).collect())
             } else {
-                let draws = self.execute(Goal::Token, ready)?;
+                let draws = self.execute(goal, ready)?;
                 Ok::<_, Error>(draws.into_iter().map(Some).collect())
             }
         })?;
-        let queued = self.submit_jobs(&jobs, &results, tokens)?;
+        let queued = self.submit_jobs(&jobs, goal, &results, (tokens, target.as_ref()))?;
         Ok(InFlight { counts, results, queued })
     }
 
@@ -153,19 +179,21 @@ impl Call<'_, '_> {
         let mut draws = self.draw(Goal::Token, tasks)?;
         self.agree_on_draws(&mut draws)?;
         let results = draws.into_iter().map(Some).collect();
-        let queued = self.submit_jobs(&[], &results, tokens)?;
+        let queued = self.submit_jobs(&[], Goal::Token, &results, (tokens, None))?;
         // The upload of the tokens can fail on one rank alone. An empty round lets the others hear of that.
         self.agree_on_draws(&mut [])?;
         Ok(InFlight { counts, results, queued })
     }
 
     /// Gives the router `jobs`, which are those of the tasks with no result yet. Each of `tokens` that names a task is
-    /// first changed to that task's token if it is known, and otherwise to the index of that task's job.
+    /// first changed to that task's token if it is known, and otherwise to the index of that task's job. The tokens
+    /// go into `target` if there is one.
     fn submit_jobs(
         &self,
         jobs: &[Job<'_>],
+        goal: Goal,
         results: &EarlyResults,
-        mut tokens: Few<Token>,
+        (mut tokens, target): (Few<Token>, Option<&Tensor>),
     ) -> Result<Submitted, Error> {
         let mut token_of_task: Few<Token> = Few::with_capacity(results.len());
         let mut next_job = 0;
@@ -184,7 +212,7 @@ impl Call<'_, '_> {
                 *token = token_of_task[task];
             }
         }
-        self.sampler.router.submit(&self.logits(), jobs, &tokens)
+        self.sampler.router.submit(&self.logits(), jobs, goal, (&tokens, target))
     }
 
     /// In a sharded call, fails each draw that does not have the same token on every rank.

@@ -1,7 +1,7 @@
 //! Submitting one row for each sequence.
 
 use candle_core::Tensor;
-use sampling_ops::backend::{Few, Token};
+use sampling_ops::backend::{Few, Goal, Token};
 
 use super::super::call::{Call, tasks_of};
 use super::super::rows::ask_own_row;
@@ -37,8 +37,8 @@ impl Sampler {
     /// Queues a draw for each sequence from its row of `logits`, and changes nothing. This call and [`Pending::wait`]
     /// are the two halves of [`sample_with`](Self::sample_with).
     ///
-    /// With a GPU kernel this call does not wait for the device, unless a row needs the host. `docs/needs.md` says
-    /// which settings do. Tail-free sampling may too, unless a `top_k` of at most 1,024 comes before it.
+    /// With a GPU kernel this call does not wait for the device, unless a row has a processor or a stage of the
+    /// caller's.
     ///
     /// # Errors
     ///
@@ -68,7 +68,7 @@ impl Call<'_, '_> {
         let sequences = self.one_row_each(sequences)?;
         let (tasks, counts) = tasks_of(&sequences, ask_own_row);
         let tokens = (0..tasks.len()).map(Token::OfJob).collect();
-        let in_flight = self.queue(&tasks, counts, tokens)?;
+        let in_flight = self.queue(Goal::Token, &tasks, counts, tokens)?;
         let stamps = sequences.iter().map(|(_, sequence)| Stamp::after(0, sequence)).collect();
         Ok(Pending { stamps, in_flight })
     }

@@ -11,7 +11,7 @@
 //! The sequence runs through its whole draft, and then goes back to the longest prefix that stands. The token after
 //! that prefix is drawn in proportion to its excess, or from p if the whole draft stands.
 
-use sampling_ops::backend::{Cpu, Drawn, Excess, Goal, draft_probabilities};
+use sampling_ops::backend::{Drawn, Excess, Weighted};
 
 use super::{Ask, Check};
 use crate::batch::FittedBatch;
@@ -22,19 +22,19 @@ use crate::{Error, RowError};
 const COINS: u8 = 6;
 
 /// Runs one task on the call's logits. The outer error fails the whole call, and the inner one only the task.
-type RunTask<'r> = &'r mut dyn FnMut(Goal, Task<'_>) -> Result<Result<Drawn, RowError>, Error>;
+type RunTask<'r> = &'r mut dyn FnMut(Task<'_>) -> Result<Result<Drawn, RowError>, Error>;
 
 /// A prefix of the draft whose coin has let it stand.
-struct StandingPrefix {
+struct StandingPrefix<'a> {
     /// How many drafted tokens the prefix has.
     length: usize,
     /// Where the sequence stood after those tokens.
     end: Checkpoint,
-    /// What the token after the prefix is drawn from. `None` means the model's own distribution.
-    residual: Option<Excess>,
+    /// The position whose excess the token after the prefix is drawn from. `None` means the model's own distribution.
+    residual: Option<Weighted<'a>>,
 }
 
-impl Check<'_> {
+impl<'a> Check<'a> {
     /// Verifies the whole draft, if its rule is block verification. A check with another rule is left as it is.
     pub(crate) fn judge_as_block(
         &mut self,
@@ -54,13 +54,9 @@ impl Check<'_> {
             return Ok(());
         }
 
-        let mut pick = Pick::Residual;
-        if let Some(excess) = residual
-            && let Some(token) = excess.draw(self.sequence.key_after(0).for_residual(), &Cpu)?
-        {
-            pick = Pick::Weighed(token);
-        }
-        if let Err(error) = self.commit_next(batch, pick, run_task)? {
+        let pick = residual.map_or(Pick::Residual, Pick::FromExcess);
+        let drawn = run_task(self.task(batch, length, pick))?;
+        if let Err(error) = drawn.and_then(|drawn| self.commit(drawn)) {
             self.fail(error);
         }
         Ok(())
@@ -71,26 +67,26 @@ impl Check<'_> {
         &mut self,
         batch: &FittedBatch<'_>,
         run_task: RunTask<'_>,
-    ) -> Result<StandingPrefix, Error> {
+    ) -> Result<StandingPrefix<'a>, Error> {
         let coins = self.sequence.generator(COINS);
         let mut weight = 1.0;
         let mut longest =
             StandingPrefix { length: 0, end: self.sequence.checkpoint(), residual: None };
         for length in 0..=self.draft.tokens.len() {
-            let excess = self.excess(batch, length, weight, run_task)?;
-            let chance = chance_of_standing(excess.as_ref(), weight);
-            let ratio = excess.as_ref().and_then(|excess| excess.ratio);
+            let (residual, drawn) = self.weigh(batch, length, weight, run_task)?.unzip();
+            let excess = drawn.as_ref().and_then(|drawn| drawn.excess);
             // The empty prefix always stands, so it has no coin.
-            if length == 0 || coins.uniform(length as u32 - 1) < chance {
-                longest =
-                    StandingPrefix { length, end: self.sequence.checkpoint(), residual: excess };
+            if length == 0 || coins.uniform(length as u32 - 1) < chance_of_standing(excess, weight)
+            {
+                longest = StandingPrefix { length, end: self.sequence.checkpoint(), residual };
             }
 
             // Without a ratio, the draft has ended or the model cannot draw its next token.
-            let Some(ratio) = ratio else { break };
+            let (Some(drawn), Some(Excess { ratio: Some(ratio), .. })) = (drawn, excess) else {
+                break;
+            };
             weight = (weight * ratio).min(1.0);
-            let drafted = Pick::Weighed(self.draft.tokens[length]);
-            if self.commit_next(batch, drafted, run_task)?.is_err() {
+            if self.commit(drawn).is_err() {
                 break;
             }
             self.verdict.accepted += 1;
@@ -98,62 +94,45 @@ impl Check<'_> {
         Ok(longest)
     }
 
-    /// How the model's distribution exceeds the draft's at a position, after a prefix with this weight.
+    /// Finds how the model's distribution exceeds the draft's at a position, after a prefix with this weight. The
+    /// result also has all that it takes to commit the drafted token.
     ///
     /// It is `None` at the end of the draft. A draft also ends early where the sequence does, or where a row fails.
     /// If the draft's own probabilities are faulty, it is `None` and the check has been abandoned.
-    fn excess(
+    fn weigh(
         &mut self,
         batch: &FittedBatch<'_>,
         position: usize,
         weight: f64,
         run_task: RunTask<'_>,
-    ) -> Result<Option<Excess>, Error> {
-        let (token, draft_row) = match self.pick(position, Ask::Draw) {
-            Ok(Pick::Rejection(token, draft_row)) => (token, draft_row),
+    ) -> Result<Option<(Weighted<'a>, Drawn)>, Error> {
+        let weighed = match self.pick(position, Ask::Draw) {
+            Ok(Pick::Rejection(token, probabilities)) => {
+                let weighted = Weighted { token, probabilities, weight };
+                let drawn = run_task(self.task(batch, position, Pick::WithExcess(weighted)))?;
+                drawn.map(|drawn| (weighted, drawn))
+            }
             Ok(_) => return Ok(None),
-            Err(error) => {
-                self.abandon(error);
-                return Ok(None);
-            }
+            Err(error) => Err(error),
         };
-        let mut probabilities = None;
-        if let Some(draft_row) = draft_row {
-            match draft_probabilities(draft_row)? {
-                Ok(values) => probabilities = Some(values),
-                Err(fault) => {
-                    self.abandon(fault.into());
-                    return Ok(None);
-                }
-            }
+        if let Err(error @ RowError::InvalidDraft(_)) = &weighed {
+            self.abandon(error.clone());
         }
-        let filtered = run_task(Goal::Row, self.task(batch, position, Pick::Draw))?;
-        let Ok(Drawn { row: Some(model_row), .. }) = filtered else { return Ok(None) };
-        Ok(Some(Excess::new(&model_row, probabilities.as_deref(), token, weight)?))
+        Ok(weighed.ok())
     }
 
-    /// Gets the token at the current position as `pick` says, and commits it. The outer error fails the whole call,
-    /// and the inner one says why there is no token.
-    fn commit_next(
-        &mut self,
-        batch: &FittedBatch<'_>,
-        pick: Pick<'_>,
-        run_task: RunTask<'_>,
-    ) -> Result<Result<(), RowError>, Error> {
-        let drawn = run_task(Goal::Token, self.task(batch, self.verdict.accepted, pick))?;
-        let sample = match drawn.and_then(|drawn| self.sequence.sample_of(drawn)) {
-            Ok(sample) => sample,
-            Err(error) => return Ok(Err(error)),
-        };
+    /// Commits the token at the current position. The error says why the sequence cannot take it.
+    fn commit(&mut self, drawn: Drawn) -> Result<(), RowError> {
+        let sample = self.sequence.sample_of(drawn)?;
         self.sequence.apply(&sample);
         self.verdict.samples.push(sample);
-        Ok(Ok(()))
+        Ok(())
     }
 }
 
 /// The chance that a prefix with this weight stands. `excess` is that after the prefix, or `None` if the draft ends
 /// there.
-fn chance_of_standing(excess: Option<&Excess>, weight: f64) -> f64 {
+fn chance_of_standing(excess: Option<Excess>, weight: f64) -> f64 {
     let Some(excess) = excess else { return weight };
     if excess.total == 0.0 && weight == 1.0 {
         // The model and the draft agree exactly, and the formula would give 0 / 0.

@@ -166,6 +166,19 @@ impl<'a> Check<'a> {
         matches!(self.state, CheckState::Done)
     }
 
+    /// The number of the check's positions, which is one more than the drafted tokens that its batch has.
+    pub(crate) fn positions(&self) -> usize {
+        self.answers.len()
+    }
+
+    /// Whether the check's rule needs only one draw at each position, all of which one round can make.
+    pub(crate) fn takes_one_round(&self) -> bool {
+        matches!(
+            self.draft.acceptance,
+            Acceptance::Match | Acceptance::Rejection | Acceptance::Never
+        )
+    }
+
     /// The tokens that the check has committed so far, or the error that it has failed with.
     pub(crate) fn tokens(&self) -> Result<Vec<u32>, RowError> {
         match &self.error {

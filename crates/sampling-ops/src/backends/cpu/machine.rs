@@ -144,7 +144,7 @@ impl<'a> Machine<'a> {
                 self.drawn.survivors = Some(vec![self.drawn.token])
             }
             Op::ListSurvivors { .. } => self.drawn.survivors = Some(row.list_all().ids.clone()),
-            Op::Reject(..) | Op::Stand => unreachable!("the router weighs drafts on written rows"),
+            Op::Try(..) | Op::Stand => unreachable!("the router weighs drafts on written rows"),
             Op::TakeFirst => self.drawn.token = row.leader(),
             Op::Take(token) => self.drawn.token = token,
             Op::Report(slot) => {

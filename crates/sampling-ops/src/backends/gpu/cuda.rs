@@ -1,5 +1,6 @@
 //! The kernel on CUDA: compiled by NVRTC, and queued on the stream of the logits' own device.
 
+use std::cell::Cell;
 use std::sync::Arc;
 
 use candle_core::cuda::cudarc::driver::sys::CUresult::CUDA_ERROR_OUT_OF_MEMORY;
@@ -9,7 +10,9 @@ use candle_core::cuda::cudarc::driver::{
 };
 use candle_core::cuda::{CudaDType, WrapErr};
 use candle_core::op::BackpropOp;
-use candle_core::{CudaDevice, CudaStorage, DType, Result, Storage, Tensor};
+use candle_core::{
+    CpuStorage, CudaDevice, CudaStorage, DType, InplaceOp1, Layout, Result, Storage, Tensor,
+};
 
 use super::cuda_workspace::{Buffers, CudaPool, QueuedStep};
 use super::launch::LANES;
@@ -18,10 +21,34 @@ use super::{Failure, Kernel, Launch, Queued, nvrtc, source};
 use crate::BLOCK;
 use crate::device::cuda_address;
 
+/// Words that travel as a kernel's argument, which takes no upload. `platform/cuda_entry.h` has the same struct.
+#[repr(C)]
+pub(super) struct Parcel {
+    count: u32,
+    words: [u32; Self::MOST_WORDS],
+}
+
+// SAFETY: a `Parcel` is plain words with no padding, laid out as the kernel expects.
+#[allow(unsafe_code)]
+unsafe impl DeviceRepr for Parcel {}
+
+impl Parcel {
+    pub(super) const MOST_WORDS: usize = 1000;
+
+    /// Packs at most [`MOST_WORDS`](Self::MOST_WORDS) words.
+    pub(super) fn new(words: &[u32]) -> Self {
+        let mut parcel = Self { count: words.len() as u32, words: [0; Self::MOST_WORDS] };
+        parcel.words[..words.len()].copy_from_slice(words);
+        parcel
+    }
+}
+
 /// The kernel, loaded on one card.
 pub(super) struct Cuda {
     /// The first launch's function, which summarises the blocks of each view.
     summarise: CudaFunction,
+    /// The first launch's function for words that fit a parcel.
+    summarise_parcel: CudaFunction,
     /// The second launch's function, which runs the jobs.
     finish: CudaFunction,
     pool: Arc<CudaPool>,
@@ -32,8 +59,9 @@ impl Cuda {
     pub(super) fn load(ordinal: usize) -> std::result::Result<Self, Failure> {
         let (context, module) = load_module(ordinal, Build::Steps)?;
         let summarise = module.load_function("summarise_rows")?;
+        let summarise_parcel = module.load_function("summarise_parcel")?;
         let finish = module.load_function("finish_rows")?;
-        Ok(Self { summarise, finish, pool: Arc::new(CudaPool::new(context)) })
+        Ok(Self { summarise, summarise_parcel, finish, pool: Arc::new(CudaPool::new(context)) })
     }
 }
 
@@ -69,10 +97,13 @@ impl Kernel for Cuda {
     fn launch(&self, mut launch: Launch) -> Result<Queued> {
         launch.locate(cuda_address)?;
         let device = launch.device.as_cuda_device()?;
-        let (step, kept) = match launch.kept {
-            None => (self.queue(&launch, device, 0)?, None),
-            Some((DType::U32, length)) => self.queue_keeping::<u32>(&launch, device, length)?,
-            Some((_, length)) => self.queue_keeping::<f32>(&launch, device, length)?,
+        let (step, kept) = match (launch.kept, &launch.target) {
+            (None, _) => (self.queue(&launch, device, 0)?, None),
+            (_, Some(target)) => (self.queue_into(&launch, target)?, Some(target.clone())),
+            (Some((DType::U32, length)), None) => {
+                self.queue_keeping::<u32>(&launch, device, length)?
+            }
+            (Some((_, length)), None) => self.queue_keeping::<f32>(&launch, device, length)?,
         };
         mark_reads(&launch)?;
         let mut pending = PendingOutput { step, kept: kept.clone() };
@@ -100,29 +131,70 @@ impl Cuda {
         Ok((step, Some(into_tensor(kept, device))))
     }
 
-    /// Queues the upload, both launches and the download on the device's stream. `kept` is the
+    /// Queues a step that writes its tokens into the caller's tensor.
+    fn queue_into(&self, launch: &Launch, target: &Tensor) -> Result<QueuedStep> {
+        let op = QueueInto { kernel: self, launch, step: Cell::new(None) };
+        target.inplace_op1(&op)?;
+        op.step.into_inner().ok_or_else(|| candle_core::Error::msg("the step was not queued"))
+    }
+
+    /// Queues both launches on the device's stream, with any copies that a large step needs. `kept` is the
     /// address of the output that stays on the device, or 0 if there is none.
     #[allow(unsafe_code)]
     fn queue(&self, launch: &Launch, device: &CudaDevice, kept: u64) -> Result<QueuedStep> {
         let stream = device.cuda_stream();
+        let fits_parcel = launch.words.len() <= Parcel::MOST_WORDS;
         let launch_both = |Buffers { words, records, scratch }: Buffers| {
-            let views = words + (launch.views.start * size_of::<u32>()) as u64;
-            let mut first = stream.launch_builder(&self.summarise);
-            first.arg(&words).arg(&scratch).arg(&views);
-            let mut second = stream.launch_builder(&self.finish);
-            second.arg(&words).arg(&scratch).arg(&records).arg(&kept);
             // SAFETY: the arguments are those that `platform/cuda_entry.h` declares, and a `Launch`
             // keeps its offsets inside them. Its tensors are freed in the stream's order, and so
             // after the kernels have run.
             unsafe {
-                first.launch(first_grid(launch))?;
+                let mut grid = first_grid(launch);
+                if fits_parcel {
+                    let (parcel, views) = (Parcel::new(&launch.words), launch.views.start as u32);
+                    grid.grid_dim.1 += 1;
+                    let mut first = stream.launch_builder(&self.summarise_parcel);
+                    first.arg(&parcel).arg(&words).arg(&scratch).arg(&views).launch(grid)?;
+                } else {
+                    let views = words + (launch.views.start * size_of::<u32>()) as u64;
+                    let mut first = stream.launch_builder(&self.summarise);
+                    first.arg(&words).arg(&scratch).arg(&views).launch(grid)?;
+                }
+                let mut second = stream.launch_builder(&self.finish);
+                second.arg(&words).arg(&scratch).arg(&records).arg(&kept);
                 second.launch(grid_of(launch.groups))?;
             }
             Ok(())
         };
-        self.pool
-            .queue(&stream, &launch.words, launch.records_len, launch.scratch_len, launch_both)
-            .w()
+        self.pool.queue(&stream, launch, !fits_parcel, launch_both).w()
+    }
+}
+
+/// Queues a step as an op on the tensor for its tokens. Only such an op is lent that tensor's memory for
+/// writing, and cudarc needs that in order to note the write.
+struct QueueInto<'a> {
+    kernel: &'a Cuda,
+    launch: &'a Launch,
+    /// Where the op leaves the step.
+    step: Cell<Option<QueuedStep>>,
+}
+
+impl InplaceOp1 for QueueInto<'_> {
+    fn name(&self) -> &'static str {
+        "sampling"
+    }
+
+    fn cpu_fwd(&self, _: &mut CpuStorage, _: &Layout) -> Result<()> {
+        candle_core::bail!("the CUDA kernel needs tensors on CUDA")
+    }
+
+    fn cuda_fwd(&self, storage: &mut CudaStorage, layout: &Layout) -> Result<()> {
+        let device = self.launch.device.as_cuda_device()?;
+        let stream = device.cuda_stream();
+        let (start, _marks_write) = storage.as_cuda_slice_mut::<u32>()?.device_ptr_mut(&stream);
+        let address = start + (layout.start_offset() * size_of::<u32>()) as u64;
+        self.step.set(Some(self.kernel.queue(self.launch, device, address)?));
+        Ok(())
     }
 }
 

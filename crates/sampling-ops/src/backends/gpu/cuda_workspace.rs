@@ -1,7 +1,7 @@
 //! The memory of a step on CUDA, which is kept for later steps so that none of them allocates.
 //!
 //! A workspace serves one step at a time, on any stream. Its event is recorded after the step's last
-//! copy, and is waited for before the memory is read, used again or freed. cudarc's own buffers do not
+//! launch or copy, and is waited for before the memory is read, used again or freed. cudarc's own buffers do not
 //! serve: they are freed on the stream of whichever thread drops them, and record their events only once
 //! their context has made a stream, which candle's default device never does.
 //!
@@ -11,10 +11,10 @@
 
 use std::sync::{Arc, Mutex};
 
-use candle_core::cuda::cudarc::driver::sys::CUdeviceptr;
+use candle_core::cuda::cudarc::driver::sys::{self, CU_MEMHOSTALLOC_DEVICEMAP, CUdeviceptr};
 use candle_core::cuda::cudarc::driver::{CudaContext, CudaEvent, CudaStream, DriverError, result};
 
-use super::{MOST_IDLE_BYTES, lock};
+use super::{Launch, MOST_IDLE_BYTES, lock};
 
 type Result<T> = std::result::Result<T, DriverError>;
 
@@ -22,6 +22,10 @@ type Result<T> = std::result::Result<T, DriverError>;
 const SHORTEST: usize = 1 << 14;
 /// The size of a word in bytes. Records and scratch are floats, which have the same size.
 const WORD: usize = size_of::<u32>();
+
+/// The most records, in floats, that the kernel writes straight to the host's memory. Each of its stores then
+/// crosses the bus by itself, so longer records are quicker as one copy.
+const MOST_MAPPED_RECORDS: usize = 2048;
 
 /// The workspaces of one card.
 pub(super) struct CudaPool {
@@ -35,10 +39,12 @@ struct CudaWorkspace {
     /// The address of pinned memory, through which copies do not hold up the host. A step puts its words
     /// there, and its records after them. It is 0 if the allocation failed.
     on_host: usize,
+    /// The address by which the card reaches that pinned memory.
+    mapped: CUdeviceptr,
     /// The address of a step's words, records and scratch. It is 0 if the allocation failed.
     on_card: CUdeviceptr,
     lengths: Lengths,
-    /// The event that is recorded after the last copy of the latest step.
+    /// The event that is recorded at the end of the latest step.
     done: CudaEvent,
     /// Whether the card may still be using the memory.
     is_busy: bool,
@@ -55,13 +61,13 @@ struct Lengths {
 pub(super) struct QueuedStep {
     /// `Some` until `Drop` returns the workspace to the pool.
     workspace: Option<CudaWorkspace>,
-    /// The number of uploaded words, after which the records start.
+    /// The number of words, after which the records start.
     words_len: usize,
     records_len: usize,
     pool: Arc<CudaPool>,
 }
 
-/// The addresses of a step's buffers on the card.
+/// The addresses by which the card reaches a step's buffers.
 #[derive(Clone, Copy)]
 pub(super) struct Buffers {
     pub(super) words: CUdeviceptr,
@@ -74,38 +80,47 @@ impl CudaPool {
         Self { context, idle: Mutex::default() }
     }
 
-    /// Queues the upload of `words`, then what `launch` queues, and then the download of the records.
+    /// Queues the upload of the launch's words if it `needs_upload`, then what `launch_both` queues, and then the
+    /// download of the records if they are long.
     pub(super) fn queue(
         self: &Arc<Self>,
         stream: &CudaStream,
-        words: &[u32],
-        records_len: usize,
-        scratch_len: usize,
-        launch: impl FnOnce(Buffers) -> Result<()>,
+        launch: &Launch,
+        needs_upload: bool,
+        launch_both: impl FnOnce(Buffers) -> Result<()>,
     ) -> Result<QueuedStep> {
+        let &Launch { ref words, records_len, scratch_len, .. } = launch;
         self.context.bind_to_thread()?;
         let on_host = words.len() + records_len;
         let workspace = self.take(Lengths { on_host, on_card: on_host + scratch_len })?;
         let mut step =
             QueuedStep { workspace: None, words_len: words.len(), records_len, pool: self.clone() };
         let workspace = step.workspace.insert(workspace);
-        let after = |length: usize| workspace.on_card + (length * WORD) as u64;
-        let buffers =
-            Buffers { words: after(0), records: after(words.len()), scratch: after(on_host) };
+        let needs_download = records_len > MOST_MAPPED_RECORDS;
+        let start_of_records = if needs_download { workspace.on_card } else { workspace.mapped };
+        let buffers = Buffers {
+            words: workspace.on_card,
+            records: start_of_records + (words.len() * WORD) as u64,
+            scratch: workspace.on_card + (on_host * WORD) as u64,
+        };
 
+        let pinned = workspace.on_host as *mut u32;
         // SAFETY: the workspace is long enough for all that is put there, and the card is done with it.
         // It is not touched again until the event below has passed.
-        let queued = unsafe {
-            let pinned = workspace.on_host as *mut u32;
-            let upload = std::slice::from_raw_parts_mut(pinned, words.len());
-            let download = std::slice::from_raw_parts_mut(pinned.add(words.len()), records_len);
-            upload.copy_from_slice(words);
-            result::memcpy_htod_async(buffers.words, upload, stream.cu_stream())
-                .and_then(|()| launch(buffers))
-                .and_then(|()| {
-                    result::memcpy_dtoh_async(download, buffers.records, stream.cu_stream())
-                })
+        let queue_all = || unsafe {
+            if needs_upload {
+                let upload = std::slice::from_raw_parts_mut(pinned, words.len());
+                upload.copy_from_slice(words);
+                result::memcpy_htod_async(buffers.words, upload, stream.cu_stream())?;
+            }
+            launch_both(buffers)?;
+            if needs_download {
+                let download = std::slice::from_raw_parts_mut(pinned.add(words.len()), records_len);
+                result::memcpy_dtoh_async(download, buffers.records, stream.cu_stream())?;
+            }
+            Ok(())
         };
+        let queued: Result<()> = queue_all();
         // Whatever was queued before a failure must still be waited for.
         workspace.is_busy = true;
         if let Err(error) = workspace.done.record(stream) {
@@ -157,16 +172,19 @@ impl CudaWorkspace {
             Lengths { on_host: with_room(needed.on_host), on_card: with_room(needed.on_card) };
         // If the second allocation fails, dropping the workspace frees the first.
         let done = context.new_event(None)?;
-        let mut workspace = Self { on_host: 0, on_card: 0, lengths, done, is_busy: false };
+        let mut workspace =
+            Self { on_host: 0, mapped: 0, on_card: 0, lengths, done, is_busy: false };
         // SAFETY: the card's buffer starts uninitialised, but every word that is read of it is
         // first written by the upload or by a kernel.
         workspace.on_card = unsafe { result::malloc_sync(lengths.on_card * WORD) }?;
         // SAFETY: the pinned buffer is zeroed, over the length that was allocated, before any slice
-        // is made of it.
+        // is made of it. It is allocated with the flag that asking for its address on the card needs.
         unsafe {
-            let pinned = result::malloc_host(lengths.on_host * WORD, 0)?.cast::<u32>();
+            let pinned = result::malloc_host(lengths.on_host * WORD, CU_MEMHOSTALLOC_DEVICEMAP)?
+                .cast::<u32>();
             pinned.write_bytes(0, lengths.on_host);
             workspace.on_host = pinned as usize;
+            sys::cuMemHostGetDevicePointer_v2(&mut workspace.mapped, pinned.cast(), 0).result()?;
         }
         Ok(workspace)
     }
@@ -211,7 +229,7 @@ impl QueuedStep {
             unreachable!("a step keeps its workspace")
         };
         workspace.settle()?;
-        // SAFETY: the download has landed, at this place and with this length.
+        // SAFETY: the records have landed, at this place and with this length.
         let records = unsafe {
             let start = (workspace.on_host as *const f32).add(self.words_len);
             std::slice::from_raw_parts(start, self.records_len)

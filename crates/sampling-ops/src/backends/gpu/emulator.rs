@@ -171,10 +171,11 @@ impl Emulator {
 
 impl Kernel for Emulator {
     fn launch(&self, launch: Launch) -> Result<Queued> {
-        let wanted = launch.kept;
+        let (wanted, target) = (launch.kept, launch.target.clone());
         let lengths = (launch.records_len, wanted.map_or(0, |(_, length)| length));
         let Emulated { floats: records, kept } = self.run(launch, lengths, (0..0, 0))?;
-        let kept = wanted.map(|(dtype, _)| as_tensor(kept, dtype));
+        let kept = wanted
+            .map(|(dtype, _)| crate::device::moved_into(as_tensor(kept, dtype)?, target.as_ref()));
         Ok(Queued { kept: kept.transpose()?, records: Box::new(|| Ok(records)) })
     }
 }

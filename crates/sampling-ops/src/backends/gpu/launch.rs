@@ -1,6 +1,6 @@
 //! The arguments of a step's two launches, which every platform gets in the same form.
 //!
-//! One buffer of u32 *words* is uploaded for a step. `kernel/program.h` reads it, in this order:
+//! One buffer of u32 *words* goes to the device for a step. `kernel/program.h` reads it, in this order:
 //!
 //! | words | hold |
 //! |---|---|
@@ -19,9 +19,10 @@ use std::cmp::Reverse;
 use std::ops::Range;
 
 use candle_core::{DType, Device, Result, Tensor};
+use smallvec::SmallVec;
 
-use super::encode::views;
-use super::view::{self, DETAIL, DTYPE, Detail, END_ID, FIRST_ID, SUMMARY};
+use super::encode::{Blank, Blanks};
+use super::view::{self, DETAIL, DTYPE, END_ID, FIRST_ID, SUMMARY};
 use crate::BLOCK;
 use crate::logits::Site;
 use crate::program::{Few, Token};
@@ -44,8 +45,8 @@ const LOGGED_VISITS: usize = 32;
 const RECENT_VIEWS: usize = 4;
 /// The word for a token that the host does not know, and for the place of a token that is not kept.
 const NONE: u32 = u32::MAX;
-/// The most tensors that a launch can read on a kernel that does not read anywhere. A step reads two,
-/// its logits and its drafts, and a filter reads its logits and its tables.
+/// The most tensors that a launch can read on a kernel that does not read anywhere. A step reads three:
+/// its logits, its drafts and its separate second rows. A filter reads its logits and its tables.
 pub(super) const MOST_BOUND_TENSORS: usize = 10;
 /// The place in the words of the number of jobs.
 const JOB_COUNT: usize = 0;
@@ -59,8 +60,9 @@ const RESERVED_WORDS_PER_JOB: usize = 64;
 pub(super) enum Kept<'a> {
     /// Only the records are wanted.
     Nothing,
-    /// The batch's tokens, as u32. The slice is not empty.
-    Tokens(&'a [Token]),
+    /// The batch's tokens, as u32. The slice is not empty. They go into the tensor if there is one, which
+    /// must be contiguous, on the launch's device, and exactly as long.
+    Tokens(&'a [Token], Option<&'a Tensor>),
     /// Each job's processed row, as f32.
     Rows,
 }
@@ -90,6 +92,18 @@ pub(super) struct Launch {
     pub(super) records_len: usize,
     /// The dtype and the length of the output that stays on the device, if there is one.
     pub(super) kept: Option<(DType, usize)>,
+    /// The caller's tensor for that output. Without one, the platform makes a tensor.
+    pub(super) target: Option<Tensor>,
+}
+
+/// The rows that one job reads.
+pub(super) struct JobRows<'a> {
+    /// The number of the job's own row among the logits.
+    pub(super) number: usize,
+    pub(super) own: &'a Site,
+    pub(super) second: Option<&'a Site>,
+    /// The site and the length of a draft's probabilities.
+    pub(super) draft: Option<(&'a Site, usize)>,
 }
 
 /// The address of a view or a table, which counts from the start of a tensor's storage.
@@ -142,7 +156,10 @@ impl Builder {
         let mut words = vec![0; JOB_STARTS + jobs + 1];
         words.reserve(RESERVED_WORDS_PER_JOB * jobs);
         let mut places = vec![NONE; jobs];
-        let batch = if let Kept::Tokens(batch) = kept { batch } else { &[] };
+        let (batch, target) = match kept {
+            Kept::Tokens(batch, target) => (batch, target.cloned()),
+            _ => (&[][..], None),
+        };
         for (place, token) in (0..).zip(batch) {
             match *token {
                 Token::Known(token) => words.push(token),
@@ -168,9 +185,10 @@ impl Builder {
             records_len: 0,
             kept: match kept {
                 Kept::Nothing => None,
-                Kept::Tokens(_) => Some((DType::U32, batch.len())),
+                Kept::Tokens(..) => Some((DType::U32, batch.len())),
                 Kept::Rows => Some((DType::F32, jobs * tokens.end)),
             },
+            target,
         };
         Self {
             launch,
@@ -183,39 +201,39 @@ impl Builder {
         }
     }
 
-    /// Adds the next job.
-    ///
-    /// The job reads row number `row` of the logits, which is at `site`. `draft` is the site and
-    /// the length of a draft's probabilities, if the job has them. `encode` appends the job's
-    /// program to the words.
+    /// Adds the next job, which reads `rows`. `encode` appends the job's program to the words.
     pub(super) fn add(
         &mut self,
-        (row, site): (usize, &Site),
-        draft: Option<(&Site, usize)>,
+        rows: JobRows<'_>,
         record_len: usize,
-        encode: impl FnOnce(&mut Vec<u32>),
+        encode: impl FnOnce(&mut Vec<u32>) -> Blanks,
     ) {
-        self.start_job(record_len);
-        let words = &mut self.launch.words;
-        let start = words.len();
-        encode(words);
-
-        // The view that needs the most detail goes first, so that the others can share its summary.
-        // `Detail::Sums` is the largest, so a draft's view comes before every view of the logits.
-        let mut own: smallvec::SmallVec<[usize; 6]> = views(words, start).collect();
-        own.sort_by_key(|&view| Reverse(words[view + DETAIL]));
-        let has_draft = words[own[0] + DETAIL] == Detail::Sums as u32;
-        let logits_views = if has_draft { &own[1..] } else { &own[..] };
-
-        if self.latest_row != row {
-            self.latest_row = row;
+        let blanks = encode(self.start_job(record_len));
+        if self.latest_row != rows.number {
+            self.latest_row = rows.number;
             self.summaries_of_latest_row = 0;
         }
-        for &view in logits_views {
-            self.view_logits(view, site);
+
+        // The view that needs the most detail goes first, so that the others can share its summary.
+        let own_view =
+            |blank: &Blank| if let Blank::OwnView(view) = *blank { Some(view) } else { None };
+        let mut own_views: SmallVec<[usize; 4]> = blanks.iter().filter_map(own_view).collect();
+        own_views.sort_by_key(|&view| Reverse(self.launch.words[view + DETAIL]));
+        for view in own_views {
+            self.view_logits(view, rows.own);
         }
-        if has_draft && let Some((site, length)) = draft {
-            self.view_apart(own[0], site, length);
+        for blank in blanks {
+            match (blank, rows.second, rows.draft) {
+                (Blank::OwnView(_), ..) => {}
+                (Blank::SecondView(view), Some(site), _) => {
+                    self.view_apart(view, site, self.tokens.end)
+                }
+                (Blank::DraftView(view), _, Some((site, length))) => {
+                    self.view_apart(view, site, length)
+                }
+                (Blank::Scratch(place, length), ..) => self.reserve_scratch(place, length),
+                _ => unreachable!("a job has every row that its program reads"),
+            }
         }
     }
 

@@ -95,21 +95,22 @@ impl Pipelines {
         Ok(Self { summarise: pipeline("summarise_rows")?, finish: pipeline("finish_rows")? })
     }
 
-    /// Encodes both launches. `outputs` are the records and what is kept on the device.
+    /// Encodes both launches. `outputs` are the records and what is kept on the device, each with the
+    /// offset in bytes at which it starts.
     pub(super) fn encode(
         &self,
         encoder: &ComputeCommandEncoder,
         launch: &Launch,
         bindings: &Bindings<'_>,
-        outputs: [&Buffer; 2],
+        outputs: [(&Buffer, usize); 2],
     ) {
         bindings.bind(encoder, &self.summarise);
         bindings.bind_words_from(encoder, launch.views.start);
         encoder.dispatch_thread_groups(size(launch.views.len(), launch.chunks), size(LANES, 1));
 
         bindings.bind(encoder, &self.finish);
-        for (index, output) in OWN.into_iter().zip(outputs) {
-            encoder.set_output_buffer(index, Some(output), 0);
+        for (index, (output, offset)) in OWN.into_iter().zip(outputs) {
+            encoder.set_output_buffer(index, Some(output), offset);
         }
         dispatch(encoder, launch.groups);
     }
@@ -133,14 +134,19 @@ impl Kernel for Metal {
         locate(&mut launch)?;
         let device = launch.device.as_metal_device()?.clone();
         let workspace = self.pool.take(&device, &launch)?;
-        let kept =
-            launch.kept.map(|(dtype, length)| new_output(&device, dtype, length)).transpose()?;
+        let kept = match (launch.kept, &launch.target) {
+            (None, _) => None,
+            (_, Some(target)) => Some(target.clone()),
+            (Some((dtype, length)), None) => Some(new_output(&device, dtype, length)?),
+        };
+        let kept_offset =
+            kept.as_ref().map_or(0, |kept| kept.layout().start_offset() * size_of::<u32>());
         // Metal wants a buffer for every argument. With nothing to keep, the kernel leaves this one alone.
         let kept_buffer = kept.as_ref().map_or(Ok(workspace.records.clone()), buffer_of)?;
         {
             let bindings = Bindings::new(&launch, &workspace.words, &workspace.scratch)?;
             let commands = device.command_encoder()?;
-            let outputs = [&workspace.records, &kept_buffer];
+            let outputs = [(&workspace.records, 0), (&kept_buffer, kept_offset)];
             self.pipelines.encode(commands.as_ref(), &launch, &bindings, outputs);
         }
         let pool = self.pool.clone();

@@ -1,4 +1,4 @@
-//! The GPU kernel, which takes one upload, two launches and one read-back for a batch.
+//! The GPU kernel, which takes two launches for a batch.
 //!
 //! Each job's program is [encoded](encode) as words. The first launch reads each [view] of a row
 //! once, on the whole card, and the second runs each job on a group of threads. The logic is
@@ -23,6 +23,7 @@ mod metal_workspace;
 #[cfg(feature = "cuda")]
 pub mod nvrtc;
 mod probe;
+mod record;
 mod sites;
 #[cfg(any(feature = "cuda", feature = "metal", test))]
 mod source;
@@ -35,11 +36,11 @@ use candle_core::{DType, Device, Tensor};
 
 use super::lock;
 use crate::device::empty;
-use crate::program::op::{Cut, Op};
-use crate::program::record::RecordShape;
 use crate::program::{Backend, Few, Goal, Job, Outcome, Primitive, Submitted, Token};
 use crate::{Error, Fallback, Logits};
 use launch::{Builder, Kept, Launch};
+use record::KernelRecord;
+use sites::JobSites;
 
 /// The most tokens that the kernel can hold in sorted order.
 const LIST_CAPACITY: usize = 1024;
@@ -50,7 +51,7 @@ const MOST_IDLE_BYTES: usize = 256 << 20;
 
 /// A launch that has been given to the device, and may not have finished.
 struct Queued {
-    /// The output that stays on the device, in a storage of its own.
+    /// The output that stays on the device.
     kept: Option<Tensor>,
     /// Waits for the records and returns them. Where the platform allows it, this does not wait for
     /// work that was queued later.
@@ -93,8 +94,7 @@ impl From<Error> for Failure {
     }
 }
 
-/// A kernel as a back end. It answers [`NeedsHost`](crate::program::RowFault::NeedsHost) for a row
-/// with more survivors than it can sort.
+/// A kernel as a back end.
 pub(crate) struct Gpu(Arc<dyn Kernel>);
 
 impl Gpu {
@@ -111,15 +111,21 @@ impl Gpu {
         kernel.map(Self).map_err(|reason| Fallback { device: device.location(), reason })
     }
 
-    /// Launches the jobs without waiting for them, and gathers `tokens` into a tensor on the
-    /// device.
+    /// Launches the jobs without waiting for them, and gathers `tokens` into a tensor on the device.
+    /// That is `target` if there is one, which must be a contiguous u32 vector there, and exactly as long.
+    /// With [`Goal::Row`], `tokens` must be empty.
     pub(crate) fn submit(
         &self,
         logits: &Logits<'_>,
         jobs: &[Job<'_>],
-        tokens: &[Token],
+        goal: Goal,
+        (tokens, target): (&[Token], Option<&Tensor>),
     ) -> Result<Submitted, Error> {
-        let kept = if tokens.is_empty() { Kept::Nothing } else { Kept::Tokens(tokens) };
+        let kept = match goal {
+            Goal::Row => Kept::Rows,
+            Goal::Token if tokens.is_empty() => Kept::Nothing,
+            Goal::Token => Kept::Tokens(tokens, target),
+        };
         let (kept_tokens, wait) = self.queue(logits, jobs, kept)?;
         self.0.start(logits.device())?;
         let tokens = match kept_tokens {
@@ -129,8 +135,8 @@ impl Gpu {
         Ok(Submitted { tokens, wait: Box::new(wait) })
     }
 
-    /// Encodes the jobs and launches the kernel. Returns the output that stays on the device, if
-    /// `kept` asks for one, and a closure that waits for the jobs' outcomes.
+    /// Encodes the jobs and launches the kernel. Returns the tokens that stay on the device, if `kept`
+    /// asks for those, and a closure that waits for the jobs' outcomes.
     fn queue(
         &self,
         logits: &Logits<'_>,
@@ -144,41 +150,44 @@ impl Gpu {
         if !jobs.iter().all(|job| job.is_within(vocab_size)) {
             candle_core::bail!("a job reaches outside the logits");
         }
-        let reads_anywhere = self.0.reads_anywhere();
-        let rows: Few<usize> = jobs.iter().map(|job| job.row).collect();
-        let drafts: Vec<&Tensor> = jobs.iter().filter_map(Job::draft).collect();
-        let sites = sites::of_logits(logits, &rows, reads_anywhere)?;
-        let draft_sites = sites::of_drafts(&drafts, logits.device(), reads_anywhere)?;
-
+        let sites = JobSites::new(logits, jobs, self.0.reads_anywhere())?;
         let goal = if let Kept::Rows = kept { Goal::Row } else { Goal::Token };
-        let shape_of = |job| match goal {
-            // A written row stays on the device, so its record is only a header.
-            Goal::Row => RecordShape::default(),
-            Goal::Token => RecordShape::of(job),
-        };
-        let shapes: Few<RecordShape> = jobs.iter().map(shape_of).collect();
+        let shapes: Few<KernelRecord> =
+            jobs.iter().map(|job| KernelRecord::of(job, goal, vocab_size)).collect();
 
-        // Only the jobs that have a draft have a site here, so each of them takes the next one.
-        let mut draft_sites = draft_sites.iter();
         let mut builder = Builder::new(logits.device(), 0..vocab_size, jobs.len(), kept);
-        for ((job, site), shape) in jobs.iter().zip(&sites).zip(&shapes) {
-            let draft = match job.draft() {
-                Some(draft) => draft_sites.next().map(|site| (site, draft.elem_count())),
-                None => None,
-            };
-            builder.add((job.row, site), draft, shape.len(), |words| {
-                encode::encode(job, goal, vocab_size, words)
+        for ((job, rows), shape) in jobs.iter().zip(sites.rows_of(jobs)).zip(&shapes) {
+            builder.add(rows, shape.places.end, |words| {
+                encode::encode_job(job, goal, vocab_size, shape.places, words)
             });
         }
 
         let Queued { kept, records } = self.0.launch(builder.finish()?)?;
+        let (tokens, rows) = if goal == Goal::Row { (None, kept) } else { (kept, None) };
         let wait = move || {
             let records = records()?;
             let mut unread = &records[..];
-            Ok(shapes.iter().map(|shape| shape.unpack(&mut unread)).collect())
+            let mut outcomes: Few<Outcome> =
+                shapes.iter().map(|shape| shape.unpack(&mut unread)).collect();
+            if let Some(rows) = rows {
+                hand_out_rows(&rows, vocab_size, &mut outcomes)?;
+            }
+            Ok(outcomes)
         };
-        Ok((kept, wait))
+        Ok((tokens, wait))
     }
+}
+
+/// Gives each job that has not failed its row of `rows`.
+fn hand_out_rows(rows: &Tensor, width: usize, outcomes: &mut [Outcome]) -> candle_core::Result<()> {
+    for (job, outcome) in outcomes.iter_mut().enumerate() {
+        if let Ok(drawn) = outcome {
+            // Each row gets a storage of its own, because reading a view back to the host would copy
+            // all the rows.
+            drawn.row = Some(rows.narrow(0, job * width, width)?.force_contiguous()?);
+        }
+    }
+    Ok(())
 }
 
 impl Backend for Gpu {
@@ -193,41 +202,27 @@ impl Backend for Gpu {
         goal: Goal,
     ) -> Result<Few<Outcome>, Error> {
         let kept = if goal == Goal::Row { Kept::Rows } else { Kept::Nothing };
-        let (rows, wait) = self.queue(logits, jobs, kept)?;
-        let mut outcomes = wait()?;
-        if let Some(rows) = rows {
-            let width = logits.vocab_size();
-            for (job, outcome) in outcomes.iter_mut().enumerate() {
-                if let Ok(drawn) = outcome {
-                    // Each row gets a storage of its own, because reading a view back to the host
-                    // would copy all the rows.
-                    drawn.row = Some(rows.narrow(0, job * width, width)?.force_contiguous()?);
-                }
-            }
-        }
-        Ok(outcomes)
+        let (_, wait) = self.queue(logits, jobs, kept)?;
+        Ok(wait()?)
     }
 }
 
-/// Whether the GPU kernel runs this kind of primitive.
+/// Whether the GPU kernel runs this kind of primitive. The kinds are listed, so that a new one goes to the
+/// CPU kernel until this one has code for it.
 pub fn kernel_supports(primitive: Primitive) -> bool {
-    matches!(primitive, Primitive::Common | Primitive::Normalize)
-}
-
-/// Whether the kernel might hand the job back to the host.
-///
-/// A cut by curvature needs every survivor in sorted order. The survivors are sure to fit the
-/// kernel's list only if the vocabulary does, or if a small enough top-k comes first.
-pub(crate) fn may_hand_back(job: &Job<'_>, vocab_size: usize) -> bool {
-    if vocab_size <= LIST_CAPACITY {
-        return false;
-    }
-    for op in job.steps.iter().filter_map(|step| job.op_of(step)) {
-        match op {
-            Op::Keep(Cut::Count, ..=LIST_CAPACITY) => return false,
-            Op::Keep(Cut::Curvature(_) | Cut::SurvivorCurvature(_), _) => return true,
-            _ => {}
-        }
-    }
-    false
+    use Primitive::*;
+    matches!(
+        primitive,
+        Common
+            | Normalize
+            | Repair
+            | ReportEntropy
+            | ListSurvivors
+            | Guide
+            | KeepRanges
+            | PreferFrom
+            | Favour
+            | Tournament
+            | DrawKeyed
+    )
 }

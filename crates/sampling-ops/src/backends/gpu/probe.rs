@@ -155,7 +155,7 @@ fn submit_and_wait(
     jobs: &[Job<'_>],
 ) -> Result<Few<Outcome>, Failure> {
     let tokens: Vec<Token> = (0..jobs.len()).map(Token::OfJob).collect();
-    let submitted = gpu.submit(rows, jobs, &tokens)?;
+    let submitted = gpu.submit(rows, jobs, Goal::Token, (&tokens, None))?;
     // The records are read first. Reading the tokens waits for the device, which would hide a `wait`
     // that fails to.
     let outcomes = (submitted.wait)()?;

@@ -45,6 +45,8 @@ macro_rules! files {
             "kernel/noise.h",
             "kernel/draw.h",
             "kernel/records.h",
+            "kernel/trials.h",
+            "kernel/watermarks.h",
             "kernel/filters.h",
             "kernel/program.h",
             "kernel/write.h",

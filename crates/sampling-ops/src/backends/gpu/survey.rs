@@ -7,7 +7,7 @@
 use std::ops::Range;
 
 use super::encode::encode_survey;
-use super::launch::{Builder, Kept};
+use super::launch::{Builder, JobRows, Kept};
 use super::{Gpu, sites};
 use crate::program::by_rank;
 use crate::program::record::{DRAWN, HEADER, LISTING_HEADER, NAN};
@@ -46,7 +46,8 @@ impl Surveyor for Gpu {
         for ((part, question), site) in questions.iter().zip(&sites) {
             let encode =
                 |words: &mut Vec<u32>| encode_survey(part, question, border..columns.end, words);
-            builder.add((part.row, site), None, record_len(question), encode);
+            let rows = JobRows { number: part.row, own: site, second: None, draft: None };
+            builder.add(rows, record_len(question), encode);
         }
 
         let queued = self.0.launch(builder.finish()?)?;

@@ -2,9 +2,8 @@
 //! only a filter has.
 
 use super::super::LIST_CAPACITY;
-use super::super::view::{self, ADDRESS, BITS, DTYPE, Detail};
-use super::{Code, Encoder, NO_ID, OpenView};
-use crate::program::Effect;
+use super::super::view::{ADDRESS, BITS, DTYPE, Detail};
+use super::{Blank, Blanks, Code, Encoder, NO_ID, OnNan, Purpose};
 use crate::program::filter::{FilterOp, Output, Table, TableRule};
 use crate::program::op::{Cut, Op, Precision};
 
@@ -17,22 +16,9 @@ const HANDED_WORDS: usize = 6;
 /// The words that name a table, which are its address and its dtype. They are filled in later.
 const BLANK_TABLE: [u32; DTYPE + 1] = [0; DTYPE + 1];
 
-/// A place in a program that only the launch can fill in.
-pub(crate) enum Blank {
-    /// A view of the job's own row.
-    OwnView(usize),
-    /// A view of a table of logits.
-    View(usize, Table),
-    /// A table's address and dtype.
-    Table(usize, Table),
-    /// The start of this many words of scratch.
-    Scratch(usize, usize),
-}
-
 /// What the launch must know of a program that has been appended to its words.
-#[derive(Default)]
 pub(crate) struct EncodedFilter {
-    pub(crate) blanks: Vec<Blank>,
+    pub(crate) blanks: Blanks,
     /// The place of the arguments of the program's HandOver op, if the third launch is to write the row.
     pub(crate) handover: Option<usize>,
 }
@@ -46,8 +32,8 @@ pub(crate) fn encode_filter(
     words: &mut Vec<u32>,
 ) -> EncodedFilter {
     let mut filter = FilterEncoder {
-        encoder: Encoder { words, window: 0..vocab_size, open_view: None },
-        encoded: EncodedFilter::default(),
+        encoder: Encoder::new(words, Purpose::Filter, 0..vocab_size),
+        handover: None,
         has_resolved: false,
     };
     let later_ops = filter.start(ops, output);
@@ -55,12 +41,13 @@ pub(crate) fn encode_filter(
         filter.add(op);
     }
     filter.end(output, row);
-    filter.encoded
+    EncodedFilter { blanks: filter.encoder.blanks, handover: filter.handover }
 }
 
 struct FilterEncoder<'w> {
     encoder: Encoder<'w>,
-    encoded: EncodedFilter,
+    /// The place of the arguments of the HandOver op, once the program has one.
+    handover: Option<usize>,
     /// Whether the program has resolved its infinities. That op needs the maximum of the row as it is then,
     /// so the first launch must not [apply early](view) a later edit that could remove a token at +∞.
     has_resolved: bool,
@@ -70,38 +57,14 @@ impl FilterEncoder<'_> {
     /// Opens the row, and applies guidance if the ops begin with it. Returns the ops that are left.
     fn start<'o, 'a>(&mut self, ops: &'o [FilterOp<'a>], output: Output<'_>) -> &'o [FilterOp<'a>] {
         // A draw from a row with a NaN fails, as in a step.
-        let code =
-            if let Output::Token(_) = output { Code::Restart } else { Code::RestartBesideNan };
+        let on_nan = if let Output::Token(_) = output { OnNan::Fail } else { OnNan::GoOn };
         let [FilterOp::Guide { unconditional, scale }, later_ops @ ..] = ops else {
-            let own_view = self.restart(code);
-            self.encoded.blanks.push(Blank::OwnView(own_view));
+            self.encoder.restart_own_row(on_nan);
             return ops;
         };
-        // Guidance needs the logprobs of both rows. The kernel holds one row at a time, so it first opens
-        // the unconditional row only to measure it, and remembers that row's maximum and mass.
-        let second_view = self.restart(Code::RestartBesideNan);
-        self.encoder.add(Op::Measure(Precision::Quick));
-        self.write(Code::Remember, &[]);
-
-        let own_view = self.restart(code);
-        self.measure_for_logprobs();
-        self.encoder.add(Op::Normalize);
-        self.write(Code::Guide, &[second_view as u32, scale.to_bits()]);
-        self.encoded.blanks.push(Blank::View(second_view, *unconditional));
-        self.encoded.blanks.push(Blank::OwnView(own_view));
+        let second_view = self.encoder.restart_with_guidance(on_nan, *scale);
+        self.encoder.blanks.push(Blank::TableView(second_view, *unconditional));
         later_ops
-    }
-
-    /// Appends a restart with an open view, and returns the view's place.
-    fn restart(&mut self, code: Code) -> usize {
-        let start = self.write(code, &view::blank(Detail::Maxima));
-        self.encoder.open_view = Some(OpenView { start, is_divided: false });
-        start
-    }
-
-    fn measure_for_logprobs(&mut self) {
-        self.encoder.add(Op::ResolveInfinities { needs_token: false });
-        self.encoder.add(Op::Measure(Precision::Quick));
     }
 
     /// Appends an op that needs no notes, and returns the place of its arguments.
@@ -111,15 +74,6 @@ impl FilterEncoder<'_> {
 
     fn add(&mut self, op: FilterOp<'_>) {
         match op {
-            FilterOp::Shared(Op::Repair) => {
-                self.write(Code::Repair, &[]);
-            }
-            FilterOp::Shared(Op::Effect(Effect::KeepRanges([first, second]))) => {
-                self.write(Code::KeepRanges, &[first.start, first.end, second.start, second.end]);
-            }
-            FilterOp::Shared(Op::Effect(&Effect::PreferFrom(first))) => {
-                self.encoder.write(Code::PreferFrom, Detail::Masses, &[first]);
-            }
             FilterOp::Shared(op) => {
                 self.has_resolved |= matches!(op, Op::ResolveInfinities { .. });
                 self.encoder.add(op);
@@ -132,15 +86,15 @@ impl FilterEncoder<'_> {
                 let arguments = [&edit[..], &BLANK_TABLE, &[length as u32]].concat();
                 let start = self.write(Code::PenalizeIds, &arguments);
                 let bitmask_words = self.encoder.window.len().div_ceil(32);
-                self.encoded.blanks.push(Blank::Scratch(start + ADDRESS, bitmask_words));
-                self.encoded.blanks.push(Blank::Table(start + edit.len(), ids));
+                self.encoder.blanks.push(Blank::Scratch(start + ADDRESS, bitmask_words));
+                self.encoder.blanks.push(Blank::Table(start + edit.len(), ids));
             }
             FilterOp::RemoveLeaders { probability, min_keep, spared } => {
                 // `NO_ID` in place of the number of spared tokens says that a table follows.
                 let leading = [self.encoder.count_word(min_keep), probability.to_bits(), NO_ID];
                 let arguments = [&leading[..], &BLANK_TABLE].concat();
                 let start = self.encoder.write(Code::RemoveLeaders, Detail::Masses, &arguments);
-                self.encoded.blanks.push(Blank::Table(start + leading.len(), spared));
+                self.encoder.blanks.push(Blank::Table(start + leading.len(), spared));
             }
             FilterOp::Guide { .. } => unreachable!("guidance is only ever a program's first op"),
             FilterOp::PlayRound(_) => unreachable!("the kernel has said that it plays no rounds"),
@@ -152,7 +106,7 @@ impl FilterEncoder<'_> {
         let is_foreseeable = !(self.has_resolved && rule.can_remove());
         let view = self.encoder.open_view.filter(|view| is_foreseeable && !view.is_divided);
         let start = self.write(Code::EditByTable, &edit_words(rule));
-        self.encoded.blanks.push(Blank::Table(start, table));
+        self.encoder.blanks.push(Blank::Table(start, table));
         if let Some(view) = view {
             self.encoder.foresee_edit(view.start);
             self.encoder.open_view = Some(view);
@@ -176,10 +130,10 @@ impl FilterEncoder<'_> {
                 self.write(Code::WriteRanks, &[count as u32]);
             }
             Output::Logprobs { ids, count } => {
-                self.measure_for_logprobs();
+                self.encoder.measure_for_logprobs();
                 let start =
                     self.write(Code::WriteLogprobs, &[&[count as u32][..], &BLANK_TABLE].concat());
-                self.encoded.blanks.push(Blank::Table(start + 1, ids.of_row(row)));
+                self.encoder.blanks.push(Blank::Table(start + 1, ids.of_row(row)));
             }
         }
         self.write(Code::End, &[]);
@@ -190,8 +144,8 @@ impl FilterEncoder<'_> {
         let start = self.write(Code::HandOver, &[0, wants_softmax.into()]);
         let list_words = 2 * self.encoder.window.len().min(LIST_CAPACITY);
         let length = HANDED_WORDS + list_words.max(MOST_CHANGES * CHANGE_WORDS);
-        self.encoded.blanks.push(Blank::Scratch(start, length));
-        self.encoded.handover = Some(start);
+        self.encoder.blanks.push(Blank::Scratch(start, length));
+        self.handover = Some(start);
     }
 }
 

@@ -1,29 +1,16 @@
 //! The filters' launches on CUDA, queued on the stream of the logits' own device.
 #![allow(unsafe_code)]
 
-use candle_core::cuda::cudarc::driver::{CudaFunction, CudaSlice, DeviceRepr, PushKernelArg};
+use candle_core::cuda::cudarc::driver::{CudaFunction, CudaSlice, PushKernelArg};
 use candle_core::cuda::{CudaDType, WrapErr};
 use candle_core::{CudaDevice, Device, Result, Tensor};
 
 use super::super::Failure;
-use super::super::cuda::{first_grid, grid_of, into_tensor, load_module, mark_reads};
+use super::super::cuda::{Parcel, first_grid, grid_of, into_tensor, load_module, mark_reads};
 use super::super::source::Build;
 use super::{FilterLaunch, FilterLauncher};
 use crate::device::{cuda_address, is_capturing};
 use crate::program::filter::Outputs;
-
-/// The number of words in a [`Parcel`].
-const PARCEL_WORDS: usize = 1000;
-
-/// Words that travel as a kernel's argument. `platform/cuda_entry.h` has the same struct.
-#[repr(C)]
-struct Parcel {
-    count: u32,
-    words: [u32; PARCEL_WORDS],
-}
-
-// SAFETY: a `Parcel` is plain words with no padding, laid out as the kernel expects.
-unsafe impl DeviceRepr for Parcel {}
 
 /// The filters' build of the kernel, loaded on one card.
 pub(super) struct CudaFilters {
@@ -55,10 +42,9 @@ impl CudaFilters {
         }
         // SAFETY: the memory starts uninitialised, but the launches below write every word.
         let mut on_card = unsafe { stream.alloc::<u32>(words.len()) }.w()?;
-        for (number, words) in words.chunks(PARCEL_WORDS).enumerate() {
-            let mut parcel = Parcel { count: words.len() as u32, words: [0; PARCEL_WORDS] };
-            parcel.words[..words.len()].copy_from_slice(words);
-            let mut target = on_card.slice_mut(number * PARCEL_WORDS..);
+        for (number, words) in words.chunks(Parcel::MOST_WORDS).enumerate() {
+            let parcel = Parcel::new(words);
+            let mut target = on_card.slice_mut(number * Parcel::MOST_WORDS..);
             let mut put = stream.launch_builder(&self.put_words);
             put.arg(&parcel).arg(&mut target);
             // SAFETY: the arguments are those that `platform/cuda_entry.h` declares, and `target` has

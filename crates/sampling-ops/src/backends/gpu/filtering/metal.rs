@@ -43,7 +43,7 @@ impl FilterLauncher for MetalFilters {
         let bindings = Bindings::new(&launch, &words, &scratch)?;
         let commands = device.command_encoder()?;
         let encoder: &ComputeCommandEncoder = commands.as_ref();
-        self.pipelines.encode(encoder, &launch, &bindings, [&floats, &ids]);
+        self.pipelines.encode(encoder, &launch, &bindings, [(&floats, 0), (&ids, 0)]);
         if !handovers.is_empty() {
             bindings.bind(encoder, &self.write);
             bindings.bind_words_from(encoder, handovers.start);

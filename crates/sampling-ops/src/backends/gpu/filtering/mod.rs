@@ -20,7 +20,8 @@ use candle_core::{Device, Result};
 
 use super::Failure;
 use super::cache::{self, Cards};
-use super::encode::filter::{Blank, MOST_CHANGES, encode_filter};
+use super::encode::Blank;
+use super::encode::filter::{MOST_CHANGES, encode_filter};
 use super::launch::{Builder, Kept, Launch, MOST_BOUND_TENSORS};
 use crate::Fallback;
 use crate::logits::Site;
@@ -121,7 +122,7 @@ impl FilterKernel for GpuFilters {
             Output::Token(_) => (0..rows).map(Token::OfJob).collect(),
             _ => Vec::new(),
         };
-        let kept = if drawn.is_empty() { Kept::Nothing } else { Kept::Tokens(&drawn) };
+        let kept = if drawn.is_empty() { Kept::Nothing } else { Kept::Tokens(&drawn, None) };
         let mut builder = Builder::new(call.logits.device(), 0..vocab_size, rows, kept);
         let site_of = |table: Table| Site::inside(&call.tables[table.tensor], table.start);
 
@@ -135,11 +136,14 @@ impl FilterKernel for GpuFilters {
                         let site = Site::inside(&call.logits, call.start_of_row(row));
                         builder.view_apart(place, &site, vocab_size);
                     }
-                    Blank::View(place, table) => {
+                    Blank::TableView(place, table) => {
                         builder.view_apart(place, &site_of(table), vocab_size)
                     }
                     Blank::Table(place, table) => builder.address(place, &site_of(table)),
                     Blank::Scratch(place, length) => builder.reserve_scratch(place, length),
+                    Blank::SecondView(_) | Blank::DraftView(_) => {
+                        unreachable!("only a step has such rows")
+                    }
                 }
             }
         }

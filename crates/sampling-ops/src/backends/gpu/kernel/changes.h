@@ -3,7 +3,7 @@
 
 // The kinds of change.
 enum {
-    NO_CHANGE, MASK, EDITS, AFFINE, CUBIC, PEAK, GUIDE,
+    NO_CHANGE, MASK, EDITS, AFFINE, CUBIC, PEAK, GUIDE, GREEN_BIAS, REPLACE,
     // WITHOUT_NAN removes the tokens that are NaN, and REPAIR makes every logit finite. Each can turn any block's
     // maximum into a number.
     WITHOUT_NAN, REPAIR,
@@ -16,8 +16,8 @@ enum {
 
 struct Change {
     u32 kind;
-    // A cut keeps the ranks from `low` to `high`. A mask, an edit or a table has in `low` the place of its
-    // arguments among the launch's words.
+    // A cut keeps the ranks from `low` to `high`. A mask, an edit, a table or a green list has in `low` the place of
+    // its arguments among the launch's words.
     u64 low;
     u64 high;
     // The meanings of `a`, `b` and `c` depend on the kind. The function that makes each kind explains them.
@@ -97,12 +97,25 @@ FN Change guide(u32 view, float top, float log_mass, float scale) {
     Change change = {GUIDE, view, 0, top, log_mass, scale};
     return change;
 }
-FN float by_guide(Change change, Item item, Memory memory) {
-    float second = entry_of(memory, memory.words + change.low, item.id);
+// Returns a logprob after guidance, where `second` is the token's logit in the second row.
+FN float by_guide(Change change, float logprob, float second) {
+    float unconditional = kept_finite((second == INFINITE ? 0.0f : second - change.a) - change.b);
     // The second row gives no logprob to a token that it has removed, or that is finite beside a +infinity.
-    if (second == GONE || (change.a == INFINITE && second != INFINITE)) return item.logit;
-    float unconditional = kept_finite(depth_of(second, change.a) - change.b);
-    return kept_finite(unconditional + change.c * (item.logit - unconditional));
+    bool stays = (logprob == GONE) | (second == GONE) | ((change.a == INFINITE) & (second != INFINITE));
+    return stays ? logprob : kept_finite(unconditional + change.c * (logprob - unconditional));
+}
+
+// Makes the change that adds `bias` to the tokens of the bitmask at `words[bitmask]`.
+FN Change favour(u32 bitmask, float bias) {
+    Change change = {GREEN_BIAS, bitmask, 0, bias, 0.0f, 0.0f};
+    return change;
+}
+FN float by_favour(Change change, float logit, u32 bit) { return logit == GONE ? GONE : kept_finite(logit + (bit != 0u ? change.a : 0.0f)); }
+
+// Makes the change that gives each survivor its logit from a whole row at `scratch[place]`.
+FN Change replacement(u32 place) {
+    Change change = {REPLACE, place, 0, 0.0f, 0.0f, 0.0f};
+    return change;
 }
 
 // Makes the change that turns NaN into 0, and an infinity into the nearest finite number. With `is_all_nan`, every
@@ -112,8 +125,7 @@ FN Change repair(u32 vocab_size, bool is_all_nan) {
     return change;
 }
 FN float by_repair(Change change, Item item) {
-    if (item.id >= change.low) return GONE;
-    return change.high != 0 || is_nan_bits(item.logit) ? 0.0f : kept_finite(item.logit);
+    return item.id >= change.low ? GONE : repaired(change.high != 0 ? 0.0f : item.logit);
 }
 
 // Makes the change that keeps the tokens whose ids are in either of two ranges. A range includes its start, and not
@@ -143,15 +155,15 @@ FN float mapped(Change change, Item item, Memory memory) {
     if (change.kind == EDITS) return edit_token(item.id, item.logit, memory.words + change.low);
     if (change.kind == AFFINE) return by_affine(change, item.logit);
     if (change.kind == KEEP_RANKS) return is_between(rank_of(item.logit, item.id), change.low, change.high) ? item.logit : GONE;
-#if FOR_FILTERS
     if (change.kind == REPAIR) return by_repair(change, item);
     if (change.kind == WITHOUT_NAN) return is_nan_bits(item.logit) ? GONE : item.logit;
     if (change.kind == KEEP_IDS) return is_in_range(change.low, item.id) || is_in_range(change.high, item.id) ? item.logit : GONE;
-    if (change.kind == GUIDE && item.logit != GONE) return by_guide(change, item, memory);
-    if (item.logit == INFINITE && (change.kind == CUBIC || change.kind == PEAK)) return INFINITE;
-#endif
+    if (FOR_FILTERS && item.logit == INFINITE && (change.kind == CUBIC || change.kind == PEAK)) return INFINITE;
     if (item.logit == GONE) return GONE;
-    if (change.kind == MASK) return (memory.words[change.low + item.id / 32u] >> item.id % 32u & 1u) != 0u ? item.logit : GONE;
+    if (change.kind == GUIDE) return by_guide(change, item.logit, load_logit(source_of(memory, memory.words + change.low), item.id));
+    if (change.kind == MASK) return (bits_from(memory.words + change.low, item.id) & 1u) != 0u ? item.logit : GONE;
+    if (FOR_STEPS && change.kind == GREEN_BIAS) return by_favour(change, item.logit, bits_from(memory.words + change.low, item.id) & 1u);
+    if (FOR_STEPS && change.kind == REPLACE) return memory.scratch[change.low + item.id];
     if (FOR_FILTERS && change.kind == TABLE) return by_table(memory, memory.words + change.low, item.id, item.logit);
     if (change.kind == ONLY_INFINITE) return item.logit == INFINITE ? 0.0f : GONE;
     if (change.kind == CUBIC) return by_cubic(change, item.logit);
@@ -197,7 +209,22 @@ FN void map_octet(THREAD Octet &octet, u32 first, Change change, Memory memory) 
 OUTLINED Octet changed(Octet octet, u32 first, Chain chain, Memory memory, u32 links) {
     ROLLED for (u32 link = 0; link < links; link++) {
         Change change = stored_change(chain->links[link]);
-        if (change.kind == AFFINE) {
+        if (change.kind == AFFINE && change.b == 1.0f) {
+            FOR_EIGHT octet.logits[place] = by_affine(affine(change.a, 1.0f, change.c), octet.logits[place]);
+        } else if (change.kind == AFFINE) {
+            map_octet(octet, first, change, memory);
+        } else if (change.kind == GUIDE) {
+            Octet second = load_octet(source_of(memory, memory.words + change.low), first);
+            FOR_EIGHT octet.logits[place] = by_guide(change, octet.logits[place], second.logits[place]);
+        } else if (FOR_STEPS && change.kind == GREEN_BIAS) {
+            u32 bits = bits_from(memory.words + change.low, first);
+            FOR_EIGHT octet.logits[place] = by_favour(change, octet.logits[place], bits >> place & 1u);
+        } else if (FOR_STEPS && change.kind == REPLACE) {
+            // The row in the scratch ends with a whole octet, and has GONE for the removed tokens.
+            FOR_EIGHT octet.logits[place] = memory.scratch[change.low + first + place];
+        } else if (change.kind == REPAIR) {
+            map_octet(octet, first, change, memory);
+        } else if (change.kind == KEEP_IDS) {
             map_octet(octet, first, change, memory);
         } else if (change.kind == MASK) {
             mask_octet(octet, first, memory.words + change.low);

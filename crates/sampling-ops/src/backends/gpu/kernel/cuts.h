@@ -73,19 +73,16 @@ OUTLINED void keep_from(Row row, u64 last, u32 min_keep) {
     }
 }
 
-// Runs one of the cuts in `sorted.h` with its parameter `value`, and keeps at least `min_keep` tokens. The result is
-// false if the kernel cannot make the cut, which is when a cut by curvature has more survivors than the list holds,
-// and `spare`, a buffer as long as the row, is null.
-OUTLINED bool keep_by_shape(Row row, u32 op, float value, u32 min_keep, GLOBAL float *spare) {
+// Runs one of the cuts in `sorted.h` with its parameter `value`, and keeps at least `min_keep` tokens. A cut by
+// curvature sorts in `spare`, which is as long as the row, if there are more survivors than the list holds.
+OUTLINED void keep_by_shape(Row row, u32 op, float value, u32 min_keep, GLOBAL float *spare) {
     // A cut by curvature needs every survivor in order. The other two need only the leading ranks.
     Need all = {1u, 0.0f, LOWEST_RANK};
     u32 listed = is_by_curvature(op) ? list_prefix(row, all, 0.0f) : first_ranks(row, LEADING_RANKS).listed;
-    if (listed == 0u && spare == nullptr) return false;
     u32 count = listed != 0u ? count_from_sorted(row, op, listed, value) : count_long_list_by_curvature(row, op, value, spare);
     count = Larger().of(count, min_keep);
     if (count <= listed) become_list(row, count, SORTED);
     else keep_count(row, count);
-    return true;
 }
 
 // Returns the change of XTC. Of the tokens whose probabilities reach `threshold`, it removes all but the last. It

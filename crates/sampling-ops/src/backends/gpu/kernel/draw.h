@@ -47,6 +47,14 @@ FN float weight_left(Row row, float logit, Rival rival, float probability) {
     return larger(weight_of(logit, row->top) - larger(probability, 0.0f) * rival.scale, 0.0f);
 }
 
+// Returns the total of `weight_left` over the octet of a wide row that starts at token `first`.
+OUTLINED float octet_mass_left(Row row, Rival rival, u32 first) {
+    Octet logits = octet_at(row, first), rivals = rival_octet(memory_of(row), rival, first);
+    float mass = 0.0f;
+    FOR_EIGHT mass += weight_left(row, logits.logits[place], rival, rivals.logits[place]);
+    return mass;
+}
+
 // Returns the base-2 logarithm of a bound on a block's mass. After XTC, a block's noted maximum can be above the top.
 // The bound is then still at most that of 256 tokens at the top.
 FN float log_mass_bound(Notes notes, u32 block) {
@@ -87,9 +95,7 @@ OUTLINED u64 race_wide_blocks(Row row, Noise noise, Rival rival, float best_hope
         u32 chosen = blocks_to_open(notes, count);
         ROLLED for (u32 position = warp_of(row.group); position < chosen; position += WARPS) {
             u32 block = chosen_block(row.group, chosen, position), first = block * BLOCK + lane_of(row.group) * OCTET;
-            Octet logits = octet_at(row, first), rivals = rival_octet(memory_of(row), rival, first);
-            float mass = 0.0f;
-            FOR_EIGHT mass += weight_left(row, logits.logits[place], rival, rivals.logits[place]);
+            float mass = octet_mass_left(row, rival, first);
             best = better(best, entrant(warp_sum(row.group, mass), exponential(noise, BETWEEN_BLOCKS, block), block));
         }
         best = best_rank(row.group, best);

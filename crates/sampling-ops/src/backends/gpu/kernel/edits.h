@@ -6,9 +6,15 @@
 // ids start, so that an octet searches only its own bucket.
 enum { DIVISOR, FACTOR, CAN_BAN, CAN_RAISE, BUCKET_BITS, BUCKET_STARTS };
 
+// Returns the bits of a bitmask from that of token `id` to the end of its word.
+FN u32 bits_from(GLOBAL const u32 *bitmask, u32 id) { return bitmask[id / 32u] >> id % 32u; }
+
+// Turns NaN into 0, and an infinity into the nearest finite number.
+FN float repaired(float logit) { return is_nan_bits(logit) ? 0.0f : kept_finite(logit); }
+
 // Removes the octet's tokens whose bits are clear in `bitmask`.
 FN void mask_octet(THREAD Octet &octet, u32 first, GLOBAL const u32 *bitmask) {
-    u32 bits = bitmask[first / 32u] >> first % 32u;
+    u32 bits = bits_from(bitmask, first);
     FOR_EIGHT octet.logits[place] = (bits >> place & 1u) != 0u ? octet.logits[place] : GONE;
 }
 

@@ -1,5 +1,5 @@
 // Sorting more tokens than the list in shared memory holds. A filter does so in its own output, which has room for
-// them. A step has no such room, and hands the row back to the host.
+// them, and a step in the scratch.
 
 // Writes the logits of a wide row that are at least `least` to `logits`, from the largest down, and returns their number.
 // If `ids` is not null, each token's id goes to the same place there, and equal logits are in order of id.

@@ -14,43 +14,6 @@ FN bool is_filter(Row row) { return FOR_FILTERS && (!FOR_STEPS || head_of_job(ro
 FN GLOBAL float *floats_of(Row row, u32 length) { return outputs_of(row).records + (u64)row.group.shared->job * length; }
 FN GLOBAL u32 *kept_of(Row row, u32 length) { return outputs_of(row).kept + (u64)row.group.shared->job * length; }
 
-// Sets the job's token. Only later ops read it, after their barriers.
-FN void set_token(Row row, u32 token) {
-    if (row.group.index == 0u) row.group.shared->token = token;
-}
-
-// The arguments of a rejection, which follow those of a draw: the drafted token, the uniform number u, how far the
-// draft's sum may be from 1, and the view of the draft's probabilities if it has any.
-enum { DRAFTED = 5, UNIFORM, SUM_TOLERANCE, DRAFT_VIEW };
-
-// Returns the sum of a draft's probabilities, from the blocks' sums that the first launch noted.
-FN float draft_sum(Row row, GLOBAL const u32 *view) {
-    float sum = 0.0f;
-    FOR_SHARE(row.group, blocks_of(view[END_ID])) sum += memory_of(row).scratch[view[SUMMARY] + at];
-    return group_sum(row.group, sum);
-}
-
-// Runs a Reject op, whose arguments are the words from `start` up to `end`, and returns the job's status.
-//
-// It accepts the drafted token if u * q < p, where q is the draft's probability of the token and p is the row's.
-// Otherwise it draws from the residual, max(p - q, 0), or from the row itself if the residual has no weight.
-OUTLINED u32 reject(Row row, u32 start, u32 end, GLOBAL float *record) {
-    GLOBAL const u32 *word = memory_of(row).words + start;
-    Rival rival = {end > start + DRAFT_VIEW ? start + DRAFT_VIEW : NONE, word[DRAFTED], 0.0f};
-    float sum = rival.view != NONE ? draft_sum(row, word + DRAFT_VIEW) : 1.0f;
-    if (is_nan_bits(sum) || magnitude(sum - 1.0f) > float_from_bits(word[SUM_TOLERANCE])) {
-        if (row.group.index == 0u) record[DRAFT_SUM] = sum;
-        return BAD_DRAFT;
-    }
-    rival.scale = mass_of(row) / sum;
-    float logit = shared_logit_of(row, rival.token);
-    float bar = logit == GONE ? INFINITE : float_from_bits(word[UNIFORM]) * rival_of(memory_of(row), rival, rival.token) * rival.scale;
-    u32 token = bar < weight_of(logit, row->top) ? rival.token : NONE;
-    ROLLED for (u32 tries = 0; tries < 2u && token == NONE; tries++, rival = no_rival()) token = draw(row, word, rival);
-    set_token(row, token);
-    return token != NONE ? DRAWN : NO_TOKEN;
-}
-
 // What `run_rare_op` returns when the job is to go on to its next op.
 enum { GOES_ON = 100 };
 
@@ -65,9 +28,28 @@ OUTLINED u32 run_rare_op(Row row, u32 op, u32 start, u32 end) {
     Change change = no_change();
     switch (op) {
     case Bitmask: case Edit: change = change_of_edit(op, start); break;
+    case Repair:
+        change = repair(vocab_size_of(row), row->nans == NANS_EVERYWHERE);
+        if (!updates(row)) break;
+        // The row's only change so far can be WITHOUT_NAN, which would hide the NaNs from the repair.
+        if (row->nans == NANS_AS_IN_SOURCE) row->changes = 0;
+        row->nans = NO_NANS;
+        break;
+    case Remember:
+        if (row.group.index == 0u) row.group.shared->second_top = row->had_infinity ? INFINITE : normalizer_of(row).top;
+        if (row.group.index == 0u) row.group.shared->second_log_mass = normalizer_of(row).log_mass;
+        break;
+    case Guide:
+        if (row.group.index == 0u && row->nans != NO_NANS) row->nans = NANS_EVERYWHERE;
+        change = guide(word[0], row.group.shared->second_top, row.group.shared->second_log_mass, real[1]);
+        break;
+    case KeepRanges: change = keep_ids(word[0], word[1], word[2], word[3]); break;
+    case PreferFrom: change = prefer_from(row, word[0]); break;
     case ResolveInfinities:
         if (is_empty && word[0] != 0u) return NO_TOKEN;
-        if (row->top == INFINITE) change.kind = ONLY_INFINITE;
+        if (row->top != INFINITE) break;
+        change.kind = ONLY_INFINITE;
+        if (row.group.index == 0u) row->had_infinity = true;
         break;
     case Divide: case DivideByEntropy: {
         if (is_empty) break;
@@ -81,9 +63,9 @@ OUTLINED u32 run_rare_op(Row row, u32 op, u32 start, u32 end) {
         if (!is_empty) keep_from(row, last_rank_with(sigma_floor(row, real[1])), word[0]);
         break;
     case KeepEntropy: case KeepCurvature: case KeepZipf: case KeepSurvivorCurvature: {
-        // Only a filter that writes whole rows has a cut by curvature, so its output has room for the row.
-        GLOBAL float *spare = is_by_curvature(op) && is_filter(row) ? floats_of(row, vocab_size_of(row)) : nullptr;
-        if (!is_empty && !keep_by_shape(row, op, real[1], word[0], spare)) return NEEDS_HOST;
+        // A cut by curvature may need room for a whole row. A step has that in the scratch, and a filter in its output.
+        GLOBAL float *spare = is_filter(row) ? floats_of(row, vocab_size_of(row)) : memory_of(row).scratch + word[2];
+        if (!is_empty) keep_by_shape(row, op, real[1], word[0], spare);
         break;
     }
     case MapCubic: change = cubic(row->top, real[0], real[1]); break;
@@ -92,10 +74,19 @@ OUTLINED u32 run_rare_op(Row row, u32 op, u32 start, u32 end) {
     case RemoveLeaders: change = remove_leaders(row, real[1], word[0], word + 2); break;
     case Measure: measure(row, word[0] != 0u); break;
 #if FOR_STEPS
-    case Reject: {
-        u32 status = reject(row, start, end, record_of(row));
+    case Reject: case WeighExcess: {
+        u32 status = try_draft(row, op, start, end, record_of(row));
         return status == DRAWN ? (u32)GOES_ON : status;
     }
+    case Favour: change = favour(start + 1u, real[0]); break;
+    case PlayTournament: change = play_tournament(row, word); break;
+    case DrawKeyed: set_token(row, draw_keyed(row, word)); break;
+    case ReportEntropy: {
+        float entropy = is_empty ? 0.0f : larger(entropy_of(row), 0.0f);
+        if (row.group.index == 0u) record_of(row)[word[0]] = entropy;
+        break;
+    }
+    case ListSurvivors: write_survivors(row, record_of(row) + word[0]); break;
     case Force: force(row, word[0]); break;
     case Take: set_token(row, word[0]); break;
     case Stand: write_standing(row, row.group.shared->token, record_of(row)); break;
@@ -108,7 +99,7 @@ OUTLINED u32 run_rare_op(Row row, u32 op, u32 start, u32 end) {
         // A survey counts from the logit in its first argument, and reports the shard's top. A shard that was
         // shifted tells nothing of the whole row, so it reports +infinity, and the ranks then gather the row.
         float logit = op == List ? shared_logit_of(row, row.group.shared->token) : real[0];
-        Normalizer of_shard = {row->is_shifted != 0u ? INFINITE : row->top, 0.0f};
+        Normalizer of_shard = {row->is_shifted ? INFINITE : row->top, 0.0f};
         write_listing(row, logit, op == List ? normalizer_of(row) : of_shard, op == List ? word : word + 1, record_of(row) + HEADER);
         break;
     }
@@ -116,27 +107,10 @@ OUTLINED u32 run_rare_op(Row row, u32 op, u32 start, u32 end) {
     case WriteRow: write_row(row, (GLOBAL float *)kept_of(row, vocab_size_of(row))); break;
 #endif
 #if FOR_FILTERS
-    case Repair:
-        change = repair(vocab_size_of(row), row->nans == NANS_EVERYWHERE);
-        if (!updates(row)) break;
-        // The row's only change so far can be WITHOUT_NAN, which would hide the NaNs from the repair.
-        if (row->nans == NANS_AS_IN_SOURCE) row->changes = 0;
-        row->nans = NO_NANS;
-        break;
-    case Remember:
-        if (row.group.index == 0u) row.group.shared->second_top = normalizer_of(row).top;
-        if (row.group.index == 0u) row.group.shared->second_log_mass = normalizer_of(row).log_mass;
-        break;
-    case Guide:
-        if (row.group.index == 0u && row->nans != NO_NANS) row->nans = NANS_EVERYWHERE;
-        change = guide(word[0], row.group.shared->second_top, row.group.shared->second_log_mass, real[1]);
-        break;
     case EditByTable: case PenalizeIds:
         if (op == PenalizeIds) mark_ids(row, word);
         change = change_of_edit(op, start);
         break;
-    case KeepRanges: change = keep_ids(word[0], word[1], word[2], word[3]); break;
-    case PreferFrom: change = prefer_from(row, word[0]); break;
     case HandOver: hand_over(row, word); break;
     case WriteRanks: write_ranks(row, word[0], floats_of(row, word[0]), kept_of(row, word[0])); break;
     case WriteLogprobs: write_logprobs(row, normalizer_of(row), word + 1, word[0], floats_of(row, word[0])); break;

@@ -5,6 +5,11 @@ enum { DRAWN, HAS_NAN, NO_TOKEN, NEEDS_HOST, BAD_DRAFT };
 // Places in a record's header, and then the lengths of that header and of a listing's header.
 enum { STATUS, TOKEN, DRAFT_SUM, RANK = 5, SHARE_BEFORE, HEADER, LISTING_HEADER = 4 };
 
+// Sets the job's token. Only later ops read it, after their barriers.
+FN void set_token(Row row, u32 token) {
+    if (row.group.index == 0u) row.group.shared->token = token;
+}
+
 // The two numbers that turn a logit into a logprob: logit - top - log_mass. With both 0, a logit stays as it is.
 struct Normalizer {
     float top;
@@ -102,4 +107,25 @@ OUTLINED void write_row(Row row, GLOBAL float *logits) {
     FOR_SHARE(row.group, vocab_size_of(row)) logits[at] = GONE;
     BARRIER();
     FOR_SHARE(row.group, row->listed) logits[id_of_rank(row.group.shared->list[at])] = key_of_rank(row.group.shared->list[at]);
+}
+
+// The number of tokens whose bits one float of a record holds exactly, which is three octets.
+enum { BITS_OF_FLOAT = 24 };
+
+// Writes which tokens survive. For a list that is its length, and then its ids in any order. For a wide row, the first
+// float stays GONE, and each later one is an integer with the bits of BITS_OF_FLOAT tokens.
+OUTLINED void write_survivors(Row row, GLOBAL float *record) {
+    if (is_list(row)) {
+        if (row.group.index == 0u) record[0] = (float)row->listed;
+        FOR_SHARE(row.group, row->listed) record[1u + at] = (float)id_of_rank(row.group.shared->list[at]);
+        return;
+    }
+    FOR_SHARE(row.group, (vocab_size_of(row) + BITS_OF_FLOAT - 1u) / BITS_OF_FLOAT) {
+        u32 bits = 0;
+        ROLLED for (u32 ahead = 0; ahead < BITS_OF_FLOAT; ahead += OCTET) {
+            Octet octet = octet_at(row, at * BITS_OF_FLOAT + ahead);
+            FOR_EIGHT bits |= octet.logits[place] != GONE ? 1u << (ahead + place) : 0u;
+        }
+        record[1u + at] = (float)bits;
+    }
 }

@@ -28,9 +28,10 @@ FN void take_in_view(Row row, u32 place) {
     row->detail = view[DETAIL];
     row->listed = NONE;
     row->view = place;
-    row->is_shifted = 0u;
+    row->is_shifted = row->had_infinity = false;
     ROLLED for (u32 op = start; op < end; op += OP_HEADER + words[op + OP_LENGTH]) {
-        Change change = change_of_edit(words[op + OP_CODE], op + OP_HEADER);
+        u32 code = words[op + OP_CODE];
+        Change change = code == Repair ? repair(view[END_ID], false) : change_of_edit(code, op + OP_HEADER);
         if (change.kind == NO_CHANGE) continue;
         store_change(chain_of(row)->links[changes++], change);
         if (change.kind == MASK) mask = op + OP_HEADER;

@@ -88,6 +88,6 @@ OUTLINED void apply(Row row, Change change) {
 // The row is then shifted by its top before it is divided, which keeps their distances.
 FN Change division_by(Row row, float temperature) {
     bool needs_shift = row->top != INFINITE && magnitude(row->top / temperature) > LARGEST;
-    if (needs_shift && row.group.index == 0u) row->is_shifted = 1u;
+    if (needs_shift && row.group.index == 0u) row->is_shifted = true;
     return affine(needs_shift ? row->top : 0.0f, temperature, 0.0f);
 }

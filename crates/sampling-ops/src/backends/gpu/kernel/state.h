@@ -52,7 +52,9 @@ struct alignas(16) RowState {
     // The place of the view among the launch's words.
     u32 view;
     // Whether a division had to shift the row by its top.
-    u32 is_shifted;
+    bool is_shifted;
+    // Whether the row has been given to its tokens at +infinity.
+    bool had_infinity;
     // Where the row had NaNs, as `restart.h` explains.
     u32 nans;
 };

@@ -44,7 +44,7 @@ FN void summarise(Memory memory, GLOBAL const u32 *view, u32 chunk, u32 chunks, 
     GLOBAL float *summary = memory.scratch + view[SUMMARY];
     u32 blocks = blocks_of(source.end), detail = view[DETAIL];
     float temperature = float_from_bits(view[TEMPERATURE]);
-    // The foreseen masks and edits follow the view in its program.
+    // The foreseen repair, masks and edits follow the view in its program.
     GLOBAL const u32 *first_op = view + VIEW_WORDS, *last_op = first_op + view[EDITS_LENGTH];
 
     ROLLED for (u32 tile = chunk; tile * BLOCKS_OF_TILE < blocks; tile += chunks) {
@@ -66,6 +66,9 @@ FN void summarise(Memory memory, GLOBAL const u32 *view, u32 chunk, u32 chunks, 
                 edit_tile(octets, tile * TILE, first, source.end, op + OP_HEADER, stage, lane);
             } else if (op[OP_CODE] == Bitmask) {
                 FOR_OWN_OCTETS if (first + turn * STRIDE < source.end) mask_octet(octets[turn], first + turn * STRIDE, op + OP_HEADER);
+            } else if (FOR_STEPS && op[OP_CODE] == Repair) {
+                FOR_OWN_OCTETS FOR_EIGHT octets[turn].logits[place] = first + turn * STRIDE + place < source.end ? repaired(octets[turn].logits[place]) : GONE;
+                total = 0.0f;
             } else if (FOR_FILTERS && op[OP_CODE] == EditByTable) {
                 FOR_OWN_OCTETS edit_octet_by_table(octets[turn], first + turn * STRIDE, memory, op + OP_HEADER);
             }

@@ -125,7 +125,7 @@ OUTLINED Hits hits_in_source(Row row, u32 chosen, u32 tile, Span span) {
     }
     if (mask == NONE) return hits;
     FOR_OWN_OCTETS {
-        u32 id = hits.first + turn * STRIDE, allowed = id < source.end ? memory_of(row).words[mask + id / 32u] >> id % 32u : 0u;
+        u32 id = hits.first + turn * STRIDE, allowed = id < source.end ? bits_from(memory_of(row).words + mask, id) : 0u;
         hits.bits &= ~((~allowed & 0xffu) << turn * OCTET);
     }
     return hits;

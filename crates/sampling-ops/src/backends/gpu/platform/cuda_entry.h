@@ -27,6 +27,39 @@ summarise_rows(const u32 *words, float *scratch, const u32 *views) {
     summarise(memory, words + views[blockIdx.x], blockIdx.y, gridDim.y, in_shared(&stage), threadIdx.x);
 }
 
+// As many words as fit among a kernel's arguments, which can have 4,096 bytes. `cuda.rs` has the same struct.
+struct Parcel {
+    u32 count;
+    u32 words[1000];
+};
+
+#if FOR_STEPS
+
+// IN_PLACE lets a kernel point into an argument. Without it, which is before CUDA 11.7 or sm_70, each thread first
+// copies the argument.
+#if __CUDA_ARCH__ >= 700 && __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1107
+#define IN_PLACE __grid_constant__
+#else
+#define IN_PLACE
+#endif
+
+// The first launch of a small step, whose words are among its arguments and so need no upload. `views` is the place among
+// them of the list of views. The grid has one more chunk than the views need, whose first group leaves the words in
+// `words` for the second launch.
+extern "C" __global__ void __launch_bounds__(LANES, RESIDENT_GROUPS)
+summarise_parcel(const IN_PLACE Parcel parcel, u32 *words, float *scratch, u32 views) {
+    __shared__ SharedStage stage;
+    u32 chunks = gridDim.y - 1u;
+    if (blockIdx.y == chunks) {
+        for (u32 at = threadIdx.x; at < parcel.count && blockIdx.x == 0u; at += LANES) words[at] = parcel.words[at];
+        return;
+    }
+    Memory memory = {parcel.words, scratch, {}};
+    summarise(memory, parcel.words + parcel.words[views + blockIdx.x], blockIdx.y, chunks, in_shared(&stage), threadIdx.x);
+}
+
+#endif
+
 // The second launch runs the jobs. Its bound makes the compiler leave registers for two groups on a multiprocessor.
 // The filters' ops do not fit in so few, so their build gets one group.
 extern "C" __global__ void __launch_bounds__(THREADS, FOR_FILTERS ? 1 : 2)
@@ -51,12 +84,6 @@ extern "C" __global__ void __launch_bounds__(THREADS) write_rows(const u32 *word
     __shared__ SharedTile tile;
     write_tile(memory, words + handovers[blockIdx.x], rows, blockIdx.x, blockIdx.y, in_shared(&tile), threadIdx.x);
 }
-
-// As many words as fit among a kernel's arguments, which can have 4,096 bytes. `filtering/cuda.rs` has the same struct.
-struct Parcel {
-    u32 count;
-    u32 words[1000];
-};
 
 // Takes the place of an upload while a graph is being captured. A graph keeps a copy of a kernel's arguments, whereas it
 // would repeat an upload from host memory that has long been freed.

@@ -221,6 +221,8 @@ template <typename Join, u32 WIDTH, typename Word> FN Word fold_lanes(Word value
 #include "../kernel/noise.h"
 #include "../kernel/draw.h"
 #include "../kernel/records.h"
+#include "../kernel/trials.h"
+#include "../kernel/watermarks.h"
 #include "../kernel/filters.h"
 #include "../kernel/program.h"
 #include "../kernel/write.h"
