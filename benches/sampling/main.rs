@@ -14,6 +14,8 @@ mod filters;
 mod gpu;
 #[cfg(any(feature = "cuda", feature = "metal"))]
 mod gpu_filters;
+#[cfg(any(feature = "cuda", feature = "metal"))]
+mod gpu_settings;
 mod growth;
 mod head;
 mod llama_cpp;
@@ -94,6 +96,8 @@ enum Part {
     Head,
     /// Batches on a GPU
     Gpu,
+    /// Each kind of setting on a GPU, alone and as the one slow row of a batch
+    GpuSettings,
     /// The filters on a GPU
     GpuFilters,
     /// The GPU kernel's loads, counted in the emulator
@@ -155,13 +159,15 @@ fn print(part: Part, flags: &Flags) -> Result<()> {
         Part::Filters => filters::print_tables(wide),
         Part::Logprobs => logprobs::print_table(&files),
         #[cfg(not(any(feature = "cuda", feature = "metal")))]
-        Part::Gpu | Part::GpuFilters => {
+        Part::Gpu | Part::GpuSettings | Part::GpuFilters => {
             ensure!(flags.gpu_peers.is_none(), "--gpu-peers needs --features cuda or metal");
             println!("\nThe GPU table is skipped: it needs --features cuda or metal.");
             Ok(())
         }
         #[cfg(any(feature = "cuda", feature = "metal"))]
         Part::Gpu => gpu::print_table(wide, flags.gpu_peers.as_deref()),
+        #[cfg(any(feature = "cuda", feature = "metal"))]
+        Part::GpuSettings => gpu_settings::print_table(wide),
         #[cfg(any(feature = "cuda", feature = "metal"))]
         Part::GpuFilters => gpu_filters::print_table(wide, flags.gpu_peers.as_deref()),
         #[cfg(feature = "emulator")]

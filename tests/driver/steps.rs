@@ -4,18 +4,18 @@ use candle_core::cuda::cudarc::driver::sys::CUgraphInstantiate_flags;
 use candle_core::cuda::cudarc::driver::sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
 use candle_core::{DType, Device, Tensor};
 use sampling_engine::sharded::{Collective, ShardedSampler};
-use sampling_engine::speculation::{Acceptance, Draft, Relaxed};
+use sampling_engine::speculation::{Acceptance, Draft, Drafter, Relaxed};
 use sampling_engine::{Batch, BoxError, Error, Sampler, SamplingParams, SamplingPath};
 
 use crate::stand_in::{Calls, is_alone, take_counts};
 use crate::{draw, one_row};
 
-/// All that a step asks of the driver, once its card has had one as large.
+/// All that a small step asks of the driver, once its card has had one as large.
 const STEP: Calls = Calls {
     launches: 2,
     candles_launches: 0,
-    uploads: 1,
-    downloads: 1,
+    uploads: 0,
+    downloads: 0,
     copies: 0,
     allocations: 0,
     pinned_allocations: 0,
@@ -25,7 +25,7 @@ const STEP: Calls = Calls {
 
 #[test]
 #[ignore = "needs the stand-in driver"]
-fn a_step_is_one_upload_two_launches_and_one_download_and_submit_does_not_wait() {
+fn a_small_step_is_two_launches_and_no_copy_and_submit_does_not_wait() {
     if !is_alone(|| ()) {
         return;
     }
@@ -44,6 +44,65 @@ fn a_step_is_one_upload_two_launches_and_one_download_and_submit_does_not_wait()
     take_counts();
     sampler.sample_with(&rows[..], both, &[]).unwrap();
     assert_eq!(take_counts().calls, STEP);
+
+    // Tokens that go into the caller's tensor need no allocation.
+    let input = Tensor::zeros(4, DType::U32, &device).unwrap();
+    take_counts();
+    let pending = sampler.submit_into(&logits, &sequences, &[], &input).unwrap();
+    assert_eq!(take_counts().calls, Calls { waits: 0, ..STEP });
+    drop(pending);
+    assert_eq!(input.to_vec1::<u32>().unwrap(), [1, 0, 0, 0]);
+
+    // A large step has one copy in each direction.
+    let (many_rows, many) = (logits.repeat((400, 1)).unwrap(), [&sequences[0]; 400]);
+    sampler.sample(&many_rows, many).unwrap();
+    take_counts();
+    assert!(
+        sampler
+            .sample(&many_rows, many)
+            .unwrap()
+            .iter()
+            .all(|row| row.as_ref().unwrap().token == 1)
+    );
+    assert_eq!(take_counts().calls, Calls { uploads: 1, downloads: 1, ..STEP });
+}
+
+#[test]
+#[ignore = "needs the stand-in driver"]
+fn drafts_and_their_verification_are_submitted_without_a_wait_and_block_verification_reads_back_no_row()
+ {
+    if !is_alone(|| ()) {
+        return;
+    }
+    const WIDTH: usize = 5000;
+    let (sampler, device) = (Sampler::new(WIDTH), Device::new_cuda(0).unwrap());
+    let row = Vec::from_iter((0..WIDTH).map(|id| -((id * 7919 % WIDTH) as f32).sqrt()));
+    let logits = Tensor::new(vec![row; 3], &device).unwrap();
+    let draft_row = logits.narrow(0, 0, 1).unwrap();
+    let mut sequence = sampler.sequence(&SamplingParams::default(), &[1]).unwrap();
+    let mut drafter = Drafter::new(&sequence).with_probabilities();
+    sampler.warm_up(&device).unwrap();
+
+    take_counts();
+    let queued = [0, 1].map(|ahead| sampler.submit_draft(&draft_row, [&drafter], ahead).unwrap());
+    assert_eq!(take_counts().calls.waits, 0);
+    for pending in queued {
+        pending.wait([&mut drafter]).unwrap().remove(0).unwrap();
+    }
+    let draft = drafter.into_draft();
+    let mut batch = Batch::new();
+    batch.push_draft(&sequence, 0..1, &draft).unwrap();
+
+    let drafts = [draft.clone().acceptance(Acceptance::Rejection)];
+    take_counts();
+    let pending = sampler.submit_verify(&logits, &batch, [&mut sequence], &drafts, &[]).unwrap();
+    assert_eq!(take_counts().calls, Calls { allocations: 1, waits: 0, ..STEP });
+    drop(pending);
+
+    take_counts();
+    let verified =
+        sampler.verify(&logits, &batch, [&mut sequence], &[draft.acceptance(Acceptance::Block)]);
+    assert_eq!((verified.unwrap().tokens().len(), take_counts().calls.downloads), (3, 0));
 }
 
 #[test]
@@ -79,8 +138,9 @@ fn a_verification_is_one_step_and_reads_back_no_distribution() {
         take_counts();
         let verified = sampler.verify(&logits, &batch, &mut sequences, &drafts).unwrap();
         let counts = take_counts();
-        assert!(counts.downloaded_bytes < 2000, "{counts:?}");
-        assert_eq!(counts.calls, STEP, "{acceptance:?}");
+        // The relaxed rule has two jobs for each position, whose words need an upload.
+        assert!(counts.calls.uploads <= 1, "{counts:?}");
+        assert_eq!(Calls { uploads: 0, ..counts.calls }, STEP, "{acceptance:?}");
         assert_eq!((verified.offsets(), verified.tokens()), (vec![0, 5, 8], vec![9; 8]));
     }
 }

@@ -2,7 +2,7 @@
 
 use candle_core::{DType, Tensor};
 use sampling_engine::filters::{self, PerRow, TokenBias};
-use sampling_engine::{LogprobTensors, Pending, RowError, Sampler, SamplingPath, Sequence};
+use sampling_engine::{LogprobTensors, Pending, Place, RowError, Sampler, SamplingPath, Sequence};
 use sampling_ops::test_device;
 
 use crate::{FUSED, has_gpu_kernel, params, samplers, tensor, toy};
@@ -73,10 +73,11 @@ fn submitting_and_waiting_is_sampling_with_the_tokens_early() {
 }
 
 #[test]
-fn only_a_row_that_cannot_fit_leaves_the_gpu_kernel_and_it_is_counted() {
+fn only_a_row_with_a_callers_stage_leaves_the_gpu_kernel_and_it_is_counted() {
     let run = |path| {
-        let sampler = Sampler::builder(WIDTH).path(path).build();
-        let (logits, sequences) = mixed(&sampler);
+        let sampler = Sampler::builder(WIDTH).path(path).strict_gpu(true).build();
+        let (logits, mut sequences) = mixed(&sampler);
+        sequences[0].add_stage(Place::Last, |_| Ok(()));
         let rows = sampler.sample(&logits, &sequences).unwrap().into_iter();
         let counts = sampler.row_counts();
         (
@@ -87,27 +88,6 @@ fn only_a_row_that_cannot_fit_leaves_the_gpu_kernel_and_it_is_counted() {
     let ((tokens, counts), on_host) = (run(FUSED), run(SamplingPath::Host));
     assert_eq!((tokens, (0, 7)), on_host);
     assert_eq!(counts, if has_gpu_kernel() { (6, 1) } else { (0, 7) });
-}
-
-#[test]
-fn a_strict_sampler_fails_the_row_that_would_leave_the_gpu_and_no_other() {
-    let lenient = Sampler::builder(WIDTH).path(FUSED).build();
-    let strict = Sampler::builder(WIDTH).strict_gpu(true).path(FUSED).build();
-    let (logits, sequences) = mixed(&lenient);
-    let mut wanted = lenient.sample(&logits, &sequences).unwrap();
-    if has_gpu_kernel() {
-        wanted[5] = Err(RowError::NeedsHost);
-    }
-    assert_eq!(strict.sample(&logits, &sequences).unwrap(), wanted);
-    assert_eq!(strict.submit(&logits, &sequences, &[]).unwrap().wait(&sequences).unwrap(), wanted);
-    let filtered = strict.filtered_logits(&logits, &sequences).unwrap();
-    assert!(
-        filtered
-            .iter()
-            .map(|row| row.as_ref().err())
-            .eq(wanted.iter().map(|row| row.as_ref().err()))
-    );
-    assert_eq!(strict.row_counts().cpu == 0, has_gpu_kernel());
 }
 
 #[test]

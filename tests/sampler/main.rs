@@ -41,6 +41,7 @@ mod speculation;
 mod state;
 mod stateless;
 mod stops;
+mod submitted;
 mod text;
 mod thinking;
 mod threads;
@@ -48,6 +49,7 @@ mod tiny_tokenizer;
 mod tools;
 mod toy;
 mod watermarks;
+mod wide_rows;
 mod worked_examples;
 
 use std::borrow::Borrow;

@@ -159,25 +159,22 @@ fn the_tensor_path_gives_the_cpu_kernel_only_a_callers_stage() {
 }
 
 #[test]
-fn a_row_leaves_the_gpu_kernel_as_declared_and_a_strict_sampler_names_the_setting() {
+fn under_a_strict_sampler_only_a_callers_stage_leaves_the_gpu_kernel() {
     for setting in SETTINGS {
-        let leaves = has_gpu_kernel() && !is_supported(setting, kernel_supports);
-        let lenient = builder_for(setting).path(FUSED).build();
-        run(setting, &lenient).unwrap();
-        assert_eq!(lenient.row_counts().cpu > 0, leaves || !has_gpu_kernel(), "{}", setting.name);
-
+        let is_callers = setting.name == CALLERS_CODE;
+        assert_eq!(is_supported(setting, kernel_supports), !is_callers, "{}", setting.name);
         let strict = builder_for(setting).path(FUSED).strict_gpu(true).build();
+        run(setting, &strict).unwrap();
         let submitted = two_steps(group_with(setting, &strict), |logits, batch, group| {
             strict.submit_groups(logits, batch, [&*group], &[])?.wait([group])
         });
-        for result in [run(setting, &strict), submitted] {
-            let named = match result {
-                Ok(()) => None,
-                Err(RowError::NotOnGpu { setting, .. }) => Some(setting),
-                Err(other) => panic!("{other}"),
-            };
-            assert_eq!(named, (leaves && setting.name != CALLERS_CODE).then_some(setting.name));
-        }
+        submitted.unwrap();
+        assert_eq!(
+            strict.row_counts().cpu > 0,
+            is_callers || !has_gpu_kernel(),
+            "{}",
+            setting.name
+        );
     }
 }
 

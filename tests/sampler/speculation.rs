@@ -321,8 +321,7 @@ fn ragged_drafts_share_a_batch_with_prompts_and_bad_rows() {
 fn every_rule_gives_the_hosts_verdict_on_every_path() {
     const WIDTH: usize = 1300;
     let relaxed = Acceptance::Relaxed(Relaxed::new(3, 1).unwrap());
-    let rules =
-        select(vec![Acceptance::Rejection, Acceptance::Rejection, relaxed, Acceptance::All]);
+    let rules = select(vec![Acceptance::Rejection, Acceptance::Block, relaxed, Acceptance::All]);
     let samplers =
         [FUSED, SamplingPath::Host].map(|path| Sampler::builder(WIDTH).path(path).build());
     let settings = select(vec![
@@ -339,6 +338,9 @@ fn every_rule_gives_the_hosts_verdict_on_every_path() {
         (rules, settings, any::<u64>(), any::<bool>()),
         |(rule, settings, seed, has_rows)| {
             let params = params(&format!("seed: {}\nlogprobs: 1\n{settings}", seed >> 1));
+            // Block verification cannot go with XTC's coin.
+            let has_coin = rule == Acceptance::Block && settings.contains("xtc");
+            let rule = if has_coin { Acceptance::Rejection } else { rule };
             let model = |history: &[u32]| toy::logits(history, WIDTH);
             let start = samplers[1].sequence(&params, &[1])?;
             // The draft model is a warmer copy of the model, with noise of its own.

@@ -12,7 +12,7 @@ use sampling_engine::{
     Batch, Group, Logprobs, RowError, Sample, Sampler, SamplingParams, Sequence, Snapshot,
 };
 
-use crate::{tensor, toy};
+use crate::{has_gpu_kernel, tensor, toy};
 use requests::{Submission, WIDTH, random_submissions};
 
 const REQUESTS: usize = 1000;
@@ -349,6 +349,9 @@ fn a_thousand_requests_each_get_what_they_get_alone() {
         }
     }
     tally.assert_is_enough();
+    // Every parameter has now been set by a healthy request, and the sampler is strict. So with a GPU kernel, every
+    // parameter has stayed on it.
+    assert_eq!(sampler.row_counts().cpu == 0, has_gpu_kernel());
 }
 
 fn is_past_budget(transcript: &Transcript) -> bool {

@@ -48,6 +48,7 @@ impl Vocabulary for PiecesAndAscii {
 pub fn sampler() -> Sampler {
     Sampler::builder(WIDTH)
         .path(FUSED)
+        .strict_gpu(true)
         .vocabulary(PiecesAndAscii(std::array::from_fn(|code| code as u8)))
         .tool_format(ToolFormat::MISTRAL_ARGS)
         .untrusted_limits()

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use candle_core::{DType, Device, Tensor};
 use sampling_params::plan::{Penalties, Rule, Step};
 
-use super::{Failure, Gpu, Kernel};
+use super::{Failure, Gpu, Kernel, probe_effects};
 use crate::noise::DrawKey;
 use crate::program::{
     Backend, Drawn, Few, Goal, Job, Listing, Masks, Outcome, Token, TokenCount, Trial, View, Wants,
@@ -59,9 +59,19 @@ pub(super) fn probe(
     }
 
     let on_device = logits.to_device(device)?;
-    let wanted = reference.run(&checked(&logits)?, &jobs[ROW_JOBS], Goal::Row);
-    let got = gpu.run(&checked(&on_device)?, &jobs[ROW_JOBS], Goal::Row);
-    compare(&got?, &wanted?)
+    let (on_host, on_device) = (checked(&logits)?, checked(&on_device)?);
+    let effects = probe_effects::trial_effects();
+    let jobs_with_effects = probe_effects::trial_jobs(&effects, &draft);
+    // On CUDA a step of one job takes no copies, and has a first launch of its own.
+    let batches = [
+        (&jobs[ROW_JOBS], Goal::Row),
+        (&jobs_with_effects[..], Goal::Token),
+        (&jobs[ROW_JOBS][..1], Goal::Token),
+    ];
+    for (jobs, goal) in batches {
+        compare(&gpu.run(&on_device, jobs, goal)?, &reference.run(&on_host, jobs, goal)?)?;
+    }
+    Ok(())
 }
 
 fn checked(logits: &Tensor) -> Result<Logits<'_>, Error> {
@@ -95,7 +105,7 @@ const PENALTIES: Penalties = Penalties {
     only_recent: None,
 };
 
-const fn cut(rule: Rule, value: f32) -> Step {
+pub(super) const fn cut(rule: Rule, value: f32) -> Step {
     Step::Cut { rule, value, min_keep: 1 }
 }
 
@@ -195,8 +205,16 @@ fn numbers_of(drawn: &Drawn) -> Vec<(u32, f32)> {
     if let Some(row) = &drawn.row {
         return (0..).zip(row.to_vec1().unwrap_or_default()).collect();
     }
-    let mut numbers =
-        vec![(drawn.token, drawn.raw_logprob), (drawn.token, drawn.untruncated_logprob)];
+    // A logprob that the job did not want is 0 from the CPU kernel, and −∞ from a GPU's.
+    let logprobs = [drawn.raw_logprob, drawn.untruncated_logprob];
+    let if_wanted = |logprob: f32| if logprob == f32::NEG_INFINITY { 0.0 } else { logprob };
+    let mut numbers = Vec::from(logprobs.map(|logprob| (drawn.token, if_wanted(logprob))));
+    numbers.push((drawn.token, drawn.entropy));
+    numbers.extend(drawn.survivors.iter().flatten().map(|&id| (id, 0.0)));
+    if let Some(excess) = drawn.excess {
+        numbers.push((0, excess.total as f32));
+        numbers.extend(excess.ratio.map(|ratio| (0, ratio as f32)));
+    }
     if let Some(standing) = drawn.standing {
         numbers.push((standing.rank.get(), standing.share_before));
     }
