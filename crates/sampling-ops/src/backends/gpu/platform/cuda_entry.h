@@ -2,9 +2,10 @@
 
 // RESIDENT_GROUPS is how many groups of the first launch a multiprocessor should hold at once. Up to sm_90 it is the
 // most that the card can hold, and the compiler would ignore a bound that asked for more. Later cards can hold more
-// than 16, but the compiler for those then runs short of registers and uses local memory.
+// than 16, but the compiler for those then runs short of registers and uses local memory. So it does with 32 in the
+// filters' build, whose tables need more registers.
 #if __CUDA_ARCH__ == 800 || __CUDA_ARCH__ == 900
-#define RESIDENT_GROUPS 32
+#define RESIDENT_GROUPS (FOR_FILTERS ? 20 : 32)
 #elif __CUDA_ARCH__ == 890
 #define RESIDENT_GROUPS 24
 #else
@@ -79,7 +80,7 @@ finish_rows(const u32 *words, float *scratch, float *records, u32 *kept) {
 
 // The third launch has a group for each tile of each row of a filter. `handovers` has the place of each job's HandOver
 // arguments among the words.
-extern "C" __global__ void __launch_bounds__(THREADS) write_rows(const u32 *words, float *scratch, const u32 *handovers, float *rows) {
+extern "C" __global__ void __launch_bounds__(THREADS, 2) write_rows(const u32 *words, float *scratch, const u32 *handovers, float *rows) {
     Memory memory = {words, scratch, {}};
     __shared__ SharedTile tile;
     write_tile(memory, words + handovers[blockIdx.x], rows, blockIdx.x, blockIdx.y, in_shared(&tile), threadIdx.x);
