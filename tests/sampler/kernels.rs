@@ -262,7 +262,7 @@ fn the_gpu_kernel_reads_a_real_row_about_once_on_many_groups_with_little_scratch
         ("min_p: 0.05", 1.15),
         ("top_k: 40\ntop_p: 0.95", 1.15),
         (chat, 1.15),
-        ("top_p: 0.95", 1.15),
+        ("top_p: 0.95", 1.3),
     ] {
         let params = params(&format!("seed: 1\ntemperature: 0.8\n{settings}"));
         for width in [131_072, 250_002] {

@@ -16,7 +16,6 @@ use std::ops::{Range, RangeInclusive};
 
 use smallvec::SmallVec;
 
-use super::LIST_CAPACITY;
 use super::record::Places;
 use super::view::{self, DETAIL, Detail, EDITS_LENGTH, FORESEEN_LENGTH, TEMPERATURE, VIEW_WORDS};
 use crate::program::Effect;
@@ -32,6 +31,8 @@ const SUMMARY_TEMPERATURES: RangeInclusive<f32> = 1e-5..=1e5;
 /// The words that come before an op's arguments, which are its code, its number of arguments and the
 /// detail that it needs.
 const OP_HEADER: usize = 3;
+/// The largest top-k whose tokens the kernel is sure to be quicker at listing than at leaving in a wide row.
+const MOST_SURELY_LISTED: usize = 128;
 /// The word for a token that is absent, or outside the window.
 const NO_ID: u32 = u32::MAX;
 
@@ -198,8 +199,10 @@ impl<'w> Encoder<'w> {
             }
             Op::ResolveInfinities { .. } if is_next => self.foresee(view.start),
             Op::ResolveInfinities { .. } | Op::TakeFirst | Op::Take(_) => {}
-            // So many tokens stay a wide row, from which a draw needs the masses.
-            Op::Keep(Cut::Count, count) if count > LIST_CAPACITY => self.close_view(Detail::Masses),
+            // So many tokens may stay a wide row, from which a draw needs the masses.
+            Op::Keep(Cut::Count, count) if count > MOST_SURELY_LISTED => {
+                self.close_view(Detail::Masses)
+            }
             _ => self.close_view(detail_for(op)),
         }
     }

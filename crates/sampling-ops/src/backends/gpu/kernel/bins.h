@@ -102,10 +102,11 @@ OUTLINED u32 fill_bins(Row row, Order order, bool by_mass, Range range, u32 list
         BARRIER();
         return NONE;
     }
+    GLOBAL u32 *log = log_of_thread(row);
     u32 visits = 0;
     ROLLED for (Walk walk = walk_of(row, span_of_ranks(order, range.low, range.high)); advance(row, walk); visits++) {
         u32 bin = add_to_bins(row.group, order, fixed_scale, range, walk.item);
-        if (visits < LOGGED_VISITS) log_of_thread(row)[visits * THREADS] = walk.item.id << 8 | bin;
+        if (visits < LOGGED_VISITS) log[visits * THREADS] = walk.item.id << 8 | bin;
     }
     // The last id of the largest vocabulary would make an entry that reads as NONE.
     return (group_largest(row.group, visits) <= LOGGED_VISITS) & (vocab_size_of(row) < 1u << 24) ? visits : NONE;

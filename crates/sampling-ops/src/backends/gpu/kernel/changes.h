@@ -232,6 +232,8 @@ OUTLINED Octet changed(Octet octet, u32 first, Chain chain, Memory memory, u32 l
             edit_octet(octet, first, memory.words + change.low);
         } else if (change.kind == KEEP_RANKS) {
             map_octet(octet, first, change, memory);
+        } else if (change.kind == KEEP_TYPICAL_RANKS) {
+            map_octet(octet, first, change, memory);
         } else if (change.kind == CUBIC) {
             map_octet(octet, first, change, memory);
         } else if (change.kind == PEAK) {

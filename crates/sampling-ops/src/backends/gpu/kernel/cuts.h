@@ -34,15 +34,16 @@ FN void keep_prefix(Row row, Order order, Need need, float mass) {
     else apply(row, keep_ranks(order, prefix.last, NO_RANK));
 }
 
-// Cuts the row to its `count` best tokens.
-OUTLINED void keep_count(Row row, u32 count) {
-    Need need = {count, 0.0f, NO_RANK};
+// Cuts the row to its `count` best tokens. `only_draws_next` says that the program does nothing more with the row but
+// draw from it.
+OUTLINED void keep_count(Row row, u32 count, bool only_draws_next) {
+    Need need = {count, 0.0f, NO_RANK, only_draws_next && row->detail >= MASS_BOUNDS};
     keep_prefix(row, by_logit(row), need, 0.0f);
 }
 
 // Cuts the row to its best tokens that have `share` of its mass, or with `is_typical` to its most typical ones. At least
-// `min_keep` tokens stay.
-OUTLINED void keep_share(Row row, bool is_typical, float share, u32 min_keep) {
+// `min_keep` tokens stay. `only_draws_next` is as for `keep_count`.
+OUTLINED void keep_share(Row row, bool is_typical, float share, u32 min_keep, bool only_draws_next) {
     u32 listed = row->listed;
     if (!is_typical & (listed != NONE)) {
         // One prefix sum gives both the mass of a list and the end of the cut.
@@ -53,7 +54,8 @@ OUTLINED void keep_share(Row row, bool is_typical, float share, u32 min_keep) {
     if (is_typical) moments = moments_of(row);
     else moments.mass = mass_of(row);
     Order order = {is_typical, row->top, moments.mean_depth};
-    Need need = {min_keep, share * moments.mass, NO_RANK};
+    // A cut in the typical order would leave a wide row's notes stale.
+    Need need = {min_keep, share * moments.mass, NO_RANK, only_draws_next && !is_typical};
     keep_prefix(row, order, need, moments.mass);
 }
 
@@ -68,7 +70,7 @@ OUTLINED void keep_from(Row row, u64 last, u32 min_keep) {
     } else if (is_end & (row->detail == SORTED)) {
         become_list(row, count_by_rank(row.group, row->listed, last), SORTED);
     } else {
-        Need need = {min_keep, 0.0f, last};
+        Need need = {min_keep, 0.0f, last, false};
         keep_prefix(row, by_logit(row), need, 0.0f);
     }
 }
@@ -77,12 +79,12 @@ OUTLINED void keep_from(Row row, u64 last, u32 min_keep) {
 // curvature sorts in `spare`, which is as long as the row, if there are more survivors than the list holds.
 OUTLINED void keep_by_shape(Row row, u32 op, float value, u32 min_keep, GLOBAL float *spare) {
     // A cut by curvature needs every survivor in order. The other two need only the leading ranks.
-    Need all = {1u, 0.0f, LOWEST_RANK};
-    u32 listed = is_by_curvature(op) ? list_prefix(row, all, 0.0f) : first_ranks(row, LEADING_RANKS).listed;
+    Need all = {1u, 0.0f, LOWEST_RANK, false};
+    u32 listed = is_by_curvature(op) ? list_prefix(row, all, 0.0f).length : first_ranks(row, LEADING_RANKS).listed;
     u32 count = listed != 0u ? count_from_sorted(row, op, listed, value) : count_long_list_by_curvature(row, op, value, spare);
     count = Larger().of(count, min_keep);
     if (count <= listed) become_list(row, count, SORTED);
-    else keep_count(row, count);
+    else keep_count(row, count, false);
 }
 
 // Returns the change of XTC. Of the tokens whose probabilities reach `threshold`, it removes all but the last. It

@@ -83,7 +83,8 @@ OUTLINED float guess_from_sample(Row row, bool by_mass, float amount) {
         // Threads take turns to add a weight to a bin, but the hardware adds all their ones at once.
         if (by_mass) FOR_EIGHT {
             float depth = depth_of(octet.logits[place], top);
-            add_to_guess(row.group, depth, (u32)smaller(quick_power_of_two(depth * BITS_PER_NAT) * per_weight, allowed));
+            u32 weight = (u32)smaller(quick_power_of_two(depth * BITS_PER_NAT) * per_weight, allowed);
+            if (weight != 0u) add_to_guess(row.group, depth, weight);
         }
         else FOR_EIGHT add_to_guess(row.group, depth_of(octet.logits[place], top) * per_unit, 1u);
     }

@@ -2,7 +2,7 @@
 
 // The arguments of a draw, which are all of Philox's input but the index of the word. PURPOSE is that of the race
 // between blocks, plus 256 times the attempt.
-enum { KEY_LOW, KEY_HIGH, PURPOSE, POSITION, STREAM };
+enum { KEY_LOW, KEY_HIGH, PURPOSE, POSITION, STREAM, DRAW_WORDS };
 // The two races of a draw. Each is added to PURPOSE, so that they have independent noise.
 enum { BETWEEN_BLOCKS, BETWEEN_TOKENS };
 typedef GLOBAL const u32 *Noise;

@@ -23,6 +23,10 @@
 // A function that combines values across the whole group contains a barrier, so every thread of the group must call
 // it together. One that combines values across a warp must be called by the whole warp.
 //
+// One group runs a job's ops one after another, so its time is the latency of its instructions, and a branch takes as
+// long as ten others. Much of the code therefore computes both sides of a choice and selects one, and joins conditions
+// with & and | where && and || would branch.
+//
 // OUTLINED and ROLLED keep a function or a loop from being copied, so that the kernel compiles in seconds at first
 // use. An array is indexed only in UNROLLED loops, so that it stays in registers.
 

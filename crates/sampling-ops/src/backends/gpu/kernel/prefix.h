@@ -12,6 +12,8 @@ struct Need {
     float weight;
     // The prefix includes every token whose rank is at least this one. NO_RANK asks for no token.
     u64 last;
+    // Whether only a draw from the notes' bounds is to follow. Listing a long prefix then costs more than it saves.
+    bool may_stay_wide;
 };
 
 struct Prefix {
@@ -80,56 +82,78 @@ FN float guess_typical_key(Row row, Order order, float weight, float mass) {
     return -smaller(larger(distance, 0.5f), 50.0f);
 }
 
-// Finds where the shortest prefix ends that has `need.weight`, or without `by_mass` that has `need.count` tokens.
-FN PrefixEnd search_for(Row row, Order order, Need need, bool by_mass, float mass) {
-    float least = order.is_typical ? -1.0f : larger(row->top - 15.0f, -LARGEST);
-    if (!is_list(row) && !order.is_typical) least = guess_from_sample(row, by_mass, by_mass ? larger(mass - need.weight, 1e-30f) : (float)need.count);
-    if (order.is_typical && by_mass) least = is_list(row) ? -15.0f : guess_typical_key(row, order, need.weight, mass);
-    return search(row, order, by_mass, by_mass ? fixed_point(need.weight, fixed_scale_of(row)) : need.count, least, order.is_typical || is_list(row));
+// Chooses where to start a search for `need.weight`, or without `by_mass` for `need.count` tokens.
+FN Start start_of_search(Row row, Order order, Need need, bool by_mass, float mass) {
+    Start start = {order.is_typical ? -1.0f : larger(row->top - 15.0f, -LARGEST), row->listed, order.is_typical || is_list(row)};
+    if (!is_list(row) && !order.is_typical) start.least = guess_from_sample(row, by_mass, by_mass ? larger(mass - need.weight, 1e-30f) : (float)need.count);
+    if (order.is_typical && by_mass) start.least = is_list(row) ? -15.0f : guess_typical_key(row, order, need.weight, mass);
+    return start;
 }
+
+// What came of trying to find a prefix by logit in the list.
+struct Attempt {
+    // The prefix's length in the sorted list, or 0 if the list has not settled it.
+    u32 length;
+    // The number of tokens that have been left in the list unsorted, or NONE. They are all that reach `least`.
+    u32 unsorted;
+    float least;
+};
 
 // Finds a prefix that the list has not settled, or whose order is not by logit. The weight and the count are each
 // searched for, and the lowest of their ends and `need.last` is the prefix's end.
-OUTLINED Prefix search_for_prefix(Row row, Order order, Need need, float mass) {
+OUTLINED Prefix search_for_prefix(Row row, Order order, Need need, float mass, Attempt attempt) {
     PrefixEnd end = {NO_RANK, 0u};
     ROLLED for (u32 pass = need.weight > 0.0f ? 0u : 1u; pass < 2u && end.count < need.count; pass++) {
+        bool by_mass = pass == 0u;
         PrefixEnd found = {0, 1u};
-        if (pass == 1u && need.count == 1u && !order.is_typical) found.last = first_rank(row);
-        else found = search_for(row, order, need, pass == 0u, mass);
+        if (!by_mass && need.count == 1u && !order.is_typical) {
+            found.last = first_rank(row);
+        } else {
+            Start start = {attempt.least, attempt.unsorted, true};
+            if (attempt.unsorted == NONE) start = start_of_search(row, order, need, by_mass, mass);
+            found = search(row, order, by_mass, by_mass ? fixed_point(need.weight, fixed_scale_of(row)) : need.count, start);
+        }
+        // The search has overwritten the list.
+        attempt.unsorted = NONE;
         end.last = found.last < end.last ? found.last : end.last;
         end.count = found.count;
     }
     Prefix prefix = {0u, end.last < need.last ? end.last : need.last};
-    if (!is_list(row) && end.count <= LIST_CAPACITY) prefix.listed = gather(row, order, prefix.last, NONE);
+    if (!is_list(row) && !need.may_stay_wide && end.count <= LIST_CAPACITY) prefix.listed = gather(row, order, prefix.last, NONE);
     return prefix;
 }
 
-// Finds the length of a prefix by logit in the list, or returns 0 if the list cannot settle it. A wide row is first
-// gathered there from a guess, and a row that is a list is sorted.
-OUTLINED u32 list_prefix(Row row, Need need, float mass) {
-    float least = -LARGEST;
+// Tries to find a prefix by logit in the list. A wide row is first gathered there from a guess, and a row that is a list
+// is sorted.
+OUTLINED Attempt list_prefix(Row row, Need need, float mass) {
+    Attempt attempt = {0u, NONE, -LARGEST};
     u32 listed = row->listed;
     if (listed == NONE) {
-        least = guess_short_prefix(row, need, mass);
+        attempt.least = guess_short_prefix(row, need, mass);
         // A guess at a weight that opens most of the blocks is seldom right.
         bool is_doubtful = (need.weight > 0.0f) & (vocab_size_of(row) > LIST_CAPACITY);
-        listed = least != GONE ? gather(row, by_logit(row), last_rank_with(least), is_doubtful ? blocks_of(row) / 2u : NONE) : 0u;
-    } else if (row->detail != SORTED) {
-        sort_list(row.group, listed);
+        if (attempt.least != GONE) listed = collect(row, by_logit(row), last_rank_with(attempt.least), NO_RANK, is_doubtful ? blocks_of(row) / 2u : NONE);
+        // A search is quicker than the sort of a list with more than one entry for each thread.
+        if (need.may_stay_wide & (listed > THREADS)) attempt.unsorted = listed;
+        if ((listed == NONE) | (listed == 0u) | (attempt.unsorted != NONE)) return attempt;
     }
-    return listed != 0u ? length_in_list(row, need, listed, least == -LARGEST) : 0u;
+    if (!is_list(row) | (row->detail != SORTED)) sort_list(row.group, listed);
+    attempt.length = length_in_list(row, need, listed, attempt.least == -LARGEST);
+    return attempt;
 }
 
 // Finds the shortest prefix in `order` that meets `need`. The row must have a survivor. It keeps all its tokens,
 // though a row that is a list may be sorted on the way. `mass` is the row's, and is read only if the need has a
-// weight. A prefix that fits the list is always listed, unless the row is a list and the order is typical.
+// weight. A prefix that fits the list is listed, unless the row may stay wide, or is a list in the typical order.
 FN Prefix find_prefix(Row row, Order order, Need need, float mass) {
-    Prefix prefix = {order.is_typical ? 0u : list_prefix(row, need, mass), need.last};
-    return prefix.listed != 0u ? prefix : search_for_prefix(row, order, need, mass);
+    Attempt attempt = {0u, NONE, 0.0f};
+    if (!order.is_typical) attempt = list_prefix(row, need, mass);
+    Prefix prefix = {attempt.length, need.last};
+    return attempt.length != 0u ? prefix : search_for_prefix(row, order, need, mass, attempt);
 }
 
 // Finds the prefix of the `count` best tokens by logit.
 FN Prefix first_ranks(Row row, u32 count) {
-    Need need = {count, 0.0f, NO_RANK};
+    Need need = {count, 0.0f, NO_RANK, false};
     return find_prefix(row, by_logit(row), need, 0.0f);
 }

@@ -55,7 +55,7 @@ OUTLINED u32 run_rare_op(Row row, u32 op, u32 start, u32 end) {
         if (is_empty) break;
         float temperature = op == Divide ? real[0] : temperature_by_entropy(row, real[0], real[1], real[2]);
         // A dynamic temperature below real[3] is greedy.
-        if (op == DivideByEntropy && temperature < real[3]) keep_count(row, 1u);
+        if (op == DivideByEntropy && temperature < real[3]) keep_count(row, 1u, false);
         else if (temperature != 1.0f) change = division_by(row, temperature);
         break;
     }
@@ -72,7 +72,6 @@ OUTLINED u32 run_rare_op(Row row, u32 op, u32 start, u32 end) {
     case MapPeak: change = peak(row->top, mass_of(row), real[0]); break;
     case Normalize: change = affine(normalizer_of(row).top, 1.0f, normalizer_of(row).log_mass); break;
     case RemoveLeaders: change = remove_leaders(row, real[1], word[0], word + 2); break;
-    case Measure: measure(row, word[0] != 0u); break;
 #if FOR_STEPS
     case Reject: case WeighExcess: {
         u32 status = try_draft(row, op, start, end, record_of(row));
@@ -90,17 +89,11 @@ OUTLINED u32 run_rare_op(Row row, u32 op, u32 start, u32 end) {
     case Force: force(row, word[0]); break;
     case Take: set_token(row, word[0]); break;
     case Stand: write_standing(row, row.group.shared->token, record_of(row)); break;
-    case Report: {
-        float logprob = normalized(normalizer_of(row), shared_logit_of(row, row.group.shared->token));
-        if (row.group.index == 0u) record_of(row)[word[0]] = logprob;
-        break;
-    }
-    case List: case Survey: {
+    case Survey: {
         // A survey counts from the logit in its first argument, and reports the shard's top. A shard that was
         // shifted tells nothing of the whole row, so it reports +infinity, and the ranks then gather the row.
-        float logit = op == List ? shared_logit_of(row, row.group.shared->token) : real[0];
         Normalizer of_shard = {row->is_shifted ? INFINITE : row->top, 0.0f};
-        write_listing(row, logit, op == List ? normalizer_of(row) : of_shard, op == List ? word : word + 1, record_of(row) + HEADER);
+        write_listing(row, real[0], of_shard, word + 1, record_of(row) + HEADER);
         break;
     }
     case WriteMasses: write_masses(row, record_of(row) + word[0]); break;
@@ -128,11 +121,17 @@ FN void prepare(Row row, u32 needed) {
     if (row.group.index == 0u) row->detail = SORTED;
 }
 
+// Whether the program from `op` on does nothing with the row but draw from it.
+FN bool only_draws(GLOBAL const u32 *op) {
+    if (op[OP_CODE] != Draw) return false;
+    u32 after = op[OP_HEADER + DRAW_WORDS + OP_CODE];
+    return (after == End) | (after == Restart);
+}
+
 // Interprets the program that starts at `words[next]`, and returns the job's status. Every thread of the group runs the
 // same op at the same time.
 //
-// A branch takes as long as ten instructions, so the ops of the usual programs are tested for here, in the order in
-// which those programs have them.
+// The ops of the usual programs are tested for here, which takes fewer branches than the switch over all the others.
 FN u32 run_program(Row row, u32 next) {
     ROLLED for (;;) {
         GLOBAL const u32 *header = memory_of(row).words + next, *word = header + OP_HEADER;
@@ -170,11 +169,17 @@ FN u32 run_program(Row row, u32 next) {
         } else if (op == KeepThreshold) {
             if (has_survivor) keep_from(row, end_by_threshold(row, real + 1), word[0]);
         } else if (op == KeepCount) {
-            if (has_survivor) keep_count(row, word[0]);
+            if (has_survivor) keep_count(row, word[0], only_draws(memory_of(row).words + end));
         } else if ((op == KeepMass) | (op == KeepTypical)) {
-            if (has_survivor) keep_share(row, op == KeepTypical, real[1], word[0]);
-        } else if (op == TakeFirst) {
+            if (has_survivor) keep_share(row, op == KeepTypical, real[1], word[0], only_draws(memory_of(row).words + end));
+        } else if (FOR_STEPS && op == TakeFirst) {
             set_token(row, id_of_rank(first_rank(row)));
+        } else if (op == Measure) {
+            measure(row, word[0] != 0u);
+        } else if (FOR_STEPS && ((op == List) | (op == Report))) {
+            float logit = shared_logit_of(row, row.group.shared->token);
+            if (op == List) write_listing(row, logit, normalizer_of(row), word, record_of(row) + HEADER);
+            else if (row.group.index == 0u) record_of(row)[word[0]] = normalized(normalizer_of(row), logit);
         } else {
             u32 status = run_rare_op(row, op, start, end);
             if (status != GOES_ON) return status;

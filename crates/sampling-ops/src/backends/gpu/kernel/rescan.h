@@ -66,7 +66,8 @@ OUTLINED void rescan(Row row, u32 needed) {
     u32 chosen = choose_for_rescan(row, detail, notes);
     float top = GONE;
     FOR_OWN_TILES(row.group, chosen) {
-        u32 block = block_of_tile(row.group, source_of(row), chosen, tile);
+        u32 block = block_of_tile(row.group, chosen, tile);
+        prefetch_share(row.group, source_of(row), block_of_tile(row.group, chosen, tile + ROUND));
         Octet octets[SHARE];
         FOR_OWN_OCTETS FOR_EIGHT octets[turn].logits[place] = GONE;
         if (block != NONE) open_share(row, first_of_share(block, lane), octets);

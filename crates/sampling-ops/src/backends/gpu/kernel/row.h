@@ -100,7 +100,7 @@ OUTLINED float logit_of(Row row, u32 id) {
 
 // Returns a token's logit to every thread. The threads share the search of a list, so every thread must call this.
 OUTLINED float shared_logit_of(Row row, u32 id) {
-    if (!is_list(row)) return logit_of(row, id);
+    if (!is_list(row)) return logit_at(row, id);
     float logit = GONE;
     FOR_SHARE(row.group, row->listed) {
         Item item = item_of(row.group.shared->list[at]);

@@ -24,13 +24,23 @@ struct PrefixEnd {
     u32 count;
 };
 
+// Where a search starts.
+struct Start {
+    // A guess at the prefix's lowest key.
+    float least;
+    // The number of entries of the list, if it already has all the tokens that reach the guess, or else NONE.
+    u32 listed;
+    // Whether those tokens may fit the list.
+    bool may_fit;
+};
+
 // Finds the shortest prefix that has `target` tokens, or with `by_mass` that fixed-point weight. It is the whole row
-// if the row falls short. `least` is a guess at the prefix's lowest key, and `may_fit` says that the tokens which reach
-// it may fit the list. Any guess gives the same prefix. The list is overwritten, unless the row is that list.
-FN PrefixEnd search(Row row, Order order, bool by_mass, u64 target, float least, bool may_fit) {
+// if the row falls short. Any start gives the same prefix. The list is overwritten, unless the row is that list.
+FN PrefixEnd search(Row row, Order order, bool by_mass, u64 target, Start start) {
     float best = order.is_typical ? 0.0f : row->top;
-    u32 listed = row->listed;
-    Range range = range_of(last_rank_with(smaller(least, best)), rank_of(best, 0u), !may_fit);
+    u32 listed = start.listed;
+    bool may_fit = start.may_fit;
+    Range range = range_of(last_rank_with(smaller(start.least, best)), rank_of(best, 0u), !may_fit);
     // `count` is the number of tokens above the range, and `target` is what they leave to be reached.
     ROLLED for (u32 count = 0;;) {
         if (listed == NONE && may_fit) listed = collect(row, order, range.low, range.high, NONE);

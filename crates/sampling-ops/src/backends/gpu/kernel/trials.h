@@ -4,7 +4,7 @@
 // The arguments of a trial, which follow those of a draw: the drafted token, the uniform number u, the weight w, how
 // far the draft's sum may be from 1, the place in the record for an excess, and the view of the draft's probabilities
 // if it has any.
-enum { DRAFTED = 5, UNIFORM, PREFIX_WEIGHT, SUM_TOLERANCE, EXCESS_PLACE, DRAFT_VIEW };
+enum { DRAFTED = DRAW_WORDS, UNIFORM, PREFIX_WEIGHT, SUM_TOLERANCE, EXCESS_PLACE, DRAFT_VIEW };
 
 // Returns the sum of a draft's probabilities, from the blocks' sums that the first launch noted.
 FN float draft_sum(Row row, GLOBAL const u32 *view) {

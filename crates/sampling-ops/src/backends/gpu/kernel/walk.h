@@ -63,13 +63,13 @@ enum { ROUND = WARPS * BLOCKS_OF_TILE };
 #define FOR_OWN_TILES(group, chosen) ROLLED for (u32 tile = warp_of(group); tile < (chosen); tile += ROUND)
 
 // Returns this lane's block of a tile, or NONE. Neighbouring blocks go to different warps, because likely tokens crowd
-// into the low ids. It also prefetches a part of the lane's block of the warp's next tile.
-FN u32 block_of_tile(Group group, Source source, u32 chosen, u32 tile) {
-    u32 lane = lane_of(group), position = tile + lane / LANES_OF_BLOCK * WARPS;
-    u32 block = chosen_block(group, chosen, position), next = chosen_block(group, chosen, position + ROUND);
-    u32 ahead = next * BLOCK + lane % LANES_OF_BLOCK * (BLOCK / LANES_OF_BLOCK);
-    if (ahead < source.end) prefetch(address_of(source, ahead));
-    return block;
+// into the low ids.
+FN u32 block_of_tile(Group group, u32 chosen, u32 tile) { return chosen_block(group, chosen, tile + lane_of(group) / LANES_OF_BLOCK * WARPS); }
+
+// Prefetches this lane's part of a block, unless that is NONE. The block must not be the row's first.
+FN void prefetch_share(Group group, Source source, u32 block) {
+    u32 id = block * BLOCK + lane_of(group) % LANES_OF_BLOCK * (BLOCK / LANES_OF_BLOCK);
+    if (id < source.end) prefetch(address_of(source, id));
 }
 
 // A lane's hits in its share of a block.
@@ -110,11 +110,12 @@ struct Outside {
 // The span's floor must be finite. If it has a ceiling, some tokens just outside it may be found too.
 OUTLINED Hits hits_in_source(Row row, u32 chosen, u32 tile, Span span) {
     Source source = source_of(row);
-    u32 mask = row->mask, block = block_of_tile(row.group, source, chosen, tile);
+    u32 mask = row->mask, block = block_of_tile(row.group, chosen, tile), next = block_of_tile(row.group, chosen, tile + ROUND);
     Hits hits = {first_of_share(block, lane_of(row.group)), 0u};
     if (block == NONE) return hits;
     Octet octets[SHARE];
     load_octets<SHARE, STRIDE>(source, hits.first, octets);
+    prefetch_share(row.group, source, next);
     if (span.ceiling == INFINITE) {
         Below below = {0.0f - span.floor};
         hits.bits = ~signs_of(octets, below);
@@ -133,7 +134,8 @@ OUTLINED Hits hits_in_source(Row row, u32 chosen, u32 tile, Span span) {
 
 // Finds exactly the tokens of a tile whose logits in the row are within `span`, which includes its ceiling.
 OUTLINED Hits hits_in_row(Row row, u32 chosen, u32 tile, Span span) {
-    u32 block = block_of_tile(row.group, source_of(row), chosen, tile);
+    u32 block = block_of_tile(row.group, chosen, tile);
+    prefetch_share(row.group, source_of(row), block_of_tile(row.group, chosen, tile + ROUND));
     Hits hits = {first_of_share(block, lane_of(row.group)), 0u};
     ROLLED for (u32 turn = 0; turn < SHARE && block != NONE; turn++) {
         Octet octet = octet_at(row, hits.first + turn * STRIDE);
