@@ -128,6 +128,34 @@ fn a_row_with_more_blocks_than_the_kernel_can_list_gives_the_cpus_tokens() {
 }
 
 #[test]
+fn a_tournament_with_the_most_keys_gives_one_token_on_every_path() {
+    let keys = Vec::from_iter(0..128);
+    for (seed, top_k) in (0..6).zip([0, 40].into_iter().cycle()) {
+        let mut rng = StdRng::seed_from_u64(seed);
+        let row = crate::tensor(Vec::from_iter((0..2049).map(|_| rng.random_range(-4f32..4.0))));
+        let settings =
+            format!("top_k: {top_k}\nwatermarking_config: {{ngram_len: 2, keys: {keys:?}}}");
+        let [fused, host] =
+            [FUSED, SamplingPath::Host].map(|path| draw(path, &settings, &row, &row, None));
+        assert_eq!(fused.token, host.token, "seed {seed}");
+        // So many rounds leave all the probability with one token.
+        let sampler = Sampler::builder(2049).path(SamplingPath::Host).build();
+        let sequence = sampler.sequence(&params(&settings), &[1]).unwrap();
+        let logprobs = crate::filtered(&sampler, &row, &sequence, RowEdits::new());
+        assert!(logprobs.into_iter().fold(f32::MIN, f32::max).abs() < 1e-3, "seed {seed}");
+    }
+}
+
+#[test]
+fn tail_free_sampling_on_a_nearly_flat_row_keeps_what_it_does_on_the_cpu() {
+    let mut rng = StdRng::seed_from_u64(1);
+    let row = crate::tensor(Vec::from_iter((0..500).map(|_| rng.random_range(-4e-7f32..4e-7))));
+    let [fused, host] =
+        [FUSED, SamplingPath::Host].map(|path| draw(path, "tfs: 0.93", &row, &row, None));
+    assert_eq!(fused.sampling_mask, host.sampling_mask);
+}
+
+#[test]
 fn a_row_of_equal_logits_is_cut_by_id() {
     const WIDTH: usize = 20_000;
     let row = crate::tensor(vec![-1.5f32; WIDTH]);

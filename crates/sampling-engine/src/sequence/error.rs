@@ -88,7 +88,7 @@ pub enum RowError {
     },
     /// The GPU kernel lacks something that the row needs, and [`strict_gpu`](crate::SamplerBuilder::strict_gpu) forbids
     /// the CPU kernel in its place. The GPU kernel runs every setting of this version.
-    #[error("the GPU kernel cannot run this row, and the sampler is strict")]
+    #[error("the GPU kernel cannot run this row: sample it with SamplingPath::Host")]
     NeedsHost,
     /// One of the sequence's [own stages](crate::Sequence::add_stage) returned an error or panicked.
     #[error("a stage of the caller's failed: {message}")]

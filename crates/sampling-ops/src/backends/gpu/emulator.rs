@@ -228,19 +228,30 @@ mod tests {
         probe.output().unwrap().status.success()
     }
 
+    /// Returns the name of the function of each barrier, in the order of the source.
+    fn functions_of_barriers() -> Vec<String> {
+        let source = source::read(source::METAL, source::Build::Filters).unwrap();
+        let (mut function, mut functions) = ("", Vec::new());
+        for line in source.lines() {
+            if line.starts_with(char::is_alphabetic)
+                && let Some((head, _)) = line.split_once('(')
+            {
+                function = head.rsplit([' ', '*']).next().unwrap();
+            }
+            functions.extend(line.matches("BARRIER();").map(|_| function.to_owned()));
+        }
+        functions
+    }
+
     #[test]
     fn removing_a_barrier_fails_the_probe() {
-        let source = source::read(source::METAL, source::Build::Filters).unwrap();
-        let barriers = |source: &str| source.matches(" BARRIER();").count();
-        // The two barriers of `guess_by_weight` guard only the guess at which a cut starts, and any
-        // guess gives the same cut.
-        let harmless = barriers(source.split_once("FN float guess_by_weight").unwrap().0);
-        let unnoticed: Vec<usize> =
-            (0..=barriers(&source)).filter(|&barrier| probe_passes_without(barrier)).collect();
-        assert_eq!(
-            unnoticed,
-            [harmless, harmless + 1, barriers(&source)],
-            "the last number is of no barrier"
-        );
+        let functions = functions_of_barriers();
+        assert!(probe_passes_without(functions.len()), "the last number is of no barrier");
+        let numbered = functions.iter().enumerate();
+        let unnoticed: Vec<&str> = numbered
+            .filter(|&(barrier, _)| probe_passes_without(barrier))
+            .map(|(_, function)| function.as_str())
+            .collect();
+        assert_eq!(unnoticed, [""]);
     }
 }

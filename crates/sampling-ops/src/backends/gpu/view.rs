@@ -4,7 +4,7 @@
 //! A view is `VIEW_WORDS` words among the arguments of the op that reads the row. The constants
 //! here are offsets into those words, and must match the enum in `kernel/source.h`.
 //!
-//! The masks and edits that directly follow a view in its program are *foreseen*: the first launch
+//! The repair, masks and edits that directly follow a view in its program are *foreseen*: the first launch
 //! applies them too, so the summary describes the row as it is after them. So is one division after
 //! those, at whose temperature the summary's sums are taken, and so is resolving the infinities. Where
 //! the row's top is an ordinary number, the second launch takes all these ops in with the view.
@@ -26,7 +26,7 @@ pub(super) const SUMMARY: usize = 5;
 pub(super) const DETAIL: usize = 6;
 /// The offset of the temperature at which the summary's masses are taken, as the bits of an f32.
 pub(super) const TEMPERATURE: usize = 7;
-/// The offset of the number of words up to the end of the last foreseen mask or edit.
+/// The offset of the number of words up to the end of the last foreseen repair, mask or edit.
 pub(super) const EDITS_LENGTH: usize = 8;
 /// The offset of the number of words that all the foreseen ops take up.
 pub(super) const FORESEEN_LENGTH: usize = 9;
@@ -125,7 +125,7 @@ pub(super) fn covers(view: &[u32], other: &[u32]) -> bool {
         && foreseen_ops(view) == foreseen_ops(other)
 }
 
-/// Returns the words of the masks and edits that the first launch applies to the view's row.
+/// Returns the words of the repair, masks and edits that the first launch applies to the view's row.
 fn foreseen_ops(view: &[u32]) -> &[u32] {
     &view[VIEW_WORDS..][..view[EDITS_LENGTH] as usize]
 }

@@ -136,7 +136,8 @@ impl Row<'_> {
         };
         let mut players: Vec<Player> =
             self.list.ids.iter().zip(&self.list.logits).map(player).collect();
-        let mass: f64 = players.iter().map(|player| player.weight).sum();
+        // The mass is summed again for each round, because its rounding would otherwise grow by half in every one.
+        let mass_of = |players: &[Player]| players.iter().map(|player| player.weight).sum::<f64>();
 
         for &key in tournament.keys() {
             for player in &mut players {
@@ -144,11 +145,12 @@ impl Row<'_> {
             }
             let losing_weight: f64 =
                 players.iter().map(|player| player.weight * (1.0 - player.bit)).sum();
-            let losing_share = losing_weight / mass;
+            let losing_share = losing_weight / mass_of(&players);
             for player in &mut players {
                 player.weight *= player.bit + losing_share;
             }
         }
+        let mass = mass_of(&players);
         for (logit, player) in self.list.logits.iter_mut().zip(players) {
             // A token whose probability has reached 0 stays a survivor.
             *logit = ((player.weight / mass).ln() as f32).max(f32::MIN);

@@ -1,8 +1,8 @@
 //! A job's program as u32 words. The GPU kernel runs these words, and the ranks of a sharded
 //! sampler compare them.
 //!
-//! Each op is its code, its number of arguments, the [detail](Detail) of the notes that it needs on a
-//! wide row, and then its arguments, with floats as their bits. `kernel/program.h` reads them.
+//! Each op is its code, its number of arguments, the [detail](Detail) that it needs of the row, and
+//! then its arguments, with floats as their bits. `kernel/program.h` reads them.
 //!
 //! The arguments of a restart are a [view] of the row, which tells the first launch what to note
 //! about each block. The best notes depend on the ops that follow. So the encoder keeps the latest
@@ -212,7 +212,7 @@ impl<'w> Encoder<'w> {
         self.words[view + FORESEEN_LENGTH] = (self.words.len() - view - VIEW_WORDS) as u32;
     }
 
-    /// Has the first launch apply the latest op, a mask or an edit, to the view at `words[view]`.
+    /// Has the first launch apply the latest op, a repair, a mask or an edit, to the view at `words[view]`.
     fn foresee_edit(&mut self, view: usize) {
         self.foresee(view);
         self.words[view + EDITS_LENGTH] = self.words[view + FORESEEN_LENGTH];
@@ -241,7 +241,8 @@ impl<'w> Encoder<'w> {
     }
 }
 
-/// Returns what the notes on the blocks of a wide row must tell for `op` to run.
+/// Returns what the notes on the blocks of a wide row must tell for `op` to run. With more than
+/// `MassBounds`, a row that is a list must be sorted.
 fn detail_for(op: Op<'_>) -> Detail {
     match op {
         Op::Keep(Cut::Deviations(_), _) => Detail::Spreads,

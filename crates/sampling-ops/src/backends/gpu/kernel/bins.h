@@ -109,7 +109,7 @@ OUTLINED u32 fill_bins(Row row, Order order, bool by_mass, Range range, u32 list
         if (visits < LOGGED_VISITS) log[visits * THREADS] = walk.item.id << 8 | bin;
     }
     // The last id of the largest vocabulary would make an entry that reads as NONE.
-    return (group_largest(row.group, visits) <= LOGGED_VISITS) & (vocab_size_of(row) < 1u << 24) ? visits : NONE;
+    return ((group_largest(row.group, visits) <= LOGGED_VISITS) & (vocab_size_of(row) < 1u << 24)) ? visits : NONE;
 }
 
 // Fills the list, in no fixed order, with the `count` tokens that the log has for `bin`. They must fit. `visits` is
@@ -121,7 +121,7 @@ OUTLINED void list_from_log(Row row, u32 visits, u32 bin, u32 count) {
     u32 wanted = 0;
     UNROLLED for (u32 visit = 0; visit < LOGGED_VISITS; visit++) {
         u32 entry = visit < visits ? log[visit * THREADS] : NONE;
-        wanted |= (entry != NONE) & (entry % THREADS == bin) ? 1u << visit : 0u;
+        wanted |= ((entry != NONE) & (entry % THREADS == bin)) ? 1u << visit : 0u;
     }
     BARRIER();
     ROLLED for (u32 place = add_to_counter(&shared->gathered, count_bits(wanted)); wanted != 0u; place++) {

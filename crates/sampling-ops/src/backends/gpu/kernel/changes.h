@@ -16,8 +16,8 @@ enum {
 
 struct Change {
     u32 kind;
-    // A cut keeps the ranks from `low` to `high`. A mask, an edit, a table or a green list has in `low` the place of
-    // its arguments among the launch's words.
+    // A cut keeps the ranks from `low` to `high`. A mask, an edit or a table has in `low` the place of its arguments
+    // among the launch's words. For any other kind, the function that makes it shows what these two hold.
     u64 low;
     u64 high;
     // The meanings of `a`, `b` and `c` depend on the kind. The function that makes each kind explains them.

@@ -88,7 +88,7 @@ OUTLINED u64 race_wide_blocks(Row row, Noise noise, Rival rival, float best_hope
             u32 wanted = 0;
             FOR_JUDGED(notes) {
                 float hope = hope_of(notes, block, word_of(words, turn));
-                wanted |= (hope > 0.0f) & (hope >= low) & (hope < high) ? 1u << turn : 0u;
+                wanted |= ((hope > 0.0f) & (hope >= low) & (hope < high)) ? 1u << turn : 0u;
             }
             count = choose(row.group, notes, count, first, wanted);
         }

@@ -1,7 +1,7 @@
 // Bitmasks and edits. They are applied to an octet in registers, so that no row is ever copied. In each function,
 // `first` is the octet's first token, and must be in the vocabulary.
 
-// The arguments of an edit op, as `encode/mod.rs` writes them. After these words comes an index, and then pairs of a
+// The arguments of an edit op, as `encode/arguments.rs` writes them. After these words comes an index, and then pairs of a
 // token and its amount, in ascending order of token. The index says where the pairs of each bucket of 2^BUCKET_BITS
 // ids start, so that an octet searches only its own bucket.
 enum { DIVISOR, FACTOR, CAN_BAN, CAN_RAISE, BUCKET_BITS, BUCKET_STARTS };

@@ -15,7 +15,7 @@ OUTLINED u32 place_in_run(Group group, u32 count, u32 at, u32 width) {
     u64 rank = list[at];
     if (width == COUNTED_RUN) {
         ROLLED for (u32 other = start; other < start + COUNTED_RUN && other < count; other += OCTET) {
-            FOR_EIGHT place_of_entry += (other + place < count) & (list[other + place] > rank) ? 1u : 0u;
+            FOR_EIGHT place_of_entry += ((other + place < count) & (list[other + place] > rank)) ? 1u : 0u;
         }
         return place_of_entry;
     }
@@ -43,7 +43,7 @@ FN void sort_short_list(Group group, u32 count) {
     // Only the warps that have an entry need to count.
     u32 end = (group.index / LANES * LANES) >> helper_bits < count ? count : 0u;
     ROLLED for (u32 other = (group.index & (helpers - 1u)) * OCTET; other < end; other += helpers * OCTET) {
-        FOR_EIGHT before += (other + place < count) & (list[other + place] > rank) ? 1u : 0u;
+        FOR_EIGHT before += ((other + place < count) & (list[other + place] > rank)) ? 1u : 0u;
     }
     u32 lane = lane_of(group), further = from_lane(before, lane ^ 2u);
     before += helpers == 4u ? further : 0u;

@@ -39,14 +39,9 @@ OUTLINED u32 sort_long_list(Row row, float least, GLOBAL float *logits, GLOBAL u
 }
 
 // Returns how much more rank number `at` weighs than the next, among `count` sorted logits. The ranks after those
-// weigh 0. The drop comes from the gap between the logits, because subtracting close weights would leave mostly
-// rounding.
+// weigh 0.
 FN float drop_after(GLOBAL const float *sorted, u32 count, u32 at) {
-    if (at >= count) return 0.0f;
-    // The exponential of this gap is 0 in f32, so the last rank drops by all its weight.
-    const float gap_after_last = -200.0f;
-    float gap = at + 1u < count ? depth_below(sorted[at + 1u], sorted[at]) : gap_after_last;
-    return -weight_of(sorted[at], sorted[0]) * exp_minus_one(gap);
+    return at < count ? drop_between(sorted[at], at + 1u < count ? sorted[at + 1u] : GONE, sorted[0]) : 0.0f;
 }
 
 // Returns the number of tokens that a cut by curvature keeps, of a row with more survivors than the list holds.

@@ -4,9 +4,10 @@
 // The platform files before them define the types, address spaces, loads, barrier, shuffles and atomics. Nothing
 // uses f64, which Metal lacks.
 //
-// A step is two launches. `summary.h` reads every logit once, on the whole card, and takes notes on each block,
-// such as its maximum and mass. `program.h` then runs each job on one group of threads, which opens only the blocks that those notes cannot
-// rule out. A filter that returns whole rows has a third launch, `write.h`, in which the whole card writes them.
+// A step is two launches. `summary.h` reads every logit once, on the whole card, and takes notes on each block, such as
+// its maximum and mass. `program.h` then runs each job on one group of threads, which opens only the blocks that those
+// notes cannot rule out. A filter that returns whole rows has a third launch, `write.h`, in which the whole card writes
+// them.
 //
 // The source is built twice, with one of the macros FOR_STEPS and FOR_FILTERS set to 1 and the other to 0. Neither
 // build then spends registers or compile time on the other's ops. The emulator sets both.
@@ -33,8 +34,8 @@
 // This semicolon ends the enum in `codes.h`. It cannot be in that file, because Rust does not allow it.
 ;
 
-// The first words of an op: its code, its number of arguments, and the detail of the notes that it needs on a wide
-// row. The arguments follow.
+// The first words of an op: its code, its number of arguments, and the detail that it needs of the row, which for a
+// wide row is that of its notes, and for a list is its order. The arguments follow.
 enum { OP_CODE, OP_LENGTH, OP_NEEDS, OP_HEADER };
 
 enum {

@@ -1,4 +1,4 @@
-// Writing a job's record, which holds what the host has asked for. `program/record.rs` reads it.
+// Writing a job's record, which holds what the host has asked for. `record.rs` and `program/record.rs` read it.
 
 // The statuses of a job, numbered as in `program/record.rs`.
 enum { DRAWN, HAS_NAN, NO_TOKEN, NEEDS_HOST, BAD_DRAFT };

@@ -86,7 +86,7 @@ OUTLINED float changed_in_full(Row row, Item item) {
 FN float logit_at(Row row, u32 id) {
     Item item = {id, load_logit(source_of(row), id)};
     Ending ending = ending_of(row);
-    return (row->changes != 0u) | cuts(ending) ? changed_in_full(row, item) : divided(ending, item.logit);
+    return ((row->changes != 0u) | cuts(ending)) ? changed_in_full(row, item) : divided(ending, item.logit);
 }
 
 // Returns a token's logit in a row of either form, or GONE. It has no barrier, so one thread can call it alone.

@@ -31,6 +31,10 @@ FN u32 count_by_entropy(SHARED const u64 *ranks, u32 count, float share) {
     }
 }
 
+// Returns how much more a rank weighs than the next, whose logit is GONE if there is none. The drop comes from the gap
+// between the logits, because subtracting close weights would leave mostly rounding.
+FN float drop_between(float logit, float next, float top) { return -weight_of(logit, top) * exp_minus_one(depth_below(next, logit)); }
+
 // Tail-free sampling ends where the running sum of the weights' absolute second differences passes `share` of its
 // total. The first pass finds the total, and the second finds that place. If there is none, all tokens are kept.
 FN u32 count_by_curvature(SHARED const u64 *ranks, u32 count, u32 vocab_size, float share) {
@@ -39,13 +43,13 @@ FN u32 count_by_curvature(SHARED const u64 *ranks, u32 count, u32 vocab_size, fl
     float total = 0.0f;
     ROLLED for (u32 pass = 0; pass < 2u; pass++) {
         Sum sum = {0.0f, 0.0f};
-        float weight = 1.0f, drop = 0.0f;
+        float drop = 0.0f;
         ROLLED for (u32 at = 1; at < end; at++) {
-            float next = at < count ? weight_of(key_of_rank(ranks[at]), key_of_rank(ranks[0])) : 0.0f;
-            if (at > 1u) add_to(sum, magnitude(drop - (weight - next)));
+            float next = at < count ? key_of_rank(ranks[at]) : GONE;
+            float next_drop = at <= count ? drop_between(key_of_rank(ranks[at - 1u]), next, key_of_rank(ranks[0])) : 0.0f;
+            if (at > 1u) add_to(sum, magnitude(drop - next_drop));
             if (pass == 1u && sum.total > share * total) return at - 1u;
-            drop = weight - next;
-            weight = next;
+            drop = next_drop;
         }
         total = sum.total;
     }

@@ -61,10 +61,10 @@ FN float load_logit(Source source, u32 id) {
     COUNT_LOADS(is_there);
     // At most one of the two loads runs, and neither needs a branch.
     u32 at = id - source.first;
-    float wide = is_there & (source.dtype == F32) ? ((GLOBAL const float *)source.start)[at] : GONE;
-    u16 bits = is_there & (source.dtype != F32) ? ((GLOBAL const u16 *)source.start)[at] : (u16)0u;
+    float wide = (is_there & (source.dtype == F32)) ? ((GLOBAL const float *)source.start)[at] : GONE;
+    u16 bits = (is_there & (source.dtype != F32)) ? ((GLOBAL const u16 *)source.start)[at] : (u16)0u;
     float as_bf16 = float_from_bits((u32)bits << 16), as_f16 = float_from_half(bits);
-    return !is_there | (source.dtype == F32) ? wide : source.dtype == BF16 ? as_bf16 : as_f16;
+    return (!is_there | (source.dtype == F32)) ? wide : source.dtype == BF16 ? as_bf16 : as_f16;
 }
 
 // Returns `octet.logits[wanted]`. An index that is not a constant would move the octet from registers to memory, so

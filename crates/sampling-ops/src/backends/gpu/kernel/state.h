@@ -3,9 +3,10 @@
 // A row that has been cut to few tokens is a list in shared memory. Any other row is wide, and is never rewritten. It
 // is the caller's logits, then a chain of changes, and then an ending, which are applied to each logit that is loaded.
 //
-// Notes on each block let most blocks of a wide row stay closed. They describe the row before its ending, so a logit
-// from there is called a *noted* logit. A change that cannot join the ending makes the notes stale, until an op needs
-// them and `rescan.h` takes them again.
+// Notes on each block let most blocks of a wide row stay closed. A block's noted maximum is from before the ending, and
+// any logit from there is called a *noted* logit. The noted sums are of depths after the ending's division, because a
+// temperature changes them in no simple way. A change that cannot join the ending makes the notes stale, until an op
+// needs them and `rescan.h` takes them again.
 
 // The last two changes to a wide row: a division, and then a cut by logit. Nearly every row has no others, besides
 // those that the first launch foresaw. Neither reverses two logits, so the notes still bound the row after them.

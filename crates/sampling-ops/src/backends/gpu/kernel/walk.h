@@ -55,7 +55,7 @@ OUTLINED u32 choose_from(Row row, float floor) {
 // Returns the block at `position` among the `chosen` that are to be opened, or NONE if there are not so many.
 FN u32 chosen_block(Group group, u32 chosen, u32 position) {
     u32 listed = position < chosen ? (u32)group.shared->chosen[position % MOST_CHOSEN] : NONE;
-    return (chosen > MOST_CHOSEN) & (position < chosen) ? position : listed;
+    return ((chosen > MOST_CHOSEN) & (position < chosen)) ? position : listed;
 }
 
 // The group opens ROUND chosen blocks at a time. A warp's tile of them is named by the position of its first block.
@@ -140,7 +140,7 @@ OUTLINED Hits hits_in_row(Row row, u32 chosen, u32 tile, Span span) {
     ROLLED for (u32 turn = 0; turn < SHARE && block != NONE; turn++) {
         Octet octet = octet_at(row, hits.first + turn * STRIDE);
         u32 of_octet = 0;
-        FOR_EIGHT of_octet |= (octet.logits[place] >= span.floor) & (octet.logits[place] <= span.ceiling) ? 1u << place : 0u;
+        FOR_EIGHT of_octet |= ((octet.logits[place] >= span.floor) & (octet.logits[place] <= span.ceiling)) ? 1u << place : 0u;
         hits.bits |= of_octet << turn * OCTET;
     }
     return hits;

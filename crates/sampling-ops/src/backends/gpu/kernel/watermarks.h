@@ -34,35 +34,53 @@ FN float logprob_of_player(float player, Gains gains) {
     return magnitude(player) == INFINITE ? GONE : smaller(larger(logprob, HOPELESS), 0.0f);
 }
 
-// Plays one round, after giving the players their `gains` from the round before. It returns the gains of this round.
-// There are `count` players, and after them removed ones up to the end of an octet.
+FN GLOBAL const u32 *table_of(GLOBAL const u32 *arguments) { return arguments + KEYS + 2u * arguments[KEY_COUNT]; }
+
+// Whether a table of `size` bits is copied into the list, which a wide row does not use. Shared memory serves scattered
+// loads several times faster than the cache does.
+FN bool has_shared_table(Row row, u32 size) { return !is_list(row) && size % 64u == 0u && size <= 64u * LIST_CAPACITY; }
+
+// Returns a bit for each of eight players that wins the round of `key`. They are every THREADS-th from `first` on.
+FN u32 winners_among(Row row, GLOBAL const u32 *arguments, u64 key, u32 first) {
+    u64 context_hash = pair_in(arguments + CONTEXT_HASH);
+    u32 size = arguments[TABLE_SIZE], ids[OCTET], entries[OCTET], winners = 0;
+    FOR_EIGHT ids[place] = first + place * THREADS;
+    if (is_list(row)) FOR_EIGHT ids[place] = id_of_rank(row.group.shared->list[ids[place] % LIST_CAPACITY]);
+    if ((size & (size - 1u)) == 0u) FOR_EIGHT entries[place] = (u32)hashed(hashed(context_hash, ids[place]), key) & (size - 1u);
+    else FOR_EIGHT entries[place] = place_in_table(hashed(hashed(context_hash, ids[place]), key), size);
+    if (has_shared_table(row, size)) FOR_EIGHT winners |= ((u32)(row.group.shared->list[entries[place] / 64u] >> entries[place] % 64u) & 1u) << place;
+    else FOR_EIGHT winners |= (bits_from(table_of(arguments), entries[place]) & 1u) << place;
+    return winners;
+}
+
+// Plays one round among `count` players, after giving them their `gains` from the round before. It returns the gains of
+// this round. Each thread keeps to every THREADS-th player, and takes eight at a time.
 //
 // A token's probability is multiplied by its bit plus the share of all the losers. That share can be far too small for
 // a float, so it is summed against the best loser's logprob.
 OUTLINED Gains play_round(Row row, GLOBAL const u32 *arguments, u32 round, u32 count, Gains gains) {
     GLOBAL float *players = memory_of(row).scratch + arguments[PLAYERS];
-    GLOBAL const u32 *table = arguments + KEYS + 2u * arguments[KEY_COUNT];
-    u64 context_hash = pair_in(arguments + CONTEXT_HASH), key = pair_in(arguments + KEYS + 2u * round);
-    u32 size = arguments[TABLE_SIZE];
-    bool is_wide = !is_list(row), is_power_of_two = (size & (size - 1u)) == 0u;
+    u64 key = pair_in(arguments + KEYS + 2u * round);
     float winners = 0.0f, losers = 0.0f, best_loser = HOPELESS;
-    FOR_SHARE(row.group, (count + OCTET - 1u) / OCTET) {
-        Octet logprobs, of_losers;
-        FOR_EIGHT logprobs.logits[place] = logprob_of_player(players[at * OCTET + place], gains);
+    ROLLED for (u32 first = row.group.index; first < count; first += OCTET * THREADS) {
+        Octet logprobs;
+        FOR_EIGHT logprobs.logits[place] = first + place * THREADS < count ? players[first + place * THREADS] : GONE;
+        u32 wins = winners_among(row, arguments, key, first);
+        float best = best_loser;
         FOR_EIGHT {
-            u32 player = at * OCTET + place, id = is_wide ? player : id_of_rank(row.group.shared->list[player % LIST_CAPACITY]);
-            u64 hash = hashed(hashed(context_hash, id), key);
-            u32 entry = is_power_of_two ? (u32)hash & (size - 1u) : place_in_table(hash, size);
-            bool wins = (table[entry / 32u] >> entry % 32u & 1u) != 0u;
-            float logprob = logprobs.logits[place];
-            players[player] = float_from_bits(bits_of(magnitude(logprob)) | (wins ? 0u : 0x80000000u));
-            winners += wins ? exp_of(logprob) : 0.0f;
-            of_losers.logits[place] = wins ? GONE : logprob;
+            float logprob = logprobs.logits[place] = logprob_of_player(logprobs.logits[place], gains);
+            u32 loses = ~wins >> place & 1u;
+            if (first + place * THREADS < count) players[first + place * THREADS] = float_from_bits(bits_of(magnitude(logprob)) | loses << 31);
+            best = larger(best, loses != 0u ? logprob : GONE);
         }
-        float best = larger(best_loser, highest_of(of_losers));
-        losers *= exp_of(best_loser - best);
-        FOR_EIGHT losers += exp_of(of_losers.logits[place] - best);
+        losers *= quick_power_of_two((best_loser - best) * BITS_PER_NAT);
         best_loser = best;
+        FOR_EIGHT {
+            bool has_won = (wins >> place & 1u) != 0u;
+            float weight = quick_power_of_two((logprobs.logits[place] - (has_won ? 0.0f : best)) * BITS_PER_NAT);
+            winners += has_won ? weight : 0.0f;
+            losers += has_won ? 0.0f : weight;
+        }
     }
     float best = group_max(row.group, best_loser);
     Pair sums = group_sums(row.group, winners, losers * exp_of(best_loser - best));
@@ -72,31 +90,40 @@ OUTLINED Gains play_round(Row row, GLOBAL const u32 *arguments, u32 round, u32 c
     return next;
 }
 
-// Plays a round for each key, and returns the change that is left to apply to the row. Each thread keeps to its own
-// octets of the players. A list must be sorted, and gets its new logits here.
+// Returns the player that a token starts as.
+FN float player_of(float logit, float top) { return ((logit == GONE) | (logit - top >= FIRST_UNDERFLOW)) ? logit - top : HOPELESS; }
+
+// Plays a round for each key, and returns the change that is left to apply to the row. A list must be sorted, and gets
+// its new logits here.
 OUTLINED Change play_tournament(Row row, GLOBAL const u32 *arguments) {
     GLOBAL float *players = memory_of(row).scratch + arguments[PLAYERS];
     SHARED u64 *list = row.group.shared->list;
     bool is_wide = !is_list(row);
-    u32 count = is_wide ? vocab_size_of(row) : row->listed, octets = (count + OCTET - 1u) / OCTET;
-    FOR_SHARE(row.group, octets) {
-        Octet octet;
-        if (is_wide) octet = octet_at(row, at * OCTET);
-        else FOR_EIGHT octet.logits[place] = at * OCTET + place < count ? key_of_rank(list[at * OCTET + place]) : GONE;
-        FOR_EIGHT {
-            float depth = octet.logits[place] - row->top;
-            players[at * OCTET + place] = octet.logits[place] == GONE || depth >= FIRST_UNDERFLOW ? depth : HOPELESS;
+    u32 count = is_wide ? (vocab_size_of(row) + OCTET - 1u) / OCTET * OCTET : row->listed;
+    float top = row->top;
+    if (is_wide) {
+        FOR_SHARE(row.group, count / OCTET) {
+            Octet octet = octet_at(row, at * OCTET);
+            FOR_EIGHT players[at * OCTET + place] = player_of(octet.logits[place], top);
         }
+        u32 size = arguments[TABLE_SIZE];
+        FOR_SHARE(row.group, has_shared_table(row, size) ? size / 64u : 0u) list[at] = pair_in(table_of(arguments) + 2u * at);
+        BARRIER();
+    } else {
+        FOR_SHARE(row.group, count) players[at] = player_of(key_of_rank(list[at]), top);
     }
     Gains gains = {0.0f, 0.0f};
     ROLLED for (u32 round = 0; round < arguments[KEY_COUNT]; round++) gains = play_round(row, arguments, round, count, gains);
 
-    FOR_SHARE(row.group, octets) FOR_EIGHT {
-        u32 player = at * OCTET + place;
-        float logprob = logprob_of_player(players[player], gains);
-        players[player] = logprob == GONE || logprob >= LAST_UNDERFLOW ? logprob : -LARGEST;
-        if (!is_wide && player < count) list[player] = rank_of(players[player], id_of_rank(list[player]));
+    ROLLED for (u32 first = row.group.index; first < count; first += OCTET * THREADS) {
+        Octet last;
+        FOR_EIGHT last.logits[place] = first + place * THREADS < count ? players[first + place * THREADS] : GONE;
+        FOR_EIGHT {
+            float logprob = logprob_of_player(last.logits[place], gains);
+            if (first + place * THREADS < count) players[first + place * THREADS] = ((logprob == GONE) | (logprob >= LAST_UNDERFLOW)) ? logprob : -LARGEST;
+        }
     }
+    FOR_SHARE(row.group, is_wide ? 0u : count) list[at] = rank_of(players[at], id_of_rank(list[at]));
     // A list has only to find its new top, which any change does.
     return is_wide ? replacement(arguments[PLAYERS]) : affine(0.0f, 1.0f, 0.0f);
 }
