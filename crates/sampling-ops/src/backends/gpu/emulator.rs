@@ -252,6 +252,16 @@ mod tests {
             .filter(|&(barrier, _)| probe_passes_without(barrier))
             .map(|(_, function)| function.as_str())
             .collect();
-        assert_eq!(unnoticed, [""]);
+        let beyond_the_probe = [
+            // The emulator's ballot, which comes just before this barrier, makes a warp's lanes wait for each other.
+            // A GPU's does not order their stores, and ThreadSanitizer does see the race.
+            "advance",
+            // These two guard only the guess at which a cut starts, and any guess gives the same cut.
+            "start_guess",
+            "end_guess",
+            // Only a vocabulary that is far wider than the probe's reaches this function's first barrier.
+            "draw_from_list",
+        ];
+        assert_eq!(unnoticed, beyond_the_probe);
     }
 }

@@ -143,7 +143,7 @@ fn trial_job<'a>(index: usize, bitmask: &'a [u32], draft: &'a Tensor) -> Job<'a>
     let bitmask = if index.is_multiple_of(3) { Some(bitmask) } else { None };
     let view = if plan.is_multiple_of(2) { View::RAW } else { View::Processed };
     Job {
-        masks: Masks::Edits { allowed: None, bitmask, bias: &[(1, 4.0)] },
+        masks: Masks::Edits { allowed: None, bitmask, bias: &[(1, 4.0), (100, 9.0)] },
         counts: &[TokenCount { id: 1, seen: 2, counted: 2, recent: 0 }],
         given,
         trial,

@@ -97,6 +97,7 @@ fn run_trial(
                 EditByTable(counts, TableRule::Counts { frequency: 0.5, presence: 0.25 }),
                 Shared(Op::Divide(0.7)),
                 Shared(Op::Keep(Cut::Count, 300)),
+                FilterOp::PenalizeIds { ids: ids.of_row(row), length: IDS, penalty: 1.5 },
                 EditByTable(mask, TableRule::Ban),
                 Shared(Op::Keep(cut_of(Rule::TopP, 0.803), 2)),
             ]),

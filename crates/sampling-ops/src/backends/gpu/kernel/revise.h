@@ -14,7 +14,7 @@ FN void change_list(Row row, Change change) {
     SHARED u64 *list = row.group.shared->list;
     u32 listed = row->listed, kept = 0;
     float top = GONE;
-    // Another thread may still be reading the entries.
+    // Another thread may still be reading the entries, or writing a table that the change reads.
     BARRIER();
     FOR_SHARE(row.group, listed) {
         Item item = item_of(list[at]);

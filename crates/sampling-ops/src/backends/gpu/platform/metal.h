@@ -15,7 +15,7 @@ typedef ulong u64;
 typedef metal::atomic_uint Counter;
 
 #define FN inline
-#define OUTLINED static __attribute__((noinline))
+#define OUTLINED static __attribute__((noinline, unused))
 #define ROLLED _Pragma("clang loop unroll(disable)")
 #define UNROLLED _Pragma("clang loop unroll(full)")
 #define METHOD
