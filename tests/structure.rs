@@ -161,7 +161,7 @@ fn back_ends_know_neither_each_other_nor_the_stages() {
     let runs_primitives = |module: &str| {
         module.starts_with("crate::backends")
             && !module.contains("tensor")
-            && !module.ends_with("probe")
+            && !module.contains("probe")
     };
     for (module, code) in modules.iter().filter(|(module, _)| runs_primitives(module)) {
         assert!(!code.contains("sampling_params::plan"), "{module}");

@@ -98,8 +98,8 @@ pub use message::{Message, MessagePart, ToolCall};
 pub use rules::edits::RowEdits;
 pub use rules::stops::FinishReason;
 pub use sampler::{
-    Distribution, Pending, PendingBatch, PendingGroups, RowCounts, Sampler, SamplerBuilder,
-    SamplingPath,
+    Distribution, Pending, PendingBatch, PendingDraft, PendingGroups, PendingVerification,
+    RowCounts, Sampler, SamplerBuilder, SamplingPath,
 };
 #[cfg(feature = "cuda")]
 pub use sampling_ops::CudaLogits;

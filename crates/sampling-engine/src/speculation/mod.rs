@@ -25,7 +25,6 @@ mod drafter;
 mod ngram;
 
 pub use crate::batch::draft::{Acceptance, Draft, Relaxed};
-pub use crate::sampler::{PendingDraft, PendingVerification};
 use crate::{Logprobs, RowError, Sample};
 pub use drafter::Drafter;
 pub use ngram::NgramDrafter;

@@ -23,7 +23,6 @@ mod metal_workspace;
 #[cfg(feature = "cuda")]
 pub mod nvrtc;
 mod probe;
-mod probe_effects;
 mod record;
 mod sites;
 #[cfg(any(feature = "cuda", feature = "metal", test))]

@@ -4,13 +4,15 @@
 //! has. So at its first use it runs a fixed batch of jobs on made-up rows, and is refused unless
 //! its results agree with the CPU's.
 
+mod effects;
+
 use std::ops::Range;
 use std::sync::Arc;
 
 use candle_core::{DType, Device, Tensor};
 use sampling_params::plan::{Penalties, Rule, Step};
 
-use super::{Failure, Gpu, Kernel, probe_effects};
+use super::{Failure, Gpu, Kernel};
 use crate::noise::DrawKey;
 use crate::program::{
     Backend, Drawn, Few, Goal, Job, Listing, Masks, Outcome, Token, TokenCount, Trial, View, Wants,
@@ -60,8 +62,8 @@ pub(super) fn probe(
 
     let on_device = logits.to_device(device)?;
     let (on_host, on_device) = (checked(&logits)?, checked(&on_device)?);
-    let effects = probe_effects::trial_effects();
-    let jobs_with_effects = probe_effects::trial_jobs(&effects, &draft);
+    let effects = effects::trial_effects();
+    let jobs_with_effects = effects::trial_jobs(&effects, &draft);
     // On CUDA a step of one job takes no copies, and has a first launch of its own.
     let batches = [
         (&jobs[ROW_JOBS], Goal::Row),

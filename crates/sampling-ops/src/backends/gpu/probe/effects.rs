@@ -1,4 +1,4 @@
-//! The trial jobs of the [probe](super::probe) that have effects, a repair, or the answers that follow a listing.
+//! The trial jobs of the [probe](super) that have effects, a repair, or the answers that follow a listing.
 
 use std::sync::Arc;
 
@@ -6,7 +6,7 @@ use candle_core::Tensor;
 use sampling_params::plan::{Rule, Step};
 use sampling_params::{GreenList, SynthId};
 
-use super::probe::{WIDTH, cut};
+use super::{WIDTH, cut};
 use crate::noise::{DrawKey, GreenSet, KeyedNoise, Tournament};
 use crate::program::{Effect, Job, SecondRow, Trial, View, Wants, Weighted};
 
