@@ -258,7 +258,7 @@ fn no_step_waits_for_other_work_however_large_or_many_the_steps_are() {
     sampler.warm_up(&device).unwrap();
 
     // Each batch has more records than any before it has had room for.
-    for rows in [5, 10, 20] {
+    for rows in [20, 40, 80] {
         let sequences = vec![&sequence; rows];
         let logits = row.repeat((rows, 1)).unwrap();
         let forward_pass = stream.record_event(None).unwrap();
