@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use candle_core::{DType, Tensor};
-use sampling_engine::{Sampler, Sequence};
+use sampling_engine::{Sampler, SamplingParams, Sequence};
 use sampling_ops::{is_stand_in, test_device};
 
 use crate::contestants::sequence_after;
@@ -14,17 +14,8 @@ use crate::workloads;
 const BATCH: usize = 256;
 const QUICK: &str = "temperature: 0.8";
 
-const SETTINGS: [(&str, &str); 19] = [
-    ("greedy", "temperature: 0"),
-    ("T 0.8", QUICK),
-    ("T 0.8, min-p 0.05", "temperature: 0.8\nmin_p: 0.05"),
-    ("T 0.8, top-k 40, top-p 0.95", "temperature: 0.8\ntop_k: 40\ntop_p: 0.95"),
-    ("T 0.8, top-p 0.95", "temperature: 0.8\ntop_p: 0.95"),
-    (
-        "chat",
-        "repetition_penalty: 1.1\nfrequency_penalty: 0.1\npresence_penalty: 0.1\ntemperature: 0.8\ntop_k: 40\n\
-         top_p: 0.95\nmin_p: 0.05",
-    ),
+/// The settings that are timed after the workloads of [`workloads::all`].
+const FURTHER_SETTINGS: [(&str, &str); 13] = [
     ("T 1, logprobs 5", "logprobs: 5"),
     ("T 1.5, top-p 0.95", "temperature: 1.5\ntop_p: 0.95"),
     ("top-k 300", "top_k: 300"),
@@ -53,15 +44,15 @@ pub fn print_table(real: &Tensor) -> Result<()> {
             Ok(time)
         })
     };
-    let sequence_for = |settings: &str, row: usize| {
+    let sequence_for = |params: &SamplingParams, row: usize| {
         let history = workloads::history(&real.get(row)?.to_vec1()?);
-        sequence_after(&sampler, &workloads::parse(settings)?, &history)
+        sequence_after(&sampler, params, &history)
     };
 
     // On a stand-in nothing is timed, and the batch is only large enough to have each kind of row.
     let (batch, rows) = if is_stand_in() { (2, 1) } else { (BATCH, real.dim(0)?) };
     let logits = workloads::batch_of(batch, &real)?.to_dtype(DType::BF16)?.to_device(&device)?;
-    let quick = sequence_for(QUICK, 0)?;
+    let quick = sequence_for(&workloads::parse(QUICK)?, 0)?;
     let quick: Vec<Sequence> = (0..batch as u32).map(|stream| quick.fork(stream)).collect();
     let all_quick = time(&logits, &quick)?;
 
@@ -75,15 +66,20 @@ pub fn print_table(real: &Tensor) -> Result<()> {
         "setting",
         &["best row", "worst row", "batch", "÷ all at T 0.8"],
     );
-    for (name, settings) in SETTINGS {
+    let mut timed: Vec<(&str, SamplingParams)> =
+        workloads::all()?.into_iter().map(|workload| (workload.name, workload.params)).collect();
+    for (name, settings) in FURTHER_SETTINGS {
+        timed.push((name, workloads::parse(settings)?));
+    }
+    for (name, params) in timed {
         let mut alone = Vec::new();
         for row in 0..rows {
-            alone.push((time(&logits.narrow(0, row, 1)?, &[sequence_for(settings, row)?])?, row));
+            alone.push((time(&logits.narrow(0, row, 1)?, &[sequence_for(&params, row)?])?, row));
         }
         alone.sort_by(|a, b| a.0.total_cmp(&b.0));
         let ((best, _), (worst, worst_row)) = (alone[0], alone[rows - 1]);
         let mut mixed = quick.clone();
-        mixed[worst_row] = sequence_for(settings, worst_row)?;
+        mixed[worst_row] = sequence_for(&params, worst_row)?;
         let together = time(&logits, &mixed)?;
         table.line(
             name,

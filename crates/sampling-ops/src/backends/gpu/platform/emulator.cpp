@@ -86,6 +86,7 @@ UNWATCHED void count_loads(u32 count) { launch.loads += count; }
 #define WARP_BARRIER() warp_barrier_at(__COUNTER__)
 #define COUNT_LOADS(count) count_loads(count)
 
+// A pointer to a T in shared memory. It is a plain pointer here, and has a type of its own because CUDA's is not.
 template <typename T> struct InShared {
     SHARED T *pointer;
     METHOD SHARED T *operator->() const { return pointer; }
@@ -93,6 +94,8 @@ template <typename T> struct InShared {
 
 template <typename T> FN InShared<T> in_shared(SHARED T *pointer) { return {pointer}; }
 
+// A value that every thread of a group has alike. Here each thread keeps its own copy, and the slot in shared memory,
+// where CUDA keeps the value, is unused.
 template <typename T> struct Carried {
     typedef u32 Slot;
     T own;

@@ -26,6 +26,7 @@ typedef metal::atomic_uint Counter;
 #define WARP_BARRIER() metal::simdgroup_barrier(metal::mem_flags::mem_threadgroup)
 #define COUNT_LOADS(count) (void)0
 
+// A pointer to a T in shared memory. It is a plain pointer here, and has a type of its own because CUDA's is not.
 template <typename T> struct InShared {
     SHARED T *pointer;
     METHOD SHARED T *operator->() const { return pointer; }
@@ -33,6 +34,8 @@ template <typename T> struct InShared {
 
 template <typename T> FN InShared<T> in_shared(SHARED T *pointer) { return {pointer}; }
 
+// A value that every thread of a group has alike. Here each thread keeps its own copy, and the slot in shared memory,
+// where CUDA keeps the value, is unused.
 template <typename T> struct Carried {
     typedef u32 Slot;
     T own;
