@@ -8,6 +8,7 @@
 mod chart;
 mod cold;
 mod contestants;
+mod drafts;
 mod filter_list;
 mod filters;
 #[cfg(any(feature = "cuda", feature = "metal"))]
@@ -92,6 +93,8 @@ enum Part {
     Logprobs,
     /// What watermarks and guidance add
     Marks,
+    /// Drafting with probabilities, and verifying by rejection
+    Drafts,
     /// Sampling from hidden states, beside the whole product; it downloads two models
     Head,
     /// Batches on a GPU
@@ -154,6 +157,7 @@ fn print(part: Part, flags: &Flags) -> Result<()> {
         Part::Threads => threads::print_table(&files),
         Part::Growth => growth::print_table(wide),
         Part::Marks => marks::print_table(wide),
+        Part::Drafts => files.iter().try_for_each(drafts::print_table),
         Part::Head => head::print_tables(),
         Part::Stages => stages::print_table(&files),
         Part::Filters => filters::print_tables(wide),

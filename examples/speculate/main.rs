@@ -110,7 +110,7 @@ fn run(flags: &Flags, out: &mut impl Write) -> Result<Totals> {
     let first = match sampler.sequence(&parsed.params, &prompts[0]) {
         Err(ParamsError::NeedsGroup { field, value, .. }) => {
             bail!(
-                "{field} is {value}, but must be 1 here, as a draft is for one sequence; generate takes it"
+                "{field} is {value}, but must be 1 here, as this example keeps one cache; generate takes it"
             )
         }
         first => first?,

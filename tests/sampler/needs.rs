@@ -114,7 +114,7 @@ fn stays_on_shards(setting: &Setting) -> bool {
 fn the_manuals_table_is_what_the_settings_declare() {
     let yes_or_no = |is_so: bool| if is_so { "yes" } else { "no" };
     let line_of = |setting: &&Setting| {
-        let drafts = if setting.has(Need::Rewinds) || setting.name == BEAMS {
+        let drafts = if setting.has(Need::Rewinds) {
             "none"
         } else if setting.has(Need::OwnDraw) {
             "Match only"

@@ -67,9 +67,20 @@ pub fn finish(sampler: &Sampler, sequence: &mut Sequence) -> Vec<Sample> {
         .collect()
 }
 
+/// All that a client could see of a finished group: each completion's tokens, text, and the tokens of its logprobs.
+pub fn answers(group: &Group) -> Vec<(Vec<u32>, String, Vec<u32>)> {
+    assert!(group.is_finished());
+    let answer = |completion: &sampling_engine::Completion| {
+        let sequence = completion.sequence();
+        let scored = completion.logprobs().map(|logprobs| logprobs.token).collect();
+        (sequence.output().to_vec(), sequence.text().into_owned(), scored)
+    };
+    group.completions().iter().map(answer).collect()
+}
+
 /// Runs a group as a runner would, with a "cache" of the tokens read that follows the parents.
 pub fn run_group(sampler: &Sampler, group: &mut Group, model: impl Fn(&[u32]) -> Vec<f32>) {
-    let (mut caches, mut batch) = (vec![Vec::new()], Batch::new());
+    let (mut caches, mut batch) = (vec![Vec::new(); group.running().len()], Batch::new());
     while !group.is_finished() {
         batch.clear();
         let mut rows = Vec::new();

@@ -17,9 +17,15 @@ pub(crate) struct Chunked<T> {
     tail: Vec<T>,
 }
 
+impl<T> Chunked<T> {
+    pub(crate) const fn new() -> Self {
+        Self { full: Vec::new(), tail: Vec::new() }
+    }
+}
+
 impl<T> Default for Chunked<T> {
     fn default() -> Self {
-        Self { full: Vec::new(), tail: Vec::new() }
+        Self::new()
     }
 }
 

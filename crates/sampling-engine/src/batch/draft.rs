@@ -1,7 +1,10 @@
 //! The drafted tokens that a batch can hold.
 
+use std::sync::OnceLock;
+
 use candle_core::Tensor;
 
+use super::draft_row::{DraftRow, Form};
 use crate::ParamsError;
 
 /// Proposed next tokens for one sequence, and the rule that judges them. The default draft has no tokens.
@@ -9,8 +12,10 @@ use crate::ParamsError;
 #[must_use]
 pub struct Draft {
     pub(crate) tokens: Vec<u32>,
-    /// For each token, the `[vocab]` distribution that it was drawn from. `None` means that each token was certain.
-    pub(crate) probabilities: Option<Vec<Tensor>>,
+    /// For each token, the distribution that it was drawn from. `None` means that each token was certain.
+    pub(crate) rows: Option<Vec<DraftRow>>,
+    /// The answer of [`probabilities`](Self::probabilities), once that has been called.
+    probabilities: OnceLock<Option<Vec<Tensor>>>,
     pub(crate) acceptance: Acceptance,
 }
 
@@ -89,9 +94,20 @@ impl Draft {
 
     /// Gives the distribution that each token was drawn from, as `[vocab]` rows, for
     /// [rejection sampling](Acceptance::Rejection). The rows are not checked until the draft is verified.
-    pub fn with_probabilities(mut self, rows: impl IntoIterator<Item = Tensor>) -> Self {
-        self.probabilities = Some(rows.into_iter().collect());
-        self
+    pub fn with_probabilities(self, rows: impl IntoIterator<Item = Tensor>) -> Self {
+        self.with_rows(rows.into_iter().map(Form::Probabilities))
+    }
+
+    /// Gives the logits that each token was drawn from, as `[vocab]` rows in f32, bf16 or f16, in place of
+    /// [probabilities](Self::with_probabilities). A token's distribution is the softmax of its whole row, so apply any
+    /// temperature and truncation first. The rows are not read until the draft is verified.
+    pub fn with_logits(self, rows: impl IntoIterator<Item = Tensor>) -> Self {
+        self.with_rows(rows.into_iter().map(Form::Logits))
+    }
+
+    fn with_rows(self, forms: impl Iterator<Item = Form>) -> Self {
+        let rows = Some(forms.map(DraftRow::from).collect());
+        Self { rows, probabilities: OnceLock::new(), ..self }
     }
 
     /// The drafted tokens.
@@ -99,8 +115,12 @@ impl Draft {
         &self.tokens
     }
 
-    /// The distribution that each token was drawn from, if the draft has them.
+    /// The distribution that each token was drawn from, as `[vocab]` rows of probabilities. It is `None` if the draft
+    /// has no distributions, or has a row of a wrong shape or dtype, which verifying it reports.
     pub fn probabilities(&self) -> Option<&[Tensor]> {
-        self.probabilities.as_deref()
+        let of_row = |row: &DraftRow| row.probabilities(0).ok().cloned();
+        self.probabilities
+            .get_or_init(|| self.rows.as_ref()?.iter().map(of_row).collect())
+            .as_deref()
     }
 }

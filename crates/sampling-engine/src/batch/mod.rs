@@ -1,6 +1,7 @@
 //! Which rows of a forward pass each sequence reads.
 
 pub(crate) mod draft;
+pub(crate) mod draft_row;
 mod reading;
 
 use std::ops::Range;
@@ -139,7 +140,8 @@ impl Batch {
     }
 
     /// Records that the model's next rows are for these `positions` of `sequence`, and then for each token of
-    /// `draft`. Give a batch with drafts to [`Sampler::verify`](crate::Sampler::verify).
+    /// `draft`. Give a batch with drafts to [`Sampler::verify`](crate::Sampler::verify) or
+    /// [`Sampler::verify_groups`](crate::Sampler::verify_groups).
     ///
     /// # Errors
     ///
@@ -234,21 +236,33 @@ impl Batch {
     ///
     /// `steps` is 0 or would take the sequence to 2³² tokens, or the batch would have 2³² rows.
     pub fn push_ahead(&mut self, sequence: &Sequence, steps: usize) -> Result<(), Error> {
-        let position = sequence.position();
-        let most = (u32::MAX as usize).saturating_sub(position);
+        self.push_all_ahead(&[sequence], steps)
+    }
+
+    /// Pushes each of `sequences` this many `steps` ahead, or none of them if any cannot be.
+    pub(crate) fn push_all_ahead(
+        &mut self,
+        sequences: &[&Sequence],
+        steps: usize,
+    ) -> Result<(), Error> {
+        let longest = sequences.iter().map(|sequence| sequence.position()).max().unwrap_or(0);
+        let most = (u32::MAX as usize).saturating_sub(longest);
         require!((1..=most).contains(&steps), "steps", steps, "from 1 to {most}");
-        self.skip(1)?;
-        let place = self.rows.len();
-        self.rows.push(self.tokens - 1);
-        self.entries.push(Entry {
-            position,
-            scored: None,
-            first_place: place,
-            draws_from: Some(place),
-            unconditional_from: None,
-            draft_len: 0,
-            ahead: steps,
-        });
+        let first_row = self.tokens;
+        self.skip(sequences.len())?;
+        for (row, sequence) in (first_row..).zip(sequences) {
+            let place = self.rows.len();
+            self.rows.push(row);
+            self.entries.push(Entry {
+                position: sequence.position(),
+                scored: None,
+                first_place: place,
+                draws_from: Some(place),
+                unconditional_from: None,
+                draft_len: 0,
+                ahead: steps,
+            });
+        }
         Ok(())
     }
 

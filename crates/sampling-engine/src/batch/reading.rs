@@ -43,6 +43,7 @@ pub(crate) enum CallKind {
 
 /// A batch that has been checked against a call's logits and sequences, and so can turn its places into rows of
 /// those logits.
+#[derive(Clone, Copy)]
 pub(crate) struct FittedBatch<'a> {
     batch: &'a Batch,
     /// Whether the logits have only the needed rows, and not all of the model's.
@@ -66,7 +67,7 @@ impl<'a> FittedBatch<'a> {
                 kind == CallKind::Verifying,
                 "the length of a draft in the batch",
                 entry.draft_len,
-                "0 here; Sampler::verify takes drafts"
+                "0 here; Sampler::verify and verify_groups take drafts"
             );
         }
         if let Some(entry) = batch.entries.iter().find(|entry| entry.ahead > 0) {
@@ -74,7 +75,7 @@ impl<'a> FittedBatch<'a> {
                 kind == CallKind::Submitting,
                 "the number of steps that a sequence in the batch is ahead",
                 entry.ahead,
-                "0 here; Sampler::submit_batch can run ahead"
+                "0 here; Sampler::submit_batch and submit_groups can run ahead"
             );
         }
         let pushed = batch.entries.len();
@@ -93,6 +94,11 @@ impl<'a> FittedBatch<'a> {
             "the batch's {needed} needed row(s), or all {all}"
         );
         Ok(Self { batch, is_selected: rows == needed, kind, vocab_size })
+    }
+
+    /// The same batch, for those of its entries that draw their next tokens although the call verifies drafts.
+    pub(crate) fn for_drawing(self) -> Self {
+        Self { kind: CallKind::Drawing, ..self }
     }
 
     /// The row of the logits for a *place*, which is an index into the batch's needed rows.
@@ -131,17 +137,22 @@ impl<'a> FittedBatch<'a> {
             tasks.push(Task { entry, pick, ..Task::own_row(self.row(place), sequence) });
         }
 
-        if let Some(row) = self.drawn_row(entry) {
-            let moment = match pushed.ahead {
-                0 => Moment::Next,
-                steps => Moment::Ahead(steps),
-            };
-            let unconditional = pushed.unconditional_from.map(|place| self.row(place));
-            let draw_for =
-                |sequence| Task { unconditional, entry, moment, ..Task::own_row(row, sequence) };
-            tasks.extend([sequence].into_iter().chain(forks).map(draw_for));
-        }
+        tasks.extend(
+            [sequence].into_iter().chain(forks).filter_map(|own| self.draw_task(entry, own)),
+        );
         Ok(())
+    }
+
+    /// The task that draws for `sequence` from the row of the entry with this index, if that entry draws.
+    pub(crate) fn draw_task<'t>(&self, entry: usize, sequence: &'t Sequence) -> Option<Task<'t>> {
+        let row = self.drawn_row(entry)?;
+        let pushed = &self.batch.entries[entry];
+        let moment = match pushed.ahead {
+            0 => Moment::Next,
+            steps => Moment::Ahead(steps),
+        };
+        let unconditional = pushed.unconditional_from.map(|place| self.row(place));
+        Some(Task { unconditional, entry, moment, ..Task::own_row(row, sequence) })
     }
 
     /// Takes from `results` those of the tasks that [`ask`](Self::ask) added for this entry and this many `forks`.

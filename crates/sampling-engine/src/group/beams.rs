@@ -182,7 +182,7 @@ impl Search {
         for Extension { candidate, sample } in extensions {
             let mut beam = before[candidate.parent].clone();
             beam.score = Some(candidate.sum);
-            beam.apply(&sample);
+            beam.sequence.apply(&sample);
             if beam.is_finished() {
                 self.add_finished(group, beam);
             } else {

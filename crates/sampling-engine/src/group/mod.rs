@@ -1,14 +1,13 @@
 //! A request that runs as several sequences.
 //!
 //! [`samples`] runs `n` and `best_of`, [`beams`] runs a beam search, and [`step`] takes either through one step.
+//! [`ahead`] says which samples a group has while some of its steps are still on the device.
 
+mod ahead;
 mod beams;
 mod samples;
 pub(crate) mod step;
 
-use std::sync::Arc;
-
-use crate::chunked::Chunked;
 use crate::{Logprobs, ParamsError, Sample, Sequence};
 use beams::Search;
 
@@ -75,8 +74,6 @@ pub struct Completion {
     /// The sum of a running beam's logprobs, or a finished beam's score. It is `None` for a sample, and before a
     /// search's first token.
     score: Option<f64>,
-    /// The logprobs of each output token. They are shared, because a beam is copied at every step.
-    logprobs: Chunked<Arc<Logprobs>>,
 }
 
 /// What one step did to a [`Group`].
@@ -88,7 +85,11 @@ pub struct GroupStep {
     pub parents: Vec<usize>,
     /// The new tokens, each paired with the number of its sample. A beam search has none, as no token
     /// is certain until it ends. With `best_of` above `n`, most belong to samples that will be dropped.
+    ///
+    /// After [`verify_groups`](crate::Sampler::verify_groups) a sample can have several, which are then in order.
     pub samples: Vec<(usize, Sample)>,
+    /// How many drafted tokens were accepted, in all the group's sequences together.
+    pub accepted: usize,
     /// The prompt tokens that this step's rows predict, as pairs of a position in the prompt and that token's
     /// logprobs. It is empty unless the request has `prompt_logprobs`.
     pub prompt_logprobs: Vec<(usize, Logprobs)>,
@@ -96,7 +97,8 @@ pub struct GroupStep {
 
 impl From<Sequence> for Group {
     /// Makes a group of this one sequence, so that it can share a batch with others.
-    fn from(sequence: Sequence) -> Self {
+    fn from(mut sequence: Sequence) -> Self {
+        sequence.join_group();
         let method = Method::Samples { unforked: 0, is_ranked: false };
         let only = Completion::new(sequence, 0);
         let (finished, running) = [only].into_iter().partition(Completion::is_finished);
@@ -115,7 +117,12 @@ impl Group {
                 is_ranked: first.request().is_ranked(),
             },
         };
-        Ok(Self { method, wanted, ..first.into() })
+        let mut group = Self { method, wanted, ..first.into() };
+        let awaits_forks = group.unforked() > 0;
+        for first in group.running_mut() {
+            first.set_awaits_forks(awaits_forks);
+        }
+        Ok(group)
     }
 
     /// The sequences to push to the next [`Batch`](crate::Batch), all of them and in this order.
@@ -127,6 +134,17 @@ impl Group {
     /// later continues one of them inherits its changes.
     pub fn running_mut(&mut self) -> impl ExactSizeIterator<Item = &mut Sequence> {
         self.running.iter_mut().map(|member| &mut member.sequence)
+    }
+
+    /// The number of each running sequence's sample, as [`GroupStep::samples`] has it. Every beam has the number 0.
+    pub fn running_numbers(&self) -> impl ExactSizeIterator<Item = usize> {
+        self.running.iter().map(|member| member.index)
+    }
+
+    /// The sequence of the sample with this number, if it is running or is among the completions.
+    pub fn sample(&self, number: usize) -> Option<&Sequence> {
+        let mut members = self.running.iter().chain(self.completions());
+        members.find(|member| member.index == number).map(Completion::sequence)
     }
 
     /// Whether nothing runs any more, so that the completions are final.
@@ -151,7 +169,7 @@ impl Group {
 impl Completion {
     /// Wraps the sample with this `index`, or the first beam, before the group has given it any token.
     fn new(sequence: Sequence, index: usize) -> Self {
-        Self { sequence, index, score: None, logprobs: Chunked::default() }
+        Self { sequence, index, score: None }
     }
 
     /// The sequence, which has the answer's tokens, text and finish reason.
@@ -167,21 +185,10 @@ impl Completion {
 
     /// The logprobs of each token that the sequence got in this group. There are none unless the request asks for them.
     pub fn logprobs(&self) -> impl ExactSizeIterator<Item = &Logprobs> {
-        self.logprobs.iter().map(|logprobs| &**logprobs)
+        self.sequence.kept_logprobs(0).map(|(_, logprobs)| logprobs)
     }
 
     fn is_finished(&self) -> bool {
         self.sequence.finish_reason().is_some()
-    }
-
-    /// Commits a sample to the sequence, and keeps the logprobs in step with its output.
-    fn apply(&mut self, sample: &Sample) {
-        self.sequence.apply(sample);
-        if let Some(count) = sample.rewind {
-            self.logprobs.truncate(self.logprobs.len().saturating_sub(count));
-        }
-        if let Some(logprobs) = &sample.logprobs {
-            self.logprobs.push(Arc::new(logprobs.clone()));
-        }
     }
 }

@@ -11,11 +11,19 @@ use crate::batch::Reading;
 use crate::{RowError, Sample, Sequence};
 
 impl Group {
+    /// How many samples are yet to be forked from the first. It is 0 after the group's first draw.
+    pub(super) fn unforked(&self) -> usize {
+        match self.method {
+            Method::Samples { unforked, .. } if !self.is_finished() => unforked,
+            _ => 0,
+        }
+    }
+
     /// Makes the samples that start at the next draw. There are none after the group's first draw.
     pub(super) fn forks(&self) -> Vec<Sequence> {
-        let Method::Samples { unforked, .. } = self.method else { return Vec::new() };
         let Some(first) = self.running().next() else { return Vec::new() };
-        (1..=unforked).map(|index| first.fork(first.stream().wrapping_add(index as u32))).collect()
+        let fork = |index: usize| first.fork(first.stream().wrapping_add(index as u32));
+        (1..=self.unforked()).map(fork).collect()
     }
 
     /// The sample of each running sequence and then of each of `forks`, or `None` for one that drew nothing.
@@ -49,25 +57,30 @@ impl Group {
         forks: Vec<Sequence>,
         samples: Vec<Option<Sample>>,
     ) -> GroupStep {
-        // Each sequence is paired with its parent. One that was running is its own, and a fork's is the first.
-        let continued = std::mem::take(&mut self.running).into_iter().enumerate();
-        let forked =
-            forks.into_iter().zip(1..).map(|(fork, index)| (0, Completion::new(fork, index)));
-
+        let ran_before = self.running.len();
+        if !forks.is_empty() {
+            self.running[0].sequence.set_awaits_forks(false);
+            let numbered = forks.into_iter().zip(1..);
+            self.running.extend(numbered.map(|(fork, index)| Completion::new(fork, index)));
+        }
         let mut step = GroupStep::default();
-        let already_finished = self.finished.len();
-        for ((parent, mut member), sample) in continued.chain(forked).zip(samples) {
+        for (member, sample) in self.running.iter_mut().zip(samples) {
             if let Some(sample) = sample {
-                member.apply(&sample);
+                member.sequence.apply(&sample);
                 step.samples.push((member.index, sample));
             }
-            if member.is_finished() {
-                self.finished.push(member);
-            } else {
-                step.parents.push(parent);
-                self.running.push(member);
-            }
         }
+        step.parents = self.retire_finished(ran_before);
+        step
+    }
+
+    /// Moves the samples that have ended to the finished ones, and returns the parent of each that still runs. The
+    /// first `ran_before` of the running sequences are their own parents, and any others are forks of the first.
+    fn retire_finished(&mut self, ran_before: usize) -> Vec<usize> {
+        let places = (0..).zip(&self.running).filter(|(_, member)| !member.is_finished());
+        let parents = places.map(|(place, _)| if place < ran_before { place } else { 0 }).collect();
+        let already_finished = self.finished.len();
+        self.finished.extend(self.running.extract_if(.., |member| member.is_finished()));
 
         let is_ranked = !self.can_stream();
         self.method = Method::Samples { unforked: 0, is_ranked };
@@ -78,7 +91,7 @@ impl Group {
             });
             self.finished.truncate(self.wanted);
         }
-        step
+        parents
     }
 }
 

@@ -10,6 +10,7 @@ use super::beams::{Extension, Search};
 use super::{Completion, Group, GroupStep, Method};
 use crate::batch::{FittedBatch, Reading};
 use crate::sequence::{Draws, Task};
+use crate::speculation::Verdict;
 use crate::{Batch, Logprobs, RowError, Sample, Sequence};
 
 /// A group, and where its running sequences are in a batch. `G` is a shared or a mutable reference to the group.
@@ -18,7 +19,12 @@ pub(crate) struct BatchedGroup<G> {
     /// The batch's entry for the first running sequence. The entries of the others follow it.
     pub(crate) first_entry: usize,
     /// The further samples that start at this step, from the first sequence's row.
-    forks: Vec<Sequence>,
+    pub(crate) forks: Vec<Sequence>,
+    /// The further samples that an earlier step, which is still on the device, has started. Each has an entry of its
+    /// own, after that of the first sequence.
+    forks_ahead: Vec<Sequence>,
+    /// The entries that are passed over, because their samples ended while this step was on the device.
+    ended_entries: Vec<usize>,
 }
 
 /// What a step will do to a group, once it is committed.
@@ -65,7 +71,7 @@ impl GroupUpdate {
 
 impl<G: Borrow<Group>> BatchedGroup<G> {
     /// Finds each of `groups` in the batch, whose entries are their running sequences, one group after another. It
-    /// also returns how many running sequences they have together.
+    /// also returns how many entries they have together.
     pub(crate) fn locate_all(
         batch: &Batch,
         groups: impl IntoIterator<Item = G>,
@@ -74,9 +80,9 @@ impl<G: Borrow<Group>> BatchedGroup<G> {
         let mut located = Few::with_capacity(groups.size_hint().0);
         let mut sequence_count = 0;
         for group in groups {
-            let first_entry = sequence_count;
-            sequence_count += group.borrow().running.len();
-            located.push(Self::new(batch, group, first_entry));
+            let group = Self::new(batch, group, sequence_count);
+            sequence_count += group.entry_count();
+            located.push(group);
         }
         (located, sequence_count)
     }
@@ -84,9 +90,25 @@ impl<G: Borrow<Group>> BatchedGroup<G> {
     /// A group whose running sequences start at `first_entry` of the batch.
     pub(crate) fn new(batch: &Batch, group: G, first_entry: usize) -> Self {
         // The batch has not been checked yet, so it may lack the entry.
-        let draws = batch.entries.get(first_entry).is_some_and(|entry| entry.draws_from.is_some());
-        let forks = if draws { group.borrow().forks() } else { Vec::new() };
-        Self { group, first_entry, forks }
+        let entry = batch.entries.get(first_entry);
+        let mut forks = Vec::new();
+        let mut forks_ahead = Vec::new();
+        if entry.is_some_and(|entry| entry.ahead > 0) {
+            forks_ahead = group.borrow().forks();
+        } else if entry.is_some_and(|entry| entry.draws_from.is_some()) {
+            forks = group.borrow().forks();
+        }
+        Self { group, first_entry, forks, forks_ahead, ended_entries: Vec::new() }
+    }
+
+    /// Passes over these entries, whose samples have left the running ones since the step was submitted.
+    pub(crate) fn without(self, ended_entries: Vec<usize>) -> Self {
+        Self { ended_entries, ..self }
+    }
+
+    /// How many of the batch's entries are the group's.
+    pub(crate) fn entry_count(&self) -> usize {
+        self.group().running.len() + self.forks_ahead.len() + self.ended_entries.len()
     }
 
     pub(crate) fn group(&self) -> &Group {
@@ -97,9 +119,10 @@ impl<G: Borrow<Group>> BatchedGroup<G> {
         matches!(self.group().method, Method::Beams(_))
     }
 
-    /// Each running sequence, paired with the index of its entry in the batch.
-    fn entries(&self) -> impl Iterator<Item = (usize, &Sequence)> {
-        (self.first_entry..).zip(self.group().running())
+    /// Each sequence that has an entry in the batch, paired with the index of that entry.
+    pub(crate) fn entries(&self) -> impl Iterator<Item = (usize, &Sequence)> {
+        let entries = (self.first_entry..).filter(|entry| !self.ended_entries.contains(entry));
+        entries.zip(self.group().running().chain(&self.forks_ahead))
     }
 
     /// Adds the tasks of the group's running sequences and of its forks.
@@ -158,6 +181,40 @@ impl<G: Borrow<Group>> BatchedGroup<G> {
 }
 
 impl BatchedGroup<&mut Group> {
+    /// Each running sequence, paired with the index of its entry in a batch that is not ahead.
+    pub(crate) fn entries_mut(&mut self) -> impl Iterator<Item = (usize, &mut Sequence)> {
+        (self.first_entry..).zip(self.group.running_mut())
+    }
+
+    /// Ends a step in which drafts were verified. The running sequences already have the tokens of their `verdicts`,
+    /// and each fork is yet to get its token from `fork_samples`.
+    pub(crate) fn commit_verdicts(
+        self,
+        verdicts: Vec<Verdict>,
+        fork_samples: Vec<Sample>,
+    ) -> GroupStep {
+        let mut step = GroupStep::default();
+        for (place, (number, verdict)) in self.group.running_numbers().zip(verdicts).enumerate() {
+            step.accepted += verdict.accepted;
+            step.samples.extend(verdict.samples.into_iter().map(|sample| (number, sample)));
+            // The group's sequences share one prompt, so only the first one's scores of it are reported.
+            if place == 0 {
+                step.prompt_logprobs = verdict.prompt_logprobs;
+            }
+        }
+        if step.samples.is_empty() && !self.group.running.iter().any(Completion::is_finished) {
+            // The model has only read more of the prompt, so the samples are not forked yet.
+            step.parents = (0..self.group.running.len()).collect();
+            return step;
+        }
+        let mut new_samples = vec![None; self.group.running.len()];
+        new_samples.extend(fork_samples.into_iter().map(Some));
+        let of_forks = self.group.add_samples(self.forks, new_samples);
+        step.samples.extend(of_forks.samples);
+        step.parents = of_forks.parents;
+        step
+    }
+
     /// Makes the change that [`decide`](Self::decide) has worked out.
     pub(crate) fn commit(self, update: GroupUpdate) -> GroupStep {
         let step = match update.tokens {

@@ -16,6 +16,7 @@ impl Request {
             listing,
             entropy: (params.return_entropy == Some(true)).then(|| self.output_view(is_answer)),
             survivors: params.return_sampling_mask == Some(true),
+            row: false,
         }
     }
 

@@ -1,4 +1,4 @@
-//! A caller's own mask and bias for one row of one step.
+//! A caller's own mask, bias or token for one row of one step.
 
 use candle_core::Tensor;
 use sampling_params::{ParamsError, range, require};
@@ -27,6 +27,8 @@ pub struct RowEdits<'a> {
     pub(crate) bias: &'a [(u32, f32)],
     /// The logits after the negative prompt, for classifier-free guidance.
     pub(crate) unconditional: Option<&'a Tensor>,
+    /// The token that the step takes in place of drawing one.
+    pub(crate) token: Option<u32>,
 }
 
 impl<'a> RowEdits<'a> {
@@ -56,10 +58,24 @@ impl<'a> RowEdits<'a> {
         self
     }
 
+    /// Has the step take this token of the vocabulary in place of drawing one, so that a given output can be replayed.
+    /// The sample has the text, logprobs and finish reason that it would have if the token had been drawn.
+    ///
+    /// The token is taken even if the request's masks or stages remove it, or if it completes a banned string. Its row
+    /// fails if a grammar refuses it, if the sequence is a beam, or if the sequence's draft has another rule than
+    /// [`Match`](crate::speculation::Acceptance::Match).
+    pub fn token(mut self, token: u32) -> Self {
+        self.token = Some(token);
+        self
+    }
+
     /// Whether there is no edit at all.
     #[inline]
     pub(crate) fn is_empty(&self) -> bool {
-        self.bitmask.is_none() && self.bias.is_empty() && self.unconditional.is_none()
+        self.bitmask.is_none()
+            && self.bias.is_empty()
+            && self.unconditional.is_none()
+            && self.token.is_none()
     }
 
     /// Checks that a call has edits for each of its `sequences`, or for none of them.
@@ -92,6 +108,9 @@ impl<'a> RowEdits<'a> {
                 found,
                 "one row of at least {vocab_size} logits in f32, bf16 or f16"
             );
+        }
+        if let Some(token) = self.token {
+            range::check_token("the step's token", token, vocab_size)?;
         }
         for &(id, bias) in self.bias {
             range::check_token("the step's bias", id, vocab_size)?;

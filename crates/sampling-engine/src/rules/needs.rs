@@ -15,7 +15,7 @@ pub enum Need {
     /// A draw depends on more than the tokens before it: on their logits, or on code that is shown the sequence. So
     /// the positions of a draft cannot be verified at once.
     EachStep,
-    /// A step can take earlier tokens back, so the sequence cannot have a draft.
+    /// A step can take earlier tokens back, or drop the whole sequence, so the sequence cannot have a draft.
     Rewinds,
     /// A draw reads a second row of logits: that after the negative prompt.
     SecondRow,

@@ -34,7 +34,7 @@ pub(super) const SAMPLING_MASK: Setting = Setting {
 
 pub(super) const BEAMS: Setting = Setting {
     name: "beam search",
-    needs: &[Need::LastToken, Need::Primitive(Primitive::Normalize)],
+    needs: &[Need::LastToken, Need::Rewinds, Need::Primitive(Primitive::Normalize)],
     switch: Switch::When(|request| request.params.beams().is_some()),
 };
 

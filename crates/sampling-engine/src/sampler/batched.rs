@@ -82,8 +82,8 @@ impl Sampler {
     /// - `logits` has a wrong shape or dtype, or has neither all of the batch's rows nor just the needed ones.
     /// - The groups' running sequences are not as many as were pushed.
     /// - `edits` is not empty, and does not have one for each running sequence.
-    /// - The batch has a [draft](Batch::push_draft), which only [`verify`](Self::verify) takes, or a sequence that was
-    ///   [pushed ahead](Batch::push_ahead), which only [`submit_batch`](Self::submit_batch) takes.
+    /// - The batch has a [draft](Batch::push_draft), which [`verify_groups`](Self::verify_groups) takes, or a group that
+    ///   was [pushed ahead](Batch::push_group_ahead), which [`submit_groups`](Self::submit_groups) takes.
     /// - A batch processor or the device fails.
     ///
     /// Any other fault fails one group. If any of a group's rows fails, the whole group is unchanged.

@@ -17,7 +17,7 @@ impl<'a> Call<'a, '_> {
     #[inline]
     pub(super) fn draw(&mut self, goal: Goal, tasks: &[Task<'_>]) -> Result<Draws, Error> {
         let [task] = tasks else { return self.draw_batch(goal, tasks) };
-        if self.wire.is_some() || self.has_processors(task) {
+        if self.wire.is_some() || self.has_processors(task) || self.is_given(task) {
             return self.draw_batch(goal, tasks);
         }
         let mut prepared = Prepared::default();
@@ -56,6 +56,12 @@ impl<'a> Call<'a, '_> {
         has_any && !task.only_scores()
     }
 
+    /// Whether the caller's edits give the task its token.
+    #[inline]
+    pub(super) fn is_given(&self, task: &Task<'_>) -> bool {
+        self.edits.get(task.entry).is_some_and(|edits| edits.token.is_some())
+    }
+
     #[inline(never)]
     fn draw_batch(&mut self, goal: Goal, tasks: &[Task<'_>]) -> Result<Draws, Error> {
         let prepared = self.prepare(tasks);
@@ -64,7 +70,13 @@ impl<'a> Call<'a, '_> {
             let jobs = ready.iter_mut().map(|ready| (&mut ready.job, ready.has_processors));
             agreement::on_jobs(wire, jobs.collect(), self.sampler.vocab_size())?;
         }
-        self.execute(goal, ready)
+        let mut draws = self.execute(goal, ready)?;
+        for (task, drawn) in tasks.iter().zip(&mut draws) {
+            if let Ok(drawn) = drawn {
+                drawn.is_given = self.is_given(task);
+            }
+        }
+        Ok(draws)
     }
 
     /// Works out each task's masks and effects.

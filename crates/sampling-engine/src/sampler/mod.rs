@@ -10,6 +10,7 @@ mod processed;
 mod rows;
 mod sharded;
 mod verify;
+mod verify_groups;
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;

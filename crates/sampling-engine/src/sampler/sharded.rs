@@ -257,7 +257,7 @@ impl<'a> ShardedSampler<'a> {
     /// - `logits` has a wrong shape or dtype, or has neither all of the batch's rows nor just the needed ones.
     /// - The groups' running sequences are not as many as were pushed.
     /// - `edits` is not empty, and does not have one for each running sequence.
-    /// - The batch has a draft, or a sequence that is ahead.
+    /// - The batch has a draft.
     /// - A batch processor or the device fails.
     /// - The ranks were not given the same work, or the collective fails.
     ///
@@ -296,6 +296,32 @@ impl<'a> ShardedSampler<'a> {
         edits: &[RowEdits<'_>],
     ) -> Result<Verified, Error> {
         self.together(logits.into(), edits, |call| call.verify(batch, sequences, drafts))
+    }
+
+    /// Takes each group through one step with its drafts. Every rank must have the same drafts, with whole rows of any
+    /// probabilities. This is the sharded form of [`Sampler::verify_groups`].
+    ///
+    /// # Errors
+    ///
+    /// The call fails on every rank, if any of these happens on one:
+    ///
+    /// - `logits` has a wrong shape or dtype, or has neither all of the batch's rows nor just the needed ones.
+    /// - The groups' running sequences are not as many as were pushed, or there is not one draft for each.
+    /// - `edits` is not empty, and has neither one for each running sequence nor one for each position.
+    /// - The batch has a sequence that is ahead.
+    /// - A batch processor or the device fails.
+    /// - The ranks were not given the same work, or the collective fails.
+    ///
+    /// Any other fault fails one group on every rank, and leaves it unchanged.
+    pub fn verify_groups<'g, 'l>(
+        &mut self,
+        logits: impl Into<Logits<'l>>,
+        batch: &Batch,
+        groups: impl IntoIterator<Item = &'g mut Group>,
+        drafts: &[Draft],
+        edits: &[RowEdits<'_>],
+    ) -> Result<Vec<Result<GroupStep, RowError>>, Error> {
+        self.together(logits.into(), edits, |call| call.verify_groups(batch, groups, drafts))
     }
 
     /// Computes what each sequence would draw from. The rows are gathered, so every rank gets them whole. This is the

@@ -22,7 +22,7 @@ impl Sampler {
     /// a sequence that was pushed without one.
     ///
     /// Afterwards, cut each sequence's cache to all of its tokens but the last. `docs/needs.md` says which settings
-    /// cannot go with a draft, or with some rules of acceptance.
+    /// cannot go with a draft, or with some rules of acceptance. [`verify_groups`](Self::verify_groups) takes groups.
     ///
     /// # Errors
     ///
@@ -104,26 +104,57 @@ impl<'a> Call<'a, '_> {
         'a: 'c,
     {
         let sequences: Vec<&mut Sequence> = sequences.into_iter().collect();
-        let count = sequences.len();
+        let (fitted, edits) = self.fit_drafts(batch, sequences.len(), drafts)?;
+        let mut checks = Vec::new();
+        for (entry, sequence) in sequences.into_iter().enumerate() {
+            let refusal = sequence.check_independent();
+            let mut check = Check::new(
+                sequence,
+                &drafts[entry],
+                &batch.entries[entry],
+                edits[entry],
+                self.sampler.vocab_size(),
+            );
+            if let Err(error) = refusal {
+                check.abandon(error);
+            }
+            checks.push(check);
+        }
+        Ok((fitted, checks))
+    }
+
+    /// Checks `batch` against the call's logits and edits, and against the number of `sequences` and the `drafts` that
+    /// it was given. It also returns the edits of each entry.
+    pub(super) fn fit_drafts<'b>(
+        &self,
+        batch: &'b Batch,
+        sequences: usize,
+        drafts: &[Draft],
+    ) -> Result<(FittedBatch<'b>, Vec<OwnEdits<'a>>), Error> {
         require!(
-            drafts.len() == count,
+            drafts.len() == sequences,
             "the number of drafts",
             drafts.len(),
-            "{count}, one for each sequence"
+            "{sequences}, one for each sequence"
         );
         let vocab_size = self.sampler.vocab_size();
-        let fitted =
-            FittedBatch::new(batch, self.logits.rows(), count, vocab_size, CallKind::Verifying)?;
+        let fitted = FittedBatch::new(
+            batch,
+            self.logits.rows(),
+            sequences,
+            vocab_size,
+            CallKind::Verifying,
+        )?;
         let are_per_position = self.has_edits_per_position(batch)?;
 
-        let mut checks = Vec::new();
+        let mut edits_of_entries = Vec::with_capacity(sequences);
         let mut edits = OwnEdits { all: self.edits, first: 0, are_per_position };
-        for ((sequence, draft), entry) in sequences.into_iter().zip(drafts).zip(&batch.entries) {
-            checks.push(Check::new(sequence, draft, entry, edits, vocab_size));
+        for entry in &batch.entries {
+            edits_of_entries.push(edits);
             // The next sequence's edits follow those of this one's last position.
             edits.first = edits.index(entry.draft_len) + 1;
         }
-        Ok((fitted, checks))
+        Ok((fitted, edits_of_entries))
     }
 
     /// Whether the call has edits for each position of the batch. It fails unless the call has those, or edits for

@@ -36,9 +36,21 @@ impl Sequence {
     ///
     /// The sequence has finished, a grammar refuses the token, or a stopper panics.
     pub fn push(&mut self, token: u32) -> Result<(), RowError> {
+        self.append(token)?;
+        Ok(())
+    }
+
+    /// Appends a token as [`push`](Self::push) does, and returns its sample, which has the token's text and any finish
+    /// reason. It has no logprobs, as those need the logits: give the token to a step with
+    /// [`RowEdits::token`](crate::RowEdits::token) for them.
+    ///
+    /// # Errors
+    ///
+    /// The sequence has finished, a grammar refuses the token, or a stopper panics.
+    pub fn append(&mut self, token: u32) -> Result<Sample, RowError> {
         let sample = self.preview(token, None)?;
         self.apply(&sample);
-        Ok(())
+        Ok(sample)
     }
 
     /// Appends a token from [`Sampler::sample`](crate::Sampler::sample), exactly as `step` would have.
@@ -57,8 +69,11 @@ impl Sequence {
             return Err(RowError::StaleSample);
         }
         // The settings may have changed since the draw, so the stops are checked again.
-        let sample = self.consequences(receipt.token, receipt.evidence, true)?;
-        self.apply(&sample);
+        let mut checked = self.consequences(receipt.token, receipt.evidence, receipt.is_drawn)?;
+        if self.membership.is_some() {
+            checked.logprobs.clone_from(&sample.logprobs);
+        }
+        self.apply(&checked);
         Ok(())
     }
 
@@ -71,12 +86,17 @@ impl Sequence {
     /// The sample for the outcome of this sequence's job.
     pub(crate) fn sample_of(&self, drawn: Drawn) -> Result<Sample, RowError> {
         let wants = wants_of(self);
+        let mut memory = self.journal.memory();
+        // The selector learns nothing from a given token that it could not have drawn.
+        if !drawn.is_given || drawn.log_probability.is_finite() {
+            memory = memory.after(self.request.plan.selector, drawn.log_probability);
+        }
         let evidence = Evidence {
-            memory: self.journal.memory().after(self.request.plan.selector, drawn.log_probability),
+            memory,
             raw_logprob: wants.raw_logprob.then_some(drawn.raw_logprob),
             probability: wants.untruncated_logprob.then(|| drawn.untruncated_logprob.exp()),
         };
-        let mut sample = self.consequences(drawn.token, evidence, true)?;
+        let mut sample = self.consequences(drawn.token, evidence, !drawn.is_given)?;
         // A token that is taken back has nothing to report.
         if sample.rewind.is_none() {
             // A beam's listing holds its candidates, and not its logprobs.
@@ -105,6 +125,11 @@ impl Sequence {
             let length = extent.byte_len - self.transcript.latest().byte_len;
             let bytes = self.request.speller.spelling_of_length(token, length).unwrap_or_default();
             outline.push(&self.request, &self.history.output, Piece { token: Some(token), bytes });
+        }
+        if let Some(logprobs) = &sample.logprobs
+            && let Some(membership) = &mut self.membership
+        {
+            membership.push(self.history.output.len(), logprobs);
         }
         self.history.output.push(token);
         self.journal.push(token, evidence);
@@ -212,6 +237,7 @@ impl Sequence {
                 key: self.key,
                 fingerprint,
                 token,
+                is_drawn,
                 evidence,
                 extent,
                 search: found.search,

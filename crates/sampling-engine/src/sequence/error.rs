@@ -111,13 +111,18 @@ pub enum RowError {
         "guidance_scale needs the logits after the negative prompt too: give them with Batch::push_unconditional or RowEdits::unconditional"
     )]
     NeedsUnconditional,
+    /// The sequence is a beam, or its group's other samples are yet to be forked from it, and it was verified alone.
+    #[error(
+        "the sequence's next token decides the rest of its group, so it cannot be verified alone: use Sampler::verify_groups"
+    )]
+    NeedsGroup,
 }
 
 impl RowError {
     /// Returns the error for a row of a draft's probabilities that is `found` where it should be `expected`.
     pub(crate) fn bad_draft_row(found: String, expected: impl Into<String>) -> Self {
         Self::InvalidDraft(ParamsError::invalid(
-            "a row of the draft's probabilities",
+            "a row of the draft's distributions",
             found,
             expected.into(),
         ))

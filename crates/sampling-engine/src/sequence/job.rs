@@ -5,6 +5,7 @@ use sampling_ops::backend::{
     CustomStage, Drawn, Few, Job, Listing, Masks, SecondRow, TokenSets, Trial, View, Wants,
     Weighted,
 };
+use sampling_params::{ParamsError, require};
 
 use super::shaping::{CallInputs, Outlook, Shaping};
 use super::{Role, RowError, Sequence};
@@ -28,6 +29,8 @@ pub(crate) struct Task<'a> {
 pub(crate) enum Pick<'a> {
     /// The task draws with the sequence's noise.
     Draw,
+    /// The task draws with the sequence's noise, and also gives the row that it draws from.
+    DrawAndKeepRow,
     /// The task draws with rejection sampling's own noise.
     Residual,
     /// The task does rejection sampling, with this drafted token and perhaps the probabilities that it was drawn from.
@@ -64,6 +67,8 @@ pub(crate) struct Prepared<'a> {
     shaping: Shaping<'a>,
     custom: Vec<CustomStage<'a>>,
     second_row: Option<SecondRow<'a>>,
+    /// The token that the caller's edits give in place of a draw.
+    given: Option<u32>,
 }
 
 impl<'a> Prepared<'a> {
@@ -78,6 +83,10 @@ impl<'a> Prepared<'a> {
             Moment::Next => self.shaping.fill(sequence, inputs, 0)?,
             Moment::Ahead(steps) => self.shaping.fill(sequence, inputs, steps)?,
             Moment::Drafted(_) => {}
+        }
+        if let Some(token) = inputs.edits.token {
+            task.check_can_be_given(token).map_err(RowError::InvalidEdits)?;
+            self.given = Some(token);
         }
         if sequence.hooks.has_stages() {
             self.custom = sequence.hooks.placed_stages(sequence);
@@ -108,6 +117,20 @@ impl<'a> Task<'a> {
         matches!(self.pick, Pick::ScorePrompt(_) | Pick::ScoreOutput(_))
     }
 
+    /// Refuses a token from the caller for a task that makes no plain draw for that token to replace.
+    #[cold]
+    fn check_can_be_given(&self, token: u32) -> Result<(), ParamsError> {
+        const FIELD: &str = "the step's token";
+        require!(!self.sequence.request.is_beam(), FIELD, token, "unset in a beam search");
+        require!(
+            matches!(self.pick, Pick::Draw),
+            FIELD,
+            token,
+            "unset, unless the draft's acceptance is Match"
+        );
+        Ok(())
+    }
+
     /// The task's job. `prepared` has been [filled](Prepared::fill) for this task.
     #[inline]
     pub(crate) fn job<'j>(&'j self, prepared: &'j Prepared<'j>) -> Job<'j> {
@@ -119,7 +142,7 @@ impl<'a> Task<'a> {
             Moment::Drafted(outlook) => (&outlook.shaping, &outlook.counts[..], outlook.key),
         };
         let (key, given, trial) = match self.pick {
-            Pick::Draw => (key, None, None),
+            Pick::Draw | Pick::DrawAndKeepRow => (key, prepared.given, None),
             Pick::Residual => (key.for_residual(), None, None),
             Pick::Rejection(token, draft) => (key, None, Some(Trial::Rejection(token, draft))),
             Pick::Weighed(token) => (key, Some(token), Some(Trial::Standing)),
@@ -163,7 +186,7 @@ impl<'a> Task<'a> {
             key,
             given,
             trial,
-            wants: wants_of(sequence),
+            wants: Wants { row: matches!(self.pick, Pick::DrawAndKeepRow), ..wants_of(sequence) },
         }
     }
 

@@ -8,7 +8,8 @@
 //! - [`grammars`] holds it to a grammar, a format of calls and a constraint, with [`verdicts`] on its markup;
 //! - [`watch`] knows how much of a banned string the text ends with;
 //! - [`retries`] has the bans and attempts of places that are drawn again;
-//! - [`hooks`] has the caller's own code.
+//! - [`hooks`] has the caller's own code;
+//! - [`membership`] has the logprobs of a sequence that is in a group.
 //!
 //! The windows are among the [`rules`](crate::rules), and the transcript is in [`text`](crate::text).
 //! The other files put the parts to work: [`shaping`] and [`job`] describe a draw to a back end, [`advance`] adds a
@@ -22,6 +23,7 @@ pub(crate) mod hooks;
 mod job;
 mod journal;
 pub(crate) mod logprobs;
+mod membership;
 mod needs;
 mod outline;
 mod output;
@@ -53,6 +55,7 @@ use grammars::{Grammars, SoFar};
 use hooks::Hooks;
 pub(crate) use job::{Draws, Moment, Pick, Prepared, Task};
 use journal::Journal;
+use membership::Membership;
 use outline::Outline;
 use retries::Retries;
 pub(crate) use revise::Checkpoint;
@@ -83,6 +86,8 @@ pub struct Sequence {
     watch: Watch,
     retries: Retries,
     hooks: Hooks,
+    /// `None` unless the sequence is in a group, or is a copy of one that is.
+    membership: Option<Box<Membership>>,
     role: Role,
 }
 
@@ -106,6 +111,7 @@ struct Past {
     grammars: Grammars,
     retries: Retries,
     hooks: Hooks,
+    membership: Option<Box<Membership>>,
     role: Role,
 }
 
@@ -130,6 +136,7 @@ impl Past {
             grammars: Grammars::new(request, 0),
             retries: Retries::default(),
             hooks: Hooks::default(),
+            membership: None,
             role: Role::Output,
         }
     }
@@ -165,6 +172,7 @@ impl Sequence {
             mut grammars,
             retries,
             hooks,
+            membership,
             role,
         } = past;
         let windows =
@@ -189,6 +197,7 @@ impl Sequence {
             grammars,
             retries,
             hooks,
+            membership,
             role,
         };
         sequence.apply_length_limits();
@@ -285,6 +294,7 @@ impl Sequence {
     pub fn fork(&self, stream: u32) -> Self {
         let mut fork = self.clone();
         fork.set_stream(stream);
+        fork.set_awaits_forks(false);
         fork
     }
 
@@ -421,6 +431,7 @@ impl Sequence {
     /// `logprobs`.
     pub(crate) fn become_draft(&mut self, logprobs: Option<usize>) {
         self.role = Role::Draft { logprobs };
+        self.membership = None;
         self.grammars.borrow_cursor();
     }
 }

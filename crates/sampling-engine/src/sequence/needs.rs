@@ -33,6 +33,11 @@ impl Sequence {
         self.request.negative_prompt.as_ref().filter(|_| matches!(self.role, Role::Output))
     }
 
+    /// Whether the sequence's draft can have any tokens. It cannot for a beam, or with `banned_strings`.
+    pub fn takes_drafts(&self) -> bool {
+        self.setting_with(Need::Rewinds).is_none()
+    }
+
     /// The name of the first of the sequence's settings that has `need`, if any has.
     pub(crate) fn setting_with(&self, need: Need) -> Option<&'static str> {
         self.settings().find(|setting| setting.has(need)).map(|setting| setting.name)

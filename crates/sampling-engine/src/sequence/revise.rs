@@ -45,6 +45,9 @@ impl Sequence {
             outline.truncate(output_len);
         }
         self.grammars.truncate(output_len);
+        if let Some(membership) = &mut self.membership {
+            membership.truncate(output_len);
+        }
         self.finish_reason = None;
         self.start_position();
         self.apply_length_limits();
@@ -84,9 +87,13 @@ impl Sequence {
         let mut past = Past {
             grammars: self.grammars.clone(),
             hooks: self.hooks.clone(),
+            membership: self.membership.take(),
             role: self.role,
             ..Past::before_output(&self.request, &prompt, self.seed(), self.journal.memory())
         };
+        if let Some(membership) = &mut past.membership {
+            membership.truncate(0);
+        }
         past.key.stream = self.stream();
         *self = Self::assemble(self.request.clone(), past, StillValid::default());
         Ok(())
@@ -130,6 +137,7 @@ impl Sequence {
             transcript: old.transcript,
             retries: old.retries,
             hooks: old.hooks,
+            membership: old.membership,
             role: old.role,
         };
         if !has_same_bans {

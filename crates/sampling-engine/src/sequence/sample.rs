@@ -7,7 +7,7 @@ use crate::rules::banned_strings::Search;
 use crate::text::transcript::Extent;
 use crate::{FinishReason, Logprobs};
 
-/// A drawn token.
+/// A token that has been drawn or [given](crate::RowEdits::token), with all that follows from it.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Sample {
@@ -41,6 +41,8 @@ pub(super) struct Receipt {
     /// The fingerprint of the history that it was drawn after.
     pub(super) fingerprint: u64,
     pub(super) token: u32,
+    /// Whether the sampler chose the token. One that was chosen elsewhere is never taken back for a banned string.
+    pub(super) is_drawn: bool,
     pub(super) evidence: Evidence,
     /// The state of the text after it.
     pub(super) extent: Extent,

@@ -1,8 +1,7 @@
 //! Drawing a draft from a draft model, or from a model's extra prediction heads.
 
-use candle_core::Tensor;
-
 use super::{Acceptance, Draft};
+use crate::batch::draft_row::Form;
 use crate::{Sample, Sequence};
 
 /// A throwaway copy of a sequence, which draws a draft with [`Sampler::draft`](crate::Sampler::draft).
@@ -27,7 +26,7 @@ impl Drafter {
     /// Keeps each token's whole distribution, for [rejection sampling](super::Acceptance::Rejection).
     /// Ask for this before the first token.
     pub fn with_probabilities(mut self) -> Self {
-        self.draft.probabilities.get_or_insert_default();
+        self.draft.rows.get_or_insert_default();
         self
     }
 
@@ -56,15 +55,15 @@ impl Drafter {
     }
 
     pub(crate) fn keeps_probabilities(&self) -> bool {
-        self.draft.probabilities.is_some()
+        self.draft.rows.is_some()
     }
 
     pub(crate) fn is_for_block_verification(&self) -> bool {
         self.draft.acceptance == Acceptance::Block
     }
 
-    /// Appends a drafted token. `probabilities` is the distribution that it was drawn from, if the drafter keeps those.
-    pub(crate) fn add(&mut self, sample: &Sample, probabilities: Option<Tensor>) {
+    /// Appends a drafted token. `distribution` is the one that it was drawn from, if the drafter keeps those.
+    pub(crate) fn add(&mut self, sample: &Sample, distribution: Option<Form>) {
         self.sequence.apply(sample);
         self.draft.tokens.push(sample.token);
         if self.is_for_block_verification() {
@@ -72,10 +71,10 @@ impl Drafter {
             // and so with other noise. A draft is far shorter than the limit on attempts, so this cannot fail.
             _ = self.sequence.set_attempt(self.draft.tokens.len() as u32);
         }
-        if let Some(rows) = &mut self.draft.probabilities
-            && let Some(row) = probabilities
+        if let Some(rows) = &mut self.draft.rows
+            && let Some(form) = distribution
         {
-            rows.push(row);
+            rows.push(form.into());
         }
     }
 }

@@ -175,6 +175,14 @@ impl Router {
         self.gpu(device).is_ok_and(|gpu| gpu.is_some())
     }
 
+    /// Whether a job on these logits may [want its row](crate::program::Wants::row). That takes the CPU kernel, on rows
+    /// that are on the CPU already and that it need not compute.
+    pub fn keeps_rows(&self, logits: &Logits<'_>) -> bool {
+        matches!(self.route, Route::Device | Route::Host)
+            && logits.device().is_cpu()
+            && !logits.is_of_head()
+    }
+
     /// Gets the kernel of `device` ready, if this route would use one.
     pub fn warm_up(&self, device: &Device) -> Result<(), Error> {
         check_not_capturing(device)?;

@@ -8,13 +8,14 @@
 
 use std::num::NonZeroU32;
 
-use candle_core::{DType, Tensor};
+use candle_core::{DType, Device, Tensor};
 
 use crate::noise::DrawKey;
 use crate::program::{
     Backend, Drawn, Excess, Few, Goal, Job, Outcome, Primitive, RowFault, Standing, Trial,
     Weighted, split,
 };
+use crate::simd::{self, exp};
 use crate::{Error, Logits};
 
 /// A wrapper that lets the back end `B` take jobs with trials too.
@@ -90,20 +91,20 @@ impl<'a> Settled<'a> {
 struct Target {
     /// The job's written row, with −∞ for the removed tokens.
     logits: Vec<f32>,
-    max: f32,
-    /// The sum of exp(logit − `max`) over the row.
+    /// For each token, the exponential of its logit less the row's maximum.
+    weights: Vec<f32>,
+    /// The sum of `weights`.
     mass: f64,
 }
 
 impl Target {
     /// Reads a written row back to the host. The row must have a survivor.
     fn new(row: &Tensor) -> Result<Self, Error> {
-        let logits: Vec<f32> = row.force_contiguous()?.to_vec1()?;
-        let max = logits.iter().copied().fold(f32::MIN, f32::max);
-        // While the mass is 1, `probability_of` gives each token's weight.
-        let mut target = Self { logits, max, mass: 1.0 };
-        target.mass = target.logits.iter().map(|&logit| target.probability_of(logit)).sum();
-        Ok(target)
+        let level = simd::level::current();
+        let logits = values_on_host(row)?;
+        let mut weights = Vec::new();
+        exp::weights(level, &logits, simd::max(level, &logits), &mut weights);
+        Ok(Self { mass: simd::sum(level, &weights), logits, weights })
     }
 
     /// Runs the job's trial. The inner error is the fault of this job alone, whose draft is not a
@@ -122,19 +123,26 @@ impl Target {
             let standing = job.given.and_then(|token| self.standing(token));
             return Ok(Ok(Settled { standing, ..Settled::new(*job) }));
         };
-        let draft = match probabilities.map(draft_probabilities).transpose()? {
-            Some(Ok(probabilities)) => Some(probabilities),
+        let draft = match probabilities.map(DraftValues::read).transpose()? {
+            Some(Ok(values)) => Some(values),
             Some(Err(fault)) => return Ok(Err(fault)),
             None => None,
         };
         let q = |id: u32| {
-            f64::from(draft.as_ref().map_or(f32::from(id == token), |draft| draft[id as usize]))
+            draft.as_ref().map_or(f64::from(id == token), |draft| draft.probability_of(id))
         };
-        let excess_of = |(id, &logit)| (weight * self.probability_of(logit) - q(id)).max(0.0);
-        let excesses = (0..).zip(&self.logits).map(excess_of);
+        // Most of a row has usually been removed, and a token with no weight has no excess.
+        let excess_of = |(id, &own_weight): (u32, &f32)| {
+            if own_weight == 0.0 {
+                0.0
+            } else {
+                (weight * self.probability_of(id) - q(id)).max(0.0)
+            }
+        };
+        let excesses = (0..).zip(&self.weights).map(excess_of);
         // A token that is no survivor may be past the end of the draft, so its q is never read.
         let (own_p, own_q) =
-            self.survivor(token).map_or((0.0, 1.0), |logit| (self.probability_of(logit), q(token)));
+            self.survivor(token).map_or((0.0, 1.0), |_| (self.probability_of(token), q(token)));
 
         if let Some(Trial::Excess(_)) = job.trial {
             let excess = Some(Excess::new(excesses.sum(), own_p, own_q));
@@ -155,13 +163,8 @@ impl Target {
         Ok(Ok(Settled::new(Job { given, key, ..*job })))
     }
 
-    fn probability_of(&self, logit: f32) -> f64 {
-        // Most of a row has usually been removed, so this test saves most of the exponentials.
-        if logit == f32::NEG_INFINITY {
-            0.0
-        } else {
-            f64::from((logit - self.max).exp()) / self.mass
-        }
+    fn probability_of(&self, id: u32) -> f64 {
+        f64::from(self.weights[id as usize]) / self.mass
     }
 
     /// Returns a token's logit, or `None` if the token has been removed or is past the vocabulary.
@@ -178,7 +181,7 @@ impl Target {
         for (id, &logit) in (0..).zip(&self.logits) {
             if logit > own || (logit == own && id < token) {
                 rank = rank.saturating_add(1);
-                share += self.probability_of(logit);
+                share += self.probability_of(id);
             }
         }
         Some(Standing { rank, share_before: share as f32 })
@@ -192,20 +195,43 @@ fn draw_from(logits: &[f32], key: DrawKey, backend: &dyn Backend) -> Result<Opti
     Ok(outcome.ok().map(|drawn| drawn.token))
 }
 
-/// Copies a draft's probabilities to the host, and scales them to add up to 1. A draft model may
-/// give its padding a share, so the sum is over the whole row.
-///
-/// The outer result fails if `draft` is not a vector, or cannot be read back from its device. The
-/// inner result is the fault of the draft's own row: a probability is negative or NaN, or the sum
-/// is too far from 1.
-fn draft_probabilities(draft: &Tensor) -> Result<Result<Vec<f32>, RowFault>, Error> {
-    let on_host = draft.force_contiguous()?.to_device(&candle_core::Device::Cpu)?;
-    let values: Vec<f32> = on_host.to_dtype(DType::F32)?.to_vec1()?;
-    // A negative value counts as NaN, so that the sum alone shows whether the draft is sound.
-    let term = |&value: &f32| if value >= 0.0 { f64::from(value) } else { f64::NAN };
-    let sum: f64 = values.iter().map(term).sum();
-    if sum.is_nan() || (sum - 1.0).abs() > f64::from(Trial::SUM_TOLERANCE) {
-        return Ok(Err(RowFault::bad_draft(sum as f32)));
+/// Copies a vector to the host, in f32.
+fn values_on_host(row: &Tensor) -> Result<Vec<f32>, Error> {
+    // Reading back a view of a GPU's tensor would copy all of its backing storage.
+    let on_host = if row.device().is_cpu() {
+        row.clone()
+    } else {
+        row.force_contiguous()?.to_device(&Device::Cpu)?
+    };
+    Ok(on_host.to_dtype(DType::F32)?.to_vec1()?)
+}
+
+/// A draft's distribution q, on the host.
+struct DraftValues {
+    /// The probabilities as they were given, which add up to nearly 1.
+    values: Vec<f32>,
+    /// The sum of `values`. A draft model may give its padding a share, so this is over the whole row.
+    sum: f64,
+}
+
+impl DraftValues {
+    /// Copies a draft's probabilities to the host.
+    ///
+    /// The outer result fails if `draft` is not a vector, or cannot be read back from its device. The
+    /// inner result is the fault of the draft's own row: a probability is negative or NaN, or the sum
+    /// is too far from 1.
+    fn read(draft: &Tensor) -> Result<Result<Self, RowFault>, Error> {
+        let values = values_on_host(draft)?;
+        // Unlike `any`, this fold has no early exit, and so runs on vectors.
+        let has_negative = values.iter().fold(false, |found, &value| found | (value < 0.0));
+        let sum = if has_negative { f64::NAN } else { simd::sum(simd::level::current(), &values) };
+        if sum.is_nan() || (sum - 1.0).abs() > f64::from(Trial::SUM_TOLERANCE) {
+            return Ok(Err(RowFault::bad_draft(sum as f32)));
+        }
+        Ok(Ok(Self { values, sum }))
     }
-    Ok(Ok(values.into_iter().map(|value| (f64::from(value) / sum) as f32).collect()))
+
+    fn probability_of(&self, id: u32) -> f64 {
+        f64::from(self.values[id as usize]) / self.sum
+    }
 }

@@ -65,6 +65,8 @@ pub enum Primitive {
     ReportEntropy,
     /// Reporting the ids of a row's survivors.
     ListSurvivors,
+    /// Reporting the row that a token was drawn from, beside that token.
+    KeepRow,
     /// Calling a closure of the caller's.
     Custom,
     /// [`Effect::Guide`].

@@ -186,6 +186,9 @@ impl<'a> Job<'a> {
         if self.wants.survivors {
             emit(Op::ListSurvivors { only_token: self.is_greedy() });
         }
+        if self.wants.row {
+            emit(Op::KeepRow { only_token: self.is_greedy() });
+        }
     }
 
     /// Emits what a trial or a selector makes of a greedy row, whose one token is certain.

@@ -114,6 +114,8 @@ pub struct Wants<'a> {
     pub entropy: Option<View>,
     /// Whether the job wants the ids of the tokens that its token was drawn among.
     pub survivors: bool,
+    /// Whether the job wants the row that its token was drawn from. Only the CPU kernel gives that beside a token.
+    pub row: bool,
 }
 
 impl Wants<'_> {
@@ -125,6 +127,7 @@ impl Wants<'_> {
             || self.listing.is_some()
             || self.entropy.is_some()
             || self.survivors
+            || self.row
     }
 }
 

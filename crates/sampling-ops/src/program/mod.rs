@@ -10,6 +10,7 @@ mod effect;
 pub(crate) mod filter;
 mod flow;
 mod job;
+mod kept_row;
 pub(crate) mod op;
 mod outcome;
 pub(crate) mod record;
@@ -23,6 +24,7 @@ pub use job::{
     Choice, CustomStage, Goal, Job, Listing, Masks, SecondRow, TokenCount, TokenSets, Trial, View,
     Wants, Weighted, is_allowed,
 };
+pub use kept_row::KeptRow;
 pub use outcome::{
     Drawn, Excess, Normalizer, Outcome, RowFault, Scores, Standing, Submitted, Token, by_rank,
 };

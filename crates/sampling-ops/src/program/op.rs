@@ -81,6 +81,8 @@ pub(crate) enum Op<'a> {
     ReportEntropy,
     /// Answers with the survivors' ids. With `only_token`, it lists the job's token alone.
     ListSurvivors { only_token: bool },
+    /// Answers with the row, beside the token. With `only_token`, the job's token is the row's one survivor.
+    KeepRow { only_token: bool },
     /// Answers with the row.
     WriteRow,
 }
@@ -95,6 +97,7 @@ impl Op<'_> {
             Self::Custom(_) => Primitive::Custom,
             Self::ReportEntropy => Primitive::ReportEntropy,
             Self::ListSurvivors { .. } => Primitive::ListSurvivors,
+            Self::KeepRow { .. } => Primitive::KeepRow,
             _ => Primitive::Common,
         }
     }

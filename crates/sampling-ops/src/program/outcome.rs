@@ -5,6 +5,7 @@ use std::num::NonZeroU32;
 
 use candle_core::Tensor;
 
+use super::kept_row::KeptRow;
 use super::split::Few;
 
 /// A job's token, or why it has none.
@@ -68,8 +69,8 @@ impl Excess {
 pub struct Drawn {
     /// The token's id.
     pub token: u32,
-    /// The logarithm of the probability that the job's selector learns from. For a given token that
-    /// did not survive, it means nothing.
+    /// The logarithm of the probability that the job's selector learns from. It is not finite for a given
+    /// token that the stages have removed.
     pub log_probability: f32,
     /// The token's logprob in the model's own distribution.
     pub raw_logprob: f32,
@@ -88,6 +89,10 @@ pub struct Drawn {
     /// The row that the job would draw from, as f32 logits with −∞ for removed tokens. Only
     /// [`Goal::Row`](super::Goal::Row) sets it, and the other fields then mean nothing.
     pub row: Option<Tensor>,
+    /// The row that the token was drawn from, if the job [wanted](super::Wants::row) it.
+    pub kept_row: Option<KeptRow>,
+    /// Whether the sampler's caller chose the token. No back end sets this, as a job is also given the tokens of drafts.
+    pub is_given: bool,
 }
 
 /// The answer to a listing. A removed token's value is −∞.

@@ -44,6 +44,22 @@ pub(crate) fn weights(level: Level, logits: &[f32], max: f32, weights: &mut Vec<
     dispatch!(level, simd => weigh(simd, logits, max, weights));
 }
 
+/// Turns logits whose maximum is `max` into their probabilities. With no survivor, they are all 0.
+pub(crate) fn softmax(level: Level, values: &mut [f32], max: f32) {
+    if max == f32::NEG_INFINITY {
+        return values.fill(0.0);
+    }
+    let mut block_weights = Vec::with_capacity(BLOCK);
+    let mut mass = 0.0;
+    for block in values.chunks_mut(BLOCK) {
+        weights(level, block, max, &mut block_weights);
+        mass += super::sum(level, &block_weights);
+        block.copy_from_slice(&block_weights);
+    }
+    let mass = mass as f32;
+    super::map(level, values, move |weight| weight / mass);
+}
+
 /// Returns the sum of a block's weights. No logit may be above `max`.
 #[inline]
 pub(crate) fn mass(level: Level, block: &Block, max: f32) -> f32 {

@@ -1,13 +1,14 @@
 //! Submitting the next token of each draft.
 
 use candle_core::Tensor;
-use sampling_ops::backend::{Drawn, Few, Goal, Token};
+use sampling_ops::backend::{Few, Goal, Token};
 
 use super::super::call::{Call, tasks_of};
+use super::super::draft::{DraftedToken, drawing_task};
 use super::{InFlight, PLACEHOLDER, Stamp};
-use crate::sequence::{Draws, Moment, Task};
+use crate::sequence::{Moment, Task};
 use crate::speculation::Drafter;
-use crate::{Error, Logits, RowError, Sample, Sampler, filters};
+use crate::{Error, Logits, RowError, Sample, Sampler};
 
 /// The next token of some drafts, queued on the logits' device. Dropping it discards those tokens.
 ///
@@ -40,7 +41,8 @@ use crate::{Error, Logits, RowError, Sample, Sampler, filters};
 pub struct PendingDraft {
     /// A stamp for each drafter, in the order of the rows.
     stamps: Few<Stamp>,
-    /// The rows that the tokens are drawn from, for the drafters that keep their probabilities. It is `None` if none does.
+    /// The rows that the tokens are drawn from, for the drafters that keep their probabilities. It is `None` if none does,
+    /// or if the draws give their own rows.
     distributions: Option<InFlight>,
     tokens: InFlight,
 }
@@ -71,8 +73,7 @@ impl Sampler {
 }
 
 impl Call<'_, '_> {
-    /// Queues the drafters' distributions, and then their tokens. A job gives either a whole row or a token, so the two
-    /// take a run each.
+    /// Queues the drafters' distributions, unless their draws can give those, and then their tokens.
     pub(super) fn submit_draft<'d>(
         &mut self,
         drafters: impl IntoIterator<Item = &'d Drafter>,
@@ -85,8 +86,9 @@ impl Call<'_, '_> {
         // Nothing is queued for a call whose tensor is unfit.
         self.target_for(drafters.len())?;
 
+        let draws_keep_rows = self.draws_keep_rows();
         let (tasks, counts) = tasks_of(&drafters, |&(row, drafter), tasks| {
-            if drafter.keeps_probabilities() {
+            if drafter.keeps_probabilities() && !draws_keep_rows {
                 tasks.push(task_of(row, drafter, ahead)?);
             }
             Ok(())
@@ -98,7 +100,7 @@ impl Call<'_, '_> {
         };
 
         let (tasks, counts) = tasks_of(&drafters, |&(row, drafter), tasks| {
-            tasks.push(task_of(row, drafter, ahead)?);
+            tasks.push(drawing_task(task_of(row, drafter, ahead)?, drafter, draws_keep_rows));
             Ok(())
         });
         let mut tokens: Few<Token> = drafters.iter().map(|_| PLACEHOLDER).collect();
@@ -153,38 +155,18 @@ impl PendingDraft {
         const FIELD: &str = "the number of drafters";
         let drafters: Few<&mut Drafter> = drafters.into_iter().collect();
         let tokens = self.tokens.wait(FIELD, drafters.len())?;
-        let mut distributions = Vec::new();
-        if let Some(in_flight) = self.distributions {
-            for draws in in_flight.wait(FIELD, drafters.len())? {
-                distributions.push(distribution_in(draws)?);
-            }
-        }
+        let mut written_rows = match self.distributions {
+            Some(in_flight) => Some(in_flight.wait(FIELD, drafters.len())?),
+            None => None,
+        };
 
-        let mut distributions = distributions.into_iter();
         let rows = drafters.into_iter().zip(tokens).zip(&self.stamps);
         let samples = rows.map(|((drafter, draws), stamp)| {
-            let distribution = distributions.next().unwrap_or(Ok(None));
+            let written = written_rows.as_mut().and_then(Iterator::next).transpose();
             let drawn = stamp.check_draws(drafter.sequence(), draws)?.remove(0)?;
-            let (sample, distribution) = (drafter.sequence().sample_of(drawn)?, distribution?);
-            if distribution.is_some() != drafter.keeps_probabilities() {
-                return Err(RowError::StaleSample);
-            }
-            drafter.add(&sample, distribution);
-            Ok(sample)
+            let written = written?.and_then(|mut draws| draws.pop()).transpose()?;
+            Ok(DraftedToken::new(drafter, drawn, written)?.add_to(drafter))
         });
         Ok(samples.collect())
-    }
-}
-
-/// Returns the probabilities of the row in a drafter's `draws`, if it has one. The inner error is the drafter's own.
-fn distribution_in(
-    draws: Result<Draws, RowError>,
-) -> Result<Result<Option<Tensor>, RowError>, Error> {
-    match draws.and_then(|mut draws| draws.pop().transpose()) {
-        Ok(Some(Drawn { row: Some(row), .. })) => {
-            Ok(Ok(Some(filters::plain::probabilities(&row)?)))
-        }
-        Ok(_) => Ok(Ok(None)),
-        Err(error) => Ok(Err(error)),
     }
 }

@@ -94,6 +94,8 @@ struct InFlight {
     results: EarlyResults,
     /// The jobs on the device: one for each `None` in `results`, in the same order.
     queued: Submitted,
+    /// For each task, whether the caller's edits have given it its token.
+    are_given: Few<bool>,
 }
 
 impl InFlight {
@@ -109,8 +111,10 @@ impl InFlight {
         require!(found == submitted, field, found, "{submitted}, as were submitted");
         let outcomes = (self.queued.wait)()?;
         let mut from_device = outcomes.into_iter().map(|outcome| outcome.map_err(RowError::from));
-        let mut draws =
+        let results =
             self.results.into_iter().filter_map(move |early| early.or_else(|| from_device.next()));
+        let mut draws =
+            results.zip(self.are_given).map(|(drawn, is_given)| Ok(Drawn { is_given, ..drawn? }));
         Ok(self.counts.into_iter().map(move |count| Ok(draws.by_ref().take(count?).collect())))
     }
 }
@@ -165,7 +169,8 @@ impl Call<'_, '_> {
             }
         })?;
         let queued = self.submit_jobs(&jobs, goal, &results, (tokens, target.as_ref()))?;
-        Ok(InFlight { counts, results, queued })
+        let are_given = tasks.iter().map(|task| self.is_given(task)).collect();
+        Ok(InFlight { counts, results, queued, are_given })
     }
 
     /// Stands in for [`queue`](Self::queue) in a sharded call. The ranks' rounds go through the host, so every token is
@@ -182,7 +187,8 @@ impl Call<'_, '_> {
         let queued = self.submit_jobs(&[], Goal::Token, &results, (tokens, None))?;
         // The upload of the tokens can fail on one rank alone. An empty round lets the others hear of that.
         self.agree_on_draws(&mut [])?;
-        Ok(InFlight { counts, results, queued })
+        let are_given = tasks.iter().map(|task| self.is_given(task)).collect();
+        Ok(InFlight { counts, results, queued, are_given })
     }
 
     /// Gives the router `jobs`, which are those of the tasks with no result yet. Each of `tokens` that names a task is

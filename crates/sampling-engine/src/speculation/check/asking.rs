@@ -1,6 +1,5 @@
 //! The tasks that a check asks a round for.
 
-use super::validate::check_row_shape;
 use super::{Ask, Check, RoundResults};
 use crate::RowError;
 use crate::batch::FittedBatch;
@@ -133,10 +132,10 @@ impl<'a> Check<'a> {
             return Ok(Pick::Draw);
         }
         let Some(token) = drafted else { return Ok(Pick::Residual) };
-        let probabilities = self.draft.probabilities.as_ref().map(|rows| &rows[position]);
-        if let Some(row) = probabilities {
-            check_row_shape(row, self.vocab_size)?;
-        }
+        let probabilities = match &self.draft.rows {
+            Some(rows) => Some(rows[position].probabilities(self.vocab_size)?),
+            None => None,
+        };
         Ok(Pick::Rejection(token, probabilities))
     }
 }

@@ -22,6 +22,7 @@ use super::{Acceptance, Draft, Verdict};
 use crate::batch::Entry;
 use crate::sequence::{Checkpoint, Draws, Outlook};
 use crate::{Logprobs, RowEdits, RowError, Sequence};
+pub(crate) use validate::check_draft;
 
 /// The state of one sequence's verification.
 pub(crate) struct Check<'a> {
@@ -134,9 +135,8 @@ impl<'a> Check<'a> {
         edits: OwnEdits<'a>,
         vocab_size: usize,
     ) -> Self {
-        let error = validate::check_draft(draft, sequence, entry.draft_len)
-            .map_err(RowError::InvalidDraft)
-            .err();
+        let error =
+            check_draft(draft, sequence, entry.draft_len).map_err(RowError::InvalidDraft).err();
         // A prompt chunk that stops short of the sequence's end draws nothing.
         let draws = entry.draws_from.is_some();
         let is_block = draws && draft.acceptance == Acceptance::Block;
@@ -177,6 +177,11 @@ impl<'a> Check<'a> {
             self.draft.acceptance,
             Acceptance::Match | Acceptance::Rejection | Acceptance::Never
         )
+    }
+
+    /// The error that the check has failed with, if it has.
+    pub(crate) fn error(&self) -> Option<&RowError> {
+        self.error.as_ref()
     }
 
     /// The tokens that the check has committed so far, or the error that it has failed with.

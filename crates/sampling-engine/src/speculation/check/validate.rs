@@ -1,24 +1,19 @@
-//! Refusing a draft that does not fit its batch, its sequence's settings or the vocabulary.
+//! Refusing a draft that does not fit its batch or its sequence's settings.
 
-use candle_core::Tensor;
-use sampling_params::range::MAX_VOCAB_SIZE;
 use sampling_params::{refuse, require};
 
 use crate::rules::needs::Need;
 use crate::speculation::{Acceptance, Draft};
-use crate::{ParamsError, RowError, Sequence};
-
-/// The widest that a row of a draft's probabilities may be, with its padding.
-const MOST_COLUMNS: usize = 2 * MAX_VOCAB_SIZE;
+use crate::{ParamsError, Sequence};
 
 /// Checks a draft before any row is read. `pushed` is the length of the draft that the batch was given for `sequence`.
-pub(super) fn check_draft(
+pub(crate) fn check_draft(
     draft: &Draft,
     sequence: &Sequence,
     pushed: usize,
 ) -> Result<(), ParamsError> {
     check_length("the draft's length", draft.tokens.len(), pushed)?;
-    if let Some(rows) = &draft.probabilities {
+    if let Some(rows) = &draft.rows {
         check_length("the draft's number of distributions", rows.len(), pushed)?;
     }
     check_needs(draft, sequence)
@@ -52,15 +47,4 @@ fn check_needs(draft: &Draft, sequence: &Sequence) -> Result<(), ParamsError> {
         refuse!(RULE, "Block", "another with {setting}");
     }
     Ok(())
-}
-
-/// Checks that a row of a draft's probabilities has one dimension, and a value for every token.
-pub(super) fn check_row_shape(row: &Tensor, vocab_size: usize) -> Result<(), RowError> {
-    if let [columns] = *row.dims()
-        && (vocab_size..=MOST_COLUMNS).contains(&columns)
-    {
-        return Ok(());
-    }
-    let expected = format!("[at least {vocab_size}, and at most {MOST_COLUMNS}]");
-    Err(RowError::bad_draft_row(format!("of shape {:?}", row.dims()), expected))
 }

@@ -13,7 +13,7 @@ use crate::program::by_rank;
 use crate::program::filter::{FilterCall, FilterKernel, FilterOp, Output, Outputs, Table};
 use crate::program::op::{Op, Precision};
 use crate::simd::{self, Source, exp};
-use crate::{BLOCK, threads};
+use crate::threads;
 
 impl FilterKernel for Cpu {
     #[allow(unsafe_code)]
@@ -183,7 +183,7 @@ impl<'a> RowFilter<'a> {
             Output::Logits => self.put_nans_back(self.machine.row.write_to(floats)),
             Output::Probabilities => {
                 let values = self.machine.row.write_to(floats);
-                take_softmax(values, self.machine.row.max());
+                exp::softmax(simd::level::current(), values, self.machine.row.max());
                 self.put_nans_back(values);
             }
             Output::Token(keys) => {
@@ -226,21 +226,4 @@ impl<'a> RowFilter<'a> {
             }
         }
     }
-}
-
-/// Turns logits whose maximum is `max` into their probabilities. With no survivor, they are all 0.
-fn take_softmax(values: &mut [f32], max: f32) {
-    if max == f32::NEG_INFINITY {
-        return values.fill(0.0);
-    }
-    let level = simd::level::current();
-    let mut weights = Vec::with_capacity(BLOCK);
-    let mut mass = 0.0;
-    for block in values.chunks_mut(BLOCK) {
-        exp::weights(level, block, max, &mut weights);
-        mass += simd::sum(level, &weights);
-        block.copy_from_slice(&weights);
-    }
-    let mass = mass as f32;
-    simd::map(level, values, move |weight| weight / mass);
 }

@@ -7,7 +7,7 @@ use candle_core::{Device, Tensor};
 use super::row::{Row, Scratch};
 use crate::program::op::{self, Op, Precision, Slot};
 use crate::program::{
-    Drawn, Effect, Goal, Job, Listing, Normalizer, Outcome, Phase, RowFault, Scores,
+    Drawn, Effect, Goal, Job, KeptRow, Listing, Normalizer, Outcome, Phase, RowFault, Scores,
 };
 use crate::simd::{self, Source};
 
@@ -156,6 +156,7 @@ impl<'a> Machine<'a> {
                 }
             }
             Op::List(listing) => self.list(listing),
+            Op::KeepRow { only_token } => self.keep_row(only_token),
             Op::WriteRow => self.write_row(),
         }
     }
@@ -201,12 +202,18 @@ impl<'a> Machine<'a> {
     }
 
     #[inline(never)]
+    fn keep_row(&mut self, only_token: bool) {
+        let vocab_size = self.row.vocab_size;
+        self.drawn.kept_row = Some(match self.row.as_list() {
+            _ if only_token => KeptRow::listed(vec![self.drawn.token], vec![0.0], vocab_size),
+            Some(list) => KeptRow::listed(list.ids.clone(), list.logits.clone(), vocab_size),
+            None => KeptRow::whole(self.row.to_vec()),
+        });
+    }
+
+    #[inline(never)]
     fn write_row(&mut self) {
-        let mut logits = vec![f32::NEG_INFINITY; self.row.vocab_size];
-        let list = self.row.list_all();
-        for (&id, &logit) in list.ids.iter().zip(&list.logits) {
-            logits[id as usize] = logit;
-        }
+        let logits = self.row.to_vec();
         // Making a tensor of a vector on the CPU cannot fail.
         self.drawn.row = Tensor::from_vec(logits, self.row.vocab_size, &Device::Cpu).ok();
     }

@@ -26,7 +26,7 @@ pub(crate) struct TensorOps;
 
 impl Backend for TensorOps {
     fn supports(&self, primitive: Primitive) -> bool {
-        primitive != Primitive::Custom
+        !matches!(primitive, Primitive::Custom | Primitive::KeepRow)
     }
 
     fn run(

@@ -192,6 +192,21 @@ impl<'a> Row<'a> {
         unsafe { output.assume_init_mut() }
     }
 
+    /// Returns every token's logit, with −∞ for the removed tokens.
+    #[allow(unsafe_code)]
+    pub(super) fn to_vec(&self) -> Vec<f32> {
+        let mut logits = Vec::with_capacity(self.vocab_size);
+        self.write_to(&mut logits.spare_capacity_mut()[..self.vocab_size]);
+        // SAFETY: `write_to` has initialised that many elements.
+        unsafe { logits.set_len(self.vocab_size) };
+        logits
+    }
+
+    /// Returns the survivors, if the row has the form of a list.
+    pub(super) fn as_list(&self) -> Option<&Candidates> {
+        if self.blocks.is_none() { Some(self.list) } else { None }
+    }
+
     /// Makes `token` the only survivor, with a logit of 0. With `None`, no token survives.
     pub(super) fn force(&mut self, token: Option<u32>) {
         self.become_list();

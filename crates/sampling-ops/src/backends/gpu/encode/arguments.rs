@@ -71,6 +71,7 @@ impl Encoder<'_> {
                 self.words.extend([top as u32, named.len() as u32]);
                 self.with_words(Code::List, named)
             }
+            Op::KeepRow { .. } => unreachable!("the GPU kernel does not support keeping a row"),
             Op::WriteRow => Code::WriteRow,
         }
     }

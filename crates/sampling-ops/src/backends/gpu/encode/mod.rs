@@ -259,7 +259,11 @@ fn detail_for(op: Op<'_>) -> Detail {
         Op::ReportEntropy => Detail::Moments,
         Op::Draw(_) => Detail::MassBounds,
         Op::Restart | Op::Force(_) | Op::Mask(..) | Op::Edit(_) | Op::Repair => Detail::Nothing,
-        Op::Take(_) | Op::Report(_) | Op::ListSurvivors { .. } | Op::WriteRow => Detail::Nothing,
+        Op::Take(_)
+        | Op::Report(_)
+        | Op::ListSurvivors { .. }
+        | Op::KeepRow { .. }
+        | Op::WriteRow => Detail::Nothing,
         _ => Detail::Maxima,
     }
 }
