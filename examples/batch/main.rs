@@ -4,8 +4,7 @@
 //! cargo run --release --example batch -- examples/batch/requests.jsonl
 //! ```
 
-mod request;
-mod response;
+mod line;
 #[cfg(test)]
 mod tests;
 
@@ -17,11 +16,11 @@ use std::process::ExitCode;
 use anyhow::{Context, Result};
 use clap::Parser;
 use indicatif::{ProgressBar, ProgressStyle};
-use runner::model::{Model, ModelFlags};
+use runner::model::{DEFAULT_MAX_TOKENS, Model, ModelFlags};
 use runner::serving::Engine;
 use serde_json::Value;
 
-use request::Accepted;
+use line::Line;
 
 /// Runs a file of requests, which join the batch as others leave it. Results go to stdout as they
 /// finish. docs/examples.md describes both formats.
@@ -30,7 +29,7 @@ struct Flags {
     /// One chat or completion request on each line
     #[arg(value_name = "FILE.jsonl")]
     file: PathBuf,
-    /// The most requests that run at once
+    /// The most prompts that run at once
     #[arg(long, value_name = "N", default_value = "8")]
     max_running: NonZeroUsize,
     /// The most tokens of one prompt that a step reads
@@ -54,14 +53,8 @@ fn run(flags: &Flags, out: &mut impl Write) -> Result<()> {
         lines.zip(1..).filter(|(line, _)| !line.trim_ascii().is_empty()).collect();
 
     let model = Model::load(&flags.model)?;
-    let mut builder = model.sampler().untrusted_limits();
-    // A watermark in the model's files is the operator's, so no request may lift it.
-    let defaults = model.defaults.clone().resolve()?.params;
-    if defaults.watermarking_config.is_some() {
-        builder = builder.watermark(&defaults)?;
-    }
-    let sampler = builder.build();
-    let mut engine = Engine::new(&model, &sampler, flags.chunk.get());
+    let api = runner::job::api_of(&model, DEFAULT_MAX_TOKENS)?;
+    let mut engine = Engine::new(&model, api.sampler(), flags.chunk.get());
 
     let style = ProgressStyle::with_template("{wide_bar} {pos}/{len} requests, {msg}")?;
     let progress = ProgressBar::new(lines.len() as u64).with_style(style);
@@ -72,19 +65,24 @@ fn run(flags: &Flags, out: &mut impl Write) -> Result<()> {
         progress.suspend(|| writeln!(out, "{result}").and_then(|()| out.flush()))
     };
 
-    let (mut waiting, mut running) = (lines.iter(), Vec::<Accepted>::new());
+    let mut waiting = lines.iter();
+    let mut running: Vec<Line> = Vec::new();
     while waiting.len() > 0 || !running.is_empty() {
         while running.len() < flags.max_running.get()
             && let Some(&(line, number)) = waiting.next()
         {
-            match Accepted::read(line, number, &model, &sampler) {
-                Ok(accepted) => running.push(accepted),
+            match Line::start(line, number, &api, &model) {
+                Ok(line) => running.push(line),
                 Err(refusal) => finish(refusal)?,
             }
         }
-        engine.step(running.iter_mut().map(|accepted| &mut accepted.request))?;
-        for accepted in running.extract_if(.., |accepted| !accepted.request.is_running()) {
-            finish(accepted.result(&model))?;
+        let prompts = running.iter_mut().flat_map(|line| &mut line.job.prompts);
+        engine.step(prompts.filter(|prompt| prompt.is_running()).take(flags.max_running.get()))?;
+        for mut line in std::mem::take(&mut running) {
+            match line.result() {
+                Some(result) => finish(result)?,
+                None => running.push(line),
+            }
         }
         progress.set_message(format!("{} running, {} tokens", running.len(), engine.timing.tokens));
     }

@@ -60,9 +60,9 @@ fn a_bad_request_fails_alone() {
         (br#"{"custom_id": 7, "prompt": "b", "top_p": 2}"#, "top_p is 2.0"),
         (br#"{"prompt": "b", "n": 129}"#, "n is 129, but must be at most 128"),
         (br#"{"prompt": [4, 4000]}"#, "token id 4000"),
-        (br#"{"prompt": ["b", "c"]}"#, "a text or a list of token ids"),
-        (br#"{"prompt": ""}"#, "the prompt has 0 tokens"),
-        (br#"{"messages": [{"role": "user", "content": 3}]}"#, "content must be a text"),
+        (br#"{"prompt": ["b", 4]}"#, "or a list of token ids"),
+        (br#"{"prompt": ""}"#, "prompt has 0 tokens"),
+        (br#"{"messages": [{"role": "user", "content": 3}]}"#, "messages[0].content is 3"),
         (br#"{"temperature": 1}"#, "either messages or a prompt"),
         (br#"{"prompt": "b", "allowed_token_ids": [4], "banned_token_ids": [4]}"#, "no token"),
     ];
@@ -73,6 +73,7 @@ fn a_bad_request_fails_alone() {
         assert!(result["error"].as_str().unwrap().contains(message), "{result}");
     }
     assert_eq!(results[2]["custom_id"], 7);
+    assert_eq!((&results[2]["status"], &results[2]["param"]), (&json!(400), &json!("top_p")));
     assert_eq!(
         (&results[10]["line"], &results[10]["choices"][0]["text"]),
         (&json!(12), &json!("ee"))
@@ -101,6 +102,16 @@ fn results_are_openais_responses() {
             && scores[1].is_number()
             && json!(scores.len()) == results[1]["usage"]["prompt_tokens"]
     );
+}
+
+#[test]
+fn each_choice_of_a_list_of_prompts_has_its_own_prompt() {
+    let request =
+        json!({"prompt": ["b", "c d"], "n": 2, "seed": 1, "max_tokens": 2, "stream": true});
+    let result = batch(request.to_string().as_bytes(), &["--max-running", "1"]).remove(0);
+    let prompts: Vec<&Value> =
+        result["choices"].as_array().unwrap().iter().map(|choice| &choice["prompt"]).collect();
+    assert_eq!(json!(prompts), json!([[4], [4], [5, 6], [5, 6]]));
 }
 
 const STOP: u32 = 2;

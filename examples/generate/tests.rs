@@ -182,7 +182,8 @@ fn a_beams_score_is_the_mean_of_its_logprobs_read_afresh() {
     for choice in line["choices"].as_array().unwrap() {
         // A wrongly reordered cache would have given the beam other logits.
         let tokens: Vec<u32> = serde_json::from_value(choice["tokens"].clone()).unwrap();
-        let mut request = Request::new(&sampler, &params, [&[4, 5], &tokens[..]].concat()).unwrap();
+        let mut request =
+            Request::new(&sampler, &params, &[&[4, 5], &tokens[..]].concat()).unwrap();
         Engine::new(&model, &sampler, 64).step([&mut request]).unwrap();
         let sum: f32 =
             request.prompt_logprobs.unwrap()[1..].iter().map(|scored| scored.logprob).sum();

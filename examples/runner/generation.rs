@@ -20,7 +20,7 @@ pub fn requests(
 ) -> Result<Vec<Request>> {
     let request = |prompt: &String| {
         let prompt = encode(prompt)?;
-        let request = Request::of(group(&parsed.params, &prompt)?, &parsed.params, prompt);
+        let request = Request::of(group(&parsed.params, &prompt)?);
         parsed.params.seed = Some(Seed::Fixed(request.seed));
         for warning in request.warnings() {
             if !parsed.warnings.contains(warning) {

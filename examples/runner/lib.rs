@@ -6,6 +6,7 @@ pub mod files;
 pub mod flags;
 pub mod generation;
 pub mod hub;
+pub mod job;
 pub mod llama;
 pub mod logits_file;
 pub mod model;

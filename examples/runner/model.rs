@@ -6,6 +6,7 @@ use anyhow::{Context, Error, Result, bail, ensure};
 use candle_core::{DType, Device};
 use clap::Args;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
+use sampling_engine::openai::Prompt;
 use sampling_engine::{
     Dialect, Layer, Parsed, Sampler, SamplerBuilder, SamplingParams, TokenizerVocabulary,
     ToolFormat,
@@ -18,7 +19,8 @@ use crate::files::ModelFiles;
 use crate::flags::FloatType;
 use crate::llama::{Config, Llama};
 
-const DEFAULT_MAX_TOKENS: usize = 256;
+/// The limit on an output whose settings have none.
+pub const DEFAULT_MAX_TOKENS: usize = 256;
 
 /// Which model to run, and how.
 #[derive(Clone, Debug, Args)]
@@ -160,21 +162,29 @@ impl Model {
 
     /// A list of messages as tokens, with the tools that the model may call.
     pub fn encode_chat(&self, messages: &Value, tools: Option<&Value>) -> Result<Vec<u32>> {
-        let template =
-            self.template.as_ref().context("messages need a chat template, and none is in use")?;
-        // The template writes the special tokens itself.
-        self.tokenize(&template.render(messages, tools)?, false)
+        let messages = messages.as_array().map_or(&[][..], Vec::as_slice);
+        self.checked(self.encode_prompt(Prompt::Chat { messages, tools })?)
     }
 
     /// A text to continue, as tokens.
     pub fn encode_text(&self, text: &str) -> Result<Vec<u32>> {
-        self.tokenize(text, true)
+        self.checked(self.encode_prompt(Prompt::Text(text))?)
     }
 
-    fn tokenize(&self, text: &str, adds_special_tokens: bool) -> Result<Vec<u32>> {
-        let encoding =
-            self.tokenizer.encode(text, adds_special_tokens).map_err(Error::from_boxed)?;
-        self.checked(encoding.get_ids().to_vec())
+    /// A text or a conversation as tokens, however many they are.
+    pub fn encode_prompt(&self, prompt: Prompt<'_>) -> Result<Vec<u32>> {
+        let encoding = match prompt {
+            Prompt::Text(text) => self.tokenizer.encode(text, true),
+            Prompt::Chat { messages, tools } => {
+                let template = self
+                    .template
+                    .as_ref()
+                    .context("messages need a chat template, and none is in use")?;
+                // The template writes the special tokens itself.
+                self.tokenizer.encode(template.render(&messages.into(), tools)?, false)
+            }
+        };
+        Ok(encoding.map_err(Error::from_boxed)?.get_ids().to_vec())
     }
 
     /// Refuses a prompt that the model cannot read.

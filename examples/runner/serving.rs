@@ -30,6 +30,8 @@ pub struct Request {
     pub streamed: String,
     /// Why it stopped short.
     pub error: Option<RowError>,
+    /// The result of its latest step, until someone takes it.
+    pub last_step: Option<Result<GroupStep, RowError>>,
     has_grammar: bool,
     /// One for each running sequence.
     caches: Vec<Caches>,
@@ -44,20 +46,21 @@ struct Caches {
 
 impl Request {
     /// Checks the settings against the sampler.
-    pub fn new(sampler: &Sampler, params: &SamplingParams, prompt: Vec<u32>) -> Result<Self> {
-        Ok(Self::of(sampler.group(params, &prompt)?, params, prompt))
+    pub fn new(sampler: &Sampler, params: &SamplingParams, prompt: &[u32]) -> Result<Self> {
+        Ok(Self::of(sampler.group(params, prompt)?))
     }
 
-    /// `group` has just been made from `params` and `prompt`.
-    pub fn of(group: Group, params: &SamplingParams, prompt: Vec<u32>) -> Self {
-        let seed = group.running().map(|first| first.seed()).next().unwrap_or_default();
+    /// `group` has just been made, so it has one running sequence.
+    pub fn of(group: Group) -> Self {
+        let first = group.running().next().expect("a new group has a running sequence");
+        let params = first.params();
         Self {
-            group,
-            prompt,
-            seed,
+            prompt: first.prompt().to_vec(),
+            seed: first.seed(),
             prompt_logprobs: params.prompt_logprobs.map(|_| Vec::new()),
             streamed: String::new(),
             error: None,
+            last_step: None,
             has_grammar: params.json_schema.is_some()
                 || params.regex.is_some()
                 || params.choice.is_some()
@@ -65,6 +68,7 @@ impl Request {
                 || params.structural_tag.is_some()
                 || params.tools.is_some(),
             caches: vec![Caches::default()],
+            group,
         }
     }
 
@@ -78,14 +82,14 @@ impl Request {
         self.error.is_none() && !self.group.is_finished()
     }
 
-    fn record(&mut self, step: GroupStep) {
+    fn record(&mut self, step: &GroupStep) {
         self.caches = step.parents.iter().map(|&parent| self.caches[parent].clone()).collect();
         if let Some(scored) = &mut self.prompt_logprobs {
-            scored.extend(step.prompt_logprobs.into_iter().map(|(_, logprobs)| logprobs));
+            scored.extend(step.prompt_logprobs.iter().map(|(_, logprobs)| logprobs.clone()));
         }
         if self.group.can_stream() {
-            let first = step.samples.into_iter().filter(|(index, _)| *index == 0);
-            self.streamed.extend(first.map(|(_, sample)| sample.text));
+            let first = step.samples.iter().filter(|(index, _)| *index == 0);
+            self.streamed.extend(first.map(|(_, sample)| sample.text.as_str()));
         }
     }
 }
@@ -242,10 +246,11 @@ impl<'a> Engine<'a> {
         self.timing.sampler += started.elapsed();
 
         for (request, step) in running.into_iter().zip(steps) {
-            match step {
+            match &step {
                 Ok(step) => request.record(step),
-                Err(error) => request.error = Some(error),
+                Err(error) => request.error = Some(error.clone()),
             }
+            request.last_step = Some(step);
         }
         Ok(())
     }

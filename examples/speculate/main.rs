@@ -176,7 +176,7 @@ fn report_plain_decoding(
     let (mut engine, started, mut is_same) =
         (Engine::new(model, sampler, PROMPT_CHUNK), Instant::now(), true);
     for (prompt, output) in prompts.into_iter().zip(outputs) {
-        let mut request = Request::new(sampler, params, prompt)?;
+        let mut request = Request::new(sampler, params, &prompt)?;
         while request.is_running() {
             engine.step([&mut request])?;
         }

@@ -1,13 +1,16 @@
 //! Tool calls and thinking, as the author of a server sees them, for every built-in family of models.
 
+mod api_errors;
 mod arguments;
 mod choice;
+mod client;
 mod declared;
 mod family;
 mod formats;
 mod many_tools;
 mod model;
 mod read_only;
+mod responses;
 mod thinking;
 mod walks;
 

@@ -95,7 +95,7 @@ fn every_kind_of_group_gives_the_answers_of_plain_decoding_in_one_batch() {
         assert_eq!(scored, [1, 2]);
         assert_eq!(accepted.map(|count| count > 0), [true, true, true, false, false, true]);
         for ((kind, drafted), texts) in kinds.iter().zip(&groups).zip(texts) {
-            let mut plain = group(&sampler, kind);
+            let mut plain = group(&sampler, &kind.replace("prompt_logprobs: 1", ""));
             toy::run_group(&sampler, &mut plain, model);
             assert_eq!(toy::answers(drafted), toy::answers(&plain), "{kind}");
             for (number, (tokens, text, scored)) in toy::answers(drafted).into_iter().enumerate() {

@@ -153,7 +153,7 @@ fn the_context_ends_a_sequence_and_refuses_a_full_prompt() {
     let mut sequence = sampler.sequence(&params("max_tokens: 50"), &[1, 2]).unwrap();
     assert_eq!(crate::toy::finish(&sampler, &mut sequence).len(), 2);
     assert_eq!(sequence.finish_reason(), Some(&FinishReason::ContextLength));
-    let message = "the prompt's length is 4, but must be below the context length, 4";
+    let message = "the number of tokens in prompt is 4, but must be below the context length, 4";
     assert_eq!(sampler.sequence(&params(""), &[0; 4]).unwrap_err().to_string(), message);
     assert_eq!(sequence.extend_prompt(&[]).unwrap_err().to_string(), message);
 }

@@ -86,6 +86,9 @@ pub fn run_group(sampler: &Sampler, group: &mut Group, model: impl Fn(&[u32]) ->
         let mut rows = Vec::new();
         assert_eq!(caches.len(), group.running().len());
         for (sequence, cache) in group.running().zip(&mut caches) {
+            if sequence.params().banned_strings.is_some() {
+                cache.truncate(sequence.position() - 1);
+            }
             batch.push(sequence, cache.len()..sequence.position()).unwrap();
             cache.extend_from_slice(&sequence.tokens_from(cache.len()));
             assert_eq!(*cache, *sequence.tokens());

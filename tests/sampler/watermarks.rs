@@ -223,7 +223,7 @@ fn each_mark_is_found_in_200_tokens_of_a_real_model() {
     let sampler = model.sampler().build();
     let request = |mark: &str| {
         let settings = params(&format!("seed: 1\nmax_tokens: 200\ntop_k: 40\n{mark}"));
-        Request::new(&sampler, &settings, model.encode("Tell a long story.").unwrap()).unwrap()
+        Request::new(&sampler, &settings, &model.encode("Tell a long story.").unwrap()).unwrap()
     };
     let (mut requests, mut engine) = (MARKS.map(request), Engine::new(&model, &sampler, 64));
     while requests.iter().any(Request::is_running) {

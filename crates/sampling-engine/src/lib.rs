@@ -32,7 +32,7 @@
 //! | Draft and verify several tokens at a time | [`speculation`] |
 //! | Sample from a vocabulary that is split between ranks | [`sharded`] |
 //! | Sample from a model's hidden states | [`Head`] |
-//! | Write results in the shapes of OpenAI's API | [`openai`] |
+//! | Serve OpenAI's API | [`openai`] |
 //! | Detect a watermark | [`watermark`] |
 //!
 //! # Cargo features

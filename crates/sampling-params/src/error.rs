@@ -2,6 +2,9 @@
 
 use std::fmt;
 
+/// What errors call a whole document, which is no parameter.
+pub(crate) const DOCUMENT: &str = "the settings document";
+
 /// The reason why a request's settings cannot be used.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 #[non_exhaustive]
@@ -17,11 +20,14 @@ pub enum ParamsError {
         message: String,
     },
     /// A value has the wrong type or is out of range.
-    #[error("{field} is {value}, but must be {expected}")]
+    #[error("{part}{field} is {value}, but must be {expected}")]
     #[non_exhaustive]
     Invalid {
-        /// The parameter's name.
+        /// The parameter's name, or a path from it, such as `tools[0].function.name`.
         field: String,
+        /// The words that stand before the field in the message, such as `"the length of "`. They are empty if the
+        /// value is the whole field's.
+        part: String,
         /// The value given.
         value: String,
         /// A description of the values that the parameter can take.
@@ -69,7 +75,6 @@ pub enum ParamsError {
     #[error(
         "{field} is {value}, but a sequence is one sample; use Sampler::group for this request"
     )]
-    /// A request for several sequences was given to a call that makes one.
     #[non_exhaustive]
     NeedsGroup {
         /// The parameter that asks for several sequences: `n`, `best_of` or `beam_width`.
@@ -125,11 +130,39 @@ pub(crate) fn excerpt(text: impl fmt::Display) -> String {
 }
 
 impl ParamsError {
-    /// Makes a [`ParamsError::Invalid`], shortening any part that is very long.
+    /// The name of the parameter that is at fault, or a path from it. Of two that exclude each other, it is the first.
+    /// It is `None` if the fault is the whole document's.
+    pub fn parameter(&self) -> Option<&str> {
+        let name = match self {
+            Self::Syntax { .. } => return None,
+            Self::Repeated { field, item } if field == DOCUMENT => return Some(item),
+            Self::Invalid { field, .. } | Self::Repeated { field, .. } => field,
+            Self::UnknownKey { key, .. } => return Some(key),
+            // The key can be followed by its value.
+            Self::Conflict { first, .. } => first.split(' ').next()?,
+            Self::NoVocabulary { field }
+            | Self::NeedsGroup { field, .. }
+            | Self::TokenOutOfRange { field, .. } => field,
+        };
+        if name.contains(' ') { None } else { Some(name) }
+    }
+
+    /// Makes a [`ParamsError::Invalid`], shortening any text that is very long.
+    ///
+    /// `subject` is the field, or a phrase for a part of it that ends with "of" or "in" and the field, such as "the
+    /// length of stop".
     #[doc(hidden)]
     #[cold]
-    pub fn invalid(field: &str, value: impl fmt::Display, expected: impl fmt::Display) -> Self {
-        Self::Invalid { field: excerpt(field), value: excerpt(value), expected: excerpt(expected) }
+    pub fn invalid(subject: &str, value: impl fmt::Display, expected: impl fmt::Display) -> Self {
+        let (words, last_word) = subject.split_at(subject.rfind(' ').map_or(0, |space| space + 1));
+        let names_part = words.ends_with(" of ") || words.ends_with(" in ");
+        let (part, field) = if names_part { (words, last_word) } else { ("", subject) };
+        Self::Invalid {
+            field: excerpt(field),
+            part: excerpt(part),
+            value: excerpt(value),
+            expected: excerpt(expected),
+        }
     }
 
     pub(crate) fn conflict(
@@ -142,14 +175,13 @@ impl ParamsError {
 
     /// Replaces the parameter name `native` in the error with `key`, the name that the user wrote.
     pub(crate) fn renamed(mut self, native: &str, key: &str) -> Self {
-        if let Self::Invalid { field, .. } | Self::Repeated { field, .. } = &mut self {
-            // Only whole words are renamed, because a short name such as `n` is also part of other
-            // words. An index may follow the name, as in `logit_bias[7]`.
-            let rename = |word: &str| match word.strip_prefix(native) {
-                Some(rest) if rest.is_empty() || rest.starts_with('[') => format!("{key}{rest}"),
-                _ => word.to_owned(),
-            };
-            *field = field.split(' ').map(rename).collect::<Vec<_>>().join(" ");
+        if let Self::Invalid { field, .. } | Self::Repeated { field, .. } | Self::Conflict { first: field, .. } = &mut self
+            && let Some(rest) = field.strip_prefix(native)
+            // Only a whole name is renamed, because a short one such as `n` also starts others. An index or a value
+            // can follow it, as in `logit_bias[7]`.
+            && (rest.is_empty() || rest.starts_with(['[', ' ']))
+        {
+            *field = format!("{key}{rest}");
         }
         self
     }

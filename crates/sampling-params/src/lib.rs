@@ -37,6 +37,8 @@ pub use params::watermarks::{ContextScope, GreenList, KeyedGumbel, SynthId, Wate
 // These items are public only so that `sampling-ops` and `sampling-engine` can use them. They can
 // change in any release.
 #[doc(hidden)]
+pub use dialect::{request_body::RequestBody, spellings::Spellings};
+#[doc(hidden)]
 pub use params::{declared::RANGES, grammar::Grammar, plan, range};
 #[doc(hidden)]
 pub use redact::in_message as without_watermark_keys;

@@ -235,7 +235,7 @@ fn errors_name_the_key_as_it_was_written() {
         (Textgen, "mirostat_mode: 3", "mirostat_mode is 3"),
         (Textgen, "dry_multiplier: 1\ndry_base: -1", "dry_base is -1.0"),
         (Textgen, "dry_sequence_breakers: a, b", "dry_sequence_breakers is \"a, b\""),
-        (Textgen, "dynatemp: true\nmin_temp: 2\nmax_temp: 1", "dynatemp_high (max_temp) is 1.0"),
+        (Textgen, "dynatemp: true\nmin_temp: 2\nmax_temp: 1", "dynatemp_high is 1.0"),
     ] {
         let message = SamplingParams::parse(text, dialect).unwrap_err().to_string();
         assert!(message.starts_with(start), "{message}");

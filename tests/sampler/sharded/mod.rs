@@ -229,6 +229,16 @@ fn verifying_submitting_projecting_and_distributions_match_the_plain_samplers() 
                 sharded.verify(&own(&logits), &batch, [&mut split], &drafts, &[]).unwrap(),
                 wanted
             );
+
+            let mut groups = [0, 1].map(|_| sharded.group(&params("seed: 2\nn: 3"), &[3]).unwrap());
+            let [whole, split] = &mut groups;
+            let wanted =
+                sharded.sampler().verify_groups(&logits, &batch, [whole], &drafts, &[]).unwrap();
+            assert!(wanted[0].as_ref().unwrap().samples.len() >= 3);
+            assert_eq!(
+                sharded.verify_groups(&own(&logits), &batch, [split], &drafts, &[]).unwrap(),
+                wanted
+            );
         }
 
         let sequences = [&start; 4];

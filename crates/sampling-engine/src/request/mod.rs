@@ -13,6 +13,7 @@ use sampling_ops::backend::TokenSets;
 use sampling_params::plan::Plan;
 use sampling_params::{ParamsError, SamplingParams, Warning};
 
+use crate::cost::Cost;
 use crate::cost::meter::Meter;
 use crate::rules::SettingsInForce;
 use crate::rules::banned_strings::BannedStrings;
@@ -79,6 +80,15 @@ impl Request {
     ) -> Result<Arc<Self>, ParamsError> {
         let admitted = Admitted::new(setup, params, prompt_len)?;
         Self::compile(setup, admitted, prompt_len, setup.policy.max_cost.work)
+    }
+
+    /// Refuses another prompt, after which the request would cost more than the sampler's limits allow.
+    pub(crate) fn check_cost_after(&self, prompt: &[u32]) -> Result<(), ParamsError> {
+        if self.setup.policy.max_cost != Cost::UNLIMITED {
+            Admitted::new(&self.setup, &self.params, prompt.len())?
+                .check_cost(&self.setup, prompt)?;
+        }
+        Ok(())
     }
 
     fn compile(

@@ -128,7 +128,7 @@ impl StopRules {
         let context = self.context_length.min(u32::MAX as usize);
         require!(
             context > length,
-            "the prompt's length",
+            "the number of tokens in prompt",
             length,
             "below the context length, {context}"
         );

@@ -222,6 +222,11 @@ impl Sampler {
         project(hidden, embedding, bias, self.vocab_size())
     }
 
+    /// What the sampler compiles requests against.
+    pub(crate) fn setup(&self) -> &Setup {
+        &self.setup
+    }
+
     /// The name of the first setting that has `need`, among the sampler's own and those of `sequence`.
     fn setting_with(&self, need: Need, sequence: &Sequence) -> Option<&'static str> {
         if !self.processors.is_empty() && BATCH_PROCESSOR.has(need) {

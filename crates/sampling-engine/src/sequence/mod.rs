@@ -161,6 +161,15 @@ impl Sequence {
         Ok(Self::assemble(request, past, StillValid::default()))
     }
 
+    /// Makes a sequence for another prompt, which shares this one's compiled settings and its budget for masks.
+    pub(crate) fn for_other_prompt(&self, prompt: &[u32]) -> Result<Self, ParamsError> {
+        self.request.stops.check_prompt(prompt.len())?;
+        self.request.check_cost_after(prompt)?;
+        let seed = resolve_seed(self.params().seed);
+        let past = Past::before_output(&self.request, prompt, seed, Memory::Blank);
+        Ok(Self::assemble(self.request.clone(), past, StillValid::default()))
+    }
+
     /// The one constructor: a new sequence, a new turn, new settings and a restored snapshot all come through here.
     fn assemble(request: Arc<Request>, past: Past, still_valid: StillValid) -> Self {
         let Past {

@@ -17,6 +17,29 @@ impl Sequence {
         Cow::Owned(String::from_utf8_lossy(&bytes[..self.text_len()]).into_owned())
     }
 
+    /// The [`text`](Self::text) from the output's byte `start` on, and the byte at which it ends.
+    pub(crate) fn text_from(&self, start: usize) -> (String, usize) {
+        let end = self.text_len().max(start);
+        let bytes = self.transcript.bytes_from(&self.request.speller, self.output(), start);
+        (String::from_utf8_lossy(&bytes[..end - start]).into_owned(), end)
+    }
+
+    /// The bytes that the output's token at `place` has added to the text. A token that is skipped has none.
+    pub(crate) fn spelling_at(&self, place: usize) -> &[u8] {
+        self.transcript.bytes_of(&self.request.speller, place, self.output()[place])
+    }
+
+    /// How many of the output's tokens are settled: no banned string can take them back, and no stop string can cut the
+    /// text before they start. The first `known` are settled already.
+    pub(crate) fn settled_tokens(&self, known: usize) -> usize {
+        if self.finish_reason.is_some() {
+            return self.output().len();
+        }
+        let released = self.transcript.latest().released;
+        let end = self.transcript.first_unsent_place(known);
+        (known..end).find(|&place| self.transcript.after(place).byte_len > released).unwrap_or(end)
+    }
+
     /// How many of the output's bytes are in its [`text`](Self::text).
     fn text_len(&self) -> usize {
         let extent = self.transcript.latest();

@@ -7,9 +7,8 @@ use sampling_params::{ParamsError, SamplingParams, require};
 
 use super::{Past, Sequence, StillValid, resolve_seed};
 use crate::request::Request;
-use crate::request::admitted::Admitted;
 use crate::rules::selector::Memory;
-use crate::{Constraint, Cost, FinishReason};
+use crate::{Constraint, FinishReason};
 
 /// A point that a running sequence can go back to.
 pub(crate) struct Checkpoint {
@@ -80,10 +79,7 @@ impl Sequence {
     pub fn extend_prompt(&mut self, tokens: &[u32]) -> Result<(), ParamsError> {
         self.request.stops.check_prompt(self.position() + tokens.len())?;
         let prompt = [self.prompt(), self.output(), tokens].concat();
-        let setup = &self.request.setup;
-        if setup.policy.max_cost != Cost::UNLIMITED {
-            Admitted::new(setup, self.params(), prompt.len())?.check_cost(setup, &prompt)?;
-        }
+        self.request.check_cost_after(&prompt)?;
         let mut past = Past {
             grammars: self.grammars.clone(),
             hooks: self.hooks.clone(),

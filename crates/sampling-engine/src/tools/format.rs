@@ -46,6 +46,18 @@ impl PartialEq for BuiltIn {
 
 impl Eq for BuiltIn {}
 
+impl Declaration {
+    /// Whether the format can write a call's id after its arguments.
+    pub(crate) fn has_ids_after_arguments(&self) -> bool {
+        let has_late_id = |call: &Vec<Part>| {
+            call.iter()
+                .skip_while(|&part| *part != Part::Arguments)
+                .any(|part| *part == Part::IdStart)
+        };
+        self.calls.iter().any(has_late_id)
+    }
+}
+
 /// All that a format says.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Declaration {

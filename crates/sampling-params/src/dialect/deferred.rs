@@ -324,9 +324,9 @@ impl Deferred {
                 let high = self.dynatemp_high.unwrap_or(1.0);
                 require!(
                     low <= high,
-                    "dynatemp_high (max_temp)",
+                    "dynatemp_high",
                     format!("{high:?}"),
-                    "at least dynatemp_low (min_temp), {low:?}"
+                    "at least dynatemp_low, {low:?}; these two are also called max_temp and min_temp"
                 );
                 Some((low, high))
             }

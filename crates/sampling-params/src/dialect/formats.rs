@@ -37,7 +37,11 @@ pub(super) fn state_grammar(
     value: Value,
 ) -> Result<(), ParamsError> {
     if let Some(earlier) = reader.layer.stated.grammars().next() {
-        return Err(ParamsError::conflict(format!("a {}", earlier.field()), key, ONE_GRAMMAR));
+        return Err(ParamsError::conflict(
+            reader.layer.spellings.key_of(earlier.field()),
+            key,
+            ONE_GRAMMAR,
+        ));
     }
     reader.state(name, &KeyedValue { key, value })
 }

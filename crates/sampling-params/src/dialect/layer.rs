@@ -1,6 +1,7 @@
 //! Putting a request over a model's defaults.
 
 use super::deferred::{Adaptive, Deferred, Dynatemp};
+use super::spellings::Spellings;
 use crate::params::declared::{CLAIMANTS, Claim};
 use crate::{Dialect, ParamsError, SamplingParams, Warning};
 
@@ -40,6 +41,9 @@ pub struct Layer {
     pub(crate) warnings: Vec<Warning>,
     pub(crate) dialect: Dialect,
     pub(crate) keys: KnownKeys,
+    pub(crate) spellings: Spellings,
+    /// Whether an OpenAI-style request has `echo` and a limit of 0 tokens, which `stated` has as 1.
+    pub(crate) only_echoes: bool,
     /// The layers under this one, from the nearest down. What a layer gives can depend on the
     /// dialect of a layer above it, so they are kept apart until `resolve`.
     pub(crate) below: Vec<Layer>,

@@ -17,6 +17,8 @@ mod outputs;
 mod parse;
 mod priority;
 mod reader;
+pub(crate) mod request_body;
+pub(crate) mod spellings;
 mod textgen;
 mod tools;
 

@@ -59,12 +59,21 @@ pub(super) fn read_shared_keys(reader: &mut KeyReader) -> Result<(), ParamsError
     tools::read(reader)?;
     // Every native name works too. The keys that mean something else here have been taken by now.
     reader.copy(SamplingParams::NAMES)?;
+    note_source_of_beam_width(&mut reader.layer);
     formats::response_format(reader)?;
     formats::text_format(reader)?;
     formats::structured_outputs(reader)?;
     limit_biases(&mut reader.layer.stated);
     reader.layer.take_switches_from_values();
     Ok(())
+}
+
+/// Records the key that a beam search takes its width from, if the request has no `beam_width`.
+fn note_source_of_beam_width(layer: &mut Layer) {
+    if layer.deferred.use_beam_search == Some(true) && layer.stated.beam_width.is_none() {
+        let key = if layer.stated.best_of.is_some() { "best_of" } else { "n" };
+        layer.spellings.note("beam_width", key);
+    }
 }
 
 /// Reads the limit on the output's length from the newest of its three spellings. `echo` must have
@@ -77,6 +86,7 @@ fn read_token_limit(reader: &mut KeyReader) -> Result<(), ParamsError> {
     // With `echo`, a limit of 0 asks only for the prompt's logprobs. The native limit cannot be 0.
     if reader.layer.deferred.echoes && limit.value.as_integer() == Some(0) {
         limit.value = Value::Integer(1);
+        reader.layer.only_echoes = true;
     }
     reader.state("max_tokens", &limit)
 }

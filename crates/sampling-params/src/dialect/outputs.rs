@@ -27,6 +27,9 @@ pub(super) fn logprobs(reader: &mut KeyReader) -> Result<(), ParamsError> {
     if nonzero_top.is_some() && count != nonzero_top {
         reader.warn(Warning::no_effect("top_logprobs", "logprobs is not true"));
     }
+    if nonzero_top.is_some() && count == nonzero_top {
+        reader.layer.spellings.note("logprobs", "top_logprobs");
+    }
     reader.layer.deferred.has_logprobs = switch;
     reader.layer.stated.logprobs = count;
     Ok(())

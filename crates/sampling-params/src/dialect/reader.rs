@@ -163,6 +163,7 @@ impl KeyReader {
         let is_native = alone.set(name, &setting.value).map_err(with_users_key)?;
         debug_assert!(is_native, "{name}");
         alone.validate_each().map_err(with_users_key)?;
+        self.layer.spellings.note(name, setting.key);
         self.layer.stated = std::mem::take(&mut self.layer.stated).or(alone);
         Ok(())
     }

@@ -12,7 +12,7 @@ mod yaml;
 
 use std::borrow::Cow;
 
-use crate::error::excerpt;
+use crate::error::{DOCUMENT, excerpt};
 use crate::{ParamsError, redact, require};
 use tree::MAX_BYTES;
 use value::Value;
@@ -37,7 +37,7 @@ pub enum Format {
 /// longer than [`MAX_BYTES`].
 pub(crate) fn content(text: &str) -> Result<Cow<'_, str>, ParamsError> {
     let length = format_args!("{} bytes", text.len());
-    require!(text.len() <= MAX_BYTES, "the settings document", length, "at most {MAX_BYTES}");
+    require!(text.len() <= MAX_BYTES, DOCUMENT, length, "at most {MAX_BYTES}");
     let text = text.trim_start_matches(BYTE_ORDER_MARK);
     if !text.contains('\r') {
         return Ok(text.into());

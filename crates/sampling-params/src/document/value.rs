@@ -7,6 +7,7 @@ use std::fmt;
 
 use serde::ser::{Error as _, Serialize, Serializer};
 
+use crate::error::DOCUMENT;
 use crate::{ParamsError, redact};
 
 /// The entries of a map of settings, each under its name, in the order in which they were written.
@@ -28,7 +29,6 @@ impl Value {
     /// Returns the entries of a map of settings, with each key as text. Null has no entries. Any
     /// other value is an error, and so is a repeated key.
     pub(crate) fn into_settings(self) -> Result<NamedValues, ParamsError> {
-        const DOCUMENT: &str = "the settings document";
         let entries = match self {
             Self::Null => Vec::new(),
             Self::Map(entries) => entries,

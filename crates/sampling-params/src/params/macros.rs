@@ -94,7 +94,8 @@ macro_rules! parameters {
 
         impl SamplingParams {
             /// The name of every parameter, in the order of declaration.
-            pub(crate) const NAMES: &'static [&'static str] = &[$(stringify!($name)),*];
+            #[doc(hidden)]
+            pub const NAMES: &'static [&'static str] = &[$(stringify!($name)),*];
 
             /// Sets the parameter called `name` to `value`, checking only its type. Returns `false`
             /// if there is no such parameter.

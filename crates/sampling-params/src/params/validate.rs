@@ -93,9 +93,9 @@ impl SamplingParams {
             let stops: HashSet<&u32> = self.stop_token_ids.iter().flatten().collect();
             require!(
                 stops.len() == 1,
-                "the number of stop tokens (eos_token_id)",
+                "the number of different ids in stop_token_ids",
                 stops.len(),
-                "1 with return_timestamps"
+                "1 with return_timestamps; a model's files have them as eos_token_id"
             );
         }
         Ok(())
