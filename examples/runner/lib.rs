@@ -23,6 +23,7 @@ pub mod serving;
 #[doc = include_str!("../../docs/logits-processor.md")]
 #[doc = include_str!("../../docs/gpu.md")]
 #[doc = include_str!("../../docs/guided.md")]
+#[doc = include_str!("../../docs/openai.md")]
 #[doc = include_str!("../../docs/parameters.md")]
 #[doc = include_str!("../../docs/serving.md")]
 #[doc = include_str!("../../docs/sharding.md")]

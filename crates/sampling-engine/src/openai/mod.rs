@@ -5,7 +5,8 @@
 //! 2. [`Api::start`] makes a [`Group`](crate::Group) for each of its prompts, and a [`Responder`].
 //! 3. [`Responder::read`] takes each step of those groups, and returns what there is to send.
 //!
-//! Each of them fails with an [`ApiError`], which has a status and OpenAI's shape. `docs/serving.md` has a whole program.
+//! Each of them fails with an [`ApiError`], which has a status and OpenAI's shape. `docs/serving.md` has a whole program, and
+//! `docs/openai.md` describes the responses.
 
 mod api;
 mod choice;
