@@ -28,8 +28,6 @@ fn param_is_the_requests_own_key_or_a_path_from_it() {
     let model = model();
     let schema = |schema: Value| json!({"type": "json_schema", "json_schema": {"name": "s", "schema": schema}});
     let message = |message: Value| json!({"messages": [{"role": "user", "content": "a"}, message]});
-    let bad_call =
-        json!({"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{"}}]});
     for (body, param) in [
         (json!({"temperature": -1}), "temperature"),
         (json!({"stop": [1]}), "stop"),
@@ -89,7 +87,7 @@ fn param_is_the_requests_own_key_or_a_path_from_it() {
             message(json!({"role": "user", "content": [{"type": "image_url"}]})),
             "messages[1].content[0]",
         ),
-        (message(bad_call), "messages[1].tool_calls[0].function.arguments"),
+        (message(json!({"role": "assistant", "tool_calls": 5})), "messages[1].tool_calls"),
     ] {
         let error = refusal(&model, body);
         assert_eq!((error.status, error.param.as_deref()), (400, Some(param)), "{error}");
@@ -132,9 +130,14 @@ fn every_parameter_is_the_field_of_its_own_errors() {
 fn a_body_that_is_no_request_is_refused() {
     for (body, endpoint, message, param) in [
         (&b"\xff"[..], None, "not UTF-8", None),
-        (b"", None, "not a JSON object", None),
-        (b"[]", None, "not a JSON object", None),
-        (br#"{"prompt": "a", "prompt": "b"}"#, None, "more than once", Some("prompt")),
+        (b"", None, "as a JSON object", None),
+        (b"[]", None, "as a JSON object", None),
+        (
+            br#"{"prompt": "a", "prompt": "b"}"#,
+            None,
+            "the body has prompt more than once",
+            Some("prompt"),
+        ),
         (br#"{"prompt": "\ud83d"}"#, None, "Unicode", Some("prompt")),
         (br#"{"prompt": "a"}"#, Some(Endpoint::Chat), "missing", Some("messages")),
         (br#"{"prompt": null}"#, Some(Endpoint::Completions), "missing", Some("prompt")),
@@ -223,4 +226,51 @@ fn a_response_holds_only_so_many_logprobs_and_a_stream_holds_only_its_prompts() 
     let echo =
         |n: usize| streamed(&json!({"prompt": "abcde", "echo": true, "logprobs": 1, "n": n}));
     assert_eq!([send(&echo(3)), send(&echo(4))], [Ok(()), Err(Some("logprobs".into()))]);
+}
+
+#[test]
+fn messages_reach_a_template_as_texts_with_their_arguments_parsed_if_they_are_whole() {
+    let call = |arguments: Value| json!({"function": {"name": "f", "arguments": arguments}});
+    let sent = json!({"messages": [
+        {"role": "user", "content": [{"type": "text", "text": "What is"}, {"type": "text", "text": "tea"}]},
+        {"role": "assistant", "content": null, "tool_calls": [call(json!("{\"a\": 1}")), call(json!("")), call(json!("{\"c"))]},
+    ]});
+    let expected = [
+        json!({"role": "user", "content": "What is\ntea"}),
+        json!({"role": "assistant", "content": "", "tool_calls": [call(json!({"a": 1})), call(json!({})), call(json!("{\"c"))]}),
+    ];
+    let encode = |prompt: Prompt<'_>| {
+        assert_eq!(prompt, Prompt::Chat { messages: &expected, tools: None });
+        Ok(vec![1])
+    };
+    api_of(&model())
+        .start(Request::parse(sent.to_string().as_bytes(), None).unwrap(), encode)
+        .unwrap();
+}
+
+#[test]
+fn a_stream_fails_if_its_sequence_loses_what_has_been_sent() {
+    let model = model();
+    for starts_new_turn in [false, true] {
+        let request = Request::parse(br#"{"prompt": "x", "stream": true}"#, None).unwrap();
+        let (mut responder, mut groups) = api_of(&model).start(request, |_| Ok(vec![1])).unwrap();
+        let mut step = |groups: &mut [sampling_engine::Group]| {
+            let mut batch = sampling_engine::Batch::new();
+            let sequence = groups[0].running().next().unwrap();
+            batch.push(sequence, sequence.position() - 1..sequence.position()).unwrap();
+            let logits = vec![0f32; model.sampler.vocab_size()];
+            let logits = sampling_engine::Logits::f32(&logits, logits.len());
+            let step =
+                model.sampler.step_groups(logits, &batch, &mut *groups, &[]).unwrap().remove(0);
+            responder.read(0, &groups[0], step).map(drop).map_err(|error| error.status)
+        };
+        assert_eq!([(); 3].map(|()| step(&mut groups)), [Ok(()); 3]);
+        let sequence = groups[0].running_mut().next().unwrap();
+        if starts_new_turn {
+            sequence.extend_prompt(&[2]).unwrap();
+        } else {
+            sequence.truncate(1);
+        }
+        assert_eq!(step(&mut groups), Err(500));
+    }
 }

@@ -157,15 +157,18 @@ fn echo_with_no_tokens_scores_the_prompt_alone() {
     assert!(logprobs["token_logprobs"][0].is_null() && logprobs["top_logprobs"][0].is_null());
     assert_eq!(logprobs["top_logprobs"][3]["z"], logprobs["token_logprobs"][3]);
     assert_eq!(whole["usage"]["completion_tokens"], 0);
+
+    let named = json!({"prompt": "az", "echo": true, "logprob_token_ids": [98], "max_tokens": 0});
+    assert!(choice(&model, named, "a")["logprobs"]["top_logprobs"][1]["b"].is_number());
 }
 
 #[test]
-fn echoed_offsets_pass_over_what_a_tokenizer_adds() {
+fn echoed_offsets_pass_over_what_a_tokenizer_adds_drops_or_changes() {
     let mut tokens = Tokens::new(&[], &[]);
     let [one, two] = [b" one", b" two"].map(|word| tokens.word(word));
     let model = Model::new(tokens, |builder| builder);
-    let body =
-        json!({"prompt": "one two", "echo": true, "logprobs": 0, "max_tokens": 1}).to_string();
+    let body = json!({"prompt": "One\u{1d} two", "echo": true, "logprobs": 0, "max_tokens": 1})
+        .to_string();
     let request = sampling_engine::openai::Request::parse(body.as_bytes(), None).unwrap();
     let (mut responder, mut groups) =
         api_of(&model).start(request, |_| Ok(vec![257, one, two])).unwrap();
@@ -177,9 +180,9 @@ fn echoed_offsets_pass_over_what_a_tokenizer_adds() {
     let given = [sampling_engine::RowEdits::new().token(one)];
     let step = model.sampler.step_groups(&logits, &batch, &mut groups, &given).unwrap().remove(0);
     let only = json!(responder.read(0, &groups[0], step).unwrap()[0])["choices"][0].take();
-    assert_eq!(only["text"], "one two one");
+    assert_eq!(only["text"], "One\u{1d} two one");
     assert_eq!(only["logprobs"]["tokens"], json!([MARK, "one", " two", " one"]));
-    assert_eq!(only["logprobs"]["text_offset"], json!([0, 0, 3, 7]));
+    assert_eq!(only["logprobs"]["text_offset"], json!([0, 0, 4, 8]));
 }
 
 #[test]

@@ -126,6 +126,18 @@ fn a_token_that_cannot_be_given_fails_its_row() {
     let mut guided = sampler.sequence(&params("regex: a+"), &[1]).unwrap();
     assert!(matches!(give(&sampler, &mut guided, 1), Err(RowError::Constraint { .. })));
 
+    let (drafts, mut batch) = ([Draft::new([0, 1])], Batch::new());
+    batch.push_draft(&guided, 0..1, &drafts[0]).unwrap();
+    let edits = [0, 1, 0].map(|token| RowEdits::new().token(token));
+    let verified = sampler.verify_with(
+        &tensor(vec![vec![0f32; WIDTH]; 3]),
+        &batch,
+        [&mut guided],
+        &drafts,
+        &edits,
+    );
+    assert!(matches!(verified.unwrap().rows[..], [Err(RowError::Constraint { .. })]));
+
     let edits = [RowEdits::new().token(4)];
     let row = tensor(vec![0f32; WIDTH]);
     let mut batch = Batch::new();

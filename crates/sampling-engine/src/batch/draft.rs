@@ -100,7 +100,7 @@ impl Draft {
 
     /// Gives the logits that each token was drawn from, as `[vocab]` rows in f32, bf16 or f16, in place of
     /// [probabilities](Self::with_probabilities). A token's distribution is the softmax of its whole row, so apply any
-    /// temperature and truncation first. The rows are not read until the draft is verified.
+    /// temperature and truncation first. Do not change the rows in place before the draft has been verified.
     pub fn with_logits(self, rows: impl IntoIterator<Item = Tensor>) -> Self {
         self.with_rows(rows.into_iter().map(Form::Logits))
     }

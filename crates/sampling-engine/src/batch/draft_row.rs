@@ -1,7 +1,7 @@
 //! The distribution that one drafted token was drawn from.
 //!
-//! Verification reads it as a row of probabilities. Any other form is turned into that only when it is needed, which on
-//! the CPU it never is for the positions after a rejection.
+//! Verification reads it as a row of probabilities. On the CPU, any other form is turned into that only when it is
+//! needed, which it never is for the positions after a rejection.
 
 use std::sync::OnceLock;
 
@@ -33,7 +33,11 @@ pub(crate) enum Form {
 
 impl From<Form> for DraftRow {
     fn from(form: Form) -> Self {
-        Self { form, probabilities: OnceLock::new() }
+        // On a GPU the softmax is queued at once, so that verifying the draft has only its own launches.
+        let is_on_gpu = matches!(&form, Form::Logits(row) if !row.device().is_cpu());
+        let probabilities =
+            if is_on_gpu { form.to_probabilities().into() } else { OnceLock::new() };
+        Self { form, probabilities }
     }
 }
 
@@ -61,7 +65,9 @@ impl Form {
                 let found = format!("in {}", row.dtype().as_str());
                 return Err(RowError::bad_draft_row(found, "logits in f32, bf16 or f16"));
             }
-            Self::Logits(row) => filters::probabilities(row),
+            Self::Logits(row) if row.device().is_cpu() => filters::probabilities(row),
+            // A GPU's first filter compiles a kernel and waits for it, which a submitting call must not do.
+            Self::Logits(row) => filters::plain::probabilities(row),
             Self::Kept(row) => row.probabilities(),
         };
         softmax.map_err(|error| {

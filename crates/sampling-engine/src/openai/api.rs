@@ -146,6 +146,10 @@ impl Api {
             params.max_tokens =
                 self.default_max_tokens.map(|limit| limit.max(params.min_tokens.unwrap_or(0)));
         }
+        // With only `logprob_token_ids`, the dialect has no count of logprobs to give an echoed prompt.
+        if request.body.echoes() && params.wants_logprobs() {
+            params.prompt_logprobs.get_or_insert(0.into());
+        }
         require!(
             !(request.stream && request.body.settings.states("prompt_logprobs")),
             "prompt_logprobs",

@@ -29,8 +29,10 @@ pub(super) struct Choice {
     index: usize,
     /// Whether the finish reason has been written, after which nothing follows.
     pub(super) is_finished: bool,
-    /// How many of the output's tokens have had their logprobs written.
+    /// How many of the output's tokens have been settled, and so have had any logprobs written.
     written_tokens: usize,
+    /// The fingerprint of the prompt and those tokens. `None` before anything has been written.
+    fingerprint: Option<u64>,
     /// The deltas of a streamed chat completion. `None` before the first.
     message: Option<MessageStream>,
     /// The text of a completion. `None` before its first piece.
@@ -50,7 +52,22 @@ struct WrittenText {
 
 impl Choice {
     pub(super) fn new(index: usize) -> Self {
-        Self { index, is_finished: false, written_tokens: 0, message: None, text: None }
+        Self {
+            index,
+            is_finished: false,
+            written_tokens: 0,
+            fingerprint: None,
+            message: None,
+            text: None,
+        }
+    }
+
+    /// Whether `sequence` still starts with all that has been written of it.
+    pub(super) fn is_start_of(&self, sequence: &Sequence) -> bool {
+        self.fingerprint.is_none_or(|fingerprint| {
+            self.written_tokens <= sequence.output().len()
+                && sequence.fingerprint_at(self.written_tokens) == fingerprint
+        })
     }
 
     /// Writes the choice of a whole chat completion.
@@ -171,11 +188,12 @@ impl Choice {
         sequence: &'s Sequence,
         shared: Shared<'_>,
     ) -> Vec<PlacedToken<'s>> {
+        let places = self.written_tokens..sequence.settled_tokens(self.written_tokens);
+        self.written_tokens = places.end;
+        self.fingerprint = Some(sequence.fingerprint_at(places.end));
         if !shared.has_logprobs {
             return Vec::new();
         }
-        let places = self.written_tokens..sequence.settled_tokens(self.written_tokens);
-        self.written_tokens = places.end;
         let mut kept = sequence.kept_logprobs(places.start).peekable();
         let token_at = |place: usize| PlacedToken {
             id: sequence.output()[place],

@@ -1,7 +1,5 @@
 //! What a response says of its prompt: the text and logprobs for `echo`, and vLLM's `prompt_logprobs`.
 
-use std::ops::Range;
-
 use serde_json::value::{RawValue, to_raw_value};
 use serde_json::{Map, json};
 
@@ -58,13 +56,18 @@ impl ScoredPrompt {
         let mut logprobs = CompletionLogprobs::default();
         if with_logprobs {
             let mut characters = CharacterCount::default();
-            for (position, span) in spans(&bytes, &self.tokens, vocabulary).enumerate() {
+            let mut counted = 0;
+            for (position, (start, spelling)) in
+                places(&bytes, &self.tokens, vocabulary).enumerate()
+            {
+                characters.pass(&bytes[counted..start]);
+                counted = start;
                 let token = PlacedToken {
                     id: self.tokens[position],
-                    spelling: &bytes[span],
+                    spelling,
                     logprobs: self.logprobs_at(position),
                 };
-                logprobs.push(token, characters.pass(token.spelling), vocabulary);
+                logprobs.push(token, characters.pass(&[]), vocabulary);
             }
         }
         Echo { text: String::from_utf8_lossy(&bytes).into_owned(), logprobs }
@@ -110,27 +113,40 @@ fn spell(tokens: &[u32], vocabulary: &dyn Vocabulary) -> Vec<u8> {
     bytes
 }
 
-/// Finds the bytes of `text` that each of its `tokens` stands for.
+/// Finds the byte of `text` at which each of its `tokens` starts, and the token's spelling there.
 ///
-/// A tokenizer adds special tokens that the text lacks, and spaces before words. It can also change letters, as by
-/// making them small, and such a token is taken to be as long as its own bytes.
-fn spans(
+/// A tokenizer adds special tokens that the text lacks, and spaces before words. It drops some white space and control
+/// characters, so a token is also looked for past those. It can change letters too, as by making them small, and such a
+/// token is taken to be as long as its own bytes.
+fn places<'a>(
     text: &[u8],
     tokens: &[u32],
-    vocabulary: &dyn Vocabulary,
-) -> impl Iterator<Item = Range<usize>> {
+    vocabulary: &'a dyn Vocabulary,
+) -> impl Iterator<Item = (usize, &'a [u8])> {
+    /// The most bytes in a row that are taken to have been dropped.
+    const LONGEST_GAP: usize = 64;
     let mut end = 0;
     tokens.iter().map(move |&id| {
-        let start = end;
         let usual = vocabulary.token_bytes(id).unwrap_or_default();
-        let spellings = [usual, usual.strip_prefix(b" ").unwrap_or(usual)];
-        let length =
-            match spellings.into_iter().find(|spelling| text[start..].starts_with(spelling)) {
-                Some(spelling) => spelling.len(),
-                None if vocabulary.is_special(id) => 0,
-                None => usual.len(),
-            };
-        end = text.len().min(start + length);
-        start..end
+        let bare = usual.strip_prefix(b" ").unwrap_or(usual);
+        let gap = text[end..]
+            .iter()
+            .take(LONGEST_GAP)
+            .take_while(|byte| !byte.is_ascii_graphic())
+            .count();
+        let found_at = |start: usize| {
+            [usual, bare]
+                .into_iter()
+                .find(|spelling| text[start..].starts_with(spelling))
+                .map(|spelling| (start, spelling))
+        };
+        let (start, spelling) = match (end..=end + gap).find_map(found_at) {
+            Some(found) => found,
+            None if vocabulary.is_special(id) => (end, &[][..]),
+            None if text[end..].starts_with(b" ") => (end, usual),
+            None => (end, bare),
+        };
+        end = text.len().min(start + spelling.len());
+        (start, spelling)
     })
 }

@@ -17,7 +17,7 @@ pub enum Prompt<'a> {
     /// A conversation for the model's chat template.
     Chat {
         /// The messages, in the form that templates expect. Each is a map with a `role` and with one text as its
-        /// `content`, and the `arguments` of any past call are parsed.
+        /// `content`, and the `arguments` of a past call are parsed if they are JSON.
         messages: &'a [Value],
         /// The request's list of tools.
         tools: Option<&'a Value>,
@@ -103,8 +103,8 @@ fn prepare_message(path: &str, message: &mut Value) -> Result<(), ParamsError> {
     match message.get_mut("tool_calls") {
         None | Some(Value::Null) => {}
         Some(Value::Array(calls)) => {
-            for (index, call) in calls.iter_mut().enumerate() {
-                parse_arguments(&format!("{path}.tool_calls[{index}]"), call)?;
+            for call in calls {
+                parse_arguments(call);
             }
         }
         Some(other) => refuse!(&format!("{path}.tool_calls"), quote(other), "a list of calls"),
@@ -112,9 +112,9 @@ fn prepare_message(path: &str, message: &mut Value) -> Result<(), ParamsError> {
     Ok(())
 }
 
-/// Joins the texts of the `parts` of the content at `path`.
+/// Joins the texts of the `parts` of the content at `path`, with a line break between them as in vLLM.
 fn joined(path: &str, parts: &[Value]) -> Result<String, ParamsError> {
-    let mut whole = String::new();
+    let mut texts = Vec::with_capacity(parts.len());
     for (index, part) in parts.iter().enumerate() {
         let Some(text) = part["text"].as_str() else {
             refuse!(
@@ -123,25 +123,20 @@ fn joined(path: &str, parts: &[Value]) -> Result<String, ParamsError> {
                 "a part with a text, as this server reads only text"
             )
         };
-        whole += text;
+        texts.push(text);
     }
-    Ok(whole)
+    Ok(texts.join("\n"))
 }
 
-/// Replaces the text of the arguments of the call at `path` with the JSON that it holds.
-fn parse_arguments(path: &str, call: &mut Value) -> Result<(), ParamsError> {
-    let Some(arguments) = call.pointer_mut("/function/arguments") else { return Ok(()) };
-    let Some(text) = arguments.as_str() else { return Ok(()) };
+/// Replaces the text of a call's arguments with the JSON that it holds. Any other text stays, because a length limit can
+/// cut the model's own call short, and a client then sends that back in each later turn.
+fn parse_arguments(call: &mut Value) {
+    let Some(arguments) = call.pointer_mut("/function/arguments") else { return };
+    let Some(text) = arguments.as_str() else { return };
     // Some clients send an empty text for a call with no arguments.
-    match serde_json::from_str(if text.is_empty() { "{}" } else { text }) {
-        Ok(parsed) => *arguments = parsed,
-        Err(error) => refuse!(
-            &format!("{path}.function.arguments"),
-            quote(arguments),
-            "the text of JSON ({error})"
-        ),
+    if let Ok(parsed) = serde_json::from_str(if text.is_empty() { "{}" } else { text }) {
+        *arguments = parsed;
     }
-    Ok(())
 }
 
 /// Returns the start of a value's text, for an error.

@@ -70,7 +70,10 @@ impl Request {
             .map_err(|error| ApiError::new(400, format!("the body is not UTF-8: {error}")))?;
         let mut body = RequestBody::parse(text).map_err(|error| match error {
             ParamsError::Syntax { message, .. } => {
-                ApiError::new(400, format!("the body is not a JSON object: {message}"))
+                ApiError::new(400, format!("the body cannot be read as a JSON object: {message}"))
+            }
+            ParamsError::Repeated { ref item, .. } if error.parameter() == Some(item) => {
+                ApiError::of_param(item, format!("the body has {item} more than once"))
             }
             other => other.into(),
         })?;
@@ -95,7 +98,7 @@ impl Request {
         self.endpoint
     }
 
-    /// Takes the value of a key that your server acts on itself, such as `priority` or `chat_template_kwargs`. The key
+    /// Takes the value of a key that your server acts on itself, such as `chat_template_kwargs`. The key
     /// then gives no warning. The result is `None` if the key is missing or null, or is one that this module reads.
     ///
     /// # Errors

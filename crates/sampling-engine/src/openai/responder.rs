@@ -156,7 +156,8 @@ impl Responder {
     /// # Errors
     ///
     /// An error ends the request. It means that the step has failed, that the response has grown past
-    /// [`max_held_logprobs`](super::Api::max_held_logprobs), or that the request has no such prompt.
+    /// [`max_held_logprobs`](super::Api::max_held_logprobs), that a sequence has been truncated or given a new
+    /// prompt after some of it was sent, or that the request has no such prompt.
     pub fn read(
         &mut self,
         prompt: usize,
@@ -194,7 +195,7 @@ impl Responder {
             has_logprobs: self.form.has_logprobs,
             only_echoes: self.form.only_echoes,
         };
-        let choices = answers.write(group, self.form, shared);
+        let choices = answers.write(group, self.form, shared)?;
         if group.is_finished() {
             answers.is_finished = true;
             self.usage.add(
@@ -271,7 +272,12 @@ impl Responder {
 
 impl PromptAnswers {
     /// Writes all that is new of each choice. The model has read the whole prompt by now.
-    fn write(&mut self, group: &Group, form: Form, shared: Shared<'_>) -> Vec<WrittenChoice> {
+    fn write(
+        &mut self,
+        group: &Group,
+        form: Form,
+        shared: Shared<'_>,
+    ) -> Result<Vec<WrittenChoice>, ApiError> {
         let echo = self.echo.get_or_insert_with(|| {
             if form.echoes {
                 self.prompt.echo(form.has_logprobs, shared.vocabulary)
@@ -285,6 +291,12 @@ impl PromptAnswers {
             else {
                 continue;
             };
+            if !choice.is_start_of(sequence) {
+                return Err(ApiError::new(
+                    500,
+                    "the sequence has lost tokens that its stream has already sent",
+                ));
+            }
             match form.endpoint {
                 Endpoint::Chat if form.is_stream => {
                     written.extend(choice.next_deltas(sequence, shared))
@@ -298,7 +310,7 @@ impl PromptAnswers {
                 choice.prompt_logprobs = self.prompt.to_vllm(shared.vocabulary);
             }
         }
-        written
+        Ok(written)
     }
 }
 

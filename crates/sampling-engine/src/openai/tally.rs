@@ -49,7 +49,7 @@ impl LogprobTally {
             self.count <= self.limit,
             &self.key,
             format_args!("asking for {} values or more in one response", self.count),
-            "small enough for at most {}, this server's limit; a stream holds fewer",
+            "small enough for at most {}, this server's limit",
             self.limit
         );
         Ok(())

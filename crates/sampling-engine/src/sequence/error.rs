@@ -48,7 +48,7 @@ pub enum RowError {
     },
     /// The sample was not drawn for this sequence as it now stands, or its token was changed.
     #[error(
-        "the sample was drawn for another seed, stream, history or attempt, or its token was changed"
+        "the sample was drawn for another seed, stream, history, attempt or number of steps ahead, or its token was changed"
     )]
     StaleSample,
     /// The sequence is not the one that was pushed at its place in the [`Batch`](crate::Batch).
@@ -137,9 +137,10 @@ impl From<RowFault> for RowError {
             RowFault::NoToken => Self::NoToken,
             RowFault::NeedsHost => Self::NeedsHost,
             RowFault::Custom(message) => Self::Stage { message },
-            RowFault::BadDraft(found) => {
-                Self::bad_draft_row(found, "probabilities that add up to 1")
-            }
+            RowFault::BadDraft(found) => Self::bad_draft_row(
+                found,
+                "probabilities that add up to 1, or logits whose softmax does",
+            ),
         }
     }
 }

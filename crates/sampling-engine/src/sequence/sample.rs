@@ -41,7 +41,7 @@ pub(super) struct Receipt {
     /// The fingerprint of the history that it was drawn after.
     pub(super) fingerprint: u64,
     pub(super) token: u32,
-    /// Whether the sampler chose the token. One that was chosen elsewhere is never taken back for a banned string.
+    /// Whether the sampler chose the token. One that was chosen elsewhere may complete a banned string.
     pub(super) is_drawn: bool,
     pub(super) evidence: Evidence,
     /// The state of the text after it.

@@ -122,8 +122,8 @@ impl Check<'_> {
     /// Deals with a row that has failed at the current position.
     ///
     /// The tokens before that row stand, as they would in plain decoding, and if the fault lasts the next step reports
-    /// it. So the check itself fails only if it has no token yet, or if the fault is the draft's, which no later step
-    /// would see.
+    /// it. So the check itself fails only if it has no token yet, or if no later step would see the fault: it is the
+    /// draft's, or concerns a token that the caller has given.
     pub(super) fn fail(&mut self, error: RowError) {
         if let CheckState::Probation { left: 1.., accepted, .. } = self.state
             && accepted < self.verdict.accepted
@@ -131,7 +131,9 @@ impl Check<'_> {
             // The row follows a token that is still on probation, so the failure only refuses that token.
             return self.revoke_probation();
         }
-        if self.verdict.samples.is_empty() || matches!(error, RowError::InvalidDraft(_)) {
+        let is_given = self.edits.at(self.verdict.accepted).token.is_some();
+        if self.verdict.samples.is_empty() || is_given || matches!(error, RowError::InvalidDraft(_))
+        {
             self.error = Some(error);
         }
         self.state = CheckState::Done;
