@@ -24,6 +24,7 @@ mod groups_drafted;
 mod guidance;
 mod guided;
 mod head;
+mod head_bounds;
 mod head_rows;
 mod isolation;
 mod kernels;

@@ -1,34 +1,43 @@
 //! A model's LM head, which can bound its logits before it computes any.
 //!
-//! [`coarse`] has the 8-bit copy of the weights and the bounds that it gives, and [`dot`] has that
-//! copy's integer products. [`product`] computes the true logits, and [`rows`] keeps what one call
-//! has computed.
+//! [`weights`] reads the model's own weights, which [`blocks`] decodes if they are quantised, and [`product`] computes
+//! true logits from them. [`coarse`] has the rounded copy and the bounds that it gives, and [`dot`] has that copy's
+//! integer products. [`ledger`] says when the bounds are worth trying, and [`rows`] keeps what one call has computed.
 
+mod blocks;
 mod coarse;
 mod dot;
+mod ledger;
 mod product;
 mod rows;
+#[cfg(test)]
+mod tests;
+mod weights;
 
 use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use candle_core::{CpuStorage, DType, Storage, Tensor};
+use candle_core::quantized::QTensor;
+use candle_core::{DType, Device, Tensor};
 use sampling_params::{range, refuse};
 
-use crate::Error;
 use crate::device::rows_and_columns;
-use crate::simd::Source;
-pub(crate) use coarse::Bounds;
+use crate::{Error, simd};
 use coarse::Coarse;
+pub(crate) use coarse::{Bounds, RowBuffer, Tightness};
+use ledger::Ledger;
+pub(crate) use ledger::Prices;
+use product::for_each_piece;
 pub use product::project;
 pub use rows::ComputedRows;
 pub(crate) use rows::HeadRows;
+use weights::Weights;
 
 /// A model's LM head. Sampling from its [`logits`](Self::logits) gives the tokens that the whole product
 /// would, except where rounding decides a near-tie.
 ///
-/// On the CPU it reads an 8-bit copy of the weights, which bounds every logit, and then computes only those that
+/// On the CPU it reads a 4-bit copy of the weights, which bounds every logit, and then computes only those that
 /// could change the result. On a GPU it is the plain product. Clones share everything.
 ///
 /// ```
@@ -41,16 +50,23 @@ pub(crate) use rows::HeadRows;
 /// ```
 #[derive(Clone)]
 pub struct Head {
-    /// The `[columns, width]` embedding, which is contiguous.
-    weights: Tensor,
+    weights: Weights,
     /// The `[columns]` bias, in f32.
     bias: Option<Tensor>,
     /// The factor by which each logit is multiplied, after its bias and before the cap.
     scale: f32,
     soft_cap: Option<f32>,
-    /// The 8-bit copy of the weights. Only a head on the CPU has one.
-    coarse: Option<Arc<Coarse>>,
+    /// `None` unless the head is on the CPU.
+    on_cpu: Option<Arc<OnCpu>>,
     counters: Arc<Counters>,
+}
+
+/// What only a head on the CPU has.
+struct OnCpu {
+    coarse: Coarse,
+    /// The bias of each token. It is empty if the head has none.
+    biases: Vec<f32>,
+    ledger: Ledger,
 }
 
 /// The running totals of a [`HeadCounts`], which clones of a head share.
@@ -81,34 +97,62 @@ impl Head {
     /// another length or device. It also fails if either tensor is not f32, bf16 or f16, or holds a
     /// value that is not finite.
     pub fn new(embedding: &Tensor, bias: Option<&Tensor>) -> Result<Self, Error> {
-        let &[columns @ 1..=usize::MAX, 1..=usize::MAX] = embedding.dims() else {
-            return Err(Error::shape(
-                "embedding",
-                embedding.dims(),
-                "[columns, width], each at least 1".into(),
-            ));
-        };
+        check_matrix(embedding.dims())?;
         check_dtype("embedding", embedding)?;
-        let biases = match bias {
-            Some(bias) => read_biases(bias, embedding, columns)?,
-            None => vec![0.0; columns],
-        };
-        let mut head = Self {
-            weights: embedding.contiguous()?,
-            bias: bias.map(|bias| bias.to_dtype(DType::F32)).transpose()?,
-            scale: 1.0,
-            soft_cap: None,
-            coarse: None,
-            counters: Arc::default(),
-        };
-        if embedding.device().is_cpu() {
+        Self::of(Weights::Floats(embedding.contiguous()?), bias)
+    }
+
+    /// Makes a head for `[columns, width]` weights of any of GGUF's types, such as a model's `output.weight`, with a
+    /// `[columns]` bias. The weights are shared and not copied. Hidden states are in f32.
+    ///
+    /// On the CPU, the logits are those of the dequantised weights. candle's `QMatMul` also rounds the hidden state to
+    /// 8 bits, so its logits differ a little from these. On a GPU the head runs that product.
+    ///
+    /// ```
+    /// # use candle_core::quantized::{GgmlDType, QTensor};
+    /// # use candle_core::{Device, Tensor};
+    /// # let embedding = Tensor::randn(0f32, 1.0, (1000, 64), &Device::Cpu)?;
+    /// let weights = std::sync::Arc::new(QTensor::quantize(&embedding, GgmlDType::Q8_0)?);
+    /// let head = sampling_ops::Head::from_quantized(weights, None)?;
+    /// # Ok::<(), sampling_ops::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// Fails if `weights` is not a matrix with at least one row and one column, or has a value that is not finite. It
+    /// also fails if `bias` has another length or device, is not f32, bf16 or f16, or has a value that is not finite.
+    pub fn from_quantized(weights: Arc<QTensor>, bias: Option<&Tensor>) -> Result<Self, Error> {
+        let (columns, width) = check_matrix(weights.shape().dims())?;
+        // A `QTensor` can be given a shape that its storage does not have.
+        let dtype = weights.dtype();
+        let stored = weights.storage_size_in_bytes() / dtype.type_size() * dtype.block_size();
+        if columns.saturating_mul(width) > stored {
+            let expected = format!("one of at most {stored} weights, as its storage has");
+            return Err(Error::shape("embedding", weights.shape().dims(), expected));
+        }
+        Self::of(Weights::Quantized(weights), bias)
+    }
+
+    /// Makes a head for weights whose shape and dtype have been checked.
+    fn of(weights: Weights, bias: Option<&Tensor>) -> Result<Self, Error> {
+        let columns = weights.dims()[0];
+        let device = weights.device();
+        let biases =
+            bias.map(|bias| read_biases(bias, &device, columns)).transpose()?.unwrap_or_default();
+        let mut on_cpu = None;
+        if device.is_cpu() {
+            // A quantised row is hardly more to read than a row of the low plane, so such weights go without one.
+            let has_low_plane = matches!(weights, Weights::Floats(_));
             // Rounding the weights reads them all, so it finds any that is not finite.
-            let coarse = head.with_weights(|weights| Coarse::new(weights, biases));
-            head.coarse = Some(Arc::new(coarse.or_else(refuse_row)?));
-        } else if let Some(row) = first_faulty_row(&head.weights)? {
+            let coarse = weights
+                .with_rows(|rows| Coarse::new(rows, columns, has_low_plane))
+                .or_else(refuse_row)?;
+            on_cpu = Some(Arc::new(OnCpu { coarse, biases, ledger: Ledger::default() }));
+        } else if let Some(row) = first_faulty_row(&weights)? {
             return refuse_row(row);
         }
-        Ok(head)
+        let bias = bias.map(|bias| bias.to_dtype(DType::F32)).transpose()?;
+        Ok(Self { weights, bias, scale: 1.0, soft_cap: None, on_cpu, counters: Arc::default() })
     }
 
     /// Multiplies the logits, bias included, by `scale`, as Cohere's `logit_scale` does.
@@ -141,16 +185,17 @@ impl Head {
         }
     }
 
+    /// Returns how many bytes the head's rounded copy of the weights takes. A head on a GPU has no copy.
+    pub fn copy_bytes(&self) -> usize {
+        self.on_cpu.as_ref().map_or(0, |on_cpu| on_cpu.coarse.bytes())
+    }
+
     fn count_rows(&self, rows: usize) {
         self.counters.rows.fetch_add(rows as u64, Relaxed);
     }
 
     fn count_logits(&self, logits: usize) {
         self.counters.logits.fetch_add(logits as u64, Relaxed);
-    }
-
-    pub(crate) fn is_f32(&self) -> bool {
-        self.weights.dtype() == DType::F32
     }
 
     /// Returns the number of logits in a row, with any padding.
@@ -169,37 +214,93 @@ impl Head {
         if width != self.width() {
             return Err(Error::shape("hidden", hidden.dims(), format!("[rows, {}]", self.width())));
         }
-        if ![DType::F32, self.weights.dtype()].contains(&hidden.dtype()) {
+        if ![DType::F32, self.weights.dtype_of_states()].contains(&hidden.dtype()) {
             return Err(Error::DType {
                 name: "hidden",
                 found: hidden.dtype(),
                 expected: "that of the embedding, or f32",
             });
         }
-        check_device(&self.weights, hidden)
+        check_device(&self.weights.device(), hidden)
+    }
+
+    /// The parts of a head on the CPU. Only the CPU kernel asks for them, and only of such a head.
+    fn on_cpu(&self) -> &OnCpu {
+        let Some(on_cpu) = &self.on_cpu else { unreachable!("the head is on the CPU") };
+        on_cpu
+    }
+
+    /// What the first `columns` logits of this many `states` cost, by the whole product and by bounds.
+    pub(crate) fn prices(&self, states: usize, columns: usize) -> Prices {
+        Prices::new(
+            self.weights.with_rows(|rows| rows.cost_of_weight()),
+            columns,
+            self.width(),
+            states,
+        )
+    }
+
+    /// The account by which the head chooses between its bounds and the whole product.
+    pub(crate) fn ledger(&self) -> &Ledger {
+        &self.on_cpu().ledger
     }
 
     /// Returns bounds on the first `columns` logits of each state. A state that is too large, or
     /// not finite, gets `None`. The head must be on the CPU.
     pub(crate) fn bounds(&self, states: &[&[f32]], columns: usize) -> Vec<Option<Bounds>> {
-        let Some(coarse) = &self.coarse else { unreachable!("only the CPU kernel asks") };
-        coarse.bounds(states, columns, |lower, upper| {
-            self.finish(lower);
-            self.finish(upper);
-            if let Some(cap) = self.soft_cap {
-                // The standard library's tanh need not be monotonic in its last bits, so the bounds
-                // are widened by a few of those.
-                let slack = 4.0 * f32::EPSILON * cap;
-                for (lower, upper) in lower.iter_mut().zip(upper) {
-                    *lower -= slack;
-                    *upper += slack;
-                }
-            }
-        })
+        self.on_cpu()
+            .coarse
+            .bounds(states, columns, |first, upper| self.finish_bounds(first.., upper))
     }
 
-    /// Applies the scale and then the soft cap to logits that already have their bias.
-    fn finish(&self, logits: &mut [f32]) {
+    /// Whether a bound can be made [tight](Tightness::Tight) for much less than its logit costs.
+    pub(crate) fn can_tighten(&self) -> bool {
+        self.on_cpu().coarse.has_low_plane()
+    }
+
+    /// Makes the loose bounds of `ids` tight. The head must [be able to](Self::can_tighten).
+    pub(crate) fn tighten(&self, bounds: &mut Bounds, ids: &[u32]) {
+        let level = simd::level::current();
+        let tight = for_each_piece(ids, self.width() / 4, |ids, upper| {
+            self.on_cpu().coarse.tighten(level, bounds, ids, upper);
+            self.finish_bounds(ids.iter().map(|&id| id as usize), upper);
+        });
+        for (&id, tight) in ids.iter().zip(tight) {
+            bounds.upper[id as usize] = bounds.upper[id as usize].min(tight);
+            bounds.tightness[id as usize] = Tightness::Tight;
+        }
+    }
+
+    /// Replaces the bounds of `ids` with their true logits for `state`.
+    pub(crate) fn make_exact(&self, state: &[f32], bounds: &mut Bounds, ids: &[u32]) {
+        for (&id, logit) in ids.iter().zip(self.logits_of(state, ids)) {
+            bounds.upper[id as usize] = logit;
+            bounds.tightness[id as usize] = Tightness::Exact;
+        }
+    }
+
+    /// Applies the bias, the scale and the cap to the upper bounds of the tokens `ids`.
+    ///
+    /// Rounding never reverses the order of two numbers, so a bound that goes through the same steps as its logit stays
+    /// above it.
+    fn finish_bounds(&self, ids: impl IntoIterator<Item = usize>, upper: &mut [f32]) {
+        self.finish(ids, upper);
+        if let Some(cap) = self.soft_cap {
+            // The standard library's tanh need not be monotonic in its last bits, so the bounds are raised by a few of those.
+            for upper in upper {
+                *upper += 4.0 * f32::EPSILON * cap;
+            }
+        }
+    }
+
+    /// Applies the bias, the scale and then the soft cap to the products of the tokens `ids`.
+    fn finish(&self, ids: impl IntoIterator<Item = usize>, logits: &mut [f32]) {
+        let biases = &self.on_cpu().biases;
+        if !biases.is_empty() {
+            for (logit, id) in logits.iter_mut().zip(ids) {
+                *logit += biases[id];
+            }
+        }
         if self.scale != 1.0 {
             for logit in &mut *logits {
                 *logit *= self.scale;
@@ -211,28 +312,23 @@ impl Head {
             }
         }
     }
+}
 
-    /// Lends the weights to `read`, row after row. The head must be on the CPU.
-    fn with_weights<T>(&self, read: impl FnOnce(Source<'_>) -> T) -> T {
-        let (storage, layout) = self.weights.storage_and_layout();
-        let values = match &*storage {
-            Storage::Cpu(CpuStorage::F32(values)) => Source::F32(values),
-            Storage::Cpu(CpuStorage::BF16(values)) => Source::Bf16(values),
-            Storage::Cpu(CpuStorage::F16(values)) => Source::F16(values),
-            _ => unreachable!("the dtype and the device have been checked"),
-        };
-        let start = layout.start_offset();
-        read(values.slice(start..start + self.weights.elem_count()))
+/// Returns the `columns` and the `width` of an embedding with these dimensions, unless it is no matrix or is empty.
+fn check_matrix(dims: &[usize]) -> Result<(usize, usize), Error> {
+    match *dims {
+        [columns @ 1..=usize::MAX, width @ 1..=usize::MAX] => Ok((columns, width)),
+        _ => Err(Error::shape("embedding", dims, "[columns, width], each at least 1".into())),
     }
 }
 
-/// Checks a bias for an embedding that has `columns` rows, and returns its values as f32.
-fn read_biases(bias: &Tensor, embedding: &Tensor, columns: usize) -> Result<Vec<f32>, Error> {
+/// Checks a bias for an embedding on `device` that has `columns` rows, and returns its values as f32.
+fn read_biases(bias: &Tensor, device: &Device, columns: usize) -> Result<Vec<f32>, Error> {
     if bias.dims() != [columns] {
         return Err(Error::shape("bias", bias.dims(), format!("[{columns}]")));
     }
     check_dtype("bias", bias)?;
-    check_device(embedding, bias)?;
+    check_device(device, bias)?;
     let biases = bias.to_dtype(DType::F32)?.to_vec1::<f32>()?;
     if let Some(at) = biases.iter().position(|bias| !bias.is_finite()) {
         refuse!(&format!("bias[{at}]"), biases[at], "finite");
@@ -254,22 +350,31 @@ fn check_dtype(name: &'static str, tensor: &Tensor) -> Result<(), Error> {
     })
 }
 
-fn check_device(weights: &Tensor, other: &Tensor) -> Result<(), Error> {
-    if weights.device().same_device(other.device()) {
+fn check_device(of_weights: &Device, other: &Tensor) -> Result<(), Error> {
+    if of_weights.same_device(other.device()) {
         return Ok(());
     }
-    let lhs = weights.device().location();
+    let lhs = of_weights.location();
     let rhs = other.device().location();
     Err(candle_core::Error::DeviceMismatchBinaryOp { lhs, rhs, op: "head" }.into())
 }
 
 /// Finds the first row of weights on a GPU that has a value that is not finite.
 ///
-/// It subtracts each weight from itself, which gives 0 for a finite weight and NaN for any other.
-/// So only one sum for each row has to be read back.
-fn first_faulty_row(weights: &Tensor) -> candle_core::Result<Option<usize>> {
+/// It subtracts each weight from itself, or multiplies a quantised one by 0. That gives 0 for a finite weight and NaN for
+/// any other, so only one sum for each row has to be read back.
+fn first_faulty_row(weights: &Weights) -> candle_core::Result<Option<usize>> {
     /// How many rows are checked at a time, so that no whole copy of the weights is made.
     const ROWS: usize = 8192;
+    let weights = match weights {
+        Weights::Floats(weights) => weights,
+        Weights::Quantized(quantized) => {
+            let zeros = Tensor::zeros((1, weights.dims()[1]), DType::F32, &weights.device())?;
+            let sums =
+                product::quantized_on_gpu(quantized, &zeros)?.flatten_all()?.to_vec1::<f32>()?;
+            return Ok(sums.iter().position(|&sum| sum != 0.0));
+        }
+    };
     let columns = weights.dim(0)?;
     for start in (0..columns).step_by(ROWS) {
         let rows = weights.narrow(0, start, ROWS.min(columns - start))?;
@@ -283,102 +388,6 @@ fn first_faulty_row(weights: &Tensor) -> candle_core::Result<Option<usize>> {
 
 impl fmt::Debug for Head {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Head")
-            .field("shape", self.weights.shape())
-            .field("dtype", &self.weights.dtype())
-            .finish_non_exhaustive()
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use candle_core::Device;
-    use rand::rngs::StdRng;
-    use rand::{Rng, SeedableRng};
-
-    use super::*;
-
-    /// Returns `count` values of about the size `scale`, a few of which are far larger.
-    fn values(rng: &mut StdRng, count: usize, scale: f32) -> Vec<f32> {
-        let outliers = rng.random_range(0.0..0.05);
-        let value = |_| {
-            let plain = scale * rng.random_range(-1.0..1.0);
-            plain * if rng.random_bool(outliers) { 300.0 } else { 1.0 }
-        };
-        (0..count).map(value).collect()
-    }
-
-    /// Returns a scale that is usually 1, and otherwise of any size.
-    fn random_scale(rng: &mut StdRng) -> f32 {
-        if rng.random_bool(0.6) { 1.0 } else { 10f32.powi(rng.random_range(-42..30)) }
-    }
-
-    /// Returns f32 weights in which some rows are zero, some repeat the first, and some are tiny.
-    fn random_weights(rng: &mut StdRng, columns: usize, width: usize, scale: f32) -> Tensor {
-        let mut weights = values(rng, columns * width, scale);
-        for row in 0..columns {
-            match rng.random_range(0..12) {
-                0 => weights[row * width..][..width].fill(0.0),
-                1 => weights.copy_within(..width, row * width),
-                2 => {
-                    for weight in &mut weights[row * width..][..width] {
-                        *weight *= 1e-6;
-                    }
-                }
-                _ => {}
-            }
-        }
-        Tensor::from_vec(weights, (columns, width), &Device::Cpu).unwrap()
-    }
-
-    fn exact_logit(weights: &[f32], state: &[f32], bias: f32) -> f64 {
-        let product = |(&weight, &value): (&f32, &f32)| f64::from(weight) * f64::from(value);
-        weights.iter().zip(state).map(product).sum::<f64>() + f64::from(bias)
-    }
-
-    #[test]
-    fn every_logit_is_within_its_bounds_and_some_are_near_them() {
-        let mut rng = StdRng::seed_from_u64(1);
-        // This is 0 for a logit in the middle of its bounds, and 1 for a logit on a bound.
-        let mut closest = 0.0f64;
-        let mut bounded_rows = 0;
-        for case in 0..600 {
-            let columns = rng.random_range(1..150);
-            let width = [1, 2, 3, 17, 64, 131][case % 6];
-            let dtype = [DType::F32, DType::BF16, DType::F16][case / 6 % 3];
-            let mut weight_scale = random_scale(&mut rng);
-            let bias_scale = random_scale(&mut rng);
-            let state_scale = random_scale(&mut rng);
-            if dtype == DType::F16 {
-                weight_scale = weight_scale.min(1.0);
-            }
-            let weights = random_weights(&mut rng, columns, width, weight_scale);
-            let weights = weights.to_dtype(dtype).unwrap();
-            let biases = values(&mut rng, columns, bias_scale);
-            let state = values(&mut rng, width, state_scale);
-            let rows: Vec<Vec<f32>> = weights.to_dtype(DType::F32).unwrap().to_vec2().unwrap();
-
-            for level in crate::simd::levels() {
-                crate::simd::level::set_thread_simd_level(level);
-                let bias = Tensor::new(&biases[..], &Device::Cpu).unwrap();
-                let head = Head::new(&weights, Some(&bias)).unwrap();
-                let Some(bounds) = head.bounds(&[&state], columns).remove(0) else { continue };
-                let computed = head.logits_of(&state, &Vec::from_iter(0..columns as u32));
-                for (id, row) in rows.iter().enumerate() {
-                    let exact = exact_logit(row, &state, biases[id]);
-                    let lower = f64::from(bounds.lower[id]);
-                    let upper = f64::from(bounds.upper[id]);
-                    let range = lower..=upper;
-                    assert!(
-                        range.contains(&exact) && range.contains(&computed[id].into()),
-                        "case {case}: {exact} in {range:?}"
-                    );
-                    closest = closest.max((2.0 * exact - lower - upper).abs() / (upper - lower));
-                }
-                bounded_rows += 1;
-            }
-        }
-        // Some logit is so near its bound that bounds a tenth narrower would fail this test.
-        assert!(closest > 0.9 && bounded_rows > 1000, "{closest}, {bounded_rows}");
+        f.debug_struct("Head").field("shape", &self.weights.dims()).finish_non_exhaustive()
     }
 }

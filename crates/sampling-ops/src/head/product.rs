@@ -1,12 +1,14 @@
 //! The LM-head product: a few of a head's true logits, or whole rows of them.
 
-use candle_core::{DType, Device, Result, Tensor};
-use fearless_simd::{Level, dispatch};
+use std::sync::Arc;
+
+use candle_core::quantized::{QMatMul, QTensor};
+use candle_core::{DType, Device, Module, Result, Tensor};
 
 use super::Head;
+use super::weights::{Weights, dot};
 use crate::device::{as_matrix, empty, stack_rows};
-use crate::simd::{self, Source};
-use crate::{Error, threads};
+use crate::{Error, simd, threads};
 
 /// How many weights a thread takes at a time when it computes chosen logits. With fewer, waking
 /// another thread takes longer than the work.
@@ -15,9 +17,11 @@ const TASK_WEIGHTS: usize = 1 << 15;
 const STREAMED_TASK_WEIGHTS: usize = 8 * TASK_WEIGHTS;
 /// How many weights are converted to another dtype at a time for candle's product.
 const CONVERTED_WEIGHTS: usize = 16 * TASK_WEIGHTS;
-/// From this many rows, it pays to widen bf16 or f16 weights for candle's product. Fewer rows take
+/// From this many rows, it pays to have the weights in f32 for candle's product. Fewer rows take
 /// the [streamed product](Head::streamed_product).
 const PACKED_FROM_ROWS: usize = 6;
+/// How many weights ahead the CPU is asked to fetch.
+const FETCHED_AHEAD: usize = 3072;
 
 /// Returns the `[rows, columns]` logits of hidden states, in the states' dtype. The logits are the
 /// product of `hidden` with the first `columns` rows of `embedding`, plus `bias`.
@@ -57,30 +61,48 @@ pub fn project(
     Ok(multiply(&hidden.contiguous()?, embedding, bias, columns)?)
 }
 
-/// Returns the first `columns` of `hidden · weightsᵀ + bias`. The product is taken in the dtype of
-/// `hidden`, and the sum in the dtype of the bias.
+/// Returns the first `columns` of `hidden · weightsᵀ + bias`. The states and the weights have one dtype.
 fn multiply(
     hidden: &Tensor,
     weights: &Tensor,
     bias: Option<&Tensor>,
     columns: usize,
 ) -> Result<Tensor> {
-    // Weights of another dtype are converted a piece at a time, so that no whole copy of them is made.
-    let piece_len = if weights.dtype() == hidden.dtype() {
-        columns.max(1)
-    } else {
-        CONVERTED_WEIGHTS.div_ceil(weights.dim(1)?)
-    };
-    let mut pieces = Vec::new();
-    for start in (0..columns).step_by(piece_len) {
-        let piece = weights.narrow(0, start, piece_len.min(columns - start))?;
-        pieces.push(hidden.matmul(&piece.to_dtype(hidden.dtype())?.t()?)?);
-    }
-    let logits = Tensor::cat(&pieces, 1)?;
+    add_bias(hidden.matmul(&weights.narrow(0, 0, columns)?.t()?)?, bias)
+}
+
+/// Adds the first values of `bias` to each row of `logits`, in the dtype of the bias.
+fn add_bias(logits: Tensor, bias: Option<&Tensor>) -> Result<Tensor> {
+    let columns = logits.dim(1)?;
     match bias {
         Some(bias) => logits.to_dtype(bias.dtype())?.broadcast_add(&bias.narrow(0, 0, columns)?),
         None => Ok(logits),
     }
+}
+
+/// Returns the product of `[rows, width]` hidden states in f32 with quantised weights, by candle's own kernel.
+pub(super) fn quantized_on_gpu(weights: &Arc<QTensor>, hidden: &Tensor) -> Result<Tensor> {
+    QMatMul::QTensor(weights.clone()).forward(hidden)
+}
+
+/// Returns a value for each of `ids`, which `fill` writes for a piece of them at a time. `cost` is how many weights one
+/// token's value is worth, by which the pieces are shared between threads if that pays.
+pub(super) fn for_each_piece(
+    ids: &[u32],
+    cost: usize,
+    fill: impl Fn(&[u32], &mut [f32]) + Sync,
+) -> Vec<f32> {
+    let piece_len = TASK_WEIGHTS.div_ceil(cost.max(1));
+    let mut values = vec![0.0; ids.len()];
+    if ids.len() <= piece_len {
+        fill(ids, &mut values);
+    } else {
+        threads::for_each(
+            ids.chunks(piece_len).zip(values.chunks_mut(piece_len)),
+            |(ids, values)| fill(ids, values),
+        );
+    }
+    values
 }
 
 impl Head {
@@ -104,13 +126,22 @@ impl Head {
     ) -> Result<Tensor> {
         self.count_logits(rows.len() * columns);
         let hidden = Self::select(hidden, rows)?;
-        let is_cpu = self.weights.device().is_cpu();
-        let dtype = if is_cpu { DType::F32 } else { self.weights.dtype() };
-        let hidden = hidden.to_dtype(dtype)?;
-        if is_cpu && !self.is_f32() && rows.len() < PACKED_FROM_ROWS {
-            return self.streamed_product(&hidden.to_vec2()?, columns);
-        }
-        let mut logits = multiply(&hidden, &self.weights, self.bias.as_ref(), columns)?;
+        let is_cpu = self.on_cpu.is_some();
+        let hidden =
+            hidden.to_dtype(if is_cpu { DType::F32 } else { self.weights.dtype_of_states() })?;
+        let products = match &self.weights {
+            _ if is_cpu && rows.len() < PACKED_FROM_ROWS => {
+                return self.streamed_product(&hidden.to_vec2()?, columns);
+            }
+            Weights::Floats(weights) if weights.dtype() == hidden.dtype() => {
+                multiply(&hidden, weights, None, columns)?
+            }
+            Weights::Quantized(weights) if !is_cpu => {
+                quantized_on_gpu(weights, &hidden)?.narrow(1, 0, columns)?
+            }
+            _ => self.product_by_pieces(&hidden, columns)?,
+        };
+        let mut logits = add_bias(products, self.bias.as_ref())?;
         if self.scale != 1.0 {
             logits = (logits.to_dtype(DType::F32)? * f64::from(self.scale))?;
         }
@@ -120,8 +151,30 @@ impl Head {
         }
     }
 
+    /// Multiplies f32 states on the CPU by the first `columns` rows of weights that have another form. Those are
+    /// converted a piece at a time, so that no whole copy of them is made.
+    fn product_by_pieces(&self, hidden: &Tensor, columns: usize) -> Result<Tensor> {
+        let level = simd::level::current();
+        let width = self.width();
+        let piece_len = CONVERTED_WEIGHTS.div_ceil(width);
+        let mut pieces = Vec::new();
+        for start in (0..columns).step_by(piece_len) {
+            let count = piece_len.min(columns - start);
+            let mut converted = vec![0.0; count * width];
+            self.weights.with_rows(|weights| {
+                for (id, row) in (start..).zip(converted.chunks_mut(width)) {
+                    weights.copy_row(level, id, row);
+                }
+            });
+            pieces.push(
+                hidden.matmul(&Tensor::from_vec(converted, (count, width), &Device::Cpu)?.t()?)?,
+            );
+        }
+        Tensor::cat(&pieces, 1)
+    }
+
     /// Computes the first `columns` logits of each state on the CPU, in parallel. Each token's
-    /// weights are read and widened once, and then serve all the states.
+    /// weights are read and converted once, and then serve all the states.
     fn streamed_product(&self, states: &[Vec<f32>], columns: usize) -> Result<Tensor> {
         let level = simd::level::current();
         let piece_len = STREAMED_TASK_WEIGHTS.div_ceil(self.width());
@@ -134,17 +187,23 @@ impl Head {
             let pieces: Vec<_> = pieces_of_rows.iter_mut().filter_map(Iterator::next).collect();
             (start, pieces)
         });
-        self.with_weights(|weights| {
+        let ahead = FETCHED_AHEAD.div_ceil(self.width());
+        self.weights.with_rows(|weights| {
             threads::for_each(tasks, |(start, mut pieces)| {
                 let mut buffer = Vec::new();
                 for (at, id) in (start..columns).take(piece_len).enumerate() {
-                    let (row, bias) = self.row(level, weights, id, &mut buffer);
+                    weights.prefetch((id + ahead).min(columns - 1));
+                    if let [state] = states {
+                        pieces[0][at] = weights.product(level, id, state, &mut buffer);
+                        continue;
+                    }
+                    let row = weights.floats(level, id, &mut buffer);
                     for (piece, state) in pieces.iter_mut().zip(states) {
-                        piece[at] = dot(level, row, state) + bias;
+                        piece[at] = dot(level, row, state);
                     }
                 }
                 for piece in pieces {
-                    self.finish(piece);
+                    self.finish(start.., piece);
                 }
             });
         });
@@ -152,74 +211,24 @@ impl Head {
     }
 
     /// Computes the logits of the tokens `ids` for one hidden state. The head must be on the CPU.
-    pub(crate) fn logits_of(&self, state: &[f32], ids: &[u32]) -> Vec<f32> {
+    pub(super) fn logits_of(&self, state: &[f32], ids: &[u32]) -> Vec<f32> {
         self.count_logits(ids.len());
         let level = simd::level::current();
-        let piece_len = TASK_WEIGHTS.div_ceil(self.width());
-        let mut logits = vec![0.0; ids.len()];
-        self.with_weights(|weights| {
-            let run = |(ids, logits): (&[u32], &mut [f32])| {
+        let ahead = FETCHED_AHEAD.div_ceil(self.width());
+        self.weights.with_rows(|weights| {
+            for_each_piece(ids, self.width(), |ids, logits| {
                 let mut buffer = Vec::new();
-                for (&id, logit) in ids.iter().zip(&mut *logits) {
-                    let (row, bias) = self.row(level, weights, id as usize, &mut buffer);
-                    *logit = dot(level, row, state) + bias;
+                for &id in ids.iter().take(ahead) {
+                    weights.prefetch(id as usize);
                 }
-                self.finish(logits);
-            };
-            if ids.len() <= piece_len {
-                run((ids, &mut logits));
-            } else {
-                threads::for_each(ids.chunks(piece_len).zip(logits.chunks_mut(piece_len)), run);
-            }
-        });
-        logits
+                for (at, (&id, logit)) in ids.iter().zip(&mut *logits).enumerate() {
+                    if let Some(&later) = ids.get(at + ahead) {
+                        weights.prefetch(later as usize);
+                    }
+                    *logit = weights.product(level, id as usize, state, &mut buffer);
+                }
+                self.finish(ids.iter().map(|&id| id as usize), logits);
+            })
+        })
     }
-
-    /// Returns a token's weights as f32, and its bias. Weights of a narrower dtype are widened into
-    /// `buffer`.
-    #[inline]
-    fn row<'a>(
-        &self,
-        level: Level,
-        weights: Source<'a>,
-        id: usize,
-        buffer: &'a mut Vec<f32>,
-    ) -> (&'a [f32], f32) {
-        let width = self.width();
-        let bias = self.coarse.as_ref().map_or(0.0, |coarse| coarse.biases[id]);
-        match weights.slice(id * width..(id + 1) * width) {
-            Source::F32(row) => (row, bias),
-            narrow => {
-                buffer.resize(width, 0.0);
-                narrow.copy_to(level, buffer);
-                (buffer, bias)
-            }
-        }
-    }
-}
-
-/// Returns the dot product of a token's weights and a hidden state.
-///
-/// It keeps 32 partial sums and adds them in a fixed order, so that the result is the same at every
-/// SIMD level.
-#[inline]
-fn dot(level: Level, weights: &[f32], state: &[f32]) -> f32 {
-    #[inline(always)]
-    fn kernel(weights: &[f32], state: &[f32]) -> f32 {
-        const LANES: usize = 32;
-        let (weights, last_weights) = weights.as_chunks::<LANES>();
-        let (state, last_state) = state.as_chunks::<LANES>();
-        let mut sums = [0.0; LANES];
-        for (weights, state) in weights.iter().zip(state) {
-            // This is the hot loop. `for_each` over a constant range unrolls into whole vectors.
-            (0..LANES).for_each(|lane| sums[lane] += weights[lane] * state[lane]);
-        }
-        let folded: [f32; 8] = std::array::from_fn(|lane| {
-            (sums[lane] + sums[lane + 8]) + (sums[lane + 16] + sums[lane + 24])
-        });
-        let last_products =
-            last_weights.iter().zip(last_state).map(|(weight, value)| weight * value);
-        folded.into_iter().chain(last_products).sum()
-    }
-    dispatch!(level, _ => kernel(weights, state))
 }

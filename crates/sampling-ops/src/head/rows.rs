@@ -18,7 +18,7 @@ use crate::threads::lock;
 pub struct ComputedRows(Mutex<BTreeMap<usize, Computed>>);
 
 enum Computed {
-    /// Bounds on every logit, which meet for the logits that have been computed.
+    /// A bound on every logit, which is the logit itself where that has been computed.
     Bounded(Bounds),
     /// A `[columns]` view of a product.
     Whole(Tensor),

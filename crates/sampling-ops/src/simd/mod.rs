@@ -192,6 +192,18 @@ pub(crate) fn score_ceilings(
     dispatch!(level, _ => kernel(weights, factor, words, ceilings));
 }
 
+/// Starts to fetch `values` into the cache. Only x86 has an intrinsic for that, so elsewhere it does nothing.
+#[inline(always)]
+#[allow(unsafe_code, unused_variables)]
+pub(crate) fn prefetch<T>(values: &[T]) {
+    #[cfg(target_arch = "x86_64")]
+    for offset in (0..size_of_val(values) + 63).step_by(64) {
+        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+        // SAFETY: every x86-64 has the instruction, which is only a hint and cannot fault at any address.
+        unsafe { _mm_prefetch::<_MM_HINT_T0>(values.as_ptr().cast::<i8>().wrapping_add(offset)) };
+    }
+}
+
 /// Sets `words` to the first `count` words of `noise`. The generator makes four words at a time, so
 /// `count` is rounded up to a multiple of four.
 #[inline]

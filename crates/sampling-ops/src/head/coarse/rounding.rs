@@ -2,37 +2,47 @@
 
 use fearless_simd::Level;
 
-use super::TINY;
-use crate::simd::Source;
+use crate::head::dot::TILE_ROWS;
+use crate::head::weights::WeightRows;
 
 /// [`round_row`] keeps its sums in this many lanes, so that the compiler vectorises them.
-pub(super) const LANES: usize = 16;
+const LANES: usize = 16;
+
+/// The limit of the sizes that the bounds can handle. Products of numbers below it underflow, and
+/// sums of numbers above its inverse could overflow.
+pub(super) const TINY: f32 = 1e-30;
+
+/// What the first pass needs to know about each row of a tile, besides its codes. Each field is an array
+/// so that the rows are bounded with vector instructions.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Tile {
+    /// The step s.
+    pub(super) step: [f32; TILE_ROWS],
+    /// ‖e‖ / s, the norm of the errors that the high plane leaves, in steps.
+    pub(super) residual: [f32; TILE_ROWS],
+}
 
 /// What the bounds need to know about one rounded row, besides its codes.
 pub(super) struct RoundedRow {
     /// The step s, which is what one unit of a code is worth.
     pub(super) step: f32,
-    /// ‖e‖ / s, the norm of the rounding errors in steps.
+    /// ‖e‖ / s, the norm of the rounding errors in steps, if only the high plane is read.
+    pub(super) high_residual: f32,
+    /// ‖e‖ / s if both planes are read.
     pub(super) residual: f32,
-    /// ‖q‖, the norm of the codes.
-    pub(super) code_norm: f32,
 }
 
 /// Rounds one row of weights into `codes`. Returns `None` if a weight is not finite.
 ///
-/// `values` holds the row, padded with zeros to a multiple of [`LANES`], and is overwritten.
-/// `means` and `inverses` hold each column's mean and the inverse of its spread.
+/// `values` holds the row, and is overwritten. `means` and `inverses` hold each column's mean and the inverse of its
+/// spread.
 #[inline(always)]
 pub(super) fn round_row(
     values: &mut [f32],
     means: &[f32],
     inverses: &[f32],
-    codes: &mut [i8],
+    codes: &mut [u8],
 ) -> Option<RoundedRow> {
-    /// Floats near 1.5·2²³ are 1 apart. So adding this rounds a small number to an integer, and
-    /// leaves that integer in the lowest bits of the sum.
-    const ROUNDER: f32 = 12_582_912.0;
-
     // Magnitudes are compared by their bits, under which a NaN is the largest and cannot be lost.
     let mut largest_weight = 0;
     let mut largest = 0;
@@ -42,25 +52,40 @@ pub(super) fn round_row(
         largest = largest.max(value.abs().to_bits());
     }
 
-    // The step gives the largest value a code of ±127.
-    let step = (f32::from_bits(largest) / 127.0).max(TINY);
+    let step = (f32::from_bits(largest) / 128.0).max(TINY);
     let inverse = step.recip();
-    let mut residuals = [0.0f32; LANES];
+    let mut high_squares = [0.0f32; LANES];
     let mut squares = [0.0f32; LANES];
-    for (values, codes) in
-        values.as_chunks::<LANES>().0.iter().zip(codes.as_chunks_mut::<LANES>().0)
-    {
+    let (groups, last_values) = values.as_chunks::<LANES>();
+    let (code_groups, last_codes) = codes[..values.len()].as_chunks_mut::<LANES>();
+    for (values, codes) in groups.iter().zip(code_groups) {
         for lane in 0..LANES {
-            let exact = values[lane] * inverse;
-            let rounded = exact + ROUNDER - ROUNDER;
-            codes[lane] = (exact + ROUNDER).to_bits() as i8;
-            residuals[lane] += (exact - rounded) * (exact - rounded);
-            squares[lane] += rounded * rounded;
+            codes[lane] =
+                round_value(values[lane] * inverse, &mut high_squares[lane], &mut squares[lane]);
         }
     }
-    let residual = residuals.iter().sum::<f32>().sqrt();
-    let code_norm = squares.iter().sum::<f32>().sqrt();
-    f32::from_bits(largest_weight).is_finite().then_some(RoundedRow { step, residual, code_norm })
+    for (value, code) in last_values.iter().zip(last_codes) {
+        *code = round_value(value * inverse, &mut high_squares[0], &mut squares[0]);
+    }
+    let norm = |squares: [f32; LANES]| squares.iter().sum::<f32>().sqrt();
+    let row = RoundedRow { step, high_residual: norm(high_squares), residual: norm(squares) };
+    f32::from_bits(largest_weight).is_finite().then_some(row)
+}
+
+/// Returns the code of a value that is from −128 to 128 `steps`. It adds the square of the error that is left after
+/// the high plane to `high_squares`, and of the one after both planes to `squares`.
+#[inline(always)]
+fn round_value(steps: f32, high_squares: &mut f32, squares: &mut f32) -> u8 {
+    /// Floats near 1.5·2²³ are 1 apart. So adding this rounds a small number to an integer, and
+    /// leaves that integer in the lowest bits of the sum.
+    const ROUNDER: f32 = 12_582_912.0;
+
+    let code = ((steps + 127.5).clamp(0.0, 255.0) + ROUNDER).to_bits() as i32 & 255;
+    let high_error = steps - ((code & 240) - 120) as f32;
+    let error = steps - (code as f32 - 127.5);
+    *high_squares += high_error * high_error;
+    *squares += error * error;
+    code as u8
 }
 
 /// The centre and the scale of each column of the weights, which are taken out before rounding.
@@ -75,10 +100,10 @@ pub(super) struct ColumnStatistics {
 }
 
 impl ColumnStatistics {
-    /// Estimates the statistics from evenly spaced rows of `weights`, whose rows are `width` long.
-    pub(super) fn estimate(level: Level, weights: Source<'_>, width: usize) -> Self {
+    /// Estimates the statistics from evenly spaced rows of `weights`, which has this many `rows`.
+    pub(super) fn estimate(level: Level, weights: WeightRows<'_>, rows: usize) -> Self {
         const MOST_SAMPLED_ROWS: usize = 2048;
-        let rows = weights.len() / width;
+        let width = weights.width;
         let sampled_rows = (0..rows).step_by(rows.div_ceil(MOST_SAMPLED_ROWS));
         let count = sampled_rows.len() as f64;
 
@@ -86,7 +111,7 @@ impl ColumnStatistics {
         // Each column has the mean of its values and the mean of their squares.
         let mut moments = vec![[0.0f64; 2]; width];
         for row in sampled_rows {
-            weights.slice(row * width..(row + 1) * width).copy_to(level, &mut values);
+            weights.copy_row(level, row, &mut values);
             for ([mean, mean_square], &value) in moments.iter_mut().zip(&values) {
                 let value = f64::from(value);
                 *mean += value / count;

@@ -2,46 +2,43 @@
 //! [parent module](super) derives the bound and defines the symbols.
 
 use super::rounding::ColumnStatistics;
-use super::{TINY, Tile};
-use crate::head::dot::TILE_ROWS;
+use super::rounding::{TINY, Tile};
+use crate::head::dot::{LOW_GROUP, OCTET, StatePairs, TILE_ROWS, state_pairs};
 
 /// Each part of a radius is widened by this factor, which covers the rounding of the norms and of
 /// the radius itself.
 const MARGIN: f32 = 1.01;
 /// The largest magnitude of a state's code, which leaves room to round up inside an i16.
 const LARGEST_CODE: f64 = 32_000.0;
-/// The largest sum of the magnitudes of a state's codes. Rounding to the nearest integer at most doubles a
-/// magnitude, and no weight's code is above 127, so a row's product is at most 2 × 8e6 × 127, which fits an i32.
-const LARGEST_CODE_SUM: f64 = 8e6;
+/// The largest sum of the magnitudes of a state's codes. Rounding to the nearest integer at most doubles a magnitude,
+/// and no weight's code is above 255, so a row's product is at most 2 × 4e6 × 255, which fits an i32.
+const LARGEST_CODE_SUM: f64 = 4e6;
 
 /// A hidden state as integers, with the coefficients that it gives to each row's radius.
 pub(super) struct RoundedState {
-    /// The codes k, in pairs of columns. An odd width is padded with a zero.
-    pub(super) codes: Vec<[i16; 2]>,
+    /// The codes k, padded with zeros to whole groups of the low plane.
+    pub(super) codes: Vec<i16>,
+    /// The same codes, in the order of a tile's columns.
+    pub(super) pairs: Vec<StatePairs>,
+    /// The sum of the codes.
+    code_sum: i32,
     /// The step t, which is what one unit of a code is worth.
     step: f32,
-    /// m·h, which is the same in every logit.
+    /// m·h, which is the same in every logit, with the part of the radius that is the same for every row.
     offset: f32,
-    /// The part of the radius that is the same for every row.
-    fixed: f32,
-    /// The part of the radius for each unit of a row's step s, from the largest coordinates of g.
-    per_step: f32,
+    /// The sum of the magnitudes of the largest coordinates of g.
+    sum_of_large: f32,
     /// The part of the radius for each unit of a row's ‖e‖, from the other coordinates of g.
     per_residual: f32,
-    /// The part of the radius for each unit of a row's s‖q‖, from the state's own rounding δ.
-    per_code_norm: f32,
+    /// The part of the radius for each unit of a row's step s, from the state's own rounding δ.
+    per_step: f32,
 }
 
 impl RoundedState {
     /// Rounds `state`. Returns `None` if it is not finite, or so large that a sum could overflow.
-    ///
-    /// `usual_residual` is a typical row's ‖e‖ / s, for which the radius is made as small as it can
-    /// be.
-    pub(super) fn new(
-        state: &[f32],
-        columns: &ColumnStatistics,
-        usual_residual: f64,
-    ) -> Option<Self> {
+    pub(super) fn new(state: &[f32], columns: &ColumnStatistics) -> Option<Self> {
+        // A rounding error has a variance of 1/12, which gives a typical row's ‖e‖ in units of its code's step.
+        let usual_residual = (state.len() as f64 / 12.0).sqrt();
         let scaled: Vec<f64> = products(state, &columns.spreads).collect();
         let mut magnitudes: Vec<f64> = scaled.iter().map(|value| value.abs()).collect();
         let total_magnitude: f64 = magnitudes.iter().sum();
@@ -53,8 +50,8 @@ impl RoundedState {
 
         let step = (largest_magnitude / LARGEST_CODE).max(total_magnitude / LARGEST_CODE_SUM);
         let step = (step as f32).max(f32::MIN_POSITIVE);
-        let mut codes = vec![[0; 2]; state.len().div_ceil(2)];
-        let error_norm = round_into(codes.as_flattened_mut(), &scaled, f64::from(step));
+        let mut codes = vec![0; state.len().next_multiple_of(LOW_GROUP)];
+        let error_norm = round_into(&mut codes, &scaled, f64::from(step));
 
         // The true logits are computed in f32, and the bounds must hold for those too. A sum of n
         // products in f32, in any order, is off by at most n · ε / 2 of the sum of their magnitudes. The
@@ -65,40 +62,48 @@ impl RoundedState {
         let rounding_of_means =
             rounding * products(state, &columns.means).map(f64::abs).sum::<f64>();
         let rounding_per_norm = rounding * sum_of_squares(&scaled).sqrt();
+        // No code stands for more than 128 steps, which bounds ‖q‖.
+        let code_norm = 128.0 * (state.len() as f64).sqrt();
+        let octets = codes.as_chunks::<OCTET>().0.iter().take(state.len().div_ceil(OCTET));
+        let mean_logit = products(state, &columns.means).sum::<f64>() as f32;
         Some(Self {
+            pairs: octets.copied().map(state_pairs).collect(),
+            code_sum: codes.iter().copied().map(i32::from).sum(),
             codes,
             step,
-            offset: products(state, &columns.means).sum::<f64>() as f32,
-            fixed: with_margin(rounding_of_means) + TINY,
-            per_step: with_margin(split.half_sum_of_large),
+            offset: mean_logit + with_margin(rounding_of_means) + TINY,
+            sum_of_large: with_margin(2.0 * split.half_sum_of_large),
             per_residual: with_margin(split.norm_of_rest + rounding_per_norm),
-            per_code_norm: with_margin(error_norm + rounding_per_norm),
+            per_step: with_margin(code_norm * (error_norm + rounding_per_norm)),
         })
     }
 
-    /// Returns the lower and the upper bounds of the logits of `tile`. `products` holds q·k for
-    /// each of its rows.
+    /// Returns the upper bounds of the logits of `tile`, before any bias. `products` holds each row's product of its
+    /// high plane with the codes k.
     #[inline(always)]
-    pub(super) fn bound(
-        &self,
-        tile: &Tile,
-        products: &[i32; TILE_ROWS],
-    ) -> ([f32; TILE_ROWS], [f32; TILE_ROWS]) {
-        let mut lower = [0.0; TILE_ROWS];
+    pub(super) fn bound_tile(&self, tile: &Tile, products: &[i32; TILE_ROWS]) -> [f32; TILE_ROWS] {
         let mut upper = [0.0; TILE_ROWS];
         for row in 0..TILE_ROWS {
-            let centre =
-                products[row] as f32 * self.step * tile.step[row] + self.offset + tile.bias[row];
-            let in_steps = self.per_step
-                + self.per_residual * tile.residual[row]
-                + self.per_code_norm * tile.code_norm[row];
-            // The last term covers the rounding of the sums that include the bias.
-            let radius =
-                in_steps * tile.step[row] + self.fixed + 4.0 * f32::EPSILON * tile.bias[row].abs();
-            lower[row] = centre - radius;
-            upper[row] = centre + radius;
+            let product = 16 * products[row] - 120 * self.code_sum;
+            upper[row] = self.bound(product as f32, tile.step[row], 8.0, tile.residual[row]);
         }
-        (lower, upper)
+        upper
+    }
+
+    /// Returns the upper bound of one row's logit before any bias, from the products of both its planes with the codes k.
+    #[inline(always)]
+    pub(super) fn bound_tightly(&self, high: i32, low: i32, step: f32, residual: f32) -> f32 {
+        let product = f64::from(16 * high + low) - 127.5 * f64::from(self.code_sum);
+        self.bound(product as f32, step, 0.5, residual)
+    }
+
+    /// Returns the centre plus the radius of a row with this `step`, whose q·k is `product`. Its rounding errors are
+    /// each at most `largest_error` steps, and have a norm of `residual` steps.
+    #[inline(always)]
+    fn bound(&self, product: f32, step: f32, largest_error: f32, residual: f32) -> f32 {
+        let radius =
+            largest_error * self.sum_of_large + residual * self.per_residual + self.per_step;
+        (product * self.step + radius) * step + self.offset
     }
 }
 
@@ -136,7 +141,7 @@ impl CoordinateSplit {
 fn round_into(codes: &mut [i16], values: &[f64], step: f64) -> f64 {
     let mut squared_errors = 0.0;
     for (code, value) in codes.iter_mut().zip(values) {
-        *code = (value / step).round() as i16;
+        *code = (value / step + 0.5f64.copysign(*value)) as i16;
         let error = value - f64::from(*code) * step;
         squared_errors += error * error;
     }

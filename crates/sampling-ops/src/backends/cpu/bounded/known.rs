@@ -1,21 +1,25 @@
-//! A row of a head's logits that is known only within bounds, and whose true logits are computed on
-//! request.
+//! A row of a head's logits for one job, whose true logits are computed on request.
 //!
-//! Masks, edits and divisions keep the order of any two values that one logit could have, so they
-//! can be applied to its two bounds. The row keeps the bounds of the model's own logits, and works
-//! out the current bounds from them again whenever it has computed more logits.
-//!
-//! [`demand`](super::demand) decides which logits a job needs.
+//! A token that the job's masks leave is either *known*, with its true logit, or *pending*, with only an upper bound.
+//! Every logit and bound here has had the plan's changes. To *refine* a pending token is to take it one step on: its
+//! loose bound becomes tight if the head has a low plane, and otherwise the token becomes known.
 
 use fearless_simd::Level;
 
-use crate::head::Bounds;
-use crate::program::op::{Edits, Op};
-use crate::simd::{self, exp, search, select};
+use crate::head::{Bounds, Prices, RowBuffer, Tightness};
+use crate::program::by_rank;
+use crate::program::op::Op;
+use crate::simd::{self, Block, exp, search, select};
 use crate::{BLOCK, Head};
 
-/// The error for a row that is better computed whole. Either its job needs more true logits than
-/// the budget allows, or a division has overflowed its bounds.
+/// How many tokens with the highest bounds are computed first. The first rank is nearly always among them, and its
+/// logit then rules out most of the row.
+const FIRST_GUESSES: usize = 8;
+/// A logit this large could overflow when it is edited or divided. The kernel has rules for that, which bounds do not follow.
+const HUGE: f32 = 1e30;
+
+/// The error for a row that is better computed whole. Its job needs more true logits than the budget allows, or hangs
+/// on a near-tie or on a huge logit.
 pub(super) struct TooMany;
 
 /// One row, as far as it has been computed.
@@ -24,192 +28,327 @@ pub(super) struct Known<'a> {
     /// The hidden state whose logits these are.
     state: &'a [f32],
     pub(super) level: Level,
-    /// The bounds of the model's own logits. A token's two bounds are equal once its logit has been
-    /// computed.
-    raw: Bounds,
-    /// The bounds of the logits after the [changes](BoundsChange) so far.
-    pub(super) now: Bounds,
-    /// The bounds of each token's weight, as of the last call of [`weigh`](Self::weigh).
-    pub(super) weights: Bounds,
-    /// The number of logits in the row. The bounds are padded past it to whole blocks.
-    pub(super) columns: usize,
-    /// How many more logits may be computed.
-    budget: usize,
-}
-
-/// A change to each logit by itself, which can therefore be applied to a logit's bounds.
-#[derive(Clone, Copy)]
-pub(super) enum BoundsChange<'a> {
-    /// A mask, an edit or a division.
-    Op(Op<'a>),
-    /// Subtracts this amount from every logit, as normalising the row does.
-    Subtract(f32),
-}
-
-/// The bounds of a row's mass.
-#[derive(Clone, Copy)]
-pub(super) struct MassBounds {
-    /// The logit that weighs 1, which is the highest upper bound.
-    pub(super) top: f32,
-    /// The mass if every logit is at its lower bound.
-    pub(super) least: f64,
-    /// The mass if every logit is at its upper bound.
-    pub(super) most: f64,
+    /// The bounds of the model's own logits, which the call's other jobs on this row share.
+    raw: &'a mut Bounds,
+    changes: &'a [Op<'a>],
+    /// The bound of each pending token, and −∞ for every other. It is padded to whole blocks.
+    pending: RowBuffer,
+    /// The maximum of each block of `pending`.
+    maxima: Vec<f32>,
+    /// The known tokens with their logits, from the first rank down.
+    ranked: Vec<(u32, f32)>,
+    /// The tokens that this job has given tight bounds. Some have become known since.
+    tightened: Vec<u32>,
+    prices: Prices,
+    /// What the call may still spend on refining.
+    budget: &'a mut f32,
 }
 
 impl<'a> Known<'a> {
-    /// Makes the row of `state`, whose first `columns` logits are within `raw`. The row computes at
-    /// most `budget` logits.
+    /// Makes the row of `state` after `changes`, with every token that they leave pending.
     pub(super) fn new(
         head: &'a Head,
         state: &'a [f32],
-        raw: Bounds,
-        columns: usize,
-        budget: usize,
+        raw: &'a mut Bounds,
+        changes: &'a [Op<'a>],
+        prices: Prices,
+        budget: &'a mut f32,
     ) -> Self {
-        let now = Bounds::reused(raw.lower.len());
-        let weights = Bounds::reused(raw.lower.len());
-        Self { head, state, level: simd::level::current(), raw, now, weights, columns, budget }
-    }
-
-    /// Returns the row for the kernel to run on. It has each true logit that has been computed, and
-    /// the lower bound of every other logit.
-    pub(super) fn logits(&self) -> &[f32] {
-        &self.raw.lower[..self.columns]
-    }
-
-    /// Returns the bounds of the model's own logits, with all that has been computed in them.
-    pub(super) fn into_bounds(self) -> Bounds {
-        self.raw
-    }
-
-    /// Returns the highest lower bound, which the row's true maximum is sure to reach.
-    pub(super) fn highest_lower(&self) -> f32 {
-        simd::max(self.level, &self.now.lower)
-    }
-
-    /// Returns the highest upper bound, which is −∞ only if the row has no survivor.
-    pub(super) fn highest_upper(&self) -> f32 {
-        simd::max(self.level, &self.now.upper)
-    }
-
-    /// Sets `weights` from the current bounds, and returns the bounds of their sum.
-    pub(super) fn weigh(&mut self) -> MassBounds {
-        let top = self.highest_upper();
-        exp::weights(self.level, &self.now.lower, top, &mut self.weights.lower);
-        exp::weights(self.level, &self.now.upper, top, &mut self.weights.upper);
-        let least = simd::sum(self.level, &self.weights.lower);
-        let most = simd::sum(self.level, &self.weights.upper);
-        MassBounds { top, least, most }
-    }
-
-    /// Returns a logit that at least `ranks` tokens are sure to reach. It is the lower bound of that
-    /// rank, or −∞ if fewer tokens survive.
-    pub(super) fn rank_floor(&self, ranks: usize) -> f32 {
-        let lower = &self.now.lower;
-        let top = self.highest_lower();
-        if ranks == 1 {
-            return top;
+        let level = simd::level::current();
+        let mut pending = RowBuffer::reused(raw.upper.len());
+        pending.copy_from_slice(&raw.upper);
+        for &change in changes {
+            apply_to_row(level, change, &mut pending);
         }
-        // If `ranks` blocks have a maximum that reaches some value, so do `ranks` tokens. That
-        // narrows the search to the few tokens from that value up.
-        let floor = if ranks > lower.len() / BLOCK {
-            f32::MIN
-        } else {
-            let maxima: Vec<f32> =
-                lower.chunks(BLOCK).map(|block| simd::max(self.level, block)).collect();
-            select::by_count(self.level, &maxima, top, ranks).key.max(f32::MIN)
-        };
-        let ids = search::within(self.level, lower, floor, f32::INFINITY);
-        let candidates: Vec<f32> = ids.map(|id| lower[id]).collect();
-        select::by_count(self.level, &candidates, top, ranks).key
+        let maxima = pending.chunks(BLOCK).map(|block| simd::max(level, block)).collect();
+        Self {
+            head,
+            state,
+            level,
+            raw,
+            changes,
+            pending,
+            maxima,
+            ranked: Vec::new(),
+            tightened: Vec::new(),
+            prices,
+            budget,
+        }
     }
 
-    /// Computes the logit of every survivor that could reach `floor` after `changes`.
-    pub(super) fn know_from(
+    /// The known tokens with their logits, from the first rank down.
+    pub(super) fn ranked(&self) -> &[(u32, f32)] {
+        &self.ranked
+    }
+
+    /// The highest known logit. The first rank must have been [settled](Self::settle_ranks).
+    pub(super) fn top(&self) -> f32 {
+        self.ranked[0].1
+    }
+
+    /// The highest bound of a pending token in each block, or −∞ for a block with none.
+    pub(super) fn maxima(&self) -> &[f32] {
+        &self.maxima
+    }
+
+    /// The highest bound of a pending token, or −∞ if there is none.
+    pub(super) fn highest_pending(&self) -> f32 {
+        simd::max(self.level, &self.maxima)
+    }
+
+    /// The bounds of the pending tokens of a block, with −∞ for its other tokens.
+    pub(super) fn pending_in(&self, block: usize) -> &Block {
+        &self.pending.as_chunks().0[block]
+    }
+
+    /// How many of the known tokens are *settled*: no pending token could rank before them.
+    pub(super) fn settled_count(&self) -> usize {
+        let highest_pending = self.highest_pending();
+        self.ranked.partition_point(|&(_, logit)| logit > highest_pending)
+    }
+
+    /// Fails if dividing the row by `temperature` could overflow.
+    pub(super) fn check_divisible(&self, temperature: f32) -> Result<(), TooMany> {
+        if self.top().abs() / temperature < HUGE { Ok(()) } else { Err(TooMany) }
+    }
+
+    /// Sets `weights` to the weight that each of `logits` has at this `temperature`, where the first rank's is 1. A logit
+    /// below `floor` weighs 0. `scratch` is only for its use.
+    pub(super) fn weigh(
+        &self,
+        logits: &[f32],
+        floor: f32,
+        temperature: f32,
+        scratch: &mut Vec<f32>,
+        weights: &mut Vec<f32>,
+    ) {
+        let (top, inverse) = (self.top(), temperature.recip());
+        scratch.resize(logits.len(), 0.0);
+        simd::combine(self.level, logits, scratch, |logit, _| {
+            if logit >= floor { (logit - top) * inverse } else { f32::NEG_INFINITY }
+        });
+        exp::weights(self.level, scratch, 0.0, weights);
+    }
+
+    /// The [weight](Self::weigh) of each known token, in the order of their ranks.
+    pub(super) fn known_weights(&self, temperature: f32) -> Vec<f32> {
+        let logits: Vec<f32> = self.ranked.iter().map(|&(_, logit)| logit).collect();
+        let mut weights = Vec::new();
+        self.weigh(&logits, f32::NEG_INFINITY, temperature, &mut Vec::new(), &mut weights);
+        weights
+    }
+
+    /// The most that each token could [weigh](Self::weigh) if it is pending and reaches `floor`, and 0 for every other.
+    pub(super) fn pending_weights(&self, floor: f32, temperature: f32) -> RowBuffer {
+        let mut weights = RowBuffer::reused(self.pending.len());
+        self.weigh(
+            &self.pending,
+            floor,
+            temperature,
+            &mut RowBuffer::reused(self.pending.len()),
+            &mut weights,
+        );
+        weights
+    }
+
+    /// The model's own logits for the kernel to run on, with −∞ for each that has not been computed.
+    pub(super) fn computed_logits(&self) -> RowBuffer {
+        let mut logits = RowBuffer::reused(self.raw.tightness.len());
+        logits.fill(f32::NEG_INFINITY);
+        for &(id, _) in &self.ranked {
+            logits[id as usize] = self.raw.upper[id as usize];
+        }
+        logits
+    }
+
+    /// Makes at least `count` tokens known, or all if there are fewer. It takes those that are likeliest to lead, but
+    /// does not prove that they do.
+    pub(super) fn guess_ranks(&mut self, count: usize) -> Result<(), TooMany> {
+        // A tight bound is near its logit, so it says much more about a token's rank than a loose one does.
+        let mut tight = std::mem::take(&mut self.tightened);
+        tight.retain(|&id| self.pending[id as usize] > f32::NEG_INFINITY);
+        self.make_known(self.highest_among(tight, count))?;
+
+        let missing = count.saturating_sub(self.ranked.len());
+        if missing > 0 {
+            // If that many blocks have a maximum that reaches some value, so do that many tokens.
+            let floor =
+                select::by_count(self.level, &self.maxima, self.highest_pending(), missing).key;
+            self.make_known(self.highest_among(self.pending_from(floor), missing))?;
+        }
+        Ok(())
+    }
+
+    /// Makes the first `count` ranks known and settled, or all the tokens if there are fewer.
+    pub(super) fn settle_ranks(&mut self, count: usize) -> Result<(), TooMany> {
+        self.guess_ranks(count.max(FIRST_GUESSES))?;
+        match self.ranked.get(count - 1) {
+            Some(&(_, logit)) => self.settle_from(logit),
+            None => Ok(()),
+        }
+    }
+
+    /// Refines tokens until no pending one could reach `floor`.
+    pub(super) fn settle_from(&mut self, floor: f32) -> Result<(), TooMany> {
+        loop {
+            let ids = self.pending_from(floor);
+            if ids.is_empty() {
+                return Ok(());
+            }
+            self.refine(ids)?;
+        }
+    }
+
+    /// Refines the heaviest pending tokens from `floor` up, so that those which it leaves weigh at most `most_left`. It
+    /// fails if there are none to refine.
+    pub(super) fn refine_mass(
         &mut self,
         floor: f32,
-        changes: &[BoundsChange<'_>],
+        temperature: f32,
+        most_left: f64,
     ) -> Result<(), TooMany> {
-        let ids = search::within(self.level, &self.now.upper, floor.max(f32::MIN), f32::INFINITY);
-        self.compute(ids.map(|id| id as u32).collect(), changes)
+        let weights = self.pending_weights(floor, temperature);
+        let excess = simd::sum(self.level, &weights) - most_left;
+        if excess <= 0.0 {
+            return Err(TooMany);
+        }
+        let lightest =
+            select::by_weight(self.level, &self.pending, &weights, self.highest_pending(), excess)
+                .key;
+        self.refine(self.pending_from(lightest.max(floor)))
     }
 
-    /// Computes the logits of those of `ids` that are not known yet, and brings the current bounds
-    /// up to date. `changes` must be all the changes so far.
-    pub(super) fn compute(
-        &mut self,
-        mut ids: Vec<u32>,
-        changes: &[BoundsChange<'_>],
-    ) -> Result<(), TooMany> {
-        ids.retain(|&id| self.raw.lower[id as usize] != self.raw.upper[id as usize]);
+    /// Takes each of these pending tokens one step on. The ids must ascend.
+    pub(super) fn refine(&mut self, mut ids: Vec<u32>) -> Result<(), TooMany> {
+        if self.head.can_tighten() {
+            let loose: Vec<u32> = ids
+                .extract_if(.., |&mut id| self.raw.tightness[id as usize] == Tightness::Loose)
+                .collect();
+            self.pay(loose.len(), self.prices.tighter_bound)?;
+            self.head.tighten(self.raw, &loose);
+            for (&id, bound) in loose.iter().zip(self.changed(&loose)) {
+                self.pending[id as usize] = bound;
+            }
+            self.update_maxima(&loose);
+            self.tightened.extend(loose);
+        }
+        self.make_known(ids)
+    }
+
+    /// Makes these pending tokens known. The ids must ascend.
+    fn make_known(&mut self, ids: Vec<u32>) -> Result<(), TooMany> {
         if ids.is_empty() {
             return Ok(());
         }
-        self.budget = self.budget.checked_sub(ids.len()).ok_or(TooMany)?;
-        for (&id, logit) in ids.iter().zip(self.head.logits_of(self.state, &ids)) {
-            self.raw.lower[id as usize] = logit;
-            self.raw.upper[id as usize] = logit;
-        }
-        self.refresh(changes)
-    }
+        let mut new = ids.clone();
+        new.retain(|&id| self.raw.tightness[id as usize] != Tightness::Exact);
+        self.pay(new.len(), self.prices.logit)?;
+        self.head.make_exact(self.state, self.raw, &new);
 
-    /// Sets the current bounds to the bounds of the model's own logits after `changes`.
-    pub(super) fn refresh(&mut self, changes: &[BoundsChange<'_>]) -> Result<(), TooMany> {
-        self.now.lower.clone_from(&self.raw.lower);
-        self.now.upper.clone_from(&self.raw.upper);
-        for &change in changes {
-            self.apply(change)?;
+        for (&id, logit) in ids.iter().zip(self.changed(&ids)) {
+            if logit.is_nan() || logit.abs() >= HUGE {
+                return Err(TooMany);
+            }
+            self.pending[id as usize] = f32::NEG_INFINITY;
+            self.ranked.push((id, logit));
         }
+        self.update_maxima(&ids);
+        // This sort takes the tokens that were known before as one run.
+        self.ranked.sort_by(by_rank);
         Ok(())
     }
 
-    /// Applies one more change to the current bounds.
-    pub(super) fn apply(&mut self, change: BoundsChange<'_>) -> Result<(), TooMany> {
-        let level = self.level;
-        for logits in [&mut self.now.lower, &mut self.now.upper] {
+    fn pay(&mut self, count: usize, price: f32) -> Result<(), TooMany> {
+        let cost = count as f32 * price;
+        if cost > *self.budget {
+            return Err(TooMany);
+        }
+        *self.budget -= cost;
+        Ok(())
+    }
+
+    /// The pending tokens whose bounds reach `floor`, by ascending id.
+    fn pending_from(&self, floor: f32) -> Vec<u32> {
+        let floor = floor.max(f32::MIN);
+        let mut ids = Vec::new();
+        for block in search::within(self.level, &self.maxima, floor, f32::INFINITY) {
+            let places = search::within(self.level, self.pending_in(block), floor, f32::INFINITY);
+            // `for_each` runs this iterator as two plain nested loops, which `for` would not.
+            places.for_each(|place| ids.push((block * BLOCK + place) as u32));
+        }
+        ids
+    }
+
+    /// The `count` of these pending tokens that have the highest bounds, by ascending id.
+    fn highest_among(&self, mut ids: Vec<u32>, count: usize) -> Vec<u32> {
+        if count < ids.len() {
+            ids.select_nth_unstable_by(count, |&a, &b| {
+                self.pending[b as usize].total_cmp(&self.pending[a as usize])
+            });
+            ids.truncate(count);
+        }
+        ids.sort_unstable();
+        ids
+    }
+
+    /// The bounds of `ids` after the plan's changes. The ids must ascend, and no mask may have removed them.
+    fn changed(&self, ids: &[u32]) -> Vec<f32> {
+        let mut values: Vec<f32> = ids.iter().map(|&id| self.raw.upper[id as usize]).collect();
+        for &change in self.changes {
             match change {
-                BoundsChange::Subtract(amount) => simd::map(level, logits, |logit| logit - amount),
-                BoundsChange::Op(Op::Divide(temperature)) => divide(level, logits, temperature)?,
-                BoundsChange::Op(Op::Edit(edits)) => edit(logits, edits),
-                BoundsChange::Op(Op::Mask(allowed, bitmask)) => {
-                    mask(level, logits, allowed, bitmask)
+                Op::Divide(temperature) => {
+                    simd::map(self.level, &mut values, |value| simd::saturate(value / temperature))
                 }
-                BoundsChange::Op(_) => unreachable!("no other op is a change"),
+                Op::Edit(edits) => {
+                    let edited = edits.change();
+                    // The edits ascend too, so one walk through the ids finds them all.
+                    let mut at = 0;
+                    edits.for_each(|id, amount| {
+                        at += ids[at..].iter().take_while(|&&other| other < id).count();
+                        if ids.get(at) == Some(&id) {
+                            values[at] = edited(values[at], amount);
+                        }
+                    });
+                }
+                _ => {}
             }
         }
-        Ok(())
+        values
     }
-}
 
-/// Divides one side of the bounds by a temperature.
-///
-/// It fails if the highest value overflows. The kernel would shift such a row by its maximum before
-/// dividing it, and the bounds cannot follow that.
-fn divide(level: Level, logits: &mut [f32], temperature: f32) -> Result<(), TooMany> {
-    simd::map(level, logits, |logit| logit / temperature);
-    if temperature >= 1.0 || simd::max(level, logits).is_finite() { Ok(()) } else { Err(TooMany) }
-}
-
-/// Applies `edits` to one side of the bounds.
-fn edit(logits: &mut [f32], edits: Edits<'_>) {
-    let edited = edits.change();
-    edits.for_each(|id, amount| logits[id as usize] = edited(logits[id as usize], amount));
-}
-
-/// Removes, from one side of the bounds, the tokens that do not pass both masks.
-fn mask(level: Level, logits: &mut [f32], allowed: Option<&[u32]>, bitmask: Option<&[u32]>) {
-    if let Some(ids) = allowed {
-        let kept: Vec<f32> = ids.iter().map(|&id| logits[id as usize]).collect();
-        logits.fill(f32::NEG_INFINITY);
-        for (&id, logit) in ids.iter().zip(kept) {
-            logits[id as usize] = logit;
+    /// Finds the maxima of the blocks of `ids` again. The ids must ascend.
+    fn update_maxima(&mut self, ids: &[u32]) {
+        for run in ids.chunk_by(|a, b| *a as usize / BLOCK == *b as usize / BLOCK) {
+            let block = run[0] as usize / BLOCK;
+            self.maxima[block] = simd::max(self.level, self.pending_in(block));
         }
     }
-    if let Some(bitmask) = bitmask {
-        let (blocks, _) = logits.as_chunks_mut();
-        for (block, words) in blocks.iter_mut().zip(bitmask.chunks(BLOCK / 32)) {
-            simd::apply_bitmask(level, block, words);
+}
+
+/// Applies one of a plan's changes to a whole row of bounds.
+fn apply_to_row(level: Level, change: Op<'_>, bounds: &mut [f32]) {
+    match change {
+        // A bound that overflowed to −∞ would pass for a removed token.
+        Op::Divide(temperature) => simd::map(level, bounds, |bound| {
+            if bound == f32::NEG_INFINITY { bound } else { simd::saturate(bound / temperature) }
+        }),
+        Op::Edit(edits) => {
+            let edited = edits.change();
+            edits.for_each(|id, amount| bounds[id as usize] = edited(bounds[id as usize], amount));
         }
+        Op::Mask(allowed, bitmask) => {
+            if let Some(ids) = allowed {
+                let kept: Vec<f32> = ids.iter().map(|&id| bounds[id as usize]).collect();
+                bounds.fill(f32::NEG_INFINITY);
+                for (&id, bound) in ids.iter().zip(kept) {
+                    bounds[id as usize] = bound;
+                }
+            }
+            let words = bitmask.into_iter().flat_map(|bitmask| bitmask.chunks(BLOCK / 32));
+            for (block, words) in bounds.as_chunks_mut().0.iter_mut().zip(words) {
+                simd::apply_bitmask(level, block, words);
+            }
+        }
+        _ => unreachable!("no other op is a change"),
     }
 }

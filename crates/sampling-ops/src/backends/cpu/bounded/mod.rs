@@ -1,27 +1,24 @@
 //! Running jobs on a [`Head`](crate::Head)'s logits without computing most of them.
 //!
-//! A row starts as the lower bound of each logit. [`demand`] follows the job's program on the
-//! bounds, and has the true logit put in wherever another value within them could change the
-//! result. The kernel then runs as ever.
+//! A row starts as an upper bound on each logit. [`plan`] says what a job's program needs of the row, and [`known`]
+//! computes true logits on request. A job that only wants a token runs the [`contest`], which finds the winner of the
+//! draw before it knows where the [`cuts`] end. Any other job has every token that could survive its first cut computed,
+//! and the kernel then runs as ever.
 
-mod demand;
+mod contest;
+mod cuts;
 mod known;
+mod plan;
 
 use candle_core::DType;
 
 use super::{Cpu, machine};
-use crate::head::HeadRows;
-use crate::program::{Backend, Few, Goal, Job, Outcome, Wants, split};
+use crate::head::{HeadRows, Prices};
+use crate::program::{Backend, Drawn, Few, Goal, Job, Outcome, RowFault, split};
 use crate::simd::Source;
 use crate::{Error, Head, Logits};
-use demand::is_prunable;
 use known::{Known, TooMany};
-
-/// From this many rows the plain product, which is then bound by arithmetic and no longer by memory, is as fast.
-const PLAIN_FROM_ROWS: usize = 24;
-/// From this many rows the plain product of bf16 or f16 weights is as fast as the bounds. The number is higher than
-/// for f32, because the product must first widen the weights.
-const PLAIN_FROM_ROWS_OF_HALVES: usize = 64;
+use plan::{Ending, Plan};
 
 /// Runs the jobs on the first `columns` logits of their rows: on bounds where it can, and else on the whole product.
 pub(super) fn run(
@@ -56,44 +53,59 @@ fn run_on_bounds(
 ) -> Result<Vec<Option<Outcome>>, Error> {
     let head = head_rows.head;
     let (rows, jobs) = Job::on_copied_rows(jobs);
-    let plain_from = if head.is_f32() { PLAIN_FROM_ROWS } else { PLAIN_FROM_ROWS_OF_HALVES };
+    let prices = head.prices(rows.len(), columns);
+    let plans: Option<Vec<Plan<'_>>> = jobs.iter().map(|job| Plan::of(job, goal)).collect();
     // If one row needs all the weights to be read, that reading serves the other rows for little.
-    let needs_product = rows.len() >= plain_from || !jobs.iter().all(|job| is_prunable(job, goal));
-    if needs_product || head_rows.has_any_whole(&rows) {
+    let Some(plans) =
+        plans.filter(|_| !head_rows.has_any_whole(&rows) && head.ledger().allows_bounds(prices))
+    else {
         return Ok(vec![None; jobs.len()]);
-    }
+    };
 
     let states: Vec<Vec<f32>> =
         Head::select(head_rows.hidden, &rows)?.to_dtype(DType::F32)?.to_vec2()?;
-    // Each row reads the weights of its own tokens, so together the rows must not read all the weights many times.
-    let budget = columns / (2 + rows.len().isqrt());
-    let mut known = Vec::with_capacity(rows.len());
-    for (state, bounds) in states.iter().zip(head_rows.take_bounds(&rows, &states, columns)) {
-        known.push(bounds.map(|bounds| Known::new(head, state, bounds, columns, budget)));
-    }
-
+    let mut bounds = head_rows.take_bounds(&rows, &states, columns);
+    let mut budget = prices.budget();
     let mut outcomes = Vec::with_capacity(jobs.len());
-    for job in &jobs {
-        outcomes.push(known[job.row].as_mut().and_then(|row| run_job(row, job, goal).ok()));
+    for (job, plan) in jobs.iter().zip(&plans) {
+        outcomes.push(bounds[job.row].as_mut().and_then(|bounds| {
+            let mut row =
+                Known::new(head, &states[job.row], bounds, &plan.changes, prices, &mut budget);
+            run_job(&mut row, plan, job, goal).ok()
+        }));
     }
-    for (&row, known) in rows.iter().zip(known) {
-        if let Some(known) = known {
-            head_rows.keep_bounds(row, known.into_bounds());
+    head.ledger().enter(prices, cost_of_call(prices, budget, &outcomes));
+    for (&row, bounds) in rows.iter().zip(bounds) {
+        if let Some(bounds) = bounds {
+            head_rows.keep_bounds(row, bounds);
         }
     }
     Ok(outcomes)
 }
 
-fn run_job(row: &mut Known<'_>, job: &Job<'_>, goal: Goal) -> Result<Outcome, TooMany> {
-    // What a job wants to know about its token can be prepared only once the token is known.
-    let bare = Job { wants: Wants::default(), ..*job };
-    row.prepare(&bare, goal, None)?;
-    let outcome = machine::run(Source::F32(row.logits()), None, &bare, goal);
-    match outcome {
-        Ok(drawn) if goal == Goal::Token && job.wants.is_any() => {
-            row.prepare(job, goal, Some(drawn.token))?;
-            Ok(machine::run(Source::F32(row.logits()), None, job, goal))
+/// What a call has cost that has tried the bounds, has `budget_left`, and will run the whole product for any job that
+/// has no outcome.
+fn cost_of_call(prices: Prices, budget_left: f32, outcomes: &[Option<Outcome>]) -> f32 {
+    let of_product = if outcomes.iter().any(Option::is_none) { prices.product } else { 0.0 };
+    prices.scan + (prices.budget() - budget_left) + of_product
+}
+
+fn run_job(
+    row: &mut Known<'_>,
+    plan: &Plan<'_>,
+    job: &Job<'_>,
+    goal: Goal,
+) -> Result<Outcome, TooMany> {
+    row.settle_ranks(1)?;
+    let Some(&(leader, _)) = row.ranked().first() else { return Ok(Err(RowFault::NoToken)) };
+    row.check_divisible(plan.least_temperature)?;
+    let token = match plan.ending {
+        Ending::Leader => leader,
+        Ending::Draw(key) => contest::winner(row, &plan.cuts, plan.temperature, key)?,
+        Ending::Kernel => {
+            cuts::know_survivors(row, plan.cuts[0])?;
+            return Ok(machine::run(Source::F32(&row.computed_logits()), None, job, goal));
         }
-        outcome => Ok(outcome),
-    }
+    };
+    Ok(Ok(Drawn { token, ..Drawn::default() }))
 }
