@@ -79,22 +79,20 @@ impl Model {
     }
 }
 
-/// A model's head in one form: as ours, and as candle's product.
-struct Contestants {
-    head: Head,
+/// A model's head in one form, as candle's product, with hidden states that fit it.
+struct Stored {
     plain: QMatMul,
     /// The weights that the form stands for, in f32.
     exact: Tensor,
     states: Tensor,
 }
 
-impl Contestants {
+impl Stored {
     fn new(model: &Model, form: GgmlDType) -> Result<Self> {
         if let GgmlDType::F32 | GgmlDType::F16 = form {
             let dtype = if form == GgmlDType::F16 { DType::F16 } else { DType::F32 };
             let weights = model.weights.to_dtype(dtype)?;
             return Ok(Self {
-                head: Head::new(&weights, None)?,
                 exact: weights.to_dtype(DType::F32)?,
                 plain: QMatMul::Tensor(weights),
                 states: model.states.to_dtype(dtype)?,
@@ -108,7 +106,6 @@ impl Contestants {
         let padded = pad(&pad(&model.weights, 0, 16)?, 1, 256)?;
         let weights = Arc::new(QTensor::quantize(&padded, form)?);
         Ok(Self {
-            head: Head::from_quantized(weights.clone(), None)?,
             exact: weights.dequantize(&Device::Cpu)?,
             plain: QMatMul::QTensor(weights),
             states: pad(&model.states, 1, 256)?,
@@ -158,7 +155,11 @@ fn print_table(
     targets: [f64; 4],
     evictor: &Evictor,
 ) -> Result<()> {
-    let Contestants { head, plain, exact, states } = Contestants::new(model, form)?;
+    let Stored { plain, exact, states } = Stored::new(model, form)?;
+    let make_head = || match &plain {
+        QMatMul::QTensor(weights) => Head::from_quantized(weights.clone(), None),
+        QMatMul::Tensor(weights) | QMatMul::TensorF16(weights) => Head::new(weights, None),
+    };
     let exact_logits = states.to_dtype(DType::F32)?.matmul(&exact.t()?)?;
     let history = workloads::history(&exact_logits.get(0)?.to_vec1()?[..model.vocab_size]);
     let sampler = Sampler::new(model.vocab_size);
@@ -166,8 +167,9 @@ fn print_table(
     let table = Table::start(title, "workload", &headings);
 
     for Request { name, params, batch, least_speed_up } in requests(targets)? {
+        // A new head has no record of how its bounds did on the last request.
+        let head = make_head()?;
         let first = sequence_after(&sampler, &params, &history)?;
-        let before = head.counts();
         let (mut ours, mut theirs) = (Vec::new(), Vec::new());
         for call in 0..if batch == 1 { CALLS.0 } else { CALLS.1 } {
             let hidden = states.narrow(0, 2 * call, batch)?;
@@ -186,8 +188,7 @@ fn print_table(
 
         let of_means = theirs.iter().sum::<f64>() / ours.iter().sum::<f64>();
         let (ours, theirs) = (median(ours), median(theirs));
-        let after = head.counts();
-        let logits = (after.logits - before.logits) / (after.rows - before.rows);
+        let logits = head.counts().logits / head.counts().rows;
         let cells = [
             number(ours, 0),
             number(theirs, 0),

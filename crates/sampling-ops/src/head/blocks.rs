@@ -5,26 +5,33 @@
 
 use candle_core::quantized::GgmlDType;
 use candle_core::quantized::k_quants::{self, GgmlType};
+use fearless_simd::prelude::*;
+use fearless_simd::{f32x16, i32x16, u8x32};
 use half::{bf16, f16};
 
 use crate::simd::element::Element;
 
 /// The number of weights that a decoder gives at a time.
-pub(super) const GROUP: usize = 32;
+pub(super) const LANES: usize = 16;
 
-/// Whether [`for_each_group`] decodes this type.
+/// Whether [`for_each_vector`] decodes this type.
 pub(super) fn has_own_decoder(dtype: GgmlDType) -> bool {
     matches!(dtype, GgmlDType::Q8_0 | GgmlDType::Q6K | GgmlDType::Q4K)
 }
 
-/// Decodes the blocks in `bytes`, and gives `visit` each group of their weights in turn. The type must have
+/// Decodes the blocks in `bytes`, and gives `visit` each vector of their weights in turn. The type must have
 /// [a decoder here](has_own_decoder).
 #[inline(always)]
-pub(super) fn for_each_group(dtype: GgmlDType, bytes: &[u8], visit: impl FnMut(&[f32; GROUP])) {
+pub(super) fn for_each_vector<S: Simd>(
+    simd: S,
+    dtype: GgmlDType,
+    bytes: &[u8],
+    visit: impl FnMut(f32x16<S>),
+) {
     match dtype {
-        GgmlDType::Q8_0 => decode_q8_0(bytes, visit),
-        GgmlDType::Q6K => decode_q6_k(bytes, visit),
-        GgmlDType::Q4K => decode_q4_k(bytes, visit),
+        GgmlDType::Q8_0 => decode_q8_0(simd, bytes, visit),
+        GgmlDType::Q6K => decode_q6_k(simd, bytes, visit),
+        GgmlDType::Q4K => decode_q4_k(simd, bytes, visit),
         _ => unreachable!("the type has been checked"),
     }
 }
@@ -35,50 +42,49 @@ fn half_at(bytes: &[u8]) -> f32 {
     f16::from_le_bytes([bytes[0], bytes[1]]).value()
 }
 
+/// Reads the first sixteen of `bytes` as signed numbers.
+#[inline(always)]
+fn signed<S: Simd>(simd: S, bytes: &[u8]) -> f32x16<S> {
+    let bytes = &bytes[..LANES];
+    let numbers = i32x16::from_fn(
+        simd,
+        #[inline(always)]
+        |lane| i32::from(bytes[lane] as i8),
+    );
+    numbers.to_float()
+}
+
 /// A block is a scale in f16, and 32 signed bytes that it multiplies.
 #[inline(always)]
-fn decode_q8_0(bytes: &[u8], mut visit: impl FnMut(&[f32; GROUP])) {
+fn decode_q8_0<S: Simd>(simd: S, bytes: &[u8], mut visit: impl FnMut(f32x16<S>)) {
     for block in bytes.as_chunks::<34>().0 {
         let scale = half_at(block);
-        let mut weights = [0.0; GROUP];
-        for lane in 0..GROUP {
-            weights[lane] = f32::from(block[2 + lane] as i8) * scale;
-        }
-        visit(&weights);
+        visit(signed(simd, &block[2..]) * scale);
+        visit(signed(simd, &block[2 + LANES..]) * scale);
     }
 }
 
 /// A block has 256 codes of 6 bits: 128 bytes of their low 4 bits, and 64 of their high 2. Then come a signed byte for
 /// each 16 codes, and an f16 for the whole block. A weight is its code less 32, times both of those.
 ///
-/// Each half of the block has four groups. Groups 0 and 1 have the low nibbles of that half's 64 bytes, groups 2 and 3
-/// the high ones, and group g has bits 2g and 2g + 1 of its 32 further bytes.
+/// Each half of the block has four groups of 32 codes. Groups 0 and 1 have the low nibbles of that half's 64 bytes, groups
+/// 2 and 3 the high ones, and group g has bits 2g and 2g + 1 of its 32 further bytes.
 #[inline(always)]
-fn decode_q6_k(bytes: &[u8], mut visit: impl FnMut(&[f32; GROUP])) {
+fn decode_q6_k<S: Simd>(simd: S, bytes: &[u8], mut visit: impl FnMut(f32x16<S>)) {
     for block in bytes.as_chunks::<210>().0 {
-        let block_scale = half_at(&block[208..]);
-        let mut scales = [0.0; 16];
-        for at in 0..16 {
-            scales[at] = block_scale * f32::from(block[192 + at] as i8);
+        let scales = (signed(simd, &block[192..]) * half_at(&block[208..])).to_array();
+        let mut codes = [0; 256];
+        for (half, codes) in codes.as_chunks_mut::<128>().0.iter_mut().enumerate() {
+            let first = u8x32::from_slice(simd, &block[64 * half..][..32]);
+            let second = u8x32::from_slice(simd, &block[64 * half + 32..][..32]);
+            let high = u8x32::from_slice(simd, &block[128 + 32 * half..][..32]);
+            (((first & 15) | (high << 4 & 48)) - 32).store_slice(&mut codes[..32]);
+            (((second & 15) | (high << 2 & 48)) - 32).store_slice(&mut codes[32..64]);
+            (((first >> 4) | (high & 48)) - 32).store_slice(&mut codes[64..96]);
+            (((second >> 4) | (high >> 2 & 48)) - 32).store_slice(&mut codes[96..]);
         }
-        for half in 0..2 {
-            let mut codes = [[0i8; GROUP]; 4];
-            for lane in 0..GROUP {
-                let first = block[64 * half + lane];
-                let second = block[64 * half + GROUP + lane];
-                let high = block[128 + GROUP * half + lane];
-                codes[0][lane] = ((first & 15) | (high << 4 & 48)) as i8 - 32;
-                codes[1][lane] = ((second & 15) | (high << 2 & 48)) as i8 - 32;
-                codes[2][lane] = ((first >> 4) | (high & 48)) as i8 - 32;
-                codes[3][lane] = ((second >> 4) | (high >> 2 & 48)) as i8 - 32;
-            }
-            for (codes, scales) in codes.iter().zip(scales[8 * half..].as_chunks::<2>().0) {
-                let mut weights = [0.0; GROUP];
-                for lane in 0..GROUP {
-                    weights[lane] = scales[lane / 16] * f32::from(codes[lane]);
-                }
-                visit(&weights);
-            }
+        for (codes, scale) in codes.as_chunks::<LANES>().0.iter().zip(scales) {
+            visit(signed(simd, codes) * scale);
         }
     }
 }
@@ -88,31 +94,35 @@ fn decode_q6_k(bytes: &[u8], mut visit: impl FnMut(&[f32; GROUP])) {
 ///
 /// Each 32 bytes of codes have one group in their low nibbles, and the next in their high ones.
 #[inline(always)]
-fn decode_q4_k(bytes: &[u8], mut visit: impl FnMut(&[f32; GROUP])) {
+fn decode_q4_k<S: Simd>(simd: S, bytes: &[u8], mut visit: impl FnMut(f32x16<S>)) {
     for block in bytes.as_chunks::<144>().0 {
-        let scale_unit = half_at(block);
-        let minimum_unit = half_at(&block[2..]);
         // The first four groups have the low 6 bits of a byte each. The last four have a nibble of the last 4 bytes,
         // under the 2 bits that the first four leave over.
-        let packed = &block[4..16];
-        let mut scales = [0.0; 8];
-        let mut minima = [0.0; 8];
-        for at in 0..4 {
-            scales[at] = scale_unit * f32::from(packed[at] & 63);
-            minima[at] = minimum_unit * f32::from(packed[4 + at] & 63);
-            scales[4 + at] = scale_unit * f32::from((packed[8 + at] & 15) | (packed[at] >> 2 & 48));
-            minima[4 + at] =
-                minimum_unit * f32::from((packed[8 + at] >> 4) | (packed[4 + at] >> 2 & 48));
+        let word = |at: usize| {
+            u32::from_le_bytes([block[at], block[at + 1], block[at + 2], block[at + 3]])
+        };
+        let (scales, minima, nibbles) = (word(4), word(8), word(12));
+        let factors = [
+            scales & 0x3f3f_3f3f,
+            (nibbles & 0x0f0f_0f0f) | (scales >> 2 & 0x3030_3030),
+            minima & 0x3f3f_3f3f,
+            (nibbles >> 4 & 0x0f0f_0f0f) | (minima >> 2 & 0x3030_3030),
+        ];
+        let factors = signed(simd, factors.map(u32::to_le_bytes).as_flattened());
+        let scales = (factors * half_at(block)).to_array();
+        let minima = (factors * half_at(&block[2..])).to_array();
+
+        let mut codes = [0; 256];
+        for (packed, codes) in
+            block[16..].as_chunks::<32>().0.iter().zip(codes.as_chunks_mut::<64>().0)
+        {
+            let packed = u8x32::from_slice(simd, packed);
+            (packed & 15).store_slice(&mut codes[..32]);
+            (packed >> 4).store_slice(&mut codes[32..]);
         }
-        for (pair, codes) in block[16..].as_chunks::<GROUP>().0.iter().enumerate() {
-            for (group, shift) in [(2 * pair, 0), (2 * pair + 1, 4)] {
-                let mut weights = [0.0; GROUP];
-                for lane in 0..GROUP {
-                    weights[lane] =
-                        scales[group] * f32::from(codes[lane] >> shift & 15) - minima[group];
-                }
-                visit(&weights);
-            }
+        for (group, codes) in codes.as_chunks::<32>().0.iter().enumerate() {
+            visit(signed(simd, codes) * scales[group] - minima[8 + group]);
+            visit(signed(simd, &codes[LANES..]) * scales[group] - minima[8 + group]);
         }
     }
 }

@@ -2,7 +2,7 @@
 //!
 //! Bounds save most of the work on a real model's usual rows. They save nothing on a flat row, or on weights with no
 //! structure, and that shows only after they have been paid for. So a head keeps an account of what its bounds have cost
-//! beside the whole product, and takes the product while that account is in debt.
+//! beside the whole product, and takes the product while that account is too far in debt.
 //!
 //! Every cost here is counted as the bytes that could be read from memory in that time. None is timed, so the same calls
 //! make the same choices.
@@ -10,9 +10,9 @@
 use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
 
 /// What the first pass costs for each weight: for one state, and for each further state in the same pass.
-const SCAN: (f32, f32) = (0.5, 0.25);
+const SCAN: (f32, f32) = (0.5, 0.33);
 /// What the whole product costs for each weight and each state after the first.
-const FURTHER_PRODUCT: f32 = 0.5;
+const FURTHER_PRODUCT: f32 = 0.4;
 /// What it costs to write one token's bound for one state, and to search those bounds.
 const BOUND: f32 = 24.0;
 /// Rows that are picked out of the weights are read this many times more slowly than all of them in order.
@@ -22,8 +22,8 @@ const SCATTERED: f32 = 1.5;
 const MOST_PICKED_SHARE: f32 = 0.7;
 /// Each whole product pays off this share of its own cost. Bounds that never pay therefore add only that share.
 const REPAYMENT: f32 = 0.03;
-/// The most that the account can have in credit, in whole products. It lets the bounds go on after a few bad rows.
-const MOST_CREDIT: f32 = 4.0;
+/// The debt that is allowed, in whole products. It lets the bounds go on after a few bad rows.
+const ALLOWED_DEBT: f32 = 2.0;
 
 /// The costs of one call of a head.
 #[derive(Clone, Copy)]
@@ -56,7 +56,7 @@ impl Prices {
     }
 }
 
-/// What a head's bounds have cost beyond the whole product, or have saved if that is negative.
+/// What a head's bounds have cost beyond the whole product, less what they have saved since. It is never negative.
 #[derive(Default)]
 pub(crate) struct Ledger {
     debt: AtomicI64,
@@ -68,7 +68,7 @@ impl Ledger {
         if prices.scan >= prices.product {
             return false;
         }
-        let is_in_debt = self.debt.load(Relaxed) > 0;
+        let is_in_debt = self.debt.load(Relaxed) as f32 > ALLOWED_DEBT * prices.product;
         if is_in_debt {
             self.debt.fetch_sub((REPAYMENT * prices.product).ceil() as i64, Relaxed);
         }
@@ -78,6 +78,6 @@ impl Ledger {
     /// Enters a call that has tried the bounds, and has cost `spent` in all.
     pub(crate) fn enter(&self, prices: Prices, spent: f32) {
         self.debt.fetch_add((spent - prices.product) as i64, Relaxed);
-        self.debt.fetch_max(-(MOST_CREDIT * prices.product) as i64, Relaxed);
+        self.debt.fetch_max(0, Relaxed);
     }
 }

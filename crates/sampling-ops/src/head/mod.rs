@@ -1,7 +1,7 @@
 //! A model's LM head, which can bound its logits before it computes any.
 //!
 //! [`weights`] reads the model's own weights, which [`blocks`] decodes if they are quantised, and [`product`] computes
-//! true logits from them. [`coarse`] has the rounded copy and the bounds that it gives, and [`dot`] has that copy's
+//! true logits from them and the [`states`]. [`coarse`] has the rounded copy and the bounds that it gives, and [`dot`] has that copy's
 //! integer products. [`ledger`] says when the bounds are worth trying, and [`rows`] keeps what one call has computed.
 
 mod blocks;
@@ -10,6 +10,7 @@ mod dot;
 mod ledger;
 mod product;
 mod rows;
+mod states;
 #[cfg(test)]
 mod tests;
 mod weights;

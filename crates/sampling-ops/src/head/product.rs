@@ -6,7 +6,8 @@ use candle_core::quantized::{QMatMul, QTensor};
 use candle_core::{DType, Device, Module, Result, Tensor};
 
 use super::Head;
-use super::weights::{Weights, dot};
+use super::states::States;
+use super::weights::{WeightRows, Weights};
 use crate::device::{as_matrix, empty, stack_rows};
 use crate::{Error, simd, threads};
 
@@ -15,11 +16,10 @@ use crate::{Error, simd, threads};
 const TASK_WEIGHTS: usize = 1 << 15;
 /// How many weights a thread takes at a time when it computes whole rows.
 const STREAMED_TASK_WEIGHTS: usize = 8 * TASK_WEIGHTS;
-/// How many weights are converted to another dtype at a time for candle's product.
-const CONVERTED_WEIGHTS: usize = 16 * TASK_WEIGHTS;
-/// From this many rows, it pays to have the weights in f32 for candle's product. Fewer rows take
-/// the [streamed product](Head::streamed_product).
-const PACKED_FROM_ROWS: usize = 6;
+/// From this many rows, candle's product of f32 weights is faster than the [streamed one](Head::streamed_product).
+const PACKED_FROM_ROWS: usize = 17;
+/// How many states share one reading of a token's weights in the streamed product.
+const STATES_AT_ONCE: usize = 4;
 /// How many weights ahead the CPU is asked to fetch.
 const FETCHED_AHEAD: usize = 3072;
 
@@ -105,6 +105,30 @@ pub(super) fn for_each_piece(
     values
 }
 
+/// Writes the products of each of `states` to its own piece of `pieces`, for the tokens from `start` on. Weights that
+/// `are_cold` are fetched ahead.
+fn fill_pieces<const N: usize>(
+    weights: WeightRows<'_>,
+    start: usize,
+    states: &States<N>,
+    pieces: &mut [&mut [f32]],
+    are_cold: bool,
+) {
+    let level = simd::level::current();
+    let (len, ahead) = (pieces[0].len(), FETCHED_AHEAD.div_ceil(weights.width));
+    let mut buffer = Vec::new();
+    for at in 0..len {
+        if are_cold && at + ahead < len {
+            weights.prefetch(start + at + ahead);
+        }
+        for (piece, product) in
+            pieces.iter_mut().zip(weights.products(level, start + at, states, &mut buffer))
+        {
+            piece[at] = product;
+        }
+    }
+}
+
 impl Head {
     /// Returns the chosen `rows` of the hidden states as a contiguous matrix. The states must have
     /// been [checked](Self::check).
@@ -130,16 +154,16 @@ impl Head {
         let hidden =
             hidden.to_dtype(if is_cpu { DType::F32 } else { self.weights.dtype_of_states() })?;
         let products = match &self.weights {
-            _ if is_cpu && rows.len() < PACKED_FROM_ROWS => {
-                return self.streamed_product(&hidden.to_vec2()?, columns);
-            }
-            Weights::Floats(weights) if weights.dtype() == hidden.dtype() => {
+            Weights::Floats(weights)
+                if !is_cpu || (weights.dtype() == DType::F32 && rows.len() >= PACKED_FROM_ROWS) =>
+            {
                 multiply(&hidden, weights, None, columns)?
             }
             Weights::Quantized(weights) if !is_cpu => {
                 quantized_on_gpu(weights, &hidden)?.narrow(1, 0, columns)?
             }
-            _ => self.product_by_pieces(&hidden, columns)?,
+            _ if rows.len() == 1 => return self.streamed_product::<1>(&hidden.to_vec2()?, columns),
+            _ => return self.streamed_product::<STATES_AT_ONCE>(&hidden.to_vec2()?, columns),
         };
         let mut logits = add_bias(products, self.bias.as_ref())?;
         if self.scale != 1.0 {
@@ -151,32 +175,14 @@ impl Head {
         }
     }
 
-    /// Multiplies f32 states on the CPU by the first `columns` rows of weights that have another form. Those are
-    /// converted a piece at a time, so that no whole copy of them is made.
-    fn product_by_pieces(&self, hidden: &Tensor, columns: usize) -> Result<Tensor> {
-        let level = simd::level::current();
-        let width = self.width();
-        let piece_len = CONVERTED_WEIGHTS.div_ceil(width);
-        let mut pieces = Vec::new();
-        for start in (0..columns).step_by(piece_len) {
-            let count = piece_len.min(columns - start);
-            let mut converted = vec![0.0; count * width];
-            self.weights.with_rows(|weights| {
-                for (id, row) in (start..).zip(converted.chunks_mut(width)) {
-                    weights.copy_row(level, id, row);
-                }
-            });
-            pieces.push(
-                hidden.matmul(&Tensor::from_vec(converted, (count, width), &Device::Cpu)?.t()?)?,
-            );
-        }
-        Tensor::cat(&pieces, 1)
-    }
-
-    /// Computes the first `columns` logits of each state on the CPU, in parallel. Each token's
-    /// weights are read and converted once, and then serve all the states.
-    fn streamed_product(&self, states: &[Vec<f32>], columns: usize) -> Result<Tensor> {
-        let level = simd::level::current();
+    /// Computes the first `columns` logits of each state on the CPU, in parallel and `N` states at a time. A piece of the
+    /// weights is read from memory once, and then serves all the states from the cache.
+    fn streamed_product<const N: usize>(
+        &self,
+        states: &[Vec<f32>],
+        columns: usize,
+    ) -> Result<Tensor> {
+        let groups: Vec<States<N>> = states.chunks(N).map(States::new).collect();
         let piece_len = STREAMED_TASK_WEIGHTS.div_ceil(self.width());
         let mut logits = vec![0.0; states.len() * columns];
 
@@ -187,20 +193,11 @@ impl Head {
             let pieces: Vec<_> = pieces_of_rows.iter_mut().filter_map(Iterator::next).collect();
             (start, pieces)
         });
-        let ahead = FETCHED_AHEAD.div_ceil(self.width());
         self.weights.with_rows(|weights| {
             threads::for_each(tasks, |(start, mut pieces)| {
-                let mut buffer = Vec::new();
-                for (at, id) in (start..columns).take(piece_len).enumerate() {
-                    weights.prefetch((id + ahead).min(columns - 1));
-                    if let [state] = states {
-                        pieces[0][at] = weights.product(level, id, state, &mut buffer);
-                        continue;
-                    }
-                    let row = weights.floats(level, id, &mut buffer);
-                    for (piece, state) in pieces.iter_mut().zip(states) {
-                        piece[at] = dot(level, row, state);
-                    }
+                for (index, (states, pieces)) in groups.iter().zip(pieces.chunks_mut(N)).enumerate()
+                {
+                    fill_pieces(weights, start, states, pieces, index == 0);
                 }
                 for piece in pieces {
                     self.finish(start.., piece);
@@ -215,6 +212,7 @@ impl Head {
         self.count_logits(ids.len());
         let level = simd::level::current();
         let ahead = FETCHED_AHEAD.div_ceil(self.width());
+        let state = States::new(&[state]);
         self.weights.with_rows(|weights| {
             for_each_piece(ids, self.width(), |ids, logits| {
                 let mut buffer = Vec::new();
@@ -225,7 +223,7 @@ impl Head {
                     if let Some(&later) = ids.get(at + ahead) {
                         weights.prefetch(later as usize);
                     }
-                    *logit = weights.product(level, id as usize, state, &mut buffer);
+                    [*logit] = weights.products(level, id as usize, &state, &mut buffer);
                 }
                 self.finish(ids.iter().map(|&id| id as usize), logits);
             })

@@ -21,7 +21,7 @@ fn random_scale(rng: &mut StdRng) -> f32 {
     if rng.random_bool(0.6) { 1.0 } else { 10f32.powi(rng.random_range(-42..30)) }
 }
 
-/// Returns f32 weights in which some rows are zero, some repeat the first, and some are tiny.
+/// Returns f32 weights in which some rows are zero, some repeat the first, and some are tiny. The first column may be quiet.
 fn random_weights(rng: &mut StdRng, columns: usize, width: usize, scale: f32) -> Tensor {
     let mut weights = values(rng, columns * width, scale);
     for row in 0..columns {
@@ -34,6 +34,11 @@ fn random_weights(rng: &mut StdRng, columns: usize, width: usize, scale: f32) ->
                 }
             }
             _ => {}
+        }
+    }
+    if rng.random_bool(0.3) {
+        for weight in weights.iter_mut().step_by(width) {
+            *weight *= 1e-3;
         }
     }
     Tensor::from_vec(weights, (columns, width), &Device::Cpu).unwrap()
@@ -158,8 +163,8 @@ fn every_quantised_type_has_the_logits_of_its_dequantised_weights_under_its_boun
             let bias = Tensor::new(&biases[..], &Device::Cpu).unwrap();
             let state = values(&mut rng, width, 1.0);
             let ids = Vec::from_iter(0..columns as u32);
-            let expected = Head::new(&floats, Some(&bias)).unwrap().logits_of(&state, &ids);
             let make_head = || {
+                let expected = Head::new(&floats, Some(&bias)).unwrap().logits_of(&state, &ids);
                 let head = Head::from_quantized(quantized.clone(), Some(&bias)).unwrap();
                 assert_eq!(head.logits_of(&state, &ids), expected, "{dtype:?}");
                 head

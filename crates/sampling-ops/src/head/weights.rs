@@ -5,9 +5,11 @@ use std::sync::Arc;
 
 use candle_core::quantized::{GgmlDType, QTensor};
 use candle_core::{CpuStorage, DType, Device, Storage, Tensor};
+use fearless_simd::prelude::*;
 use fearless_simd::{Level, dispatch};
 
-use super::blocks::{self, GROUP, blocks_in};
+use super::blocks::{self, LANES, blocks_in};
+use super::states::States;
 use crate::simd::{self, Source};
 
 /// The `[columns, width]` matrix of a head, which it shares with its model.
@@ -97,7 +99,7 @@ impl<'a> WeightRows<'a> {
         match self.values {
             Values::Floats(Source::F32(_)) => 4.0,
             Values::Floats(_) => 2.0,
-            Values::Blocks { dtype, .. } if blocks::has_own_decoder(dtype) => 1.1,
+            Values::Blocks { dtype, .. } if blocks::has_own_decoder(dtype) => 1.3,
             // Decoding takes far longer than reading.
             Values::Blocks { .. } => 6.0,
         }
@@ -109,40 +111,41 @@ impl<'a> WeightRows<'a> {
         match self.row(id) {
             Values::Floats(values) => values.copy_to(level, output),
             Values::Blocks { dtype, bytes, .. } if blocks::has_own_decoder(dtype) => {
-                dispatch!(level, _ => copy_blocks(dtype, bytes, output));
+                dispatch!(level, simd => copy_blocks(simd, dtype, bytes, output));
             }
             Values::Blocks { dtype, bytes, .. } => blocks::decode_with_candle(dtype, bytes, output),
         }
     }
 
-    /// Returns the weights of token `id` in f32: in place if they have that form, and otherwise in `buffer`.
+    /// Returns the product of each of `states` with the weights of token `id`. `buffer` is only for its use.
+    ///
+    /// A state's sum is added up in the same order however many states there are.
     #[inline]
-    pub(super) fn floats<'b>(self, level: Level, id: usize, buffer: &'b mut Vec<f32>) -> &'b [f32]
-    where
-        'a: 'b,
-    {
-        if let Values::Floats(Source::F32(row)) = self.row(id) {
-            return row;
-        }
-        buffer.resize(self.width, 0.0);
-        self.copy_row(level, id, buffer);
-        buffer
-    }
-
-    /// Returns the [`dot`] product of `state` with the weights of token `id`. `buffer` is only for its use.
-    #[inline]
-    pub(super) fn product(
+    pub(super) fn products<const N: usize>(
         self,
         level: Level,
         id: usize,
-        state: &[f32],
+        states: &States<N>,
         buffer: &mut Vec<f32>,
-    ) -> f32 {
+    ) -> [f32; N] {
         match self.row(id) {
-            Values::Blocks { dtype, bytes, .. } if blocks::has_own_decoder(dtype) => {
-                dispatch!(level, _ => dot_of_blocks(dtype, bytes, state))
+            Values::Floats(Source::F32(row)) => {
+                dispatch!(level, simd => states.times_floats(simd, row))
             }
-            _ => dot(level, self.floats(level, id, buffer), state),
+            Values::Floats(Source::Bf16(row)) => {
+                dispatch!(level, simd => states.times_floats(simd, row))
+            }
+            Values::Floats(Source::F16(row)) => {
+                dispatch!(level, simd => states.times_floats(simd, row))
+            }
+            Values::Blocks { dtype, bytes, .. } if blocks::has_own_decoder(dtype) => {
+                dispatch!(level, simd => states.times_blocks(simd, dtype, bytes))
+            }
+            Values::Blocks { dtype, bytes, .. } => {
+                buffer.resize(self.width, 0.0);
+                blocks::decode_with_candle(dtype, bytes, buffer);
+                dispatch!(level, simd => states.times_floats(simd, buffer))
+            }
         }
     }
 
@@ -173,74 +176,17 @@ impl<'a> WeightRows<'a> {
 }
 
 #[inline(always)]
-fn copy_blocks(dtype: GgmlDType, bytes: &[u8], output: &mut [f32]) {
-    let mut groups = output.as_chunks_mut::<GROUP>().0.iter_mut();
-    blocks::for_each_group(
+fn copy_blocks<S: Simd>(simd: S, dtype: GgmlDType, bytes: &[u8], output: &mut [f32]) {
+    let mut places = output.as_chunks_mut::<LANES>().0.iter_mut();
+    blocks::for_each_vector(
+        simd,
         dtype,
         bytes,
         #[inline(always)]
         |weights| {
-            if let Some(group) = groups.next() {
-                *group = *weights;
+            if let Some(place) = places.next() {
+                weights.store_array(place);
             }
         },
     );
-}
-
-/// Returns the [`dot`] product of `state` with the weights in some blocks, without writing those out.
-#[inline(always)]
-fn dot_of_blocks(dtype: GgmlDType, bytes: &[u8], state: &[f32]) -> f32 {
-    let mut groups = state.as_chunks::<GROUP>().0.iter();
-    let mut sums = PartialSums::default();
-    blocks::for_each_group(
-        dtype,
-        bytes,
-        #[inline(always)]
-        |weights| {
-            if let Some(state) = groups.next() {
-                sums.add(weights, state);
-            }
-        },
-    );
-    sums.total()
-}
-
-/// Returns the dot product of a token's weights and a hidden state. The result is the same at every SIMD level.
-#[inline]
-pub(super) fn dot(level: Level, weights: &[f32], state: &[f32]) -> f32 {
-    #[inline(always)]
-    fn kernel(weights: &[f32], state: &[f32]) -> f32 {
-        let (weights, last_weights) = weights.as_chunks::<GROUP>();
-        let (state, last_state) = state.as_chunks::<GROUP>();
-        let mut sums = PartialSums::default();
-        for (weights, state) in weights.iter().zip(state) {
-            sums.add(weights, state);
-        }
-        last_weights
-            .iter()
-            .zip(last_state)
-            .fold(sums.total(), |sum, (weight, value)| sum + weight * value)
-    }
-    dispatch!(level, _ => kernel(weights, state))
-}
-
-/// A dot product, as a sum for each place in a group. They are added up in a fixed order.
-#[derive(Default)]
-struct PartialSums([f32; GROUP]);
-
-impl PartialSums {
-    #[inline(always)]
-    fn add(&mut self, weights: &[f32; GROUP], state: &[f32; GROUP]) {
-        // This is the hot loop. `for_each` over a constant range unrolls into whole vectors.
-        (0..GROUP).for_each(|lane| self.0[lane] += weights[lane] * state[lane]);
-    }
-
-    #[inline(always)]
-    fn total(self) -> f32 {
-        let sums = self.0;
-        let folded: [f32; 8] = std::array::from_fn(|lane| {
-            (sums[lane] + sums[lane + 8]) + (sums[lane + 16] + sums[lane + 24])
-        });
-        folded.into_iter().sum()
-    }
 }

@@ -20,7 +20,8 @@
 //! The first three terms are computed, and their sum is the *centre*. The last two are only bounded, which gives the
 //! *radius*. The term s·(q·δ) is at most s‖q‖‖δ‖. In e·g, each of the few largest coordinates of g adds at most its own
 //! size times that of the largest error, and all the others together add at most ‖e‖ times their norm. So a state with
-//! a few huge coordinates is bounded nearly as well as any other.
+//! a few huge coordinates is bounded nearly as well as any other. The coordinates of columns that hardly vary are bounded
+//! one by one too.
 //!
 //! [`rounding`] rounds the weights, [`state`] rounds a state and works out the radius, and this
 //! file has the passes over the whole head.
@@ -106,7 +107,8 @@ impl Coarse {
             let mut low_rows = low.chunks_mut(low_row_len(width));
             for (at, row) in (task * TASK_ROWS..rows).take(TASK_ROWS).enumerate() {
                 weights.copy_row(level, row, &mut values);
-                let rounded = dispatch!(level, _ => round_row(&mut values, &columns.means, &inverses, &mut codes));
+                let rounded =
+                    dispatch!(level, _ => round_row(&mut values, &columns, &inverses, &mut codes));
                 let Some(rounded) = rounded else {
                     first_fault.fetch_min(row, Relaxed);
                     return;

@@ -45,8 +45,11 @@ impl RoundedState {
         if total_magnitude.is_nan() || total_magnitude >= f64::from(TINY.recip()) {
             return None;
         }
+        let largest_magnitude = magnitudes.iter().copied().fold(0.0, f64::max);
+        // A row's ‖e‖ leaves out the quiet columns, so their coordinates count as large ones.
+        let quiet = magnitudes.iter_mut().zip(&columns.shares).filter(|&(_, &share)| share == 0.0);
+        let sum_of_quiet: f64 = quiet.map(|(magnitude, _)| std::mem::take(magnitude)).sum();
         let split = CoordinateSplit::best(&mut magnitudes, usual_residual)?;
-        let largest_magnitude = magnitudes[0];
 
         let step = (largest_magnitude / LARGEST_CODE).max(total_magnitude / LARGEST_CODE_SUM);
         let step = (step as f32).max(f32::MIN_POSITIVE);
@@ -58,11 +61,11 @@ impl RoundedState {
         // 16 further terms are a generous allowance for the few roundings of e and of the centre.
         let rounding =
             (state.len() + 16) as f64 * f64::from(f32::EPSILON / 2.0) * f64::from(MARGIN);
-        // The sum of the products' magnitudes is at most Σ|mⱼhⱼ| + (s‖q‖ + ‖e‖)‖g‖.
+        // The sum of the products' magnitudes is at most Σ|mⱼhⱼ| + ‖s·q + e‖‖g‖.
         let rounding_of_means =
             rounding * products(state, &columns.means).map(f64::abs).sum::<f64>();
         let rounding_per_norm = rounding * sum_of_squares(&scaled).sqrt();
-        // No code stands for more than 128 steps, which bounds ‖q‖.
+        // No code stands for more than 128 steps, with or without its error. That bounds both ‖q‖ and ‖q + e/s‖.
         let code_norm = 128.0 * (state.len() as f64).sqrt();
         let octets = codes.as_chunks::<OCTET>().0.iter().take(state.len().div_ceil(OCTET));
         let mean_logit = products(state, &columns.means).sum::<f64>() as f32;
@@ -72,8 +75,8 @@ impl RoundedState {
             codes,
             step,
             offset: mean_logit + with_margin(rounding_of_means) + TINY,
-            sum_of_large: with_margin(2.0 * split.half_sum_of_large),
-            per_residual: with_margin(split.norm_of_rest + rounding_per_norm),
+            sum_of_large: with_margin(2.0 * split.half_sum_of_large + sum_of_quiet),
+            per_residual: with_margin(split.norm_of_rest),
             per_step: with_margin(code_norm * (error_norm + rounding_per_norm)),
         })
     }
@@ -117,7 +120,7 @@ struct CoordinateSplit {
 impl CoordinateSplit {
     /// Finds the split that gives the tightest bound for a row whose ‖e‖ / s is `usual_residual`.
     ///
-    /// `magnitudes` holds the magnitude of each coordinate. It is reordered, and the largest comes first.
+    /// `magnitudes` holds the magnitude of each coordinate. It is reordered.
     fn best(magnitudes: &mut [f64], usual_residual: f64) -> Option<Self> {
         // The best split has few large coordinates, so only this many are sorted and tried.
         const MOST_LARGE: usize = 32;

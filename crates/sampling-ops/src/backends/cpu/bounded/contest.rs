@@ -8,6 +8,8 @@
 //! 2. The favourite survives the cuts, and no known token could beat it wherever they end.
 //! 3. No pending token could beat it either, wherever they end.
 
+use std::cell::Cell;
+
 use super::cuts::{Reach, SURE_LEAD};
 use super::known::{Known, TooMany};
 use super::plan::{RankCut, Rule};
@@ -66,6 +68,15 @@ struct Contest<'a> {
     temperature: f32,
     blocks: Noise,
     tokens: Noise,
+    /// What each block's pending tokens weighed when a round last summed them. They can only have lost weight since.
+    weighed: Vec<Cell<Weighed>>,
+}
+
+/// The most that the pending tokens of a block weigh, counting those from `floor` up.
+#[derive(Clone, Copy)]
+struct Weighed {
+    floor: f32,
+    mass: f64,
 }
 
 /// The known tokens' part in a draw, as one round finds it.
@@ -96,6 +107,7 @@ pub(super) fn winner(
         temperature,
         blocks: Noise::new(row, key.block_noise(), row.maxima().len()),
         tokens: Noise::new(row, key.token_noise(), BLOCK),
+        weighed: vec![Cell::new(Weighed { floor: f32::INFINITY, mass: 0.0 }); row.maxima().len()],
     };
     let count = cuts.iter().filter(|cut| cut.rule == Rule::Count).map(|cut| cut.min_keep).min();
     row.guess_ranks(count.unwrap_or(FIRST_KNOWN))?;
@@ -193,8 +205,14 @@ impl Contest<'_> {
         for (block, &heaviest) in
             heaviest.iter().enumerate().filter(|&(_, &heaviest)| heaviest > 0.0)
         {
-            let most_mass = masses[block] + BLOCK as f64 * f64::from(heaviest);
-            if block != field.block && !self.blocks.threatens(block, most_mass, score) {
+            let mut most_pending = BLOCK as f64 * f64::from(heaviest);
+            let weighed = self.weighed[block].get();
+            if weighed.floor <= floor {
+                most_pending = most_pending.min(weighed.mass);
+            }
+            if block != field.block
+                && !self.blocks.threatens(block, masses[block] + most_pending, score)
+            {
                 continue;
             }
             row.weigh(row.pending_in(block), floor, self.temperature, &mut scratch, &mut weights);
@@ -208,7 +226,9 @@ impl Contest<'_> {
             }
             // A block whose known tokens already threaten is left for the cuts to decide.
             let room = self.blocks.harmless_weight(block, score) - masses[block];
-            if room > 0.0 && simd::sum(row.level, &weights) >= room {
+            let mass = simd::sum(row.level, &weights);
+            self.weighed[block].set(Weighed { floor, mass });
+            if room > 0.0 && mass >= room {
                 let lightest =
                     lightest_to_refine(row, &weights, heaviest, room as f32, &mut scratch);
                 threats.extend(

@@ -1,8 +1,9 @@
 //! A row of a head's logits for one job, whose true logits are computed on request.
 //!
 //! A token that the job's masks leave is either *known*, with its true logit, or *pending*, with only an upper bound.
-//! Every logit and bound here has had the plan's changes. To *refine* a pending token is to take it one step on: its
-//! loose bound becomes tight if the head has a low plane, and otherwise the token becomes known.
+//! Every logit and bound here has had the plan's changes. To *refine* a pending token is to take it one step on: a
+//! loose bound becomes tight, and a token whose bound is no longer loose becomes known. A head with no low plane makes
+//! a bound tight by computing the logit. Most such tokens turn out not to matter, and so are never ranked.
 
 use fearless_simd::Level;
 
@@ -14,7 +15,7 @@ use crate::{BLOCK, Head};
 
 /// How many tokens with the highest bounds are computed first. The first rank is nearly always among them, and its
 /// logit then rules out most of the row.
-const FIRST_GUESSES: usize = 8;
+const FIRST_GUESSES: usize = 64;
 /// A logit this large could overflow when it is edited or divided. The kernel has rules for that, which bounds do not follow.
 const HUGE: f32 = 1e30;
 
@@ -166,7 +167,8 @@ impl<'a> Known<'a> {
     pub(super) fn guess_ranks(&mut self, count: usize) -> Result<(), TooMany> {
         // A tight bound is near its logit, so it says much more about a token's rank than a loose one does.
         let mut tight = std::mem::take(&mut self.tightened);
-        tight.retain(|&id| self.pending[id as usize] > f32::NEG_INFINITY);
+        let floor = self.ranked.get(count - 1).map_or(f32::NEG_INFINITY, |&(_, logit)| logit);
+        tight.retain(|&id| self.pending[id as usize] > floor);
         self.make_known(self.highest_among(tight, count))?;
 
         let missing = count.saturating_sub(self.ranked.len());
@@ -220,14 +222,19 @@ impl<'a> Known<'a> {
 
     /// Takes each of these pending tokens one step on. The ids must ascend.
     pub(super) fn refine(&mut self, mut ids: Vec<u32>) -> Result<(), TooMany> {
-        if self.head.can_tighten() {
-            let loose: Vec<u32> = ids
-                .extract_if(.., |&mut id| self.raw.tightness[id as usize] == Tightness::Loose)
-                .collect();
-            self.pay(loose.len(), self.prices.tighter_bound)?;
-            self.head.tighten(self.raw, &loose);
+        let loose: Vec<u32> = ids
+            .extract_if(.., |&mut id| self.raw.tightness[id as usize] == Tightness::Loose)
+            .collect();
+        if !loose.is_empty() {
+            if self.head.can_tighten() {
+                self.pay(loose.len(), self.prices.tighter_bound)?;
+                self.head.tighten(self.raw, &loose);
+            } else {
+                self.pay(loose.len(), self.prices.logit)?;
+                self.head.make_exact(self.state, self.raw, &loose);
+            }
             for (&id, bound) in loose.iter().zip(self.changed(&loose)) {
-                self.pending[id as usize] = bound;
+                self.pending[id as usize] = checked(bound)?;
             }
             self.update_maxima(&loose);
             self.tightened.extend(loose);
@@ -246,11 +253,8 @@ impl<'a> Known<'a> {
         self.head.make_exact(self.state, self.raw, &new);
 
         for (&id, logit) in ids.iter().zip(self.changed(&ids)) {
-            if logit.is_nan() || logit.abs() >= HUGE {
-                return Err(TooMany);
-            }
             self.pending[id as usize] = f32::NEG_INFINITY;
-            self.ranked.push((id, logit));
+            self.ranked.push((id, checked(logit)?));
         }
         self.update_maxima(&ids);
         // This sort takes the tokens that were known before as one run.
@@ -323,6 +327,11 @@ impl<'a> Known<'a> {
             self.maxima[block] = simd::max(self.level, self.pending_in(block));
         }
     }
+}
+
+/// Returns a logit or a bound, unless it is huge or NaN.
+fn checked(value: f32) -> Result<f32, TooMany> {
+    if value.abs() < HUGE { Ok(value) } else { Err(TooMany) }
 }
 
 /// Applies one of a plan's changes to a whole row of bounds.
