@@ -8,7 +8,7 @@ use candle_core::Tensor;
 use llguidance::api::TopLevelGrammar;
 use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
 use llguidance::{Matcher, ParserFactory};
-use runner::hub::{Hub, Lookup};
+use runner::files::ModelFiles;
 use sampling_engine::{Dialect, Sampler, SamplingParams, TokenizerVocabulary, Vocabulary};
 use serde_json::json;
 
@@ -19,11 +19,8 @@ const MOST_RATIO: f64 = 1.15;
 
 /// SmolLM2's vocabulary, which has [`WIDTH`] tokens.
 pub fn real_vocabulary() -> Result<Arc<TokenizerVocabulary>> {
-    let Lookup::Found(path) =
-        Hub::from_env()?.fetch("HuggingFaceTB/SmolLM2-135M-Instruct", "tokenizer.json")?
-    else {
-        anyhow::bail!("the model has no tokenizer");
-    };
+    let path =
+        ModelFiles::open("HuggingFaceTB/SmolLM2-135M-Instruct")?.require("tokenizer.json")?;
     Ok(Arc::new(TokenizerVocabulary::from_file(path)?))
 }
 

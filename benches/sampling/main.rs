@@ -11,6 +11,7 @@ mod contestants;
 mod drafts;
 mod filter_list;
 mod filters;
+mod generation;
 #[cfg(any(feature = "cuda", feature = "metal"))]
 mod gpu;
 #[cfg(any(feature = "cuda", feature = "metal"))]
@@ -158,7 +159,7 @@ fn print(part: Part, flags: &Flags) -> Result<()> {
         Part::Growth => growth::print_table(wide),
         Part::Marks => marks::print_table(wide),
         Part::Drafts => files.iter().try_for_each(drafts::print_table),
-        Part::Head => head::print_tables(),
+        Part::Head => head::print_tables().and_then(|()| generation::print_table(&flags.model)),
         Part::Stages => stages::print_table(&files),
         Part::Filters => filters::print_tables(wide),
         Part::Logprobs => logprobs::print_table(&files),

@@ -53,12 +53,12 @@ fn generate(
     mut sample: impl FnMut(&Tensor, &[u32]) -> Result<u32>,
 ) -> Result<(f64, f64)> {
     let (mut tokens, mut cache) = (prompt.to_vec(), KvCache::default());
-    model.llama.forward(&mut [(&prompt[..prompt.len() - 1], &mut cache)])?;
+    model.llama()?.forward(&mut [(&prompt[..prompt.len() - 1], &mut cache)])?;
     let [mut forward, mut sampling] = [Duration::ZERO; 2];
     for _ in 0..TOKENS {
         let started = Instant::now();
-        let hidden = model.llama.forward(&mut [(&tokens[tokens.len() - 1..], &mut cache)])?;
-        let logits = hidden.matmul(&model.llama.head().t()?)?.flatten_all()?;
+        let hidden = model.llama()?.forward(&mut [(&tokens[tokens.len() - 1..], &mut cache)])?;
+        let logits = hidden.matmul(&model.llama()?.head().t()?)?.flatten_all()?;
         logits.device().synchronize()?;
         forward += started.elapsed();
 

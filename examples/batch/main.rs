@@ -8,7 +8,7 @@ mod line;
 #[cfg(test)]
 mod tests;
 
-use std::io::{self, Write};
+use std::io::{self, Read, Write};
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -26,8 +26,8 @@ use line::Line;
 /// finish. docs/examples.md describes both formats.
 #[derive(Debug, Parser)]
 struct Flags {
-    /// One chat or completion request on each line
-    #[arg(value_name = "FILE.jsonl")]
+    /// One chat or completion request on each line; - is stdin
+    #[arg(value_name = "FILE.jsonl", default_value = "-")]
     file: PathBuf,
     /// The most prompts that run at once
     #[arg(long, value_name = "N", default_value = "8")]
@@ -45,8 +45,13 @@ fn main() -> ExitCode {
 
 fn run(flags: &Flags, out: &mut impl Write) -> Result<()> {
     // As bytes, so that a line that is not UTF-8 fails alone.
-    let file = std::fs::read(&flags.file)
-        .with_context(|| format!("cannot read {}", flags.file.display()))?;
+    let mut file = Vec::new();
+    if flags.file.as_os_str() == "-" {
+        io::stdin().read_to_end(&mut file).context("cannot read stdin")?;
+    } else {
+        file = std::fs::read(&flags.file)
+            .with_context(|| format!("cannot read {}", flags.file.display()))?;
+    }
     let lines =
         file.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&file).split(|&byte| byte == b'\n');
     let lines: Vec<(&[u8], usize)> =

@@ -11,8 +11,8 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Error, Result};
 use clap::Parser;
-use runner::files::{ModelFiles, read_text};
-use runner::llama::Config;
+use runner::files::read_text;
+use runner::source::Source;
 use sampling_engine::{Dialect, SamplingParams, watermark};
 
 /// Looks for a watermark in a text, and shows which of its tokens count.
@@ -46,13 +46,12 @@ fn run(flags: &Flags, out: &mut impl Write) -> Result<()> {
         Some(file) => read_text(file)?,
         None => io::read_to_string(io::stdin()).context("cannot read stdin")?,
     };
-    let files = ModelFiles::open(&flags.model)?;
-    let tokenizer = runner::model::load_tokenizer(&files)?;
+    let source = Source::open(&flags.model)?;
+    let tokenizer = runner::model::tokenizer_of(&source.tokenizer_json()?)?;
     // An editor's line endings are not the model's.
     let text = text.trim_end().replace("\r\n", "\n");
     let encoding = tokenizer.encode(text.as_str(), false).map_err(Error::from_boxed)?;
-    let found =
-        watermark::detect(&parsed.params, encoding.get_ids(), Config::load(&files)?.vocab_size)?;
+    let found = watermark::detect(&parsed.params, encoding.get_ids(), source.columns)?;
     if flags.json {
         return Ok(writeln!(out, "{}", runner::answer::detection(&found))?);
     }

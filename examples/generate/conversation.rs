@@ -11,12 +11,18 @@ pub struct Conversation {
 }
 
 impl Conversation {
-    pub fn new(system: Option<&str>, params: &SamplingParams) -> Result<Self> {
+    /// Starts with `messages`. A `system` message takes the place of any that they have.
+    pub fn new(
+        system: Option<&str>,
+        mut messages: Vec<Value>,
+        params: &SamplingParams,
+    ) -> Result<Self> {
+        if let Some(text) = system {
+            messages.retain(|message| message["role"] != "system");
+            messages.insert(0, json!({"role": "system", "content": text}));
+        }
         Ok(Self {
-            messages: system
-                .map(|text| json!({"role": "system", "content": text}))
-                .into_iter()
-                .collect(),
+            messages,
             tools: params
                 .tools
                 .as_ref()

@@ -5,6 +5,14 @@ use serde_json::{Value, json};
 
 use super::*;
 
+fn piped(text: &str) -> Input {
+    Input { reader: Box::new(io::Cursor::new(text.to_owned())), is_terminal: false }
+}
+
+fn run(flags: &Flags, out: &mut impl Write) -> Result<()> {
+    super::run(flags, piped(""), &Interrupt::default(), out)
+}
+
 const TINY_LLAMA: &str = "tests/data/tiny-llama";
 
 fn generate(arguments: &[&str]) -> Result<String> {
@@ -306,7 +314,13 @@ fn the_answer_of_a_real_model_on_the_gpu_is_that_on_the_cpu() {
 fn lines_given(input: &str, arguments: &[&str]) -> Vec<Value> {
     let start = ["generate", "--model", TINY_LLAMA, "--json", "--seed", "1", "--max-tokens", "3"];
     let mut out = Vec::new();
-    run_on(&Flags::parse_from([&start, arguments].concat()), input.as_bytes(), &mut out).unwrap();
+    super::run(
+        &Flags::parse_from([&start, arguments].concat()),
+        piped(input),
+        &Interrupt::default(),
+        &mut out,
+    )
+    .unwrap();
     serde_json::Deserializer::from_slice(&out).into_iter().map(Result::unwrap).collect()
 }
 
@@ -318,6 +332,77 @@ fn stdin_is_the_prompt_or_the_turns_of_a_chat() {
     assert_eq!(lines_given("f", &["--system", "b c"]), flagged);
     let turns = lines_given("b c\n\nd e\n", &["--chat"]);
     assert_eq!(turns, [flagged.clone(), flagged].concat());
+}
+
+#[test]
+fn piped_text_follows_each_prompt_and_a_silent_pipe_is_not_waited_for() {
+    let joined = lines_given("", &["--prompt", "b d e", "--prompt", "c d e"]);
+    assert_eq!(lines_given("d e\n", &["--prompt", "b", "--prompt", "c"]), joined);
+
+    let (reader, _writer) = io::pipe().unwrap();
+    let input = Input { reader: Box::new(io::BufReader::new(reader)), is_terminal: false };
+    assert_eq!(input.batches(vec!["b".to_owned()], false).next().unwrap().unwrap(), ["b"]);
+}
+
+#[test]
+fn a_modelfile_needs_no_dialect_and_gives_the_system_message() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, "FROM x\r\nSYSTEM \"\"\"b\r\nc\"\"\"\r\nPARAMETER stop z").unwrap();
+    let prompt = |more: &[&str]| {
+        let arguments =
+            [&["--prompt", "f", "--params", file.path().to_str().unwrap()], more].concat();
+        lines_given("", &arguments)[0]["prompt"].take()
+    };
+    // This model's template reads the first message alone.
+    assert_eq!(prompt(&[]), json!([1, 19, 4, 5, 3]));
+    assert_eq!(prompt(&["--system", "d"]), json!([1, 19, 6, 3]));
+    assert_eq!(prompt(&["--raw"]), json!([8]));
+}
+
+#[test]
+fn ctrl_c_ends_one_answer_of_a_chat() {
+    /// Presses Ctrl-C once, when the third letter has been written.
+    struct Presser(Vec<u8>, Interrupt);
+    impl Write for Presser {
+        fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+            self.0.extend(bytes);
+            if self.0.len() == 3 {
+                self.1.ends_program.store(true, std::sync::atomic::Ordering::SeqCst);
+            }
+            Ok(bytes.len())
+        }
+        fn flush(&mut self) -> io::Result<()> {
+            Ok(())
+        }
+    }
+    let flags = Flags::parse_from(["", "--model", TINY_LLAMA, "--chat", "--regex", "e{9}"]);
+    let mut out = Presser(Vec::new(), Interrupt::default());
+    super::run(&flags, piped("b\nc\n"), &out.1.clone(), &mut out).unwrap();
+    assert_eq!(out.0, b"eee\neeeeeeeee\n");
+}
+
+#[test]
+#[ignore = "downloads SmolLM2-135M-Instruct"]
+fn a_gguf_file_of_a_real_model_answers_by_itself() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("smollm2.gguf");
+    let files = runner::files::ModelFiles::open("HuggingFaceTB/SmolLM2-135M-Instruct").unwrap();
+    runner::gguf::writing::write(&files, candle_core::quantized::GgmlDType::Q8_0, &path).unwrap();
+    let answer = |more: &[&str]| {
+        let start =
+            ["", "--json", "--cpu", "--prompt", "In 2024, what was the capital of  France? ☺"];
+        let mut out = Vec::new();
+        run(&Flags::parse_from([&start, more].concat()), &mut out).unwrap();
+        serde_json::from_slice::<Value>(&out).unwrap()
+    };
+    let floats = answer(&["--max-tokens", "1"]);
+    for more in [&[][..], &["--whole-head"]] {
+        let line = answer(&[&["--model", path.to_str().unwrap()], more].concat());
+        assert_eq!(line["prompt"], floats["prompt"]);
+        let choice = &line["choices"][0];
+        assert!(choice["text"].as_str().unwrap().contains("Paris"), "{choice}");
+        assert_eq!(choice["finish_reason"], "stop");
+    }
 }
 
 #[test]

@@ -5,9 +5,9 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 use candle_core::DType;
 use clap::{Args, ValueEnum};
-use sampling_engine::{Dialect, Layer};
+use sampling_engine::{Dialect, Layer, Modelfile};
 use serde::Serialize;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::files::read_text;
 
@@ -52,9 +52,9 @@ pub struct SamplingFlags {
     /// A settings file: JSON, YAML, TOML or a Modelfile
     #[arg(long, value_name = "FILE")]
     params: Option<PathBuf>,
-    /// Whose names and defaults the file uses: native, hf, openai, aphrodite, aphrodite-0.6, llama.cpp, ollama, textgen, kobold or lmstudio
-    #[arg(long, value_name = "NAME", default_value_t, requires = "params")]
-    dialect: Dialect,
+    /// Whose names and defaults the file uses: native, hf, openai, aphrodite, aphrodite-0.6, llama.cpp, ollama, textgen, kobold or lmstudio [default: ollama for a Modelfile, and otherwise native]
+    #[arg(long, value_name = "NAME", requires = "params")]
+    dialect: Option<Dialect>,
     /// Write JSON that fits the JSON Schema in this file
     #[arg(long, value_name = "FILE", conflicts_with_all = ["grammar", "regex", "choice"])]
     json_schema: Option<PathBuf>,
@@ -199,8 +199,17 @@ fn finite(text: &str) -> Result<f64, &'static str> {
 }
 
 impl SamplingFlags {
-    /// The flags over the file.
+    /// The flags over the file, for a program that has no use for a Modelfile's messages.
     pub fn layer(&self) -> Result<Layer> {
+        let (layer, messages) = self.layer_and_messages()?;
+        if !messages.is_empty() {
+            eprintln!("warning: the Modelfile's SYSTEM and MESSAGE are not used");
+        }
+        Ok(layer)
+    }
+
+    /// The flags over the file, and the messages with which a Modelfile starts each conversation.
+    pub fn layer_and_messages(&self) -> Result<(Layer, Vec<Value>)> {
         let mut flags = Layer::parse(&serde_json::to_string(&self.overrides)?, Dialect::Native)?;
         for (key, path) in
             [("json_schema", &self.json_schema), ("grammar", &self.grammar), ("tools", &self.tools)]
@@ -212,10 +221,25 @@ impl SamplingFlags {
             }
         }
         let Some(path) = &self.params else {
-            return Ok(flags);
+            return Ok((flags, Vec::new()));
         };
-        let file = Layer::parse(&read_text(path)?, self.dialect)
-            .with_context(|| format!("in {}", path.display()))?;
-        Ok(flags.over(&file))
+        let (file, messages) =
+            self.read_file(&read_text(path)?).with_context(|| format!("in {}", path.display()))?;
+        Ok((flags.over(&file), messages))
+    }
+
+    fn read_file(&self, text: &str) -> Result<(Layer, Vec<Value>)> {
+        let Some(modelfile) = Modelfile::parse(text)? else {
+            return Ok((Layer::parse(text, self.dialect.unwrap_or_default())?, Vec::new()));
+        };
+        let layer = Layer::parse(text, self.dialect.unwrap_or(Dialect::Ollama))?;
+        for word in modelfile.other_instructions.iter().filter(|&&word| word != "LICENSE") {
+            eprintln!(
+                "warning: the Modelfile's {word} is not used; --model gives the weights and the template"
+            );
+        }
+        let system = modelfile.system.map(|text| ("system".to_owned(), text));
+        let messages = system.into_iter().chain(modelfile.messages);
+        Ok((layer, messages.map(|(role, text)| json!({"role": role, "content": text})).collect()))
     }
 }

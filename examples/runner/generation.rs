@@ -32,7 +32,7 @@ pub fn requests(
     flags.prompt.iter().map(request).collect()
 }
 
-/// Takes steps until every request has ended, and writes their text as it comes, or their JSON at the end.
+/// Takes steps until every request has ended or has been interrupted, and writes their text as it comes, or their JSON at the end.
 pub fn answer(
     model: &Model,
     flags: &PromptFlags,

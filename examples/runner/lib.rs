@@ -5,14 +5,18 @@ pub mod chat;
 pub mod files;
 pub mod flags;
 pub mod generation;
-pub mod hub;
+pub mod gguf;
+mod hub;
 pub mod job;
 pub mod llama;
 pub mod logits_file;
 pub mod model;
+pub mod network;
 pub mod printer;
 pub mod report;
 pub mod serving;
+pub mod source;
+pub mod stock;
 
 /// Compiles and runs the Rust in the README and the manual.
 #[cfg(doctest)]

@@ -8,16 +8,16 @@ use clap::Args;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use sampling_engine::openai::Prompt;
 use sampling_engine::{
-    Dialect, Layer, Parsed, Sampler, SamplerBuilder, SamplingParams, TokenizerVocabulary,
-    ToolFormat,
+    Layer, Parsed, Sampler, SamplerBuilder, SamplingParams, TokenizerVocabulary, ToolFormat,
 };
 use serde_json::{Value, json};
 use tokenizers::Tokenizer;
 
 use crate::chat::ChatTemplate;
-use crate::files::ModelFiles;
 use crate::flags::FloatType;
-use crate::llama::{Config, Llama};
+use crate::llama::Llama;
+use crate::network::{Body, Network};
+use crate::source::Source;
 
 /// The limit on an output whose settings have none.
 pub const DEFAULT_MAX_TOKENS: usize = 256;
@@ -25,8 +25,8 @@ pub const DEFAULT_MAX_TOKENS: usize = 256;
 /// Which model to run, and how.
 #[derive(Clone, Debug, Args)]
 pub struct ModelFlags {
-    /// A Llama-architecture safetensors model: a Hugging Face name, or a folder
-    #[arg(long, value_name = "ID|DIR", default_value = "HuggingFaceTB/SmolLM2-135M-Instruct")]
+    /// A Hugging Face name, a folder, or a GGUF file: on disk, or as owner/model/file.gguf
+    #[arg(long, value_name = "ID|DIR|FILE", default_value = "HuggingFaceTB/SmolLM2-135M-Instruct")]
     model: String,
     /// Give the prompts to the model as they are, with no chat template
     #[arg(long)]
@@ -70,7 +70,7 @@ pub fn device(is_cpu_forced: bool) -> Device {
 /// Everything needed to go from text to logits and back.
 pub struct Model {
     /// The network.
-    pub llama: Llama,
+    pub network: Network,
     /// Its tokenizer.
     pub tokenizer: Tokenizer,
     /// The same tokenizer, for the sampler's text parameters.
@@ -91,15 +91,21 @@ pub struct Model {
 impl Model {
     /// Loads the model, checking its architecture before fetching any weights.
     pub fn load(flags: &ModelFlags) -> Result<Self> {
+        Self::load_with(flags, false)
+    }
+
+    /// As [`load`](Self::load). If it `wants_head`, a model on the CPU that can give its hidden states gets a
+    /// [`Head`](sampling_engine::Head).
+    pub fn load_with(flags: &ModelFlags, wants_head: bool) -> Result<Self> {
         let (device, dtype) = (device(flags.cpu), DType::from(flags.dtype));
         ensure!(
             !(device.is_cpu() && dtype == DType::BF16),
             "--dtype is bf16, but must be f32 or f16 on the CPU, where candle cannot multiply bf16 matrices"
         );
-        let files = ModelFiles::open(&flags.model)?;
-        let config = Config::load(&files).with_context(|| format!("cannot run {}", flags.model))?;
-        let tokenizer = load_tokenizer(&files).context("cannot load the tokenizer")?;
-        let template = if flags.raw { None } else { ChatTemplate::load(&files)? };
+        let source = Source::open(&flags.model)?;
+        let tokenizer_json = source.tokenizer_json()?;
+        let tokenizer = tokenizer_of(&tokenizer_json)?;
+        let template = if flags.raw { None } else { source.template()? };
         if template.is_none() && !flags.raw {
             eprintln!(
                 "note: {} has no chat template, so prompts are used as they are",
@@ -108,16 +114,28 @@ impl Model {
         }
         let last_id = tokenizer.get_vocab(true).into_values().max().unwrap_or(0);
         Ok(Self {
-            vocab_size: config.vocab_size.min(last_id as usize + 1),
+            vocab_size: source.columns.min(last_id as usize + 1),
             name: flags.model.clone(),
-            columns: config.vocab_size,
+            columns: source.columns,
             tool_format: flags.tool_format.clone(),
-            vocabulary: Arc::new(TokenizerVocabulary::from_file(files.require("tokenizer.json")?)?),
-            defaults: load_defaults(&files, &config)?,
-            llama: Llama::load(&files, config, dtype, &device)?,
+            vocabulary: Arc::new(TokenizerVocabulary::from_json(tokenizer_json)?),
+            defaults: source.defaults()?,
+            network: source
+                .network(dtype, &device, wants_head && device.is_cpu())
+                .with_context(|| format!("cannot load {}", flags.model))?,
             tokenizer,
             template,
         })
+    }
+
+    /// The runner's own Llama, for a program that takes tokens back from its cache or divides its LM head.
+    pub fn llama(&self) -> Result<&Llama> {
+        match &self.network.body {
+            Body::Llama(llama) => Ok(llama),
+            Body::Stock(_) => {
+                bail!("this program needs a Llama in safetensors files, which {} is not", self.name)
+            }
+        }
     }
 
     /// The start of a sampler with this model's vocabulary, context, tool format and thinking markers.
@@ -125,7 +143,7 @@ impl Model {
         let mut builder = Sampler::builder(self.vocab_size)
             .vocabulary(self.vocabulary.clone())
             .padded_vocab_size(self.columns)
-            .context_length(self.llama.context_length())
+            .context_length(self.network.context_length)
             .tool_format(ToolFormat::HERMES);
         if let Some(template) = &self.template {
             builder = builder.chat_template(template.source());
@@ -192,7 +210,7 @@ impl Model {
         if let Some(id) = tokens.iter().find(|&&id| id as usize >= self.vocab_size) {
             bail!("the prompt has token id {id}, but ids must be below {}", self.vocab_size);
         }
-        let context = self.llama.context_length();
+        let context = self.network.context_length;
         ensure!(
             (1..context).contains(&tokens.len()),
             "the prompt has {} tokens, but must have from 1 to {} for this model",
@@ -203,21 +221,12 @@ impl Model {
     }
 }
 
-/// A model's tokenizer, which neither pads nor truncates.
-pub fn load_tokenizer(files: &ModelFiles) -> Result<Tokenizer> {
-    let mut tokenizer =
-        Tokenizer::from_file(files.require("tokenizer.json")?).map_err(Error::from_boxed)?;
+/// The tokenizer that a `tokenizer.json` describes, but without any padding or truncation.
+pub fn tokenizer_of(json: &str) -> Result<Tokenizer> {
+    let mut tokenizer = Tokenizer::from_bytes(json)
+        .map_err(Error::from_boxed)
+        .context("cannot load the tokenizer")?;
     // Some files keep the truncation and padding that they were trained with.
     tokenizer.with_padding(None).with_truncation(None).map_err(Error::from_boxed)?;
     Ok(tokenizer)
-}
-
-/// `generation_config.json`, over the stop tokens in `config.json`.
-fn load_defaults(files: &ModelFiles, config: &Config) -> Result<Layer> {
-    let stop_tokens = json!({"eos_token_id": config.eos_token_id}).to_string();
-    let base = Layer::parse(&stop_tokens, Dialect::Hf).context("in the model's config.json")?;
-    let text = files.text("generation_config.json")?.unwrap_or_default();
-    Ok(Layer::parse(&text, Dialect::Hf)
-        .context("in the model's generation_config.json")?
-        .over(&base))
 }

@@ -6,12 +6,11 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 use candle_core::Tensor;
 use sampling_engine::{
-    Batch, Error, Group, GroupStep, Head, Logprobs, RowError, Sampler, SamplingParams, Sequence,
-    Warning,
+    Batch, Error, Group, GroupStep, Logprobs, RowError, Sampler, SamplingParams, Sequence, Warning,
 };
 
-use crate::llama::KvCache;
 use crate::model::Model;
+use crate::network::{Cache, Output};
 
 /// A number of prompt tokens for one step that bounds the memory of attention and prompt logprobs.
 pub const PROMPT_CHUNK: usize = 256;
@@ -32,16 +31,19 @@ pub struct Request {
     pub error: Option<RowError>,
     /// The result of its latest step, until someone takes it.
     pub last_step: Option<Result<GroupStep, RowError>>,
+    /// Whether the user has ended it early.
+    pub is_interrupted: bool,
     has_grammar: bool,
     /// One for each running sequence.
     caches: Vec<Caches>,
 }
 
+/// A sequence's caches. Each is made in the first step that needs it.
 #[derive(Clone, Default)]
 struct Caches {
-    own: KvCache,
+    own: Option<Cache>,
     /// Of the negative prompt and the output, under classifier-free guidance.
-    unconditional: KvCache,
+    unconditional: Option<Cache>,
 }
 
 impl Request {
@@ -61,6 +63,7 @@ impl Request {
             streamed: String::new(),
             error: None,
             last_step: None,
+            is_interrupted: false,
             has_grammar: params.json_schema.is_some()
                 || params.regex.is_some()
                 || params.choice.is_some()
@@ -79,7 +82,7 @@ impl Request {
 
     /// Whether it needs another step.
     pub fn is_running(&self) -> bool {
-        self.error.is_none() && !self.group.is_finished()
+        self.error.is_none() && !self.is_interrupted && !self.group.is_finished()
     }
 
     fn record(&mut self, step: &GroupStep) {
@@ -111,7 +114,7 @@ pub struct Timing {
     pub tokens: usize,
     /// In the model.
     pub model: Duration,
-    /// In the sampler, which includes the LM head if that is a [`Head`].
+    /// In the sampler, which includes the LM head if that is a [`Head`](sampling_engine::Head).
     pub sampler: Duration,
     includes_head: bool,
 }
@@ -141,7 +144,6 @@ pub struct Engine<'a> {
     /// The most tokens of one prompt in a step.
     chunk: usize,
     batch: Batch,
-    head: Option<&'a Head>,
     /// The totals so far.
     pub timing: Timing,
 }
@@ -149,31 +151,26 @@ pub struct Engine<'a> {
 impl<'a> Engine<'a> {
     /// `chunk` is at least 1.
     pub fn new(model: &'a Model, sampler: &'a Sampler, chunk: usize) -> Self {
-        Self { model, sampler, chunk, batch: Batch::new(), head: None, timing: Timing::default() }
-    }
-
-    /// Samples straight from the hidden states, if there is a `head`.
-    pub fn with_head(mut self, head: Option<&'a Head>) -> Self {
-        (self.head, self.timing.includes_head) = (head, head.is_some());
-        self
+        let includes_head = matches!(model.network.output, Output::Head(_));
+        let timing = Timing { includes_head, ..Timing::default() };
+        Self { model, sampler, chunk, batch: Batch::new(), timing }
     }
 
     /// Gives each running request a chunk of its prompt, or one more token.
     pub fn step<'r>(&mut self, requests: impl IntoIterator<Item = &'r mut Request>) -> Result<()> {
-        let (sampler, weights) = (self.sampler, self.model.llama.head());
-        if let Some(head) = self.head {
-            return self.step_with(
-                requests,
-                |hidden| Ok(hidden.clone()),
-                |hidden, batch, groups| {
-                    sampler.step_groups(head.logits(hidden)?, batch, groups, &[])
-                },
-            );
-        }
+        let (sampler, output) = (self.sampler, &self.model.network.output);
         self.step_with(
             requests,
-            |hidden| Ok(sampler.project(hidden, weights, None)?),
-            |logits, batch, groups| sampler.step_groups(logits, batch, groups, &[]),
+            |rows| match output {
+                Output::Weights(weights) => Ok(sampler.project(rows, weights, None)?),
+                Output::Logits | Output::Head(_) => Ok(rows.clone()),
+            },
+            |rows, batch, groups| match output {
+                Output::Head(head) => sampler.step_groups(head.logits(rows)?, batch, groups, &[]),
+                Output::Logits | Output::Weights(_) => {
+                    sampler.step_groups(rows, batch, groups, &[])
+                }
+            },
         )
     }
 
@@ -195,13 +192,15 @@ impl<'a> Engine<'a> {
         }
 
         let started = Instant::now();
+        let network = &self.model.network;
         self.batch.clear();
-        let mut unread: Vec<(Cow<'_, [u32]>, usize, &mut KvCache)> = Vec::new();
+        let mut unread: Vec<(Cow<'_, [u32]>, usize, &mut Cache)> = Vec::new();
         let mut guided: Vec<&Sequence> = Vec::new();
         for Request { group, caches, has_grammar, .. } in
             running.iter_mut().map(|request| &mut **request)
         {
             for (sequence, Caches { own, unconditional }) in group.running().zip(caches) {
+                let own = own.get_or_insert_with(|| network.new_cache());
                 // A banned string takes tokens back.
                 own.truncate(sequence.position().saturating_sub(1))?;
                 let start = own.tokens();
@@ -214,6 +213,7 @@ impl<'a> Engine<'a> {
                 }
                 self.timing.tokens += 1;
                 if let Some(end) = sequence.unconditional_position() {
+                    let unconditional = unconditional.get_or_insert_with(|| network.new_cache());
                     unconditional.truncate(end - 1)?;
                     let start = unconditional.tokens();
                     self.batch.push_unconditional(sequence, start..end)?;
@@ -225,17 +225,17 @@ impl<'a> Engine<'a> {
                 }
             }
         }
-        let mut chunks: Vec<(&[u32], &mut KvCache)> = unread
+        let chunks: Vec<(&[u32], &mut Cache)> = unread
             .iter_mut()
             .map(|(tokens, count, cache)| (&tokens[..*count], &mut **cache))
             .collect();
-        let hidden = std::thread::scope(|scope| {
+        let rows = std::thread::scope(|scope| {
             if !guided.is_empty() {
                 scope.spawn(|| self.sampler.prepare_masks(guided));
             }
-            self.model.llama.forward(&mut chunks)
+            network.forward(chunks, &self.batch)
         })?;
-        let logits = head(&self.batch.select(&hidden)?)?;
+        let logits = head(&rows)?;
         // Otherwise a GPU's unfinished work would count as the sampler's.
         logits.device().synchronize()?;
         self.timing.model += started.elapsed();

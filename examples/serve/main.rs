@@ -64,7 +64,7 @@ fn run(flags: &Flags, announce: impl FnOnce(SocketAddr)) -> Result<()> {
     let model = Arc::new(Model::load(&flags.model)?);
     let api = runner::job::api_of(&model, flags.default_max_tokens.get())?;
     api.sampler()
-        .warm_up(model.llama.head().device())
+        .warm_up(&model.network.device)
         .unwrap_or_else(|error| eprintln!("warning: {error}"));
 
     let (to_scheduler, arrivals) = mpsc::channel();

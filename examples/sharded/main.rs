@@ -55,13 +55,13 @@ fn run(flags: &Flags, world: SimpleCommunicator) -> Result<()> {
     let model = early.map_or_else(|| Model::load(&flags.model), Ok)?;
     let mut parsed = model.resolve(settings)?;
 
-    let width = model.llama.head().dim(0)?;
+    let width = model.llama()?.head().dim(0)?;
     ensure!(
         ranks <= width,
         "there are {ranks} ranks, but must be at most the LM head's {width} columns"
     );
     let columns = width * rank / ranks..width * (rank + 1) / ranks;
-    let head = model.llama.head().narrow(0, columns.start, columns.len())?.t()?;
+    let head = model.llama()?.head().narrow(0, columns.start, columns.len())?.t()?;
     let sampler = model.sampler().build();
     let mut sharded = ShardedSampler::new(sampler.clone(), Mpi(world), columns)?;
 

@@ -48,7 +48,7 @@ impl Decoding {
     ) -> Result<String> {
         let (start, position) = (self.cache.tokens(), self.sequence.position());
         let end = position.min(start + PROMPT_CHUNK);
-        let room = model.llama.context_length() - position - 1;
+        let room = model.llama()?.context_length() - position - 1;
         let draft = if end == position {
             drafting.draft(sampler, &self.sequence, room)?
         } else {
@@ -58,8 +58,8 @@ impl Decoding {
         self.batch.clear();
         self.batch.push_draft(&self.sequence, start..end, &draft)?;
         let tokens = [&self.sequence.tokens_from(start)[..end - start], draft.tokens()].concat();
-        let hidden = model.llama.forward(&mut [(&tokens, &mut self.cache)])?;
-        let logits = sampler.project(&self.batch.select(&hidden)?, model.llama.head(), None)?;
+        let hidden = model.llama()?.forward(&mut [(&tokens, &mut self.cache)])?;
+        let logits = sampler.project(&self.batch.select(&hidden)?, model.llama()?.head(), None)?;
         totals.drafted += draft.tokens().len();
         totals.passes += 1;
 

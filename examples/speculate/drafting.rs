@@ -42,15 +42,19 @@ impl<'a> Drafting<'a> {
             Acceptance::Block => Drafter::new(sequence).for_block_verification(),
             _ => Drafter::new(sequence),
         };
-        for _ in 0..length.min(model.llama.context_length().saturating_sub(sequence.position())) {
+        for _ in 0..length.min(model.llama()?.context_length().saturating_sub(sequence.position()))
+        {
             let mut last = None;
             for chunk in drafter.sequence().tokens_from(self.cache.tokens()).chunks(PROMPT_CHUNK) {
                 last = Some(
-                    model.llama.forward(&mut [(chunk, &mut self.cache)])?.get(chunk.len() - 1)?,
+                    model
+                        .llama()?
+                        .forward(&mut [(chunk, &mut self.cache)])?
+                        .get(chunk.len() - 1)?,
                 );
             }
             let Some(last) = last else { break };
-            let logits = sampler.project(&last, model.llama.head(), None)?;
+            let logits = sampler.project(&last, model.llama()?.head(), None)?;
             // A fault in the draft model only shortens the draft.
             if !sampler
                 .draft(&logits, [&mut drafter])?

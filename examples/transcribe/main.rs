@@ -52,7 +52,7 @@ fn run(flags: &Flags, out: &mut impl Write) -> Result<()> {
         .with_context(|| format!("cannot read {}", flags.file.display()))?;
     let (files, device) = (ModelFiles::open(&flags.model)?, runner::model::device(flags.cpu));
     let config: Config = read_json(&files.require("config.json")?)?;
-    let tokenizer = runner::model::load_tokenizer(&files)?;
+    let tokenizer = runner::model::tokenizer_of(&read_text(&files.require("tokenizer.json")?)?)?;
     let id = |name: &str| {
         tokenizer
             .token_to_id(&format!("<|{name}|>"))

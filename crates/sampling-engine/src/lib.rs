@@ -106,8 +106,8 @@ pub use sampling_ops::CudaLogits;
 pub use sampling_ops::{Error, Fallback, Generator, Head, HeadCounts, Logits, filters};
 pub use sampling_params::{
     AnswerSettings, Dialect, EarlyStopping, Format, JsonSchema, JsonText, Layer, LogprobsMode,
-    ParamsBuilder, ParamsError, Parsed, RepetitionDetection, SamplingParams, Seed, Stage,
-    ToolChoice, TopCount, Warning,
+    Modelfile, ParamsBuilder, ParamsError, Parsed, RepetitionDetection, SamplingParams, Seed,
+    Stage, ToolChoice, TopCount, Warning,
 };
 pub use sequence::hooks::{Place, Survivors};
 pub use sequence::logprobs::{LogprobTensors, Logprobs};

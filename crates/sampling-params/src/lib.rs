@@ -25,7 +25,7 @@ mod redact;
 
 pub use dialect::Dialect;
 pub use dialect::layer::{Layer, Parsed};
-pub use document::Format;
+pub use document::{Format, Modelfile};
 pub use error::ParamsError;
 pub use params::declared::{AnswerSettings, ParamsBuilder, SamplingParams, Stage};
 pub use params::json::{JsonSchema, JsonText};

@@ -4,6 +4,7 @@ use anyhow::{Context, Result};
 use serde_json::{Map, Value, json};
 
 use crate::files::ModelFiles;
+use crate::gguf::Gguf;
 
 mod deepseek;
 mod jinja;
@@ -41,6 +42,23 @@ impl ChatTemplate {
             special_tokens.extend(special_tokens_in(&tokens));
         }
         Ok(Some(Self { default, tool_use, special_tokens }))
+    }
+
+    /// The template in a GGUF file, if it has one.
+    pub fn in_gguf(file: &Gguf) -> Option<Self> {
+        let roles = [
+            ("bos_token", "bos"),
+            ("eos_token", "eos"),
+            ("pad_token", "padding"),
+            ("unk_token", "unknown"),
+        ];
+        let token_of =
+            |(name, role): (&str, &str)| Some((name.to_owned(), json!(file.named_token(role)?.1)));
+        Some(Self {
+            default: file.text("tokenizer.chat_template")?.to_owned(),
+            tool_use: file.text("tokenizer.chat_template.tool_use").map(str::to_owned),
+            special_tokens: roles.into_iter().filter_map(token_of).collect(),
+        })
     }
 
     /// The Jinja source of the template that is used when there are tools.

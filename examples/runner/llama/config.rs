@@ -6,16 +6,11 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::rope::RopeConfig;
-use crate::files::{ModelFiles, read_json};
 
 /// The sizes and options of a model. Defaults are those of transformers.
 #[derive(Debug, Deserialize)]
 pub struct Config {
-    /// The width of the logits.
-    pub vocab_size: usize,
-    /// One id, a list of ids, or null.
-    #[serde(default)]
-    pub eos_token_id: Value,
+    pub(super) vocab_size: usize,
     pub(super) hidden_size: usize,
     pub(super) intermediate_size: usize,
     pub(super) num_hidden_layers: usize,
@@ -38,19 +33,8 @@ pub struct Config {
 }
 
 impl Config {
-    /// Reads the file, and refuses any model that is not a plain Llama.
-    pub fn load(files: &ModelFiles) -> Result<Self> {
-        let json: Value = read_json(&files.require("config.json")?)?;
-        let model_type = &json["model_type"];
-        ensure!(
-            model_type == "llama",
-            "its model_type is {model_type}, but only the Llama architecture (\"llama\") is supported"
-        );
-        ensure!(
-            json["quantization_config"].is_null(),
-            "it is quantised, but only float weights are supported"
-        );
-
+    /// Reads the file's contents, and refuses sizes and options that the network cannot have.
+    pub fn new(json: Value) -> Result<Self> {
         let config = Self::deserialize(json)?;
         let (heads, kv_heads) = (config.num_attention_heads, config.kv_heads());
         ensure!(

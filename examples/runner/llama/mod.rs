@@ -9,14 +9,11 @@ mod rope;
 #[cfg(test)]
 mod tests;
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::HashMap;
 
-use anyhow::Context;
 use candle_core::{DType, Device, Module, Result, Tensor};
 use candle_nn::{Embedding, RmsNorm, VarBuilder};
-use serde::Deserialize;
 
-use crate::files::ModelFiles;
 pub use config::Config;
 use layer::{KeysAndValues, Layer, Span};
 use rope::Frequencies;
@@ -55,14 +52,14 @@ pub struct Llama {
 }
 
 impl Llama {
-    /// Loads the weights, from one file or from shards.
-    pub fn load(
-        files: &ModelFiles,
-        config: Config,
+    /// Makes a Llama of `weights`, which are all in `dtype` on `device`.
+    pub fn new(
+        config: &Config,
+        weights: HashMap<String, Tensor>,
         dtype: DType,
         device: &Device,
     ) -> anyhow::Result<Self> {
-        let weights = VarBuilder::from_tensors(read_weights(files, dtype, device)?, dtype, device);
+        let weights = VarBuilder::from_tensors(weights, dtype, device);
         let body = weights.pp("model");
         let embedding =
             candle_nn::embedding(config.vocab_size, config.hidden_size, body.pp("embed_tokens"))?;
@@ -71,13 +68,13 @@ impl Llama {
         } else {
             weights.get((config.vocab_size, config.hidden_size), "lm_head.weight")?
         };
-        let layer = |index: usize| Layer::load(index, &config, &body.pp("layers").pp(index));
+        let layer = |index: usize| Layer::load(index, config, &body.pp("layers").pp(index));
         Ok(Self {
             embedding,
             layers: (0..config.num_hidden_layers).map(layer).collect::<Result<_>>()?,
             norm: candle_nn::rms_norm(config.hidden_size, config.norm_epsilon(), body.pp("norm"))?,
             head,
-            frequencies: config.rope().frequencies(&config)?,
+            frequencies: config.rope().frequencies(config)?,
             context_length: config.context_length(),
         })
     }
@@ -122,35 +119,4 @@ fn causal_mask(past: usize, new: usize, device: &Device) -> Result<Tensor> {
         (0..past + new).map(move |key| if key <= past + query { 0.0 } else { f32::NEG_INFINITY })
     };
     Tensor::from_iter((0..new).flat_map(row), device)?.reshape((new, past + new))
-}
-
-fn read_weights(
-    files: &ModelFiles,
-    dtype: DType,
-    device: &Device,
-) -> anyhow::Result<HashMap<String, Tensor>> {
-    #[derive(Deserialize)]
-    struct ShardIndex {
-        weight_map: HashMap<String, String>,
-    }
-
-    let paths = match files.find("model.safetensors")? {
-        Some(path) => vec![path],
-        None => {
-            let index: Option<ShardIndex> = files.json("model.safetensors.index.json")?;
-            let index = index.context(
-                "the model has neither model.safetensors nor model.safetensors.index.json",
-            )?;
-            let shards: BTreeSet<String> = index.weight_map.into_values().collect();
-            shards.iter().map(|shard| files.require(shard)).collect::<anyhow::Result<_>>()?
-        }
-    };
-    let mut weights = HashMap::new();
-    for path in paths {
-        let tensors = candle_core::safetensors::load(&path, device);
-        for (name, tensor) in tensors.with_context(|| format!("cannot read {}", path.display()))? {
-            weights.insert(name, tensor.to_dtype(dtype)?);
-        }
-    }
-    Ok(weights)
 }

@@ -4,9 +4,12 @@ use std::fs;
 use std::path::Path;
 
 use approx::assert_abs_diff_eq;
+use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::*;
+use crate::network::Body;
+use crate::source::Source;
 
 const TINY_LLAMA: &str = "tests/data/tiny-llama";
 
@@ -22,8 +25,11 @@ fn load(changes: &Value) -> anyhow::Result<Llama> {
     config.extend(changes.as_object().unwrap().clone());
     fs::write(config_path, json!(config).to_string())?;
 
-    let files = ModelFiles::open(folder.path().to_str().unwrap())?;
-    Llama::load(&files, Config::load(&files)?, DType::F32, &sampling_ops::test_device())
+    let source = Source::open(folder.path().to_str().unwrap())?;
+    match source.network(DType::F32, &sampling_ops::test_device(), false)?.body {
+        Body::Llama(llama) => Ok(llama),
+        Body::Stock(_) => panic!("a Llama has the runner's own network"),
+    }
 }
 
 #[test]
@@ -51,15 +57,12 @@ fn logits_match_transformers_in_chunks_beside_another_sequence() {
 #[test]
 fn other_models_are_refused_by_name() {
     for (changes, message) in [
-        (
-            json!({"model_type": "gpt2"}),
-            "its model_type is \"gpt2\", but only the Llama architecture",
-        ),
+        (json!({"model_type": "gpt2"}), "its model_type is \"gpt2\", but must be one of"),
         (json!({"quantization_config": {}}), "it is quantised"),
         (json!({"rope_scaling": {"rope_type": "longrope"}}), "its rope type is \"longrope\""),
         (json!({"num_key_value_heads": 0}), "num_attention_heads is 4"),
     ] {
-        let error = load(&changes).err().unwrap().to_string();
+        let error = load(&changes).err().unwrap().root_cause().to_string();
         assert!(error.starts_with(message), "{error}");
     }
 }

@@ -17,6 +17,8 @@ use crate::{ParamsError, redact, require};
 use tree::MAX_BYTES;
 use value::Value;
 
+pub use modelfile::Modelfile;
+
 const BYTE_ORDER_MARK: char = '\u{feff}';
 
 /// The syntax in which a settings document is written.
@@ -75,7 +77,7 @@ impl Format {
         }
         match self {
             Self::Json => json::read_json(text),
-            Self::Modelfile => modelfile::read(text).map_err(syntax("Modelfile syntax")),
+            Self::Modelfile => modelfile::read(text).map_err(syntax(modelfile::SYNTAX)),
             #[cfg(feature = "yaml")]
             Self::Yaml => yaml::read(text),
             #[cfg(feature = "toml")]

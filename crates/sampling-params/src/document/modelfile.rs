@@ -1,8 +1,13 @@
-//! The `PARAMETER` lines of an Ollama Modelfile.
+//! Ollama's Modelfiles.
 
 use std::collections::HashMap;
 
 use super::value::Value;
+use super::{Format, content, syntax};
+use crate::ParamsError;
+
+/// What an error calls this format.
+pub(super) const SYNTAX: &str = "Modelfile syntax";
 
 /// The words that can start a line of a Modelfile, in any letter case.
 #[rustfmt::skip]
@@ -18,6 +23,85 @@ pub(super) fn is_instruction(line: &str) -> bool {
     INSTRUCTIONS.contains(&word.to_ascii_uppercase().as_str()) && !rest.starts_with([':', '='])
 }
 
+/// What an Ollama Modelfile says besides its `PARAMETER` lines. None of it is about sampling, so a [`Layer`](crate::Layer)
+/// leaves it to the runner.
+///
+/// ```
+/// # use sampling_params::Modelfile;
+/// let file = Modelfile::parse("FROM smollm2\nSYSTEM Be brief.\nPARAMETER top_k 20")?.unwrap();
+/// assert_eq!(file.system.as_deref(), Some("Be brief."));
+/// assert_eq!(file.other_instructions, ["FROM"]);
+/// assert!(Modelfile::parse("top_k: 20")?.is_none());
+/// # Ok::<(), sampling_params::ParamsError>(())
+/// ```
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Modelfile {
+    /// The text of the last `SYSTEM` instruction.
+    pub system: Option<String>,
+    /// The role and the text of each `MESSAGE` instruction, in order.
+    pub messages: Vec<(String, String)>,
+    /// The other kinds of instruction that the file has, such as `TEMPLATE`.
+    pub other_instructions: Vec<&'static str>,
+}
+
+impl Modelfile {
+    /// Reads a settings document. It returns `None` if the document is no Modelfile.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the document is too long, has an unknown instruction, or has a quote that is never closed.
+    pub fn parse(text: &str) -> Result<Option<Self>, ParamsError> {
+        let text = &content(text)?;
+        if Format::of(text) != Format::Modelfile {
+            return Ok(None);
+        }
+        let mut file = Self::default();
+        for Instruction { word, name, argument, .. } in
+            instructions(text).map_err(syntax(SYNTAX))?
+        {
+            match word {
+                "SYSTEM" => file.system = Some(argument),
+                "MESSAGE" => file.messages.push((name.to_ascii_lowercase(), argument)),
+                _ if word == "PARAMETER" || file.other_instructions.contains(&word) => {}
+                _ => file.other_instructions.push(word),
+            }
+        }
+        Ok(Some(file))
+    }
+}
+
+/// One instruction of a Modelfile.
+struct Instruction<'a> {
+    /// One of [`INSTRUCTIONS`].
+    word: &'static str,
+    /// The name of a parameter, or the role of a message. Other instructions have none.
+    name: &'a str,
+    argument: String,
+    line: usize,
+}
+
+fn instructions(text: &str) -> Result<Vec<Instruction<'_>>, String> {
+    let mut instructions = Vec::new();
+    let mut lines = text.lines().zip(1usize..);
+    while let Some((text, line)) = lines.next() {
+        let (typed, rest) = split_word(text);
+        if typed.is_empty() || typed.starts_with('#') {
+            continue;
+        }
+        let word = INSTRUCTIONS.into_iter().find(|word| word.eq_ignore_ascii_case(typed));
+        let word = word.ok_or_else(|| {
+            format!("unknown instruction {} at line {line}", Value::Text(typed.into()))
+        })?;
+        let has_name = matches!(word, "PARAMETER" | "MESSAGE");
+        let (name, argument) = if has_name { split_word(rest) } else { ("", rest) };
+        let argument = unquote(argument, lines.by_ref().map(|(text, _)| text))
+            .ok_or_else(|| format!("a quote is never closed at line {line}"))?;
+        instructions.push(Instruction { word, name, argument, line });
+    }
+    Ok(instructions)
+}
+
 /// Reads the `PARAMETER` lines into a map. All the `stop` lines form one list, and any other
 /// parameter that is repeated takes its last value.
 pub(super) fn read(text: &str) -> Result<Value, String> {
@@ -25,28 +109,12 @@ pub(super) fn read(text: &str) -> Result<Value, String> {
     // This maps each name to its index in `parameters`, so that a repeat needs no search.
     let mut places: HashMap<&str, usize> = HashMap::new();
     let mut stops = Vec::new();
-    let mut lines = text.lines().zip(1usize..);
-    while let Some((line, number)) = lines.next() {
-        let fault = |what: String| format!("{what} at line {number}");
-        let (word, rest) = split_word(line);
-        if word.is_empty() || word.starts_with('#') {
-            continue;
-        }
-        let instruction = word.to_ascii_uppercase();
-        if !INSTRUCTIONS.contains(&instruction.as_str()) {
-            return Err(fault(format!("unknown instruction {}", Value::Text(word.into()))));
-        }
-        let has_name = matches!(instruction.as_str(), "PARAMETER" | "MESSAGE");
-        let (name, argument) = if has_name { split_word(rest) } else { ("", rest) };
-        // Every instruction's argument is unquoted, even one that is not used, so that the later
-        // lines of a quoted template are not taken for instructions.
-        let argument = unquote(argument, lines.by_ref().map(|(line, _)| line))
-            .ok_or_else(|| fault("a quote is never closed".to_owned()))?;
-        if instruction != "PARAMETER" {
+    for Instruction { word, name, argument, line } in instructions(text)? {
+        if word != "PARAMETER" {
             continue;
         }
         if argument.is_empty() {
-            return Err(fault(format!("PARAMETER {name} has no value")));
+            return Err(format!("PARAMETER {name} has no value at line {line}"));
         }
         if name == "stop" {
             stops.push(Value::Text(argument));
