@@ -44,7 +44,9 @@ impl ModelFiles {
         match name.splitn(3, '/').collect::<Vec<_>>()[..] {
             [owner, model, file] if is_hub_part(owner) && is_hub_part(model) => {
                 let files = Self::open(&format!("{owner}/{model}"))?;
-                let path = files.require(file)?;
+                let path = files.require(file).with_context(|| {
+                    format!("{name} is no file here, so it is taken for a Hub name")
+                })?;
                 Ok((files, path))
             }
             _ => bail!(
@@ -57,6 +59,12 @@ impl ModelFiles {
     pub fn require(&self, file: &str) -> Result<PathBuf> {
         match self.fetch(file)? {
             Lookup::Found(path) => Ok(path),
+            Lookup::Absent if self.hub.is_some() => {
+                bail!(
+                    "found no {file} in {}; if it is new there, delete that model from the Hub's cache",
+                    self.name
+                )
+            }
             Lookup::Absent => bail!("found no {file} in {}", self.name),
             Lookup::Unknown(reason) => bail!("{file} of {} is not cached, and {reason}", self.name),
         }

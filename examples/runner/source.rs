@@ -26,7 +26,7 @@ pub struct Source {
 }
 
 enum Kind {
-    Llama(llama::Config),
+    Llama(Box<llama::Config>),
     Stock(floats::Config),
     Gguf(Gguf),
 }
@@ -60,10 +60,10 @@ impl Source {
     }
 
     fn of_safetensors(files: ModelFiles) -> Result<Self> {
-        let path = files.find("config.json")?;
-        let config: Value = read_json(
-            &path.context("it has no config.json; for a GGUF model, add the file's own name")?,
-        )?;
+        let path = files.require("config.json");
+        let config: Value = read_json(&path.context(
+            "a model needs a config.json, unless its name ends with that of a GGUF file",
+        )?)?;
         let model_type = &config["model_type"];
         let known = [&["llama"][..], &floats::MODEL_TYPES].concat();
         ensure!(
@@ -78,7 +78,7 @@ impl Source {
             config["vocab_size"].as_u64().context("its config.json has no vocab_size")? as usize;
         let stop_tokens = config["eos_token_id"].clone();
         let kind = if model_type == "llama" {
-            Kind::Llama(llama::Config::new(config)?)
+            Kind::Llama(Box::new(llama::Config::new(config)?))
         } else {
             Kind::Stock(floats::Config::new(config)?)
         };

@@ -133,3 +133,18 @@ fn a_named_format_is_read_as_that_format_alone() {
         }
     }
 }
+
+#[test]
+fn a_modelfile_gives_its_messages_and_refuses_an_unknown_role() {
+    use sampling_params::Modelfile;
+    let text =
+        "\u{feff}from x\r\nSYSTEM a\r\nsystem \"\"\"b\r\nc\"\"\"\r\nMESSAGE User d e\r\nTEMPLATE f";
+    let file = Modelfile::parse(text).unwrap().unwrap();
+    assert_eq!(file.system.unwrap(), "b\nc");
+    assert_eq!(file.messages, [("user".to_owned(), "d e".to_owned())]);
+    assert_eq!(file.other_instructions, ["FROM", "TEMPLATE"]);
+    assert_eq!(
+        Modelfile::parse("MESSAGE usr hi").unwrap_err().to_string(),
+        "the role of a MESSAGE is \"usr\", but must be system, user or assistant"
+    );
+}

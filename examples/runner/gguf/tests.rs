@@ -78,6 +78,17 @@ fn a_byte_level_tokenizer_splits_by_the_rule_that_the_file_names() {
 }
 
 #[test]
+fn the_tokens_that_pad_a_vocabulary_are_left_out() {
+    let types = Value::Array([3, 3, 4, 5, 1, 5].map(Value::I32).into());
+    let file = file_with(
+        &["<unused0>", "a", "[PAD5]"],
+        &[("ggml.model", "llama")],
+        vec![("ggml.token_type", types)],
+    );
+    assert_eq!(file.tokenizer().unwrap()["model"]["vocab"].as_object().unwrap().len(), 5);
+}
+
+#[test]
 fn the_template_and_the_stop_tokens_come_from_the_file() {
     let template = [("chat_template", "{{ bos_token }}{{ messages[0].content }}{{ eos_token }}")];
     let file = file_with(&["a"], &template, vec![("ggml.eos_token_id", Value::U32(3))]);

@@ -14,6 +14,8 @@ use super::{Gguf, integer_of};
 const UNKNOWN: u64 = 2;
 pub(super) const CONTROL: u64 = 3;
 pub(super) const USER_DEFINED: u64 = 4;
+/// The type of the tokens that pad a vocabulary to the size of its LM head.
+const UNUSED: u64 = 5;
 
 /// The tokens that end an answer in any model that has them. A file often names only one of its own.
 const END_TOKENS: [&str; 6] =
@@ -54,7 +56,12 @@ impl Gguf {
 
     /// The file's tokenizer, as the contents of a `tokenizer.json`.
     pub fn tokenizer(&self) -> Result<Value> {
-        let tokens = self.tokens().context("it has no tokenizer")?;
+        let mut tokens = self.tokens().context("it has no tokenizer")?;
+        let types = self.list("tokenizer.ggml.token_type", integer_of).unwrap_or_default();
+        // The sampler never draws an id that is past the tokenizer's last one.
+        if let Some(last) = types.iter().rposition(|&kind| kind != UNUSED) {
+            tokens.truncate(last + 1);
+        }
         let (mut tokenizer, adds_bos) = match self.text("tokenizer.ggml.model").unwrap_or_default()
         {
             "gpt2" => self.byte_level_tokenizer()?,
@@ -66,7 +73,6 @@ impl Gguf {
         ensure!(vocabulary.len() == tokens.len(), "its tokenizer has a token twice");
         tokenizer["model"]["vocab"] = vocabulary.into();
 
-        let types = self.list("tokenizer.ggml.token_type", integer_of).unwrap_or_default();
         let added = (0u32..)
             .zip(&tokens)
             .zip(types)
@@ -130,7 +136,7 @@ impl Gguf {
     fn sentencepiece_tokenizer(&self, tokens: &[&str]) -> Result<Value> {
         let scores = self.list("tokenizer.ggml.scores", |score| score.to_f32().ok());
         let scores = scores
-            .filter(|scores| scores.len() == tokens.len())
+            .filter(|scores| scores.len() >= tokens.len())
             .context("its tokenizer lacks scores")?;
         let replace = |from: &str, to: &str| json!({"type": "Replace", "pattern": {"String": from}, "content": to});
         let mut normalizers = vec![replace(" ", SPACE)];

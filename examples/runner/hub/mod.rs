@@ -7,6 +7,7 @@ use std::{env, fs};
 use anyhow::{Context, Result, bail, ensure};
 use hf_hub::api::tokio::{Api, ApiBuilder, ApiError};
 use hf_hub::{Cache, Repo, RepoType};
+use indicatif::ProgressBar;
 use reqwest::StatusCode;
 use tokio_retry::RetryIf;
 
@@ -34,6 +35,8 @@ pub struct Hub {
     /// The model's folder in the cache.
     folder: PathBuf,
     is_offline: bool,
+    /// How long a download can go without a byte. `hf-hub` itself would wait for ever.
+    patience: Duration,
 }
 
 impl Hub {
@@ -57,6 +60,8 @@ impl Hub {
         let stored_token = fs::read_to_string(path("HF_TOKEN_PATH").unwrap_or(home.join("token")));
         let token = variable("HF_TOKEN").or(stored_token.ok()).map(|token| token.trim().to_owned());
 
+        let seconds = variable("HF_HUB_DOWNLOAD_TIMEOUT").map_or(Ok(30), |seconds| seconds.parse());
+
         let mut api = ApiBuilder::from_cache(Cache::new(cache.clone()))
             .with_token(token.filter(|_| !is_on("HF_HUB_DISABLE_IMPLICIT_TOKEN")));
         if let Some(endpoint) = variable("HF_ENDPOINT") {
@@ -67,6 +72,9 @@ impl Hub {
             model: model.to_owned(),
             folder: cache.join(Repo::model(model.to_owned()).folder_name()),
             is_offline: is_on("HF_HUB_OFFLINE"),
+            patience: Duration::from_secs(
+                seconds.context("HF_HUB_DOWNLOAD_TIMEOUT must be a whole number of seconds")?,
+            ),
         })
     }
 
@@ -132,11 +140,23 @@ impl Hub {
             }),
             _ => false,
         };
+        let bar = ProgressBar::new(0);
+        let attempt = || repo.download_with_progress(file, bar.clone());
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-        Ok(runtime.block_on(RetryIf::start(
-            WAITS.map(Duration::from_millis),
-            || repo.download(file),
-            may_pass,
-        )))
+        runtime.block_on(async {
+            let mut download =
+                std::pin::pin!(RetryIf::start(WAITS.map(Duration::from_millis), attempt, may_pass));
+            loop {
+                let bytes = bar.position();
+                if let Ok(result) = tokio::time::timeout(self.patience, &mut download).await {
+                    return Ok(result);
+                }
+                ensure!(
+                    bar.position() != bytes,
+                    "the Hub has sent nothing for {:?}",
+                    self.patience
+                );
+            }
+        })
     }
 }

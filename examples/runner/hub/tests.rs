@@ -77,3 +77,16 @@ fn offline_the_hub_is_not_asked_and_no_path_leaves_the_cache() {
     );
     assert!(hub.fetch("../x").unwrap_err().to_string().contains("not a path inside"));
 }
+
+#[test]
+fn a_hub_that_never_answers_is_given_up() {
+    let (home, listener) = (TempDir::new().unwrap(), TcpListener::bind("127.0.0.1:0").unwrap());
+    let hub = Hub::from_variables("a/b", |name| match name {
+        "HF_HOME" => Some(home.path().display().to_string()),
+        "HF_ENDPOINT" => Some(format!("http://{}", listener.local_addr().unwrap())),
+        "HF_HUB_DOWNLOAD_TIMEOUT" => Some("1".to_owned()),
+        _ => None,
+    });
+    let error = hub.unwrap().fetch("config.json").unwrap_err();
+    assert_eq!(error.to_string(), "the Hub has sent nothing for 1s");
+}

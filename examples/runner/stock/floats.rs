@@ -86,6 +86,17 @@ impl Config {
     }
 }
 
+/// Gemma divides its attention scores by the root of `query_pre_attn_scalar`, but candle-transformers by that of `head_dim`.
+/// The norm of the queries, which multiplies by 1 + w, makes up the difference.
+fn scale_queries(config: &Config, weights: &mut HashMap<String, Tensor>) -> Result<()> {
+    let factor =
+        (config.size("head_dim")? as f64 / config.size("query_pre_attn_scalar")? as f64).sqrt();
+    for (_, norm) in weights.iter_mut().filter(|(name, _)| name.ends_with("q_norm.weight")) {
+        *norm = norm.affine(factor, factor - 1.0)?;
+    }
+    Ok(())
+}
+
 /// Makes a model of `weights`, which have transformers' names and are all in `dtype` on `device`.
 pub fn load(
     config: &Config,
@@ -99,6 +110,9 @@ pub fn load(
         weights.get(head_name).with_context(|| format!("the weights have no {head_name}"))?.clone();
     // Mistral's code looks for an LM head even if the embeddings are tied.
     weights.insert(LM_HEAD.to_owned(), head.clone());
+    if config.0["model_type"] == "gemma3_text" {
+        scale_queries(config, &mut weights)?;
+    }
     let weights = VarBuilder::from_tensors(weights, dtype, device);
 
     let mut context_length = config.size("max_position_embeddings")?;
@@ -132,7 +146,11 @@ pub fn load(
         }
         Some("gemma3_text") => {
             // The masks fit the rotating caches only in a first pass that is within the window.
-            let first_pass = LONGEST_PASS.min(config.size("sliding_window")?);
+            let mut first_pass = LONGEST_PASS.min(config.size("sliding_window")?);
+            // The values of several tokens and several heads are not contiguous, which those caches refuse.
+            if config.size("num_key_value_heads")? > 1 {
+                first_pass = 1;
+            }
             abilities = Abilities { first_pass, has_later_passes: false, can_fork: false };
             gives_states = false;
             let model = gemma3::Model::new(false, &config.typed()?, weights)?;

@@ -44,8 +44,15 @@ pub fn load(file: &Gguf, device: &Device, wants_head: bool) -> Result<Network> {
         return load_gemma(file, device);
     }
 
-    let (mut content, mut reader) = file.read_again()?;
     let (columns, width) = file.head_shape()?;
+    let usual_length = width / file.size("attention.head_count")?;
+    let key_length = file.size("attention.key_length").unwrap_or(usual_length);
+    ensure!(
+        key_length == usual_length || architecture == "qwen3",
+        "its attention.key_length is {key_length}, but candle-transformers needs its width over its heads, {usual_length}"
+    );
+
+    let (mut content, mut reader) = file.read_again()?;
     let (mut output, mut row_len) = (Output::Logits, columns);
     // SmolLM3's model opens the file for itself, so its head cannot be replaced.
     if wants_head && architecture != "smollm3" {
@@ -86,6 +93,9 @@ pub fn load(file: &Gguf, device: &Device, wants_head: bool) -> Result<Network> {
 fn load_gemma(file: &Gguf, device: &Device) -> Result<Network> {
     let layers = file.size("block_count")?;
     let head_dim = file.size("attention.key_length")?;
+    // The file does not say how attention is scaled. As llama.cpp does, this tells the 27B model by its 62 layers.
+    let width_of_head = file.size("embedding_length")? / file.size("attention.head_count")?;
+    let query_scalar = if layers == 62 { width_of_head } else { head_dim };
     let config = floats::Config::new(json!({
         "model_type": "gemma3_text",
         "vocab_size": file.head_shape()?.0,
@@ -95,7 +105,7 @@ fn load_gemma(file: &Gguf, device: &Device) -> Result<Network> {
         "num_attention_heads": file.size("attention.head_count")?,
         "num_key_value_heads": file.size("attention.head_count_kv")?,
         "head_dim": head_dim,
-        "query_pre_attn_scalar": head_dim,
+        "query_pre_attn_scalar": query_scalar,
         "max_position_embeddings": file.size("context_length")?,
         "sliding_window": file.size("attention.sliding_window")?,
         "rms_norm_eps": file.float("attention.layer_norm_rms_epsilon").unwrap_or(1e-6),

@@ -94,6 +94,25 @@ fn logits_are_those_of_transformers_through_forks_and_truncations() {
     }
 }
 
+#[test]
+fn a_gemma_scales_its_attention_as_its_config_says() {
+    let folder = folder_of("gemma3", GgmlDType::F32);
+    let path = folder.path().join("config.json");
+    let mut config: Value = crate::files::read_json(&path).unwrap();
+    config["query_pre_attn_scalar"] = 24.into();
+    fs::write(path, config.to_string()).unwrap();
+
+    let expected = candle_core::safetensors::load(
+        data_of("gemma3").join("expected.safetensors"),
+        &Device::Cpu,
+    )
+    .unwrap();
+    let tokens: Vec<u32> = expected["tokens"].to_dtype(DType::U32).unwrap().to_vec1().unwrap();
+    let ours = last_logits(&load(folder.path(), false).unwrap(), &mut Cache::default(), &tokens);
+    let theirs: Vec<f32> = expected["last_logits_with_scalar_24"].to_vec1().unwrap();
+    approx::assert_abs_diff_eq!(ours[..], theirs[..], epsilon = 1e-3);
+}
+
 /// The JSON of these requests' results, when they run as one batch.
 fn results(model: &Model, settings: &[&str]) -> Vec<Value> {
     let sampler = model.sampler().build();
@@ -159,6 +178,14 @@ fn a_faulty_gguf_file_is_refused_with_its_fault() {
     };
     assert!(error_with(&bytes[..bytes.len() - 100]).contains("it is cut short"));
     assert!(error_with(b"<html>").contains("it is no GGUF file"));
+    let as_qwen2 = bytes.windows(5).enumerate().filter(|(_, word)| word == b"qwen3").fold(
+        bytes.clone(),
+        |mut bytes, (at, _)| {
+            bytes[at + 4] = b'2';
+            bytes
+        },
+    );
+    assert!(error_with(&as_qwen2).contains("its attention.key_length is 16"));
     fs::remove_file(folder.path().join("tokenizer.json")).unwrap();
     assert!(
         error_with(&bytes)

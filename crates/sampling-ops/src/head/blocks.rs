@@ -36,10 +36,21 @@ pub(super) fn for_each_vector<S: Simd>(
     }
 }
 
-/// Reads the f16 at the start of `bytes`.
+/// Widens sixteen floats.
 #[inline(always)]
-fn half_at(bytes: &[u8]) -> f32 {
-    f16::from_le_bytes([bytes[0], bytes[1]]).value()
+pub(super) fn widened<S: Simd, E: Element>(simd: S, values: &[E; LANES]) -> f32x16<S> {
+    let mut widened = [0.0; LANES];
+    for start in (0..LANES).step_by(S::f32s::LEN) {
+        let part = start..start + S::f32s::LEN;
+        E::load(simd, &values[part.clone()]).store_slice(&mut widened[part]);
+    }
+    f32x16::load_array(simd, widened)
+}
+
+/// Reads the f16 at the start of `bytes` into every lane. One instruction widens a vector, where one number takes ten.
+#[inline(always)]
+fn half_at<S: Simd>(simd: S, bytes: &[u8]) -> f32x16<S> {
+    widened(simd, &[f16::from_le_bytes([bytes[0], bytes[1]]); LANES])
 }
 
 /// Reads the first sixteen of `bytes` as signed numbers.
@@ -58,7 +69,7 @@ fn signed<S: Simd>(simd: S, bytes: &[u8]) -> f32x16<S> {
 #[inline(always)]
 fn decode_q8_0<S: Simd>(simd: S, bytes: &[u8], mut visit: impl FnMut(f32x16<S>)) {
     for block in bytes.as_chunks::<34>().0 {
-        let scale = half_at(block);
+        let scale = half_at(simd, block);
         visit(signed(simd, &block[2..]) * scale);
         visit(signed(simd, &block[2 + LANES..]) * scale);
     }
@@ -72,7 +83,7 @@ fn decode_q8_0<S: Simd>(simd: S, bytes: &[u8], mut visit: impl FnMut(f32x16<S>))
 #[inline(always)]
 fn decode_q6_k<S: Simd>(simd: S, bytes: &[u8], mut visit: impl FnMut(f32x16<S>)) {
     for block in bytes.as_chunks::<210>().0 {
-        let scales = (signed(simd, &block[192..]) * half_at(&block[208..])).to_array();
+        let scales = (signed(simd, &block[192..]) * half_at(simd, &block[208..])).to_array();
         let mut codes = [0; 256];
         for (half, codes) in codes.as_chunks_mut::<128>().0.iter_mut().enumerate() {
             let first = u8x32::from_slice(simd, &block[64 * half..][..32]);
@@ -109,8 +120,8 @@ fn decode_q4_k<S: Simd>(simd: S, bytes: &[u8], mut visit: impl FnMut(f32x16<S>))
             (nibbles >> 4 & 0x0f0f_0f0f) | (minima >> 2 & 0x3030_3030),
         ];
         let factors = signed(simd, factors.map(u32::to_le_bytes).as_flattened());
-        let scales = (factors * half_at(block)).to_array();
-        let minima = (factors * half_at(&block[2..])).to_array();
+        let scales = (factors * half_at(simd, block)).to_array();
+        let minima = (factors * half_at(simd, &block[2..])).to_array();
 
         let mut codes = [0; 256];
         for (packed, codes) in

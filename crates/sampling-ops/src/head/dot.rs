@@ -55,11 +55,10 @@ pub(super) fn low_product(row: &[u8], state: &[i16]) -> i32 {
     let mut sums = [0; HALF / 2];
     for (bytes, state) in row.as_chunks::<HALF>().0.iter().zip(state.as_chunks::<LOW_GROUP>().0) {
         // The products are summed in pairs, which the compiler makes one instruction of.
-        for lane in 0..HALF / 2 {
+        for (lane, sum) in sums.iter_mut().enumerate() {
             let low = |at: usize| i32::from(bytes[at] & 15) * i32::from(state[at]);
             let high = |at: usize| i32::from(bytes[at] >> 4) * i32::from(state[HALF + at]);
-            sums[lane] +=
-                (low(2 * lane) + low(2 * lane + 1)) + (high(2 * lane) + high(2 * lane + 1));
+            *sum += (low(2 * lane) + low(2 * lane + 1)) + (high(2 * lane) + high(2 * lane + 1));
         }
     }
     sums.iter().sum()
@@ -99,6 +98,20 @@ pub(super) fn tile_products(
         }
     }
     sums
+}
+
+/// Returns the [`tile_products`] of four states. With VNNI, they share the unpacking of the tile.
+#[inline]
+pub(super) fn tile_products_of_four(
+    level: Level,
+    tile: &[Octets],
+    states: [&[StatePairs]; 4],
+) -> [[i32; TILE_ROWS]; 4] {
+    #[cfg(target_arch = "x86_64")]
+    if let Some(token) = level.as_avx512() {
+        return x86::four_with_vnni(token, tile, states);
+    }
+    states.map(|state| tile_products(level, tile, state))
 }
 
 /// Packs a pair of the state's coordinates into one 32-bit lane, so that it can be broadcast.
@@ -199,6 +212,46 @@ mod x86 {
                 let low = _mm512_add_epi32(first, _mm512_srai_epi32::<4>(second));
                 i32x16::simd_from(token, _mm512_add_epi32(low, _mm512_add_epi32(third, fourth)))
                     .store_slice(sums);
+            }
+            sums
+        }
+    );
+
+    kernel!(
+        #[inline]
+        pub(super) fn four_with_vnni(
+            token: Avx512,
+            tile: &[Octets],
+            states: [&[StatePairs]; 4],
+        ) -> [[i32; TILE_ROWS]; 4] {
+            let nibble = _mm512_set1_epi16(15);
+            let states = states.map(|state| &state[..tile.len()]);
+            // For each state, each sixteen rows have two vectors of sums, which take the nibbles in turn.
+            let mut lanes = [[[_mm512_setzero_si512(); 2]; 2]; 4];
+            for (octet, Octets(words)) in tile.iter().enumerate() {
+                for (half, words) in words.as_chunks::<16>().0.iter().enumerate() {
+                    _mm_prefetch::<_MM_HINT_T0>(words.as_ptr().cast::<i8>().wrapping_add(AHEAD));
+                    let words: __m512i = u32x16::from_slice(token, words).into();
+                    let codes = [
+                        _mm512_and_si512(words, nibble),
+                        _mm512_and_si512(_mm512_srli_epi16::<4>(words), nibble),
+                        _mm512_and_si512(_mm512_srli_epi16::<8>(words), nibble),
+                        _mm512_srli_epi16::<12>(words),
+                    ];
+                    for (lanes, state) in lanes.iter_mut().zip(states) {
+                        for at in 0..4 {
+                            let pair = _mm512_set1_epi32(joined(state[octet][at]));
+                            lanes[half][at % 2] =
+                                _mm512_dpwssd_epi32(lanes[half][at % 2], codes[at], pair);
+                        }
+                    }
+                }
+            }
+            let mut sums = [[0; TILE_ROWS]; 4];
+            for (&[even, odd], sums) in
+                lanes.as_flattened().iter().zip(sums.as_flattened_mut().chunks_exact_mut(16))
+            {
+                i32x16::simd_from(token, _mm512_add_epi32(even, odd)).store_slice(sums);
             }
             sums
         }

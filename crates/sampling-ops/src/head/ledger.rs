@@ -10,7 +10,7 @@
 use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
 
 /// What the first pass costs for each weight: for one state, and for each further state in the same pass.
-const SCAN: (f32, f32) = (0.5, 0.33);
+const SCAN: (f32, f32) = (0.5, 0.25);
 /// What the whole product costs for each weight and each state after the first.
 const FURTHER_PRODUCT: f32 = 0.4;
 /// What it costs to write one token's bound for one state, and to search those bounds.

@@ -103,7 +103,7 @@ impl Head {
         Self::of(Weights::Floats(embedding.contiguous()?), bias)
     }
 
-    /// Makes a head for `[columns, width]` weights of any of GGUF's types, such as a model's `output.weight`, with a
+    /// Makes a head for `[columns, width]` weights of any type that candle reads from GGUF files, such as a model's `output.weight`, with a
     /// `[columns]` bias. The weights are shared and not copied. Hidden states are in f32.
     ///
     /// On the CPU, the logits are those of the dequantised weights. candle's `QMatMul` also rounds the hidden state to

@@ -32,12 +32,7 @@ impl<const N: usize> States<N> {
         let mut sums = Sums::new(simd);
         let (whole, rest) = row.as_chunks::<LANES>();
         for (weights, states) in whole.iter().zip(&self.0) {
-            let mut widened = [0.0; LANES];
-            for start in (0..LANES).step_by(S::f32s::LEN) {
-                let part = start..start + S::f32s::LEN;
-                E::load(simd, &weights[part.clone()]).store_slice(&mut widened[part]);
-            }
-            sums.add(f32x16::load_array(simd, widened), states);
+            sums.add(blocks::widened(simd, weights), states);
         }
         if let Some(states) = self.0.get(whole.len()) {
             sums.add(

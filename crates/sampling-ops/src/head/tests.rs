@@ -64,11 +64,14 @@ fn check_bounds(
     for level in simd::levels() {
         simd::level::set_thread_simd_level(level);
         let head = make_head();
-        let [Some(mut bounds), Some(mirrored)] =
-            <[_; 2]>::try_from(head.bounds(&[state, &opposite], rows.len())).ok()?
+        // The first four states are multiplied together, and the fifth by itself.
+        let states = [&opposite, &opposite, state, &opposite, state];
+        let [_, Some(mirrored), Some(together), _, Some(mut bounds)] =
+            <[_; 5]>::try_from(head.bounds(&states, rows.len())).ok()?
         else {
             return None;
         };
+        assert_eq!(*together.upper, *bounds.upper);
         let loose = bounds.upper.clone();
         if head.can_tighten() {
             head.tighten(&mut bounds, &ids);

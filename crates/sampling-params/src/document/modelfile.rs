@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use super::value::Value;
 use super::{Format, content, syntax};
-use crate::ParamsError;
+use crate::{ParamsError, require};
 
 /// What an error calls this format.
 pub(super) const SYNTAX: &str = "Modelfile syntax";
@@ -50,7 +50,7 @@ impl Modelfile {
     ///
     /// # Errors
     ///
-    /// Fails if the document is too long, has an unknown instruction, or has a quote that is never closed.
+    /// Fails if the document is too long, has an unknown instruction or role, or has a quote that is never closed.
     pub fn parse(text: &str) -> Result<Option<Self>, ParamsError> {
         let text = &content(text)?;
         if Format::of(text) != Format::Modelfile {
@@ -62,7 +62,17 @@ impl Modelfile {
         {
             match word {
                 "SYSTEM" => file.system = Some(argument),
-                "MESSAGE" => file.messages.push((name.to_ascii_lowercase(), argument)),
+                "MESSAGE" => {
+                    let role = name.to_ascii_lowercase();
+                    let is_known = ["system", "user", "assistant"].contains(&role.as_str());
+                    require!(
+                        is_known,
+                        "the role of a MESSAGE",
+                        Value::Text(role),
+                        "system, user or assistant"
+                    );
+                    file.messages.push((role, argument));
+                }
                 _ if word == "PARAMETER" || file.other_instructions.contains(&word) => {}
                 _ => file.other_instructions.push(word),
             }

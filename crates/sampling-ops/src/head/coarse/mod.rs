@@ -36,6 +36,7 @@ use fearless_simd::{Level, dispatch};
 
 use super::dot::{
     LOW_GROUP, OCTET, Octets, TILE_ROWS, high_word, low_bytes, low_product, tile_products,
+    tile_products_of_four,
 };
 use super::weights::WeightRows;
 use crate::{BLOCK, simd, threads};
@@ -206,14 +207,17 @@ impl Coarse {
             // The tile's own numbers are needed only after its products, by when they have arrived.
             simd::prefetch(std::slice::from_ref(tile));
             let codes = &self.high[tile_index * octets..][..octets];
-            for piece in &mut *pieces {
-                let products = tile_products(level, codes, &piece.state.pairs);
-                piece.upper.as_chunks_mut().0[at] =
-                    dispatch!(level, _ => piece.state.bound_tile(tile, &products));
-                if let Some(kept) = &mut piece.products {
-                    kept.as_chunks_mut().0[at] =
-                        products.map(|product| f32::from_bits(product as u32));
+            let (fours, others) = pieces.as_chunks_mut::<4>();
+            for pieces in fours {
+                let states = pieces.each_ref().map(|piece| &piece.state.pairs[..]);
+                for (piece, products) in
+                    pieces.iter_mut().zip(&tile_products_of_four(level, codes, states))
+                {
+                    piece.write_tile(level, at, tile, products);
                 }
+            }
+            for piece in others {
+                piece.write_tile(level, at, tile, &tile_products(level, codes, &piece.state.pairs));
             }
         }
     }
@@ -264,6 +268,16 @@ fn are_tame(level: Level, bounds: &[f32]) -> bool {
 }
 
 impl<'a> TaskBounds<'a> {
+    /// Writes the bounds of the task's tile number `at`, whose rows have these `products` with the state.
+    #[inline(always)]
+    fn write_tile(&mut self, level: Level, at: usize, tile: &Tile, products: &[i32; TILE_ROWS]) {
+        self.upper.as_chunks_mut().0[at] =
+            dispatch!(level, _ => self.state.bound_tile(tile, products));
+        if let Some(kept) = &mut self.products {
+            kept.as_chunks_mut().0[at] = products.map(|product| f32::from_bits(product as u32));
+        }
+    }
+
     /// Cuts one state's bounds into the piece for each task, in order.
     fn split(bounds: &'a mut Bounds, is_wild: &'a AtomicBool) -> impl Iterator<Item = Self> {
         let Bounds { upper, products, state, .. } = bounds;

@@ -69,12 +69,12 @@ struct Contest<'a> {
     blocks: Noise,
     tokens: Noise,
     /// What each block's pending tokens weighed when a round last summed them. They can only have lost weight since.
-    weighed: Vec<Cell<Weighed>>,
+    pending_masses: Vec<Cell<PendingMass>>,
 }
 
 /// The most that the pending tokens of a block weigh, counting those from `floor` up.
 #[derive(Clone, Copy)]
-struct Weighed {
+struct PendingMass {
     floor: f32,
     mass: f64,
 }
@@ -107,7 +107,10 @@ pub(super) fn winner(
         temperature,
         blocks: Noise::new(row, key.block_noise(), row.maxima().len()),
         tokens: Noise::new(row, key.token_noise(), BLOCK),
-        weighed: vec![Cell::new(Weighed { floor: f32::INFINITY, mass: 0.0 }); row.maxima().len()],
+        pending_masses: vec![
+            Cell::new(PendingMass { floor: f32::INFINITY, mass: 0.0 });
+            row.maxima().len()
+        ],
     };
     let count = cuts.iter().filter(|cut| cut.rule == Rule::Count).map(|cut| cut.min_keep).min();
     row.guess_ranks(count.unwrap_or(FIRST_KNOWN))?;
@@ -206,9 +209,9 @@ impl Contest<'_> {
             heaviest.iter().enumerate().filter(|&(_, &heaviest)| heaviest > 0.0)
         {
             let mut most_pending = BLOCK as f64 * f64::from(heaviest);
-            let weighed = self.weighed[block].get();
-            if weighed.floor <= floor {
-                most_pending = most_pending.min(weighed.mass);
+            let earlier = self.pending_masses[block].get();
+            if earlier.floor <= floor {
+                most_pending = most_pending.min(earlier.mass);
             }
             if block != field.block
                 && !self.blocks.threatens(block, masses[block] + most_pending, score)
@@ -227,7 +230,7 @@ impl Contest<'_> {
             // A block whose known tokens already threaten is left for the cuts to decide.
             let room = self.blocks.harmless_weight(block, score) - masses[block];
             let mass = simd::sum(row.level, &weights);
-            self.weighed[block].set(Weighed { floor, mass });
+            self.pending_masses[block].set(PendingMass { floor, mass });
             if room > 0.0 && mass >= room {
                 let lightest =
                     lightest_to_refine(row, &weights, heaviest, room as f32, &mut scratch);

@@ -2,8 +2,8 @@
 //!
 //! A token that the job's masks leave is either *known*, with its true logit, or *pending*, with only an upper bound.
 //! Every logit and bound here has had the plan's changes. To *refine* a pending token is to take it one step on: a
-//! loose bound becomes tight, and a token whose bound is no longer loose becomes known. A head with no low plane makes
-//! a bound tight by computing the logit. Most such tokens turn out not to matter, and so are never ranked.
+//! loose bound becomes tight, and a token whose bound is no longer loose becomes known. A head of float weights has 4 further
+//! bits of each weight for tight bounds, and any other computes the logit. Most such tokens turn out not to matter, and so are never ranked.
 
 use fearless_simd::Level;
 
