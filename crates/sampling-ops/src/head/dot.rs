@@ -227,6 +227,7 @@ mod x86 {
             let nibble = _mm512_set1_epi16(15);
             let states = states.map(|state| &state[..tile.len()]);
             // For each state, each sixteen rows have two vectors of sums, which take the nibbles in turn.
+            // No sum saturates, but the compiler would split the wrapping instruction into two.
             let mut lanes = [[[_mm512_setzero_si512(); 2]; 2]; 4];
             for (octet, Octets(words)) in tile.iter().enumerate() {
                 for (half, words) in words.as_chunks::<16>().0.iter().enumerate() {
@@ -242,7 +243,7 @@ mod x86 {
                         for at in 0..4 {
                             let pair = _mm512_set1_epi32(joined(state[octet][at]));
                             lanes[half][at % 2] =
-                                _mm512_dpwssd_epi32(lanes[half][at % 2], codes[at], pair);
+                                _mm512_dpwssds_epi32(lanes[half][at % 2], codes[at], pair);
                         }
                     }
                 }
