@@ -211,8 +211,8 @@ fn samples_do_not_each_copy_the_biases() {
         (settings["logit_bias"], settings["n"]) = (biases.clone().into(), json!(64));
         let mut group = sampler.group(&params(&settings), &[1]).unwrap();
         let peak = peak_of(|| step(&sampler, &mut group, &row).unwrap());
-        // A copy would take a whole MiB for each sample.
-        assert!(peak < 8 << 20, "{peak}");
+        // Copies would take 64 MiB. The peak also has each thread's scratch memory, unless an earlier test has grown that.
+        assert!(peak < 16 << 20, "{peak}");
     }
 }
 
