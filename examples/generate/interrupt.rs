@@ -7,10 +7,10 @@ use anyhow::Result;
 use signal_hook::consts::SIGINT;
 use signal_hook::flag;
 
-/// The default is never pressed.
+/// The state of Ctrl-C. The default one listens to no signal, and so never ends an answer.
 #[derive(Clone, Default)]
 pub struct Interrupt {
-    /// It is clear only during an answer, until the first Ctrl-C. A second one thus ends the program.
+    /// Whether the next Ctrl-C ends the program. That is false only during an answer, until its first Ctrl-C.
     pub ends_program: Arc<AtomicBool>,
 }
 

@@ -17,11 +17,11 @@ pub enum Body {
 
 /// What a [`Body`]'s rows are, and how they become logits.
 pub enum Output {
-    /// They are logits already, because the model keeps its hidden states to itself.
+    /// The rows are logits already, because the model keeps its hidden states to itself.
     Logits,
-    /// They are hidden states, to be multiplied by these `[columns, width]` weights.
+    /// The rows are hidden states, to be multiplied by these `[columns, width]` weights.
     Weights(Tensor),
-    /// They are hidden states, to be sampled from through this head.
+    /// The rows are hidden states, to be sampled from through this head.
     Head(Head),
 }
 
@@ -37,11 +37,11 @@ impl Output {
 
 /// Everything between tokens and the sampler.
 pub struct Network {
-    /// Its layers.
+    /// The layers that turn tokens into rows.
     pub body: Body,
-    /// What those give.
+    /// How those rows become logits.
     pub output: Output,
-    /// Where it runs.
+    /// The device that has the weights.
     pub device: Device,
     /// The most tokens that a sequence can have.
     pub context_length: usize,

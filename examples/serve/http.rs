@@ -77,7 +77,7 @@ impl Server {
             .build()?;
         listener.set_nonblocking(true)?;
         runtime.block_on(async {
-            // Without this option, a chunk would wait until the client has acknowledged the one before it.
+            // Without TCP_NODELAY, a chunk would wait until the client has acknowledged the one before it.
             let listener = tokio::net::TcpListener::from_std(listener)?
                 .tap_io(|socket| _ = socket.set_nodelay(true));
             Ok(axum::serve(listener, routes).await?)

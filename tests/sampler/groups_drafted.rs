@@ -84,7 +84,7 @@ fn every_kind_of_group_gives_the_answers_of_plain_decoding_in_one_batch() {
                 for (number, sample) in &step.samples {
                     texts[at][*number] += &sample.text;
                 }
-                // Unless it has gone back, a sequence goes on from its parent.
+                // A sequence's output starts with its parent's, unless a banned string has taken tokens back.
                 assert_eq!(step.parents.len(), groups[at].running().len());
                 for (sequence, &parent) in groups[at].running().zip(&step.parents) {
                     let earlier = before[at].running().nth(parent).unwrap().output();

@@ -180,7 +180,7 @@ impl Stock {
         if let Some(reader) = cache.reader.take()
             && earlier.starts_with(&reader.lock().tokens)
         {
-            // Without a copy, the first sequence to go on keeps the reader, and the others start again.
+            // Forks share a reader. If its model cannot fork, the first of them to go on keeps it, and the others start again.
             let needs_copy = self.abilities.can_fork && Arc::strong_count(&reader.0) > 1;
             return needs_copy.then(|| reader.copy()).flatten().unwrap_or(reader);
         }

@@ -96,7 +96,7 @@ impl<'a> FittedBatch<'a> {
         Ok(Self { batch, is_selected: rows == needed, kind, vocab_size })
     }
 
-    /// The same batch, for those of its entries that draw their next tokens although the call verifies drafts.
+    /// Returns this batch as a drawing call reads it. A call that verifies drafts needs that for its entries that only draw.
     pub(crate) fn for_drawing(self) -> Self {
         Self { kind: CallKind::Drawing, ..self }
     }

@@ -17,7 +17,7 @@ pub struct Response {
     pub(super) created: u64,
     pub(super) model: String,
     pub(super) choices: Vec<WrittenChoice>,
-    /// It is null in the earlier chunks of a stream that ends with the usage.
+    /// The counts of tokens. A stream that ends with them has null here in its earlier chunks.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(super) usage: Option<Value>,
     #[serde(skip_serializing_if = "Option::is_none")]

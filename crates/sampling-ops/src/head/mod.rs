@@ -362,7 +362,7 @@ fn check_device(of_weights: &Device, other: &Tensor) -> Result<(), Error> {
 
 /// Finds the first row of weights on a GPU that has a value that is not finite.
 ///
-/// It subtracts each weight from itself, or multiplies a quantised one by 0. That gives 0 for a finite weight and NaN for
+/// Each weight is subtracted from itself, or multiplied by 0 if it is quantised. That gives 0 for a finite weight and NaN for
 /// any other, so only one sum for each row has to be read back.
 fn first_faulty_row(weights: &Weights) -> candle_core::Result<Option<usize>> {
     /// How many rows are checked at a time, so that no whole copy of the weights is made.

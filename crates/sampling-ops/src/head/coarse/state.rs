@@ -18,7 +18,7 @@ const LARGEST_CODE_SUM: f64 = 4e6;
 pub(super) struct RoundedState {
     /// The codes k, padded with zeros to whole groups of the low plane.
     pub(super) codes: Vec<i16>,
-    /// The same codes, in the order of a tile's columns.
+    /// The codes k, in the order of a tile's columns.
     pub(super) pairs: Vec<StatePairs>,
     /// The sum of the codes.
     code_sum: i32,

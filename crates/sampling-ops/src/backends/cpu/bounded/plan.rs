@@ -31,11 +31,11 @@ pub(super) struct RankCut {
 /// How many ranks a [`RankCut`] keeps beyond its `min_keep`.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Rule {
-    /// It keeps no more. This is top-k.
+    /// Top-k, which keeps only its `min_keep` ranks.
     Count,
-    /// It keeps the tokens that are at most this far below the first. This is min-p.
+    /// Min-p, which keeps the tokens whose logits are at most this far below the highest.
     Near(f32),
-    /// It keeps ranks until they have this share of the mass. This is top-p.
+    /// Top-p, which keeps ranks until they have this share of the mass.
     Mass(f32),
 }
 
