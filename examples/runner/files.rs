@@ -24,7 +24,7 @@ impl ModelFiles {
         let hub = match name.split_once('/') {
             _ if Path::new(name).is_dir() => None,
             Some((owner, model)) if is_hub_part(owner) && is_hub_part(model) => {
-                Some(Hub::from_env()?)
+                Some(Hub::from_env(owner, model)?)
             }
             _ => bail!(
                 "the model {name:?} is neither a folder nor a Hub name of the form owner/model"
@@ -59,6 +59,10 @@ impl ModelFiles {
     pub fn require(&self, file: &str) -> Result<PathBuf> {
         match self.fetch(file)? {
             Lookup::Found(path) => Ok(path),
+            Lookup::Absent if self.hub.is_some() => bail!(
+                "found no {file} in {}; if it is new there, delete that model from the Hub's cache",
+                self.name
+            ),
             Lookup::Absent => bail!("found no {file} in {}", self.name),
             Lookup::Unknown(reason) => bail!("{file} of {} is not cached, and {reason}", self.name),
         }
@@ -69,7 +73,7 @@ impl ModelFiles {
         match self.fetch(file)? {
             Lookup::Found(path) => return Ok(Some(path)),
             Lookup::Absent => {}
-            // The cache does not record that a file is absent, and a cached model should still run.
+            // Not every client or mirror records that a file is absent, and a cached model should still run.
             Lookup::Unknown(reason) => {
                 eprintln!("warning: {reason}; assuming that {} has no {file}", self.name);
             }
@@ -82,8 +86,7 @@ impl ModelFiles {
             let path = Path::new(&self.name).join(file);
             return Ok(if path.is_file() { Lookup::Found(path) } else { Lookup::Absent });
         };
-        hub.fetch(&self.name, file)
-            .with_context(|| format!("cannot download {file} of {}", self.name))
+        hub.fetch(file).with_context(|| format!("cannot download {file} of {}", self.name))
     }
 
     /// The text of `file`, if the model has it.

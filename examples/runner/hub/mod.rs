@@ -1,24 +1,20 @@
-//! Downloads from the Hugging Face Hub, into the cache that its other clients use.
+//! One model's files on the Hugging Face Hub. `hf-hub` downloads them into the cache that the Hub's other clients use.
 
 use std::path::{Component, Path, PathBuf};
-use std::sync::Arc;
 use std::time::Duration;
-use std::{env, fs, io};
+use std::{env, fs};
 
 use anyhow::{Context, Result, bail, ensure};
-use hf_hub::Cache;
+use hf_hub::progress::{DownloadEvent, ProgressEvent, ProgressHandler};
+use hf_hub::{HFClientBuilder, HFError, HFRepository, HFResult, RepoTypeModel};
 use indicatif::{HumanBytes, ProgressBar, ProgressStyle};
-use ureq::config::RedirectAuthHeaders;
-use ureq::tls::{RootCerts, TlsConfig};
-use ureq::typestate::WithoutBody;
-use ureq::{Agent, RequestBuilder};
+use tokio::runtime::Runtime;
 
 #[cfg(test)]
 mod tests;
 
-const PATIENCE: Option<Duration> = Some(Duration::from_secs(15));
-/// The Hub can be slow to start sending a large file.
-const READ_PATIENCE: Option<Duration> = Some(Duration::from_secs(300));
+/// How long a download can go without a byte, unless `HF_HUB_DOWNLOAD_TIMEOUT` says otherwise.
+const DEFAULT_PATIENCE_IN_SECONDS: u64 = 300;
 
 /// What came of looking for a file.
 #[derive(Debug, PartialEq)]
@@ -27,128 +23,147 @@ pub enum Lookup {
     Found(PathBuf),
     /// The model has no such file.
     Absent,
-    /// It is not in the cache, and for this reason the Hub could not be asked.
+    /// The cache knows nothing of it, and for this reason the Hub could not be asked.
     Unknown(String),
 }
 
-/// A client of the Hub.
+/// A model on the Hub.
 pub struct Hub {
-    agent: Agent,
-    endpoint: String,
-    token: Option<String>,
-    cache: Cache,
+    repository: HFRepository<RepoTypeModel>,
+    runtime: Runtime,
+    /// The file in the cache that names the commit which was `main` when the model was first downloaded.
+    commit_file: PathBuf,
     is_offline: bool,
+    /// How long a download can go without a byte. `hf-hub` itself would wait for ever.
+    patience: Duration,
 }
 
 impl Hub {
-    /// Follows the Hub's own variables, such as `HF_HOME`, `HF_TOKEN` and `HF_HUB_OFFLINE`.
-    pub fn from_env() -> Result<Self> {
-        Self::from_variables(|name| env::var(name).ok().filter(|value| !value.is_empty()))
-    }
-
-    fn from_variables(variable: impl Fn(&str) -> Option<String>) -> Result<Self> {
-        let path = |name: &str| variable(name).map(PathBuf::from);
-        let is_on = |name: &str| {
-            variable(name)
-                .is_some_and(|on| ["1", "on", "yes", "true"].contains(&&*on.to_lowercase()))
+    /// Follows the Hub's own variables. `hf-hub` reads all but the two that are read here.
+    pub fn from_env(owner: &str, model: &str) -> Result<Self> {
+        let offline = env::var("HF_HUB_OFFLINE").unwrap_or_default().to_lowercase();
+        let seconds = match env::var("HF_HUB_DOWNLOAD_TIMEOUT") {
+            Ok(text) => text.parse().ok().filter(|&seconds| seconds > 0).with_context(|| {
+                format!("HF_HUB_DOWNLOAD_TIMEOUT is {text:?}; it must be a whole number of seconds, 1 or more")
+            })?,
+            Err(_) => DEFAULT_PATIENCE_IN_SECONDS,
         };
-        let caches = path("XDG_CACHE_HOME").or(env::home_dir().map(|home| home.join(".cache")));
-        let home = path("HF_HOME").or(caches.map(|caches| caches.join("huggingface")));
-        let home = home.context("there is no home folder for the model cache; set HF_HOME")?;
-        let cache = path("HF_HUB_CACHE").or(path("HUGGINGFACE_HUB_CACHE"));
-        let stored_token = fs::read_to_string(path("HF_TOKEN_PATH").unwrap_or(home.join("token")));
-        let token = variable("HF_TOKEN").or(stored_token.ok());
-
-        #[allow(deprecated, reason = "the other provider takes minutes to build")]
-        let tls = TlsConfig::builder()
-            .root_certs(RootCerts::PlatformVerifier)
-            .unversioned_rustls_crypto_provider(Arc::new(rustls::crypto::ring::default_provider()));
-        let config = Agent::config_builder()
-            .tls_config(tls.build())
-            .redirect_auth_headers(RedirectAuthHeaders::SameHost)
-            .timeout_connect(PATIENCE)
-            .timeout_per_read(READ_PATIENCE);
         Ok(Self {
-            agent: config.build().into(),
-            endpoint: variable("HF_ENDPOINT").unwrap_or("https://huggingface.co".to_owned()),
-            token: token.filter(|_| !is_on("HF_HUB_DISABLE_IMPLICIT_TOKEN")),
-            cache: Cache::new(cache.unwrap_or(home.join("hub"))),
-            is_offline: is_on("HF_HUB_OFFLINE"),
+            is_offline: ["1", "on", "yes", "true"].contains(&offline.as_str()),
+            patience: Duration::from_secs(seconds),
+            ..Self::new(HFClientBuilder::new(), owner, model)?
         })
     }
 
-    /// Looks in the cache, and only then on the Hub.
-    pub fn fetch(&self, model: &str, file: &str) -> Result<Lookup> {
+    fn new(client: HFClientBuilder, owner: &str, model: &str) -> Result<Self> {
+        let client = client.build().context("cannot make the Hub's client; check HF_ENDPOINT")?;
+        Ok(Self {
+            repository: client.model(owner, model),
+            runtime: tokio::runtime::Builder::new_current_thread().enable_all().build()?,
+            commit_file: client.cache_dir().join(format!("models--{owner}--{model}/refs/main")),
+            is_offline: false,
+            patience: Duration::from_secs(DEFAULT_PATIENCE_IN_SECONDS),
+        })
+    }
+
+    /// Looks in the cache, and only then on the Hub. The first file that is downloaded fixes the commit of all the others.
+    pub fn fetch(&self, file: &str) -> Result<Lookup> {
         // A model's own index names its shards, and must not reach outside the cache.
         let is_inside =
             Path::new(file).components().all(|part| matches!(part, Component::Normal(_)));
         ensure!(is_inside, "{file:?} is not a path inside the model");
-        let cached = self.cache.model(model.to_owned());
-        if let Some(path) = cached.get(file) {
-            return Ok(Lookup::Found(path));
-        }
-        if self.is_offline {
-            return Ok(Lookup::Unknown("HF_HUB_OFFLINE is set".to_owned()));
-        }
-        let address = self.address(&format!("/{model}/resolve/main/{file}"));
-        let commit = match self.commit_of(&address) {
-            Ok(Some(commit)) => commit,
-            Ok(None) => bail!("the Hub named no commit for it"),
-            Err(ureq::Error::StatusCode(404)) => return Ok(Lookup::Absent),
-            Err(ureq::Error::StatusCode(status @ (401 | 403))) => bail!(
-                "the Hub answered {status}: check the name, and for a gated model set HF_TOKEN"
+
+        let cached = self.repository.download_file().filename(file).local_files_only(true);
+        let answer = match self.runtime.block_on(cached.send()) {
+            Err(HFError::LocalEntryNotFound { .. }) if self.is_offline => {
+                return Ok(Lookup::Unknown("HF_HUB_OFFLINE is set".to_owned()));
+            }
+            Err(HFError::LocalEntryNotFound { .. }) => {
+                self.runtime.block_on(self.download(file))?
+            }
+            answer => answer,
+        };
+        match answer {
+            Ok(path) => Ok(Lookup::Found(path)),
+            Err(HFError::EntryNotFound { .. }) => Ok(Lookup::Absent),
+            Err(HFError::Request { source, .. }) if source.is_connect() => {
+                let cause = anyhow::Error::from(source).root_cause().to_string();
+                Ok(Lookup::Unknown(format!("the Hub cannot be reached ({cause})")))
+            }
+            Err(HFError::AuthRequired { context } | HFError::Forbidden { context }) => bail!(
+                "the Hub answered {}: check the name, and for a gated model set HF_TOKEN",
+                context.status
             ),
-            Err(error) => return Ok(Lookup::Unknown(format!("the Hub is unavailable ({error})"))),
-        };
-        let path = cached.pointer_path(&commit).join(file);
-        self.download(&address, file, &path)?;
-        cached.create_ref(&commit)?;
-        Ok(Lookup::Found(path))
-    }
-
-    fn address(&self, path: &str) -> String {
-        format!("{}{path}", self.endpoint.trim_end_matches('/'))
-    }
-
-    fn authorized(&self, request: RequestBuilder<WithoutBody>) -> RequestBuilder<WithoutBody> {
-        match &self.token {
-            Some(token) => request.header("authorization", format!("Bearer {}", token.trim())),
-            None => request,
+            Err(HFError::RateLimited { context, .. } | HFError::Http { context }) => bail!(
+                "the Hub answered {}; HF_HUB_OFFLINE=1 runs a model from the cache",
+                context.status
+            ),
+            Err(error) => Err(error.into()),
         }
     }
 
-    /// The commit is in a header of the Hub's own answer, which following it to the file would lose.
-    fn commit_of(&self, address: &str) -> Result<Option<String>, ureq::Error> {
-        let ask = |address: &str| {
-            let request = self.authorized(self.agent.head(address));
-            let response =
-                request.config().max_redirects(0).timeout_global(PATIENCE).build().call()?;
-            let header = |name: &str| Some(response.headers().get(name)?.to_str().ok()?.to_owned());
-            Ok::<_, ureq::Error>((header("x-repo-commit"), header("location")))
-        };
-        let commit = match ask(address)? {
-            (None, Some(renamed)) if renamed.starts_with('/') => ask(&self.address(&renamed))?.0,
-            (commit, _) => commit,
-        };
-        Ok(commit.filter(|commit| commit.chars().all(|digit| digit.is_ascii_hexdigit())))
-    }
-
-    /// The file appears at `path` only once it is whole.
-    fn download(&self, address: &str, name: &str, path: &Path) -> Result<()> {
-        let body = self.authorized(self.agent.get(address)).call()?.into_body();
-        let bytes = body.content_length().unwrap_or(0);
-        // The line is for logs, where the bar is not drawn.
-        eprintln!("downloading {name} ({})", HumanBytes(bytes));
+    /// Returns `hf-hub`'s answer, or an error if the download stalled or brought something other than the file.
+    async fn download(&self, file: &str) -> Result<HFResult<PathBuf>> {
+        let commit = fs::read_to_string(&self.commit_file).ok();
         let style = ProgressStyle::with_template("{wide_bar} {bytes}/{total_bytes} {eta}")?;
-        let bar = ProgressBar::new(bytes).with_style(style);
+        let bar = ProgressBar::no_length().with_style(style);
+        let request = self
+            .repository
+            .download_file()
+            .filename(file)
+            .maybe_revision(commit.as_deref().map(str::trim))
+            .progress(Display { file: file.to_owned(), bar: bar.clone() });
 
-        let folder = path.parent().context("the cache has no folder")?;
-        fs::create_dir_all(folder)?;
-        let mut partial =
-            tempfile::Builder::new().make_in(folder, |path| fs::File::create_new(path))?;
-        io::copy(&mut bar.wrap_read(body.into_reader()), &mut partial)?;
-        bar.finish_and_clear();
-        partial.persist(path)?;
-        Ok(())
+        let mut download = std::pin::pin!(request.send());
+        let answer = loop {
+            let bytes = bar.position();
+            if let Ok(answer) = tokio::time::timeout(self.patience, &mut download).await {
+                break answer;
+            }
+            ensure!(bar.position() != bytes, "the Hub has sent nothing for {:?}", self.patience);
+        };
+        if let (Ok(path), Some(expected)) = (&answer, bar.length()) {
+            discard_unless_whole(path, expected)?;
+        }
+        Ok(answer)
+    }
+}
+
+/// `hf-hub` 1.0 does not look at the status of the answer that brings a file, so it would keep an error page in the
+/// cache for ever, under the file's name.
+fn discard_unless_whole(path: &Path, expected: u64) -> Result<()> {
+    let found = fs::metadata(path)?.len();
+    if found != expected {
+        // The path is a link to the contents. `hf-hub` takes a link to nothing for a file that is not cached.
+        fs::remove_file(fs::canonicalize(path)?)?;
+        bail!("the Hub sent {found} bytes in place of the file's {expected}; try again");
+    }
+    Ok(())
+}
+
+/// Shows a download's progress on standard error.
+struct Display {
+    file: String,
+    bar: ProgressBar,
+}
+
+impl ProgressHandler for Display {
+    fn on_progress(&self, event: &ProgressEvent) {
+        let ProgressEvent::Download(event) = event else { return };
+        match event {
+            // A size of 0 stands for one that the Hub did not give.
+            DownloadEvent::Start { total_bytes: 0, .. } => eprintln!("downloading {}", self.file),
+            DownloadEvent::Start { total_bytes, .. } => {
+                // The line is for logs, where the bar is not drawn.
+                eprintln!("downloading {} ({})", self.file, HumanBytes(*total_bytes));
+                self.bar.set_length(*total_bytes);
+            }
+            DownloadEvent::Progress { files } => {
+                files.iter().for_each(|file| self.bar.set_position(file.bytes_completed));
+            }
+            // With one file at a time, this repeats that file's progress.
+            DownloadEvent::AggregateProgress { .. } => {}
+            DownloadEvent::Complete => self.bar.finish_and_clear(),
+        }
     }
 }

@@ -1,64 +1,120 @@
-//! The client against a mock of the Hub on loopback.
+//! The downloads, against a mock of the Hub on loopback.
 
 use std::io::{BufRead, BufReader, Write};
 use std::net::TcpListener;
+use std::sync::mpsc::{self, Receiver};
 
 use tempfile::TempDir;
 
 use super::*;
 
-const FILE: &str = "200 OK\r\nx-repo-commit: abc123\r\ncontent-length: 2\r\n\r\n{}";
-const CUT_SHORT: &str = "200 OK\r\nx-repo-commit: abc123\r\ncontent-length: 9\r\n\r\n{}";
-const RENAMED: &str = "307 Moved\r\nlocation: /new/name\r\ncontent-length: 0\r\n\r\n";
-const MISSING: &str = "404 Not Found\r\ncontent-length: 0\r\n\r\n";
-const DOWN: &str = "503 Unavailable\r\ncontent-length: 0\r\n\r\n";
+const COMMIT: &str = "0123456789abcdef0123456789abcdef01234567";
 
-/// A client whose Hub gives these answers in turn.
-fn hub(home: &TempDir, offline: &str, answers: &'static [&str]) -> Hub {
+const FILE: &str = "200 OK\r\nx-repo-commit: COMMIT\r\netag: e1\r\ncontent-length: 2\r\n\r\n{}";
+const CUT_SHORT: &str = "200 OK\r\ncontent-length: 2\r\n\r\n{";
+const RENAMED: &str = "307 Moved\r\nlocation: /new/name\r\ncontent-length: 0\r\n\r\n";
+const MISSING: &str = "404 Not Found\r\nx-repo-commit: COMMIT\r\ncontent-length: 0\r\n\r\n";
+const GATED: &str = "403 Forbidden\r\ncontent-length: 7\r\n\r\nRefused";
+const BUSY: &str = "429 Too Many Requests\r\ncontent-length: 0\r\n\r\n";
+
+fn client_of(listener: &TcpListener, cache: &TempDir) -> Hub {
+    let client = HFClientBuilder::new()
+        .endpoint(format!("http://{}", listener.local_addr().unwrap()))
+        .cache_dir(cache.path())
+        .retry_base_delay(Duration::from_millis(1));
+    Hub::new(client, "a", "b").unwrap()
+}
+
+/// A model on a Hub that gives these answers in turn and then stops listening, with the first line of each request.
+/// A download takes two answers, as it asks for the headers first.
+fn hub(cache: &TempDir, answers: &'static [&str]) -> (Hub, Receiver<String>) {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-    let endpoint = format!("http://{}", listener.local_addr().unwrap());
+    let hub = client_of(&listener, cache);
+    let (sender, requests) = mpsc::channel();
     std::thread::spawn(move || {
         for (answer, stream) in answers.iter().zip(listener.incoming()) {
             let mut stream = stream.unwrap();
-            BufReader::new(&stream).lines().find(|line| line.as_ref().unwrap().is_empty());
+            let lines = BufReader::new(&stream).lines().map(Result::unwrap);
+            let mut request: Vec<_> = lines.take_while(|line| !line.is_empty()).collect();
+            let _ = sender.send(request.remove(0));
             let answer = answer.replacen("\r\n", "\r\nconnection: close\r\n", 1);
-            stream.write_all(format!("HTTP/1.1 {answer}").as_bytes()).unwrap();
+            write!(stream, "HTTP/1.1 {}", answer.replace("COMMIT", COMMIT)).unwrap();
         }
+        // The channel closes after the socket, so a test can wait until the Hub is down.
+        drop(listener);
     });
-    Hub::from_variables(|name| match name {
-        "HF_HOME" => Some(home.path().display().to_string()),
-        "HF_ENDPOINT" => Some(endpoint.clone()),
-        "HF_HUB_OFFLINE" => Some(offline.to_owned()),
-        _ => None,
-    })
-    .unwrap()
+    (hub, requests)
+}
+
+fn text_of(lookup: Result<Lookup>) -> String {
+    let Lookup::Found(path) = lookup.unwrap() else { panic!("the file was not found") };
+    fs::read_to_string(path).unwrap()
 }
 
 #[test]
-fn a_cached_file_is_found_when_the_hub_is_down() {
-    let home = TempDir::new().unwrap();
-    let path = home.path().join("hub/models--a--b/snapshots/abc123/config.json");
-    let hub = hub(&home, "0", &[RENAMED, FILE, FILE, MISSING, DOWN]);
-    assert_eq!(hub.fetch("a/b", "config.json").unwrap(), Lookup::Found(path.clone()));
-    assert_eq!(fs::read_to_string(&path).unwrap(), "{}");
-    assert_eq!(hub.fetch("a/b", "other.json").unwrap(), Lookup::Absent);
-    let lookup = hub.fetch("a/b", "other.json").unwrap();
-    assert!(matches!(lookup, Lookup::Unknown(reason) if reason.contains("503")));
-    assert_eq!(hub.fetch("a/b", "config.json").unwrap(), Lookup::Found(path));
+fn all_files_are_of_one_commit_and_what_is_known_outlasts_the_hub() {
+    let cache = TempDir::new().unwrap();
+    let path = cache.path().join(format!("models--a--b/snapshots/{COMMIT}/config.json"));
+    let (hub, requests) = hub(&cache, &[RENAMED, FILE, FILE, MISSING]);
+    for _ in 0..2 {
+        assert_eq!(hub.fetch("config.json").unwrap(), Lookup::Found(path.clone()));
+        assert_eq!(hub.fetch("other.json").unwrap(), Lookup::Absent);
+    }
+    let last = requests.iter().last().unwrap();
+    assert_eq!(last, format!("HEAD /a/b/resolve/{COMMIT}/other.json HTTP/1.1"));
+    assert_eq!(text_of(hub.fetch("config.json")), "{}");
+    assert!(matches!(hub.fetch("third.json").unwrap(), Lookup::Unknown(_)));
 }
 
 #[test]
-fn offline_the_hub_is_not_asked() {
-    let home = TempDir::new().unwrap();
-    let lookup = hub(&home, "TRUE", &[FILE, FILE]).fetch("a/b", "config.json").unwrap();
-    assert_eq!(lookup, Lookup::Unknown("HF_HUB_OFFLINE is set".to_owned()));
+fn a_busy_hub_is_asked_again() {
+    let cache = TempDir::new().unwrap();
+    let (hub, _) = hub(&cache, &[BUSY, FILE, BUSY, FILE]);
+    assert_eq!(text_of(hub.fetch("config.json")), "{}");
 }
 
 #[test]
-fn a_download_that_is_cut_short_leaves_nothing_in_the_cache() {
-    let home = TempDir::new().unwrap();
-    let hub = hub(&home, "0", &[CUT_SHORT, CUT_SHORT, DOWN]);
-    assert!(hub.fetch("a/b", "config.json").is_err());
-    assert!(matches!(hub.fetch("a/b", "config.json").unwrap(), Lookup::Unknown(_)));
-    assert!(hub.fetch("a/b", "../x").unwrap_err().to_string().contains("not a path inside"));
+fn a_hub_that_stays_busy_or_refuses_is_not_taken_to_lack_the_file() {
+    let cache = TempDir::new().unwrap();
+    let error = |answers| hub(&cache, answers).0.fetch("generation_config.json").unwrap_err();
+    assert!(error(&[BUSY; 20]).to_string().contains("429"));
+    assert!(error(&[GATED]).to_string().contains("set HF_TOKEN"));
+}
+
+#[test]
+fn neither_part_of_a_file_nor_an_error_page_stays_in_the_cache() {
+    let cache = TempDir::new().unwrap();
+    let (hub, _) = hub(&cache, &[FILE, CUT_SHORT, FILE, GATED, FILE, FILE]);
+    assert!(hub.fetch("config.json").is_err());
+    let error = hub.fetch("config.json").unwrap_err();
+    assert!(error.to_string().contains("7 bytes in place of the file's 2"), "{error}");
+    assert_eq!(text_of(hub.fetch("config.json")), "{}");
+}
+
+#[test]
+fn offline_only_the_cache_is_asked() {
+    let cache = TempDir::new().unwrap();
+    let (mut hub, _) = hub(&cache, &[FILE; 4]);
+    hub.fetch("config.json").unwrap();
+    hub.is_offline = true;
+    assert_eq!(text_of(hub.fetch("config.json")), "{}");
+    let unknown = Lookup::Unknown("HF_HUB_OFFLINE is set".to_owned());
+    assert_eq!(hub.fetch("other.json").unwrap(), unknown);
+}
+
+#[test]
+fn no_path_leaves_the_cache() {
+    let cache = TempDir::new().unwrap();
+    let (hub, _) = hub(&cache, &[FILE; 4]);
+    for path in ["../x", "/x"] {
+        assert!(hub.fetch(path).unwrap_err().to_string().contains("not a path inside"));
+    }
+}
+
+#[test]
+fn a_hub_that_never_answers_is_given_up() {
+    let (cache, listener) = (TempDir::new().unwrap(), TcpListener::bind("127.0.0.1:0").unwrap());
+    let hub = Hub { patience: Duration::from_millis(50), ..client_of(&listener, &cache) };
+    let error = hub.fetch("config.json").unwrap_err();
+    assert_eq!(error.to_string(), "the Hub has sent nothing for 50ms");
 }
