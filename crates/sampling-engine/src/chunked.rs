@@ -37,9 +37,14 @@ impl<T: Clone> Chunked<T> {
     #[inline]
     pub(crate) fn push(&mut self, item: T) {
         if self.tail.len() == CHUNK {
-            self.full.push(self.tail.drain(..).collect());
+            self.close_tail();
         }
         self.tail.push(item);
+    }
+
+    #[cold]
+    fn close_tail(&mut self) {
+        self.full.push(self.tail.drain(..).collect());
     }
 
     /// Keeps the first `length` items. A list that is already no longer than that is unchanged.

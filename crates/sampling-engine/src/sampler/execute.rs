@@ -1,6 +1,6 @@
 //! From tasks to their draws: each task becomes a job, and the router runs the jobs.
 
-use sampling_ops::backend::{Few, Goal, Job, Outcome, split};
+use sampling_ops::backend::{Drawn, Few, Goal, Job, Outcome, split};
 use sampling_params::range::MAX_VOCAB_SIZE;
 
 use super::call::Call;
@@ -11,22 +11,39 @@ use crate::{Error, RowError};
 
 impl<'a> Call<'a, '_> {
     /// Runs the tasks, and gives a result for each.
-    ///
-    /// A forward pass leaves none of this code in the caches, and fetching it takes longer than reading a row. So a
-    /// single task with no processors skips the lists that a batch is sorted with.
     #[inline]
     pub(super) fn draw(&mut self, goal: Goal, tasks: &[Task<'_>]) -> Result<Draws, Error> {
-        let [task] = tasks else { return self.draw_batch(goal, tasks) };
-        if self.wire.is_some() || self.has_processors(task) || self.is_given(task) {
-            return self.draw_batch(goal, tasks);
+        match tasks {
+            [task] if self.can_draw_alone(task) => {
+                Ok(Few::from_buf([self.draw_alone(goal, task)?]))
+            }
+            _ => self.draw_batch(goal, tasks),
         }
+    }
+
+    /// Whether [`draw_alone`](Self::draw_alone) can run the task.
+    #[inline]
+    pub(super) fn can_draw_alone(&self, task: &Task<'_>) -> bool {
+        self.wire.is_none() && !self.has_processors(task) && !self.is_given(task)
+    }
+
+    /// Runs a call's only task. The outer error fails the call.
+    ///
+    /// A forward pass leaves none of this code in the caches, and fetching it takes longer than reading a row. So a
+    /// single task skips the lists that a batch is sorted with.
+    #[inline(always)]
+    pub(super) fn draw_alone(
+        &self,
+        goal: Goal,
+        task: &Task<'_>,
+    ) -> Result<Result<Drawn, RowError>, Error> {
         let mut prepared = Prepared::default();
         if let Err(error) = prepared.fill(task, self.inputs_of(task.entry)) {
-            return Ok(Few::from_buf([Err(error)]));
+            return Ok(Err(error));
         }
         let mut outcomes = self.sampler.router.run(&self.logits(), &[task.job(&prepared)], goal)?;
         let Some(outcome) = outcomes.pop() else { unreachable!("the router answers every job") };
-        Ok(Few::from_buf([outcome.map_err(RowError::from)]))
+        Ok(outcome.map_err(RowError::from))
     }
 
     /// What a draw with the edits at this index takes from the call.

@@ -255,9 +255,32 @@ impl Call<'_, '_> {
         sequences: impl IntoIterator<Item = S>,
         apply: impl Fn(S, &Sample),
     ) -> Result<Vec<Result<Sample, RowError>>, Error> {
+        let mut owners = self.one_row_each(sequences)?;
+        let is_alone = matches!(
+            owners.as_slice(),
+            [(row, sequence)] if self.can_draw_alone(&Task::own_row(*row, sequence.borrow()))
+        );
+        if is_alone && let Some((row, sequence)) = owners.pop() {
+            let drawn = self.draw_alone(Goal::Token, &Task::own_row(row, sequence.borrow()))?;
+            let results = vec![drawn.and_then(|drawn| sequence.borrow().sample_of(drawn))];
+            if let Ok(sample) = &results[0] {
+                apply(sequence, sample);
+            }
+            return Ok(results);
+        }
+        self.sample_together(owners, apply)
+    }
+
+    /// The general case of [`sample`](Self::sample), which is out of line so that one row's code lies close together.
+    #[inline(never)]
+    fn sample_together<S: Borrow<Sequence>>(
+        &mut self,
+        owners: Few<(usize, S)>,
+        apply: impl Fn(S, &Sample),
+    ) -> Result<Vec<Result<Sample, RowError>>, Error> {
         self.run(
             Goal::Token,
-            self.one_row_each(sequences)?,
+            owners,
             ask_own_row,
             |(_, sequence), draws, _| Ok(sequence.borrow().sample_of(only_draw(draws)?)?),
             |(_, sequence), sample| {

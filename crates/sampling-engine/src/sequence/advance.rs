@@ -96,13 +96,28 @@ impl Sequence {
             raw_logprob: wants.raw_logprob.then_some(drawn.raw_logprob),
             probability: wants.untruncated_logprob.then(|| drawn.untruncated_logprob.exp()),
         };
+        let entropy = wants.entropy.map(|_| drawn.entropy);
+        if drawn.scores.is_none() && drawn.survivors.is_none() && entropy.is_none() {
+            return self.consequences(drawn.token, evidence, !drawn.is_given);
+        }
+        self.sample_with_reports(drawn, evidence, entropy)
+    }
+
+    /// The sample for an outcome that has logprobs, an entropy or a sampling mask.
+    #[inline(never)]
+    fn sample_with_reports(
+        &self,
+        drawn: Drawn,
+        evidence: Evidence,
+        entropy: Option<f32>,
+    ) -> Result<Sample, RowError> {
         let mut sample = self.consequences(drawn.token, evidence, !drawn.is_given)?;
         // A token that is taken back has nothing to report.
         if sample.rewind.is_none() {
             // A beam's listing holds its candidates, and not its logprobs.
             let scores = drawn.scores.filter(|_| !self.request.is_beam());
             sample.logprobs = scores.map(|scores| Logprobs::new(drawn.token, scores));
-            sample.entropy = wants.entropy.map(|_| drawn.entropy);
+            sample.entropy = entropy;
             sample.sampling_mask = drawn.survivors;
         }
         Ok(sample)
@@ -144,7 +159,7 @@ impl Sequence {
 
     /// Drops the last `count` tokens, because `refused` would have completed a banned string that starts in them. With a
     /// `finish_reason`, that was the last draw that the length limits allow.
-    #[inline(never)]
+    #[cold]
     fn rewind(&mut self, count: usize, refused: u32, finish_reason: Option<FinishReason>) {
         let output = &self.history.output;
         let place = output.len() - count;
@@ -247,6 +262,7 @@ impl Sequence {
 
     /// Looks for banned strings and stop strings in the open text, which ends with the bytes of a new token.
     /// `next_reading` is the reading after that token.
+    #[inline(never)]
     fn search(
         &self,
         open_text: &OpenText,
@@ -294,6 +310,7 @@ impl Sequence {
     }
 
     /// Looks for a banned string that the new token completes, and for the start of one that has to be held back.
+    #[cold]
     fn search_for_banned(
         &self,
         banned_strings: &BannedStrings,

@@ -132,7 +132,7 @@ impl<'a> Task<'a> {
     }
 
     /// The task's job. `prepared` has been [filled](Prepared::fill) for this task.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn job<'j>(&'j self, prepared: &'j Prepared<'j>) -> Job<'j> {
         let sequence = self.sequence;
         let request = &*sequence.request;

@@ -35,7 +35,7 @@ const UNDERFLOW: f32 = -88.0;
 pub(super) const ROUNDER: f32 = 12_582_912.0 + 127.0;
 
 /// Sets `weights` to the weight of each logit. No logit may be above `max`.
-#[inline]
+#[inline(never)]
 pub(crate) fn weights(level: Level, logits: &[f32], max: f32, weights: &mut Vec<f32>) {
     weights.resize(logits.len(), 0.0);
     if max == f32::INFINITY {

@@ -4,6 +4,9 @@
 //! time, so a default build is fast. Every function that `dispatch!` calls must be
 //! `inline(always)`, or else it is compiled without that level's instructions.
 //!
+//! The loops that one draw calls from several places are `inline(never)`. After a forward pass, each
+//! copy of a loop has to be fetched from memory, which takes longer than calling it.
+//!
 //! This file has the small loops that go over a slice once. Each larger algorithm has a module.
 
 pub(crate) mod compact;
@@ -39,7 +42,7 @@ pub(crate) fn saturate(logit: f32) -> f32 {
 }
 
 /// Returns the largest of `logits`, or −∞ if the slice is empty. No logit may be NaN.
-#[inline]
+#[inline(never)]
 pub(crate) fn max(level: Level, logits: &[f32]) -> f32 {
     #[inline(always)]
     fn kernel<S: Simd>(simd: S, logits: &[f32]) -> f32 {
@@ -88,7 +91,7 @@ pub(crate) fn apply_bitmask(level: Level, block: &mut Block, words: &[u32]) {
 }
 
 /// Applies `scale` to each logit in place. The compiler vectorises the plain loop.
-#[inline]
+#[inline(never)]
 pub(crate) fn scale(level: Level, logits: &mut [f32], scale: Scale) {
     dispatch!(level, _ => for logit in logits {
         *logit = scale.apply(*logit);
@@ -157,7 +160,7 @@ pub(crate) fn combine(
 ///
 /// The sum is kept in eight parts at every SIMD level, so the result does not depend on the
 /// machine.
-#[inline]
+#[inline(never)]
 pub(crate) fn sum(level: Level, values: &[f32]) -> f64 {
     let (groups, rest) = values.as_chunks::<8>();
     let mut sums = [0.0; 8];

@@ -73,7 +73,7 @@ pub(crate) fn nth(level: Level, values: &[f32], wanted: f32, mut n: usize) -> us
 }
 
 /// Marks the values from `floor` to `ceiling`, both included, among at most [`WORD`] values.
-#[inline]
+#[inline(never)]
 fn word_within(level: Level, values: &[f32], floor: f32, ceiling: f32) -> u64 {
     #[inline(always)]
     fn kernel<S: Simd>(simd: S, values: &[f32; WORD], floor: f32, ceiling: f32) -> u64 {

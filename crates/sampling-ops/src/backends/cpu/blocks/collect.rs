@@ -107,6 +107,7 @@ impl Blocks<'_> {
     /// The maxima give no floor for so many ranks, so a sample of the row estimates where they end.
     /// If the estimate turns out too high, a lower one is tried, and at last the whole row is
     /// listed.
+    #[cold]
     fn collect_ranks_by_sampling(&self, k: usize, max: f32, list: &mut Candidates) {
         // The estimate goes this many ranks further down the sample, to allow for chance.
         const SPARE_RANKS: usize = 12;

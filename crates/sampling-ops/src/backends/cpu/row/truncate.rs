@@ -90,6 +90,7 @@ impl Row<'_> {
     }
 
     /// Lists the first [`LEADING_RANKS`] ranks, and returns their logits in descending order.
+    #[inline(never)]
     fn leading_ranks(&mut self) -> &[f32] {
         if let Some(blocks) = &self.blocks {
             blocks.collect_ranks(LEADING_RANKS, self.list);
@@ -133,6 +134,7 @@ impl Row<'_> {
     /// list.
     ///
     /// If the list has `k` tokens or more, the blocks need not be searched again.
+    #[inline(never)]
     fn keep_listed_ranks(&mut self, k: usize) {
         if k <= self.list.len() {
             self.become_list();
