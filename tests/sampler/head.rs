@@ -4,10 +4,10 @@ use candle_core::{DType, Device, Tensor};
 use proptest::prelude::*;
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
-use sampling_engine::{Head, RowError, Sampler, Sequence};
+use sampling_engine::{Head, Logits, RowError, Sampler, Sequence};
 use sampling_ops::backend::set_thread_simd_level;
 use sampling_reference::strategies::full_requests;
-use sampling_reference::{check, every_simd_level};
+use sampling_reference::{Request, check, every_simd_level};
 
 use crate::{params, uploaded};
 
@@ -115,6 +115,21 @@ fn tokens_are_those_of_the_whole_product_at_every_level() {
     }
 }
 
+/// Checks that a request gets the same token, or the same error, from a head's logits as from the `whole` product.
+pub fn check_same_token(
+    sampler: &Sampler,
+    request: &Request,
+    of_head: Logits<'_>,
+    whole: &Tensor,
+) -> Result<(), TestCaseError> {
+    let sequence = request.sequence(sampler);
+    let ours = sampler.sample_with(of_head, [&sequence], &[request.edits()])?;
+    let plain = sampler.sample_with(whole, [&sequence], &[request.edits()])?;
+    let [ours, plain] = [ours, plain].map(|mut rows| rows.remove(0).map(|sample| sample.token));
+    prop_assert_eq!(ours, plain);
+    Ok(())
+}
+
 #[test]
 fn any_request_gets_the_token_of_the_whole_product() {
     let (weights, states) = model(&mut StdRng::seed_from_u64(4), 0);
@@ -126,12 +141,7 @@ fn any_request_gets_the_token_of_the_whole_product() {
     let sampler = Sampler::new(COLUMNS - 1);
     let row = whole.get(0).unwrap().narrow(0, 0, COLUMNS - 1).unwrap();
     check(400, full_requests(&row), |request| {
-        let sequence = request.sequence(&sampler);
-        let ours = sampler.sample_with(head.logits(&state)?, [&sequence], &[request.edits()])?;
-        let plain = sampler.sample_with(&whole, [&sequence], &[request.edits()])?;
-        let [ours, plain] = [ours, plain].map(|mut rows| rows.remove(0).map(|sample| sample.token));
-        prop_assert_eq!(ours, plain);
-        Ok(())
+        check_same_token(&sampler, &request, head.logits(&state)?, &whole)
     });
 }
 

@@ -1,16 +1,17 @@
 //! Heads that are wide enough for their bounds to pay: the tokens that the bounds give, and when a head gives them up.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
+use std::thread;
 
 use candle_core::quantized::{GgmlDType, QTensor};
 use candle_core::{Device, Tensor};
-use proptest::prelude::*;
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
-use sampling_engine::{Head, Logits, Sampler, Sequence};
+use sampling_engine::{Head, Logits, Place, Sampler, Sequence};
 use sampling_reference::check;
 use sampling_reference::strategies::full_requests;
 
+use crate::head::check_same_token;
 use crate::params;
 
 const COLUMNS: usize = 2100;
@@ -102,13 +103,51 @@ fn any_request_on_a_quantised_head_gets_the_token_of_the_whole_product() {
     check(300, full_requests(&whole.get(0).unwrap()), |request| {
         // A new head has no debts, so it tries its bounds.
         let head = Head::from_quantized(quantized.clone(), None)?;
-        let sequence = request.sequence(&sampler);
-        let ours = sampler.sample_with(head.logits(&state)?, [&sequence], &[request.edits()])?;
-        let plain = sampler.sample_with(&whole, [&sequence], &[request.edits()])?;
-        let [ours, plain] = [ours, plain].map(|mut rows| rows.remove(0).map(|sample| sample.token));
-        prop_assert_eq!(ours, plain);
+        check_same_token(&sampler, &request, head.logits(&state)?, &whole)
+    });
+}
+
+#[test]
+fn a_batch_that_is_spread_over_threads_gets_the_tokens_of_the_whole_product() {
+    const ROWS: usize = 6;
+    const CALLS: u64 = 30;
+    let mut rng = StdRng::seed_from_u64(4);
+    let weights = weights(&mut rng);
+    let (head, sampler) = (Head::new(&weights, None).unwrap(), Sampler::new(COLUMNS));
+    let pool = rayon::ThreadPoolBuilder::new().num_threads(3).build().unwrap();
+    for call in 0..CALLS {
+        let states = [(); ROWS].map(|()| state(&mut rng, &weights, 20.0));
+        let states = Tensor::cat(&states, 0).unwrap();
+        let sequences = [(); ROWS]
+            .map(|()| sampler.sequence(&params(&random_settings(&mut rng)), &[7]).unwrap());
+        let sample =
+            || sampler.sample_with(head.logits(&states).unwrap(), &sequences, &[]).unwrap();
+        let ours = if call % 2 == 0 { sample() } else { pool.install(sample) };
+        let whole = states.matmul(&weights.t().unwrap()).unwrap();
+        assert_eq!(ours, sampler.sample(&whole, &sequences).unwrap());
+    }
+    let all_logits = CALLS * (ROWS * COLUMNS) as u64;
+    assert!(head.counts().logits < all_logits / 4, "{:?}", head.counts());
+}
+
+#[test]
+fn the_callers_stages_run_on_the_calling_thread() {
+    const ROWS: usize = 32;
+    let mut rng = StdRng::seed_from_u64(5);
+    let weights = weights(&mut rng);
+    let (head, sampler) = (Head::new(&weights, None).unwrap(), Sampler::new(COLUMNS));
+    let threads = Arc::new(Mutex::new(Vec::new()));
+    let mut sequence = sampler.sequence(&params("top_k: 5"), &[]).unwrap();
+    let noted = threads.clone();
+    sequence.add_stage(Place::Last, move |_| {
+        noted.lock().unwrap().push(thread::current().id());
         Ok(())
     });
+
+    let states = Tensor::cat(&[(); ROWS].map(|()| state(&mut rng, &weights, 20.0)), 0).unwrap();
+    sampler.sample_with(head.logits(&states).unwrap(), [&sequence; ROWS], &[]).unwrap();
+    assert_eq!(*threads.lock().unwrap(), [thread::current().id(); ROWS]);
+    assert!(head.counts().logits < (ROWS * COLUMNS / 4) as u64, "{:?}", head.counts());
 }
 
 #[test]

@@ -4,8 +4,8 @@
 //! structure, and that shows only after they have been paid for. So a head keeps an account of what its bounds have cost
 //! beside the whole product, and takes the product while that account is too far in debt.
 //!
-//! Every cost here is counted as the bytes that could be read from memory in that time. None is timed, so the same calls
-//! make the same choices.
+//! Every cost here is counted as the bytes that could be read from memory in that time. None is timed, so a busy
+//! machine makes the same choices as an idle one.
 
 use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
 
@@ -49,10 +49,24 @@ impl Prices {
             logit: SCATTERED * width * cost_of_weight,
         }
     }
+}
 
-    /// The most that the call may spend on tokens that it picks out.
-    pub(crate) fn budget(self) -> f32 {
-        MOST_PICKED_SHARE * self.product
+/// What one call may spend on the tokens that it picks out. All its rows draw on it, from any thread.
+pub(crate) struct Budget {
+    pub(crate) prices: Prices,
+    spent: AtomicI64,
+}
+
+impl Budget {
+    pub(crate) fn new(prices: Prices) -> Self {
+        Self { prices, spent: AtomicI64::new(0) }
+    }
+
+    /// Spends `cost` and returns true, unless that much is not left.
+    pub(crate) fn try_spend(&self, cost: f32) -> bool {
+        let limit = (MOST_PICKED_SHARE * self.prices.product) as i64;
+        let add = |spent: i64| Some(spent + cost as i64).filter(|&total| total <= limit);
+        self.spent.fetch_update(Relaxed, Relaxed, add).is_ok()
     }
 }
 
@@ -75,9 +89,12 @@ impl Ledger {
         !is_in_debt
     }
 
-    /// Enters a call that has tried the bounds, and has cost `spent` in all.
-    pub(crate) fn enter(&self, prices: Prices, spent: f32) {
-        self.debt.fetch_add((spent - prices.product) as i64, Relaxed);
+    /// Enters a call that has tried the bounds on this `budget`. It has saved the whole product, unless a row still
+    /// `needs_product`.
+    pub(crate) fn enter(&self, budget: Budget, needs_product: bool) {
+        let Budget { prices, spent } = budget;
+        let saved = if needs_product { 0.0 } else { prices.product };
+        self.debt.fetch_add(spent.into_inner() + (prices.scan - saved) as i64, Relaxed);
         self.debt.fetch_max(0, Relaxed);
     }
 }

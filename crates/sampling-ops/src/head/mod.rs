@@ -28,7 +28,7 @@ use crate::{Error, simd};
 use coarse::Coarse;
 pub(crate) use coarse::{Bounds, RowBuffer, Tightness};
 use ledger::Ledger;
-pub(crate) use ledger::Prices;
+pub(crate) use ledger::{Budget, Prices};
 use product::for_each_piece;
 pub use product::project;
 pub use rows::ComputedRows;

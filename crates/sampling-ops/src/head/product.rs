@@ -216,6 +216,9 @@ impl Head {
         self.weights.with_rows(|weights| {
             for_each_piece(ids, self.width(), |ids, logits| {
                 let mut buffer = Vec::new();
+                for &id in ids {
+                    weights.prefetch_start(id as usize);
+                }
                 for &id in ids.iter().take(ahead) {
                     weights.prefetch(id as usize);
                 }

@@ -160,6 +160,17 @@ impl<'a> WeightRows<'a> {
         }
     }
 
+    /// Starts to fetch only the [start](simd::prefetch_start) of the weights of token `id`.
+    #[inline]
+    pub(super) fn prefetch_start(self, id: usize) {
+        match self.row(id) {
+            Values::Floats(Source::F32(values)) => simd::prefetch_start(values),
+            Values::Floats(Source::Bf16(values)) => simd::prefetch_start(values),
+            Values::Floats(Source::F16(values)) => simd::prefetch_start(values),
+            Values::Blocks { bytes, .. } => simd::prefetch_start(bytes),
+        }
+    }
+
     #[inline(always)]
     fn row(self, id: usize) -> Values<'a> {
         match self.values {

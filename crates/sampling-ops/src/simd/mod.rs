@@ -207,6 +207,16 @@ pub(crate) fn prefetch<T>(values: &[T]) {
     }
 }
 
+/// Starts to fetch the first cache line of `values`.
+///
+/// Most of the wait for a row that is picked out of a large matrix is the lookup of its page. The
+/// CPU overlaps those lookups only if it is asked for little else in between.
+#[inline(always)]
+pub(crate) fn prefetch_start<T>(values: &[T]) {
+    // A prefetch covers the line at a slice's address, even if the slice is empty.
+    prefetch(&values[..0]);
+}
+
 /// Sets `words` to the first `count` words of `noise`. The generator makes four words at a time, so
 /// `count` is rounded up to a multiple of four.
 #[inline]

@@ -44,6 +44,20 @@ pub(crate) fn reaching<E: Element>(level: Level, block: &[E], floor: f32) -> Hit
     whole(&padded)
 }
 
+/// Appends the id of each token of `block` that is marked in `hits`, in ascending order.
+#[inline(always)]
+pub(crate) fn append_ids(block: usize, hits: Hits, ids: &mut Vec<u32>) {
+    for (word, first) in hits.into_iter().zip(((block * BLOCK) as u32..).step_by(WORD)) {
+        if word == u64::MAX {
+            ids.extend(first..first + WORD as u32);
+        } else {
+            for bit in set_bits(word) {
+                ids.push(first + bit as u32);
+            }
+        }
+    }
+}
+
 /// Returns the indices of the values from `floor` to `ceiling`, both included, in ascending order.
 ///
 /// The result is a `flat_map`, so `for_each` runs it as two plain nested loops, and `for` does not.

@@ -226,6 +226,9 @@ impl Coarse {
     pub(super) fn tighten(&self, level: Level, bounds: &Bounds, ids: &[u32], upper: &mut [f32]) {
         let row_len = low_row_len(self.columns.means.len());
         let row_of = |id: u32| &self.low[id as usize * row_len..][..row_len];
+        for &id in ids {
+            simd::prefetch_start(row_of(id));
+        }
         for &id in ids.iter().take(FETCHED_AHEAD) {
             simd::prefetch(row_of(id));
         }

@@ -75,7 +75,7 @@ impl RoundedState {
             codes,
             step,
             offset: mean_logit + with_margin(rounding_of_means) + TINY,
-            sum_of_large: with_margin(2.0 * split.half_sum_of_large + sum_of_quiet),
+            sum_of_large: with_margin(split.sum_of_large + sum_of_quiet),
             per_residual: with_margin(split.norm_of_rest),
             per_step: with_margin(code_norm * (error_norm + rounding_per_norm)),
         })
@@ -110,15 +110,15 @@ impl RoundedState {
     }
 }
 
-/// A division of the coordinates of g into the few largest and the rest, which bounds e·g by s ·
-/// `half_sum_of_large` + ‖e‖ · `norm_of_rest`.
+/// A division of the coordinates of g into the few largest and the rest. It bounds e·g by the largest error times
+/// `sum_of_large`, plus ‖e‖ times `norm_of_rest`.
 struct CoordinateSplit {
-    half_sum_of_large: f64,
+    sum_of_large: f64,
     norm_of_rest: f64,
 }
 
 impl CoordinateSplit {
-    /// Finds the split that gives the tightest bound for a row whose ‖e‖ / s is `usual_residual`.
+    /// Finds the split that gives the tightest bound for a row whose ‖e‖ is `usual_residual` steps of its codes.
     ///
     /// `magnitudes` holds the magnitude of each coordinate. It is reordered.
     fn best(magnitudes: &mut [f64], usual_residual: f64) -> Option<Self> {
@@ -131,10 +131,11 @@ impl CoordinateSplit {
         let tail_squares = sum_of_squares(tail);
 
         let split_after = |count: usize| Self {
-            half_sum_of_large: leading[..count].iter().sum::<f64>() / 2.0,
+            sum_of_large: leading[..count].iter().sum(),
             norm_of_rest: (sum_of_squares(&leading[count..]) + tail_squares).sqrt(),
         };
-        let cost = |split: &Self| split.half_sum_of_large + split.norm_of_rest * usual_residual;
+        // Rounding to the nearest code is off by at most half a step.
+        let cost = |split: &Self| 0.5 * split.sum_of_large + split.norm_of_rest * usual_residual;
         (0..=most_large).map(split_after).min_by(|a, b| cost(a).total_cmp(&cost(b)))
     }
 }

@@ -8,7 +8,7 @@
 use super::super::candidates::{Candidates, Finder};
 use super::Blocks;
 use crate::BLOCK;
-use crate::simd::search::{Hits, WORD, set_bits};
+use crate::simd::search::{Hits, WORD, append_ids};
 use crate::simd::{self, select};
 
 /// The logits of `N` evenly spaced tokens of a row.
@@ -134,18 +134,4 @@ impl Blocks<'_> {
 /// then the first ranks, so `k` tokens are enough. Otherwise any block may hold one of those ranks.
 fn listing_limit(k: usize, floor: f32, max: f32) -> usize {
     if floor == max { k - 1 } else { usize::MAX }
-}
-
-/// Appends the id of each token of `block` that is marked in `hits`, in ascending order.
-#[inline(always)]
-fn append_ids(block: usize, hits: Hits, ids: &mut Vec<u32>) {
-    for (word, first) in hits.into_iter().zip(((block * BLOCK) as u32..).step_by(WORD)) {
-        if word == u64::MAX {
-            ids.extend(first..first + WORD as u32);
-        } else {
-            for bit in set_bits(word) {
-                ids.push(first + bit as u32);
-            }
-        }
-    }
 }

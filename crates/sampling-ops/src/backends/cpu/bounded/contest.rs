@@ -218,20 +218,25 @@ impl Contest<'_> {
             {
                 continue;
             }
-            row.weigh(row.pending_in(block), floor, self.temperature, &mut scratch, &mut weights);
+            let pending = row.pending_in(block);
             let id_of = |place: usize| (block * BLOCK + place) as u32;
             if block == field.block {
+                row.weigh(pending, floor, self.temperature, &mut scratch, &mut weights);
                 let threatens = |&place: &usize| {
                     self.tokens.threatens(place, weights[place].into(), field.token_score)
                 };
                 threats.extend((0..BLOCK).filter(threatens).map(id_of));
                 continue;
             }
+            let mass = row.pending_mass(block, floor, self.temperature);
+            self.pending_masses[block].set(PendingMass { floor, mass });
+            if !self.blocks.threatens(block, masses[block] + mass, score) {
+                continue;
+            }
             // A block whose known tokens already threaten is left for the cuts to decide.
             let room = self.blocks.harmless_weight(block, score) - masses[block];
-            let mass = simd::sum(row.level, &weights);
-            self.pending_masses[block].set(PendingMass { floor, mass });
-            if room > 0.0 && mass >= room {
+            if room > 0.0 {
+                row.weigh(pending, floor, self.temperature, &mut scratch, &mut weights);
                 let lightest =
                     lightest_to_refine(row, &weights, heaviest, room as f32, &mut scratch);
                 threats.extend(
@@ -311,7 +316,7 @@ fn lightest_to_refine(
             row.level,
             weights,
             scratch,
-            |weight, _| if weight < lightest { weight } else { 0.0 },
+            move |weight, _| if weight < lightest { weight } else { 0.0 },
         );
         if simd::sum(row.level, scratch) <= f64::from(room / 2.0) {
             return lightest.max(f32::MIN_POSITIVE);

@@ -7,9 +7,10 @@
 
 use fearless_simd::Level;
 
-use crate::head::{Bounds, Prices, RowBuffer, Tightness};
+use crate::head::{Bounds, Budget, RowBuffer, Tightness};
 use crate::program::by_rank;
 use crate::program::op::Op;
+use crate::simd::search::append_ids;
 use crate::simd::{self, Block, exp, search, select};
 use crate::{BLOCK, Head};
 
@@ -40,9 +41,8 @@ pub(super) struct Known<'a> {
     ranked: Vec<(u32, f32)>,
     /// The tokens that this job has given tight bounds. Some have become known since.
     tightened: Vec<u32>,
-    prices: Prices,
-    /// What the call may still spend on refining.
-    budget: &'a mut f32,
+    /// What the call may spend on refining.
+    budget: &'a Budget,
 }
 
 impl<'a> Known<'a> {
@@ -52,8 +52,7 @@ impl<'a> Known<'a> {
         state: &'a [f32],
         raw: &'a mut Bounds,
         changes: &'a [Op<'a>],
-        prices: Prices,
-        budget: &'a mut f32,
+        budget: &'a Budget,
     ) -> Self {
         let level = simd::level::current();
         let mut pending = RowBuffer::reused(raw.upper.len());
@@ -72,7 +71,6 @@ impl<'a> Known<'a> {
             maxima,
             ranked: Vec::new(),
             tightened: Vec::new(),
-            prices,
             budget,
         }
     }
@@ -123,12 +121,25 @@ impl<'a> Known<'a> {
         scratch: &mut Vec<f32>,
         weights: &mut Vec<f32>,
     ) {
-        let (top, inverse) = (self.top(), temperature.recip());
         scratch.resize(logits.len(), 0.0);
-        simd::combine(self.level, logits, scratch, |logit, _| {
+        self.write_depths(logits, floor, temperature, scratch);
+        exp::weights(self.level, scratch, 0.0, weights);
+    }
+
+    /// The most that the pending tokens of a block could [weigh](Self::weigh) together.
+    pub(super) fn pending_mass(&self, block: usize, floor: f32, temperature: f32) -> f64 {
+        let mut depths = [0.0; BLOCK];
+        self.write_depths(self.pending_in(block), floor, temperature, &mut depths);
+        exp::mass(self.level, &depths, 0.0).into()
+    }
+
+    /// Writes the logarithm of each logit's [weight](Self::weigh) to `depths`.
+    fn write_depths(&self, logits: &[f32], floor: f32, temperature: f32, depths: &mut [f32]) {
+        let (top, inverse) = (self.top(), temperature.recip());
+        // The loop is vectorised only if the closure has its own copies of these numbers.
+        simd::combine(self.level, logits, depths, move |logit, _| {
             if logit >= floor { (logit - top) * inverse } else { f32::NEG_INFINITY }
         });
-        exp::weights(self.level, scratch, 0.0, weights);
     }
 
     /// The [weight](Self::weigh) of each known token, in the order of their ranks.
@@ -227,10 +238,10 @@ impl<'a> Known<'a> {
             .collect();
         if !loose.is_empty() {
             if self.head.can_tighten() {
-                self.pay(loose.len(), self.prices.tighter_bound)?;
+                self.pay(loose.len(), self.budget.prices.tighter_bound)?;
                 self.head.tighten(self.raw, &loose);
             } else {
-                self.pay(loose.len(), self.prices.logit)?;
+                self.pay(loose.len(), self.budget.prices.logit)?;
                 self.head.make_exact(self.state, self.raw, &loose);
             }
             for (&id, bound) in loose.iter().zip(self.changed(&loose)) {
@@ -249,7 +260,7 @@ impl<'a> Known<'a> {
         }
         let mut new = ids.clone();
         new.retain(|&id| self.raw.tightness[id as usize] != Tightness::Exact);
-        self.pay(new.len(), self.prices.logit)?;
+        self.pay(new.len(), self.budget.prices.logit)?;
         self.head.make_exact(self.state, self.raw, &new);
 
         for (&id, logit) in ids.iter().zip(self.changed(&ids)) {
@@ -262,13 +273,8 @@ impl<'a> Known<'a> {
         Ok(())
     }
 
-    fn pay(&mut self, count: usize, price: f32) -> Result<(), TooMany> {
-        let cost = count as f32 * price;
-        if cost > *self.budget {
-            return Err(TooMany);
-        }
-        *self.budget -= cost;
-        Ok(())
+    fn pay(&self, count: usize, price: f32) -> Result<(), TooMany> {
+        if self.budget.try_spend(count as f32 * price) { Ok(()) } else { Err(TooMany) }
     }
 
     /// The pending tokens whose bounds reach `floor`, by ascending id.
@@ -276,9 +282,11 @@ impl<'a> Known<'a> {
         let floor = floor.max(f32::MIN);
         let mut ids = Vec::new();
         for block in search::within(self.level, &self.maxima, floor, f32::INFINITY) {
-            let places = search::within(self.level, self.pending_in(block), floor, f32::INFINITY);
-            // `for_each` runs this iterator as two plain nested loops, which `for` would not.
-            places.for_each(|place| ids.push((block * BLOCK + place) as u32));
+            append_ids(
+                block,
+                search::reaching(self.level, self.pending_in(block), floor),
+                &mut ids,
+            );
         }
         ids
     }
@@ -300,9 +308,9 @@ impl<'a> Known<'a> {
         let mut values: Vec<f32> = ids.iter().map(|&id| self.raw.upper[id as usize]).collect();
         for &change in self.changes {
             match change {
-                Op::Divide(temperature) => {
-                    simd::map(self.level, &mut values, |value| simd::saturate(value / temperature))
-                }
+                Op::Divide(temperature) => simd::map(self.level, &mut values, move |value| {
+                    simd::saturate(value / temperature)
+                }),
                 Op::Edit(edits) => {
                     let edited = edits.change();
                     // The edits ascend too, so one walk through the ids finds them all.
@@ -338,7 +346,7 @@ fn checked(value: f32) -> Result<f32, TooMany> {
 fn apply_to_row(level: Level, change: Op<'_>, bounds: &mut [f32]) {
     match change {
         // A bound that overflowed to −∞ would pass for a removed token.
-        Op::Divide(temperature) => simd::map(level, bounds, |bound| {
+        Op::Divide(temperature) => simd::map(level, bounds, move |bound| {
             if bound == f32::NEG_INFINITY { bound } else { simd::saturate(bound / temperature) }
         }),
         Op::Edit(edits) => {

@@ -13,12 +13,18 @@ mod plan;
 use candle_core::DType;
 
 use super::{Cpu, machine};
-use crate::head::{HeadRows, Prices};
+use crate::head::{Bounds, Budget, HeadRows};
 use crate::program::{Backend, Drawn, Few, Goal, Job, Outcome, RowFault, split};
 use crate::simd::Source;
-use crate::{Error, Head, Logits};
+use crate::{Error, Head, Logits, threads};
 use known::{Known, TooMany};
 use plan::{Ending, Plan};
+
+/// From this many rows, each thread takes whole rows. With fewer, the threads share each row's true logits instead.
+const PARALLEL_FROM_ROWS: usize = 4;
+
+/// The jobs on one row, each with its plan and the place for its outcome.
+type RowJobs<'a> = Vec<(&'a Job<'a>, &'a Plan<'a>, &'a mut Option<Outcome>)>;
 
 /// Runs the jobs on the first `columns` logits of their rows: on bounds where it can, and else on the whole product.
 pub(super) fn run(
@@ -65,29 +71,36 @@ fn run_on_bounds(
     let states: Vec<Vec<f32>> =
         Head::select(head_rows.hidden, &rows)?.to_dtype(DType::F32)?.to_vec2()?;
     let mut bounds = head_rows.take_bounds(&rows, &states, columns);
-    let mut budget = prices.budget();
-    let mut outcomes = Vec::with_capacity(jobs.len());
-    for (job, plan) in jobs.iter().zip(&plans) {
-        outcomes.push(bounds[job.row].as_mut().and_then(|bounds| {
-            let mut row =
-                Known::new(head, &states[job.row], bounds, &plan.changes, prices, &mut budget);
-            run_job(&mut row, plan, job, goal).ok()
-        }));
+    let budget = Budget::new(prices);
+    let mut outcomes = vec![None; jobs.len()];
+
+    // The jobs on one row share its bounds, so they run on one thread.
+    let mut jobs_by_row: Vec<Vec<_>> = rows.iter().map(|_| Vec::new()).collect();
+    for ((job, plan), outcome) in jobs.iter().zip(&plans).zip(&mut outcomes) {
+        jobs_by_row[job.row].push((job, plan, outcome));
     }
-    head.ledger().enter(prices, cost_of_call(prices, budget, &outcomes));
+    let tasks = bounds.iter_mut().zip(&states).zip(jobs_by_row);
+    let run_row = |((bounds, state), jobs): ((&mut Option<Bounds>, &Vec<f32>), RowJobs<'_>)| {
+        let Some(bounds) = bounds else { return };
+        for (job, plan, outcome) in jobs {
+            let mut row = Known::new(head, state, bounds, &plan.changes, &budget);
+            *outcome = run_job(&mut row, plan, job, goal).ok();
+        }
+    };
+    // A stage of the caller's runs on the calling thread, as it does on plain logits.
+    if rows.len() >= PARALLEL_FROM_ROWS && jobs.iter().all(|job| job.custom.is_empty()) {
+        threads::for_each(tasks, run_row);
+    } else {
+        tasks.for_each(run_row);
+    }
+
+    head.ledger().enter(budget, outcomes.iter().any(Option::is_none));
     for (&row, bounds) in rows.iter().zip(bounds) {
         if let Some(bounds) = bounds {
             head_rows.keep_bounds(row, bounds);
         }
     }
     Ok(outcomes)
-}
-
-/// What a call has cost that has tried the bounds, has `budget_left`, and will run the whole product for any job that
-/// has no outcome.
-fn cost_of_call(prices: Prices, budget_left: f32, outcomes: &[Option<Outcome>]) -> f32 {
-    let of_product = if outcomes.iter().any(Option::is_none) { prices.product } else { 0.0 };
-    prices.scan + (prices.budget() - budget_left) + of_product
 }
 
 fn run_job(
