@@ -61,6 +61,11 @@ fn model(rng: &mut StdRng, shape: usize) -> (Tensor, Tensor) {
 
 #[test]
 fn tokens_are_those_of_the_whole_product_at_every_level() {
+    // A level is chosen for one thread, so all the rows have to run on that one.
+    rayon::ThreadPoolBuilder::new().num_threads(1).build().unwrap().install(compare_at_every_level);
+}
+
+fn compare_at_every_level() {
     let (mut rng, sampler) = (StdRng::seed_from_u64(1), Sampler::new(COLUMNS - 1));
     for level in every_simd_level() {
         set_thread_simd_level(level);

@@ -131,6 +131,24 @@ fn a_batch_that_is_spread_over_threads_gets_the_tokens_of_the_whole_product() {
 }
 
 #[test]
+fn rows_that_overrun_their_shared_budget_all_take_the_whole_product() {
+    const ROWS: usize = 8;
+    let mut rng = StdRng::seed_from_u64(6);
+    let weights = weights(&mut rng);
+    let (head, sampler) = (Head::new(&weights, None).unwrap(), Sampler::new(COLUMNS));
+    // A zero state needs every logit, and the others need few.
+    let lead_of = |row: usize| if row < ROWS / 2 { 20.0 } else { 0.0 };
+    let states = Vec::from_iter((0..ROWS).map(|row| state(&mut rng, &weights, lead_of(row))));
+    let states = Tensor::cat(&states, 0).unwrap();
+    let sequence = sampler.sequence(&params("temperature: 0"), &[]).unwrap();
+
+    let ours = sampler.sample_with(head.logits(&states).unwrap(), [&sequence; ROWS], &[]).unwrap();
+    let whole = states.matmul(&weights.t().unwrap()).unwrap();
+    assert_eq!(ours, sampler.sample(&whole, [&sequence; ROWS]).unwrap());
+    assert!(head.counts().logits > (ROWS * COLUMNS) as u64, "{:?}", head.counts());
+}
+
+#[test]
 fn the_callers_stages_run_on_the_calling_thread() {
     const ROWS: usize = 32;
     let mut rng = StdRng::seed_from_u64(5);

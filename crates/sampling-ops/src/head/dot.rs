@@ -227,7 +227,8 @@ mod x86 {
             let nibble = _mm512_set1_epi16(15);
             let states = states.map(|state| &state[..tile.len()]);
             // For each state, each sixteen rows have two vectors of sums, which take the nibbles in turn.
-            // No sum saturates, but the compiler would split the wrapping instruction into two.
+            // The saturating instruction is used although no sum comes near its limit. In this loop the compiler would
+            // split the wrapping one into a product and a sum, which is slower.
             let mut lanes = [[[_mm512_setzero_si512(); 2]; 2]; 4];
             for (octet, Octets(words)) in tile.iter().enumerate() {
                 for (half, words) in words.as_chunks::<16>().0.iter().enumerate() {

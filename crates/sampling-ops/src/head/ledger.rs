@@ -7,7 +7,7 @@
 //! Every cost here is counted as the bytes that could be read from memory in that time. None is timed, so a busy
 //! machine makes the same choices as an idle one.
 
-use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicI64, Ordering::Relaxed};
 
 /// What the first pass costs for each weight: for one state, and for each further state in the same pass.
 const SCAN: (f32, f32) = (0.5, 0.25);
@@ -55,18 +55,34 @@ impl Prices {
 pub(crate) struct Budget {
     pub(crate) prices: Prices,
     spent: AtomicI64,
+    has_refused: AtomicBool,
 }
 
 impl Budget {
     pub(crate) fn new(prices: Prices) -> Self {
-        Self { prices, spent: AtomicI64::new(0) }
+        Self { prices, spent: AtomicI64::new(0), has_refused: AtomicBool::new(false) }
+    }
+
+    fn limit(&self) -> i64 {
+        (MOST_PICKED_SHARE * self.prices.product) as i64
     }
 
     /// Spends `cost` and returns true, unless that much is not left.
     pub(crate) fn try_spend(&self, cost: f32) -> bool {
-        let limit = (MOST_PICKED_SHARE * self.prices.product) as i64;
-        let add = |spent: i64| Some(spent + cost as i64).filter(|&total| total <= limit);
-        self.spent.fetch_update(Relaxed, Relaxed, add).is_ok()
+        let add = |spent: i64| Some(spent + cost as i64).filter(|&total| total <= self.limit());
+        let is_spent = self.spent.fetch_update(Relaxed, Relaxed, add).is_ok();
+        self.has_refused.fetch_or(!is_spent, Relaxed);
+        is_spent
+    }
+
+    /// Whether the rows together have asked for more than there is. That does not depend on the order in which they ask.
+    pub(crate) fn has_refused(&self) -> bool {
+        self.has_refused.load(Relaxed)
+    }
+
+    /// Counts all that is left as spent.
+    pub(crate) fn spend_all(&self) {
+        self.spent.store(self.limit(), Relaxed);
     }
 }
 
@@ -92,7 +108,7 @@ impl Ledger {
     /// Enters a call that has tried the bounds on this `budget`. It has saved the whole product, unless a row still
     /// `needs_product`.
     pub(crate) fn enter(&self, budget: Budget, needs_product: bool) {
-        let Budget { prices, spent } = budget;
+        let Budget { prices, spent, .. } = budget;
         let saved = if needs_product { 0.0 } else { prices.product };
         self.debt.fetch_add(spent.into_inner() + (prices.scan - saved) as i64, Relaxed);
         self.debt.fetch_max(0, Relaxed);

@@ -90,6 +90,12 @@ fn run_on_bounds(
     // A stage of the caller's runs on the calling thread, as it does on plain logits.
     if rows.len() >= PARALLEL_FROM_ROWS && jobs.iter().all(|job| job.custom.is_empty()) {
         threads::for_each(tasks, run_row);
+        // Which rows the budget has refused depends on the threads' timing. So that the same call always gives the same
+        // result, all the rows then take the whole product, which can round a near-tie differently.
+        if budget.has_refused() {
+            outcomes.fill(None);
+            budget.spend_all();
+        }
     } else {
         tasks.for_each(run_row);
     }
