@@ -60,7 +60,7 @@ impl ModelFiles {
         match self.fetch(file)? {
             Lookup::Found(path) => Ok(path),
             Lookup::Absent if self.hub.is_some() => bail!(
-                "found no {file} in {}; if it is new there, delete that model from the Hub's cache",
+                "found no {file} in {}: check the name, or if the file is newer than your cached copy of the model, delete that copy",
                 self.name
             ),
             Lookup::Absent => bail!("found no {file} in {}", self.name),
@@ -73,7 +73,7 @@ impl ModelFiles {
         match self.fetch(file)? {
             Lookup::Found(path) => return Ok(Some(path)),
             Lookup::Absent => {}
-            // Not every client or mirror records that a file is absent, and a cached model should still run.
+            // Not every client records that a file is absent, and a cached model should still run.
             Lookup::Unknown(reason) => {
                 eprintln!("warning: {reason}; assuming that {} has no {file}", self.name);
             }

@@ -13,7 +13,7 @@ const COMMIT: &str = "0123456789abcdef0123456789abcdef01234567";
 const FILE: &str = "200 OK\r\nx-repo-commit: COMMIT\r\netag: e1\r\ncontent-length: 2\r\n\r\n{}";
 const CUT_SHORT: &str = "200 OK\r\ncontent-length: 2\r\n\r\n{";
 const RENAMED: &str = "307 Moved\r\nlocation: /new/name\r\ncontent-length: 0\r\n\r\n";
-const MISSING: &str = "404 Not Found\r\nx-repo-commit: COMMIT\r\ncontent-length: 0\r\n\r\n";
+const MISSING: &str = "404 Not Found\r\ncontent-length: 0\r\n\r\n";
 const GATED: &str = "403 Forbidden\r\ncontent-length: 7\r\n\r\nRefused";
 const BUSY: &str = "429 Too Many Requests\r\ncontent-length: 0\r\n\r\n";
 
@@ -22,7 +22,7 @@ fn client_of(listener: &TcpListener, cache: &TempDir) -> Hub {
         .endpoint(format!("http://{}", listener.local_addr().unwrap()))
         .cache_dir(cache.path())
         .retry_base_delay(Duration::from_millis(1));
-    Hub::new(client, "a", "b").unwrap()
+    Hub::new(client, "a", "b", |_| None).unwrap()
 }
 
 /// A model on a Hub that gives these answers in turn and then stops listening, with the first line of each request.
@@ -100,6 +100,32 @@ fn offline_only_the_cache_is_asked() {
     assert_eq!(text_of(hub.fetch("config.json")), "{}");
     let unknown = Lookup::Unknown("HF_HUB_OFFLINE is set".to_owned());
     assert_eq!(hub.fetch("other.json").unwrap(), unknown);
+}
+
+#[test]
+fn a_second_program_waits_for_the_first_and_takes_its_file() {
+    let cache = TempDir::new().unwrap();
+    let (first, _) = hub(&cache, &[FILE, FILE]);
+    let (second, requests_of_second) = hub(&cache, &[GATED]);
+    let lock = first.wait_for_other_downloads().unwrap();
+    let waiting = std::thread::spawn(move || second.fetch("config.json"));
+    assert!(requests_of_second.recv_timeout(Duration::from_millis(200)).is_err());
+    first.on_hub("config.json").unwrap();
+    drop(lock);
+    assert_eq!(text_of(waiting.join().unwrap()), "{}");
+}
+
+#[test]
+fn the_variables_are_read_or_refused_by_name() {
+    let with = |name: &str, value: &str| {
+        Hub::new(HFClientBuilder::new(), "a", "b", |asked| (asked == name).then(|| value.into()))
+    };
+    assert!(with("HF_HUB_OFFLINE", "TRUE").unwrap().is_offline);
+    assert!(!with("HF_HUB_OFFLINE", "0").unwrap().is_offline);
+    assert_eq!(with("HF_HUB_DOWNLOAD_TIMEOUT", "7").unwrap().patience.as_secs(), 7);
+    for (name, value) in [("HF_HOME", ""), ("HF_HUB_CACHE", ""), ("HF_HUB_DOWNLOAD_TIMEOUT", "0")] {
+        assert!(with(name, value).err().unwrap().to_string().starts_with(name));
+    }
 }
 
 #[test]
