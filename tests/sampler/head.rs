@@ -61,7 +61,7 @@ fn model(rng: &mut StdRng, shape: usize) -> (Tensor, Tensor) {
 
 #[test]
 fn tokens_are_those_of_the_whole_product_at_every_level() {
-    // A level is chosen for one thread, so all the rows have to run on that one.
+    // `set_thread_simd_level` acts on one thread, so a pool of one thread keeps all the rows at the chosen level.
     rayon::ThreadPoolBuilder::new().num_threads(1).build().unwrap().install(compare_at_every_level);
 }
 

@@ -42,6 +42,7 @@ impl<T: Clone> Chunked<T> {
         self.tail.push(item);
     }
 
+    /// Makes the full tail a chunk, and leaves the tail empty for the item that is being pushed.
     #[cold]
     fn close_tail(&mut self) {
         self.full.push(self.tail.drain(..).collect());

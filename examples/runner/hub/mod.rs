@@ -21,11 +21,11 @@ const OFFLINE_HINT: &str = "HF_HUB_OFFLINE=1 runs a model from the cache";
 /// What came of looking for a file.
 #[derive(Debug, PartialEq)]
 pub enum Lookup {
-    /// It is in the cache, at this path.
+    /// The file is in the cache, at this path.
     Found(PathBuf),
     /// The model has no such file.
     Absent,
-    /// The cache knows nothing of it, and for this reason the Hub could not be asked.
+    /// The cache knows nothing of the file, and for this reason the Hub could not be asked.
     Unknown(String),
 }
 
@@ -53,7 +53,7 @@ impl Hub {
         model: &str,
         variable: impl Fn(&str) -> Option<String>,
     ) -> Result<Self> {
-        // `hf-hub` would take an empty path for the working folder, and download into that.
+        // `hf-hub` does not count an empty variable as unset. With an empty path, it would download into the working folder.
         for name in ["HF_HOME", "HF_HUB_CACHE", "HF_ENDPOINT"] {
             ensure!(
                 variable(name).as_deref() != Some(""),
@@ -115,8 +115,10 @@ impl Hub {
         }
     }
 
-    /// Returns a file that keeps this program's other processes from downloading the model until it is dropped. The lock
-    /// of `hf-hub` itself fails after ten seconds, and a process that gets it in time downloads the file a second time.
+    /// Waits until no other process of these programs is downloading the model, and returns a lock that keeps them out.
+    ///
+    /// `hf-hub`'s own lock is not enough. It gives up after ten seconds, and a process that gets it in time downloads
+    /// the file a second time.
     fn wait_for_other_downloads(&self) -> io::Result<File> {
         let locks = self.folder.with_file_name(".locks");
         let locks = locks.join(self.folder.file_name().unwrap_or_default());
@@ -181,7 +183,7 @@ impl Hub {
             .download_file()
             .filename(file)
             .maybe_revision(self.commit())
-            .progress(Display { file: file.to_owned(), bar: bar.clone() });
+            .progress(DownloadBar { file: file.to_owned(), bar: bar.clone() });
 
         let mut download = std::pin::pin!(request.send());
         let answer = loop {
@@ -220,12 +222,12 @@ fn discard_unless_whole(path: &Path, expected: u64) -> Result<()> {
 }
 
 /// Shows a download's progress on standard error.
-struct Display {
+struct DownloadBar {
     file: String,
     bar: ProgressBar,
 }
 
-impl ProgressHandler for Display {
+impl ProgressHandler for DownloadBar {
     fn on_progress(&self, event: &ProgressEvent) {
         let ProgressEvent::Download(event) = event else { return };
         match event {
@@ -239,7 +241,7 @@ impl ProgressHandler for Display {
             DownloadEvent::Progress { files } => {
                 files.iter().for_each(|file| self.bar.set_position(file.bytes_completed));
             }
-            // With one file at a time, this repeats that file's progress.
+            // Only one file is downloaded at a time, so the aggregate repeats that file's progress.
             DownloadEvent::AggregateProgress { .. } => {}
             DownloadEvent::Complete => self.bar.finish_and_clear(),
         }

@@ -1,8 +1,10 @@
-//! The one way from logits to results, which every public call takes.
+//! The way from logits to results that all the public calls share.
 //!
 //! A call is made for a list of *owners*, each of which is a sequence, a group, a drafter or the check of a draft. The
 //! owners are asked for their tasks, all the tasks run together, and each owner's results become its *decision*. Only
 //! then are the decisions committed, so a call that fails has changed nothing.
+//!
+//! Only [`Call::sample`] has a shorter way besides, for a single sequence that [can draw alone](Call::can_draw_alone).
 
 use candle_core::Tensor;
 use sampling_ops::backend::{ComputedRows, Drawn, Few, Goal, Wire};

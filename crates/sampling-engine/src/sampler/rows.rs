@@ -256,6 +256,8 @@ impl Call<'_, '_> {
         apply: impl Fn(S, &Sample),
     ) -> Result<Vec<Result<Sample, RowError>>, Error> {
         let mut owners = self.one_row_each(sequences)?;
+        // A single sequence goes without the lists of tasks and decisions that `run` keeps. After a forward pass, the
+        // code for those lists would have to be fetched from memory, which takes longer than reading a short row.
         let is_alone = matches!(
             owners.as_slice(),
             [(row, sequence)] if self.can_draw_alone(&Task::own_row(*row, sequence.borrow()))

@@ -103,7 +103,8 @@ impl Sequence {
         self.sample_with_reports(drawn, evidence, entropy)
     }
 
-    /// The sample for an outcome that has logprobs, an entropy or a sampling mask.
+    /// The sample for an outcome that has logprobs, an entropy or a sampling mask. It is out of line so that a draw with
+    /// none of those neither fetches this code nor copies its sample.
     #[inline(never)]
     fn sample_with_reports(
         &self,

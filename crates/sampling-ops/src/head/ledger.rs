@@ -105,8 +105,8 @@ impl Ledger {
         !is_in_debt
     }
 
-    /// Enters a call that has tried the bounds on this `budget`. It has saved the whole product, unless a row still
-    /// `needs_product`.
+    /// Enters a call that has tried the bounds. The call is charged for the first pass and for what it has spent of its
+    /// `budget`. It is credited with the whole product, unless one of its rows still `needs_product`.
     pub(crate) fn enter(&self, budget: Budget, needs_product: bool) {
         let Budget { prices, spent, .. } = budget;
         let saved = if needs_product { 0.0 } else { prices.product };

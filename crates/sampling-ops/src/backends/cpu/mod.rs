@@ -110,9 +110,6 @@ fn run_batch(logits: &Logits<'_>, jobs: &[Job<'_>], goal: Goal) -> Result<Few<Ou
         }
     };
 
-    // A stage of the caller's runs on the calling thread. It may use candle, whose pool cannot be entered from one
-    // of its own jobs.
-    let can_move = |job: &Job<'_>| job.custom.is_empty();
     let movable = jobs.iter().filter(|job| can_move(job)).count();
     let is_parallel = movable > 1 && movable.saturating_mul(vocab_size) >= PARALLEL_FROM_LOGITS;
     let mut outcomes = vec![Ok(Drawn::default()); jobs.len()];
@@ -126,6 +123,12 @@ fn run_batch(logits: &Logits<'_>, jobs: &[Job<'_>], goal: Goal) -> Result<Few<Ou
         }
     }
     Ok(outcomes.into())
+}
+
+/// Whether a job can run on another thread than the caller's. One that has a stage of the caller's cannot: the stage
+/// may use candle, whose pool cannot be entered from one of its own jobs.
+fn can_move(job: &Job<'_>) -> bool {
+    job.custom.is_empty()
 }
 
 /// One row of logits itself if it is [readable](is_readable), and otherwise a copy that is.

@@ -126,7 +126,7 @@ impl<'a> Known<'a> {
         exp::weights(self.level, scratch, 0.0, weights);
     }
 
-    /// The most that the pending tokens of a block could [weigh](Self::weigh) together.
+    /// The most that the pending tokens of a block could [weigh](Self::weigh) together, counting those from `floor` up.
     pub(super) fn pending_mass(&self, block: usize, floor: f32, temperature: f32) -> f64 {
         let mut depths = [0.0; BLOCK];
         self.write_depths(self.pending_in(block), floor, temperature, &mut depths);

@@ -12,7 +12,7 @@ mod plan;
 
 use candle_core::DType;
 
-use super::{Cpu, machine};
+use super::{Cpu, can_move, machine};
 use crate::head::{Bounds, Budget, HeadRows};
 use crate::program::{Backend, Drawn, Few, Goal, Job, Outcome, RowFault, split};
 use crate::simd::Source;
@@ -87,8 +87,7 @@ fn run_on_bounds(
             *outcome = run_job(&mut row, plan, job, goal).ok();
         }
     };
-    // A stage of the caller's runs on the calling thread, as it does on plain logits.
-    if rows.len() >= PARALLEL_FROM_ROWS && jobs.iter().all(|job| job.custom.is_empty()) {
+    if rows.len() >= PARALLEL_FROM_ROWS && jobs.iter().all(can_move) {
         threads::for_each(tasks, run_row);
         // Which rows the budget has refused depends on the threads' timing. So that the same call always gives the same
         // result, all the rows then take the whole product, which can round a near-tie differently.
